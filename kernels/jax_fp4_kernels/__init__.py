@@ -1,0 +1,4 @@
+"""The GPU kernels of jax_fp4: from a problem and a target to a launch plan.
+
+This layer knows GPUs and no JAX. It is private to jax_fp4.
+"""

@@ -1,0 +1,193 @@
+"""What a kernel is asked to compute, and the exact buffers that it is given.
+
+Buffers are row-major and 16-byte aligned. No size is zero: the caller answers empty problems.
+"""
+
+import math
+from dataclasses import dataclass
+
+BLOCK = {"mxfp4": 32, "nvfp4": 16}
+ITEMSIZE = {"uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
+
+
+def ceil_div(n: int, m: int) -> int:
+    return -(-n // m)
+
+
+def round_up(n: int, m: int) -> int:
+    return ceil_div(n, m) * m
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How a stack of `[rows, K]` matrices is stored.
+
+    Attributes:
+        dtype: "bfloat16", "float16", "float32", "mxfp4", "nvfp4", or "fp8" (E4M3 bytes with a
+            global scale per row).
+        layout: "plain", "blocked" or "aiter". Codes past K are zero. Padding scales may hold
+            anything, NaN included.
+        batched: whether there is a matrix per batch entry or group, or one for all.
+        global_scale: None, or what one float32 factor covers: "tensor", "matrix" or "row".
+    """
+
+    dtype: str
+    layout: str = "plain"
+    batched: bool = False
+    global_scale: str | None = None
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.dtype in BLOCK
+
+    def buffers(self, name: str, batch: int, rows: int, k: int) -> tuple[Buffer, ...]:
+        """`name`, then `name_scales` and `name_global` where the operand has them."""
+        count = batch if self.batched else 1
+        if self.is_fp4:
+            data, scales = self._fp4_shapes(rows, k)
+            found = [
+                Buffer(name, "uint8", (count, *data)),
+                Buffer(f"{name}_scales", "uint8", (count, *scales)),
+            ]
+        else:
+            found = [Buffer(name, "uint8" if self.dtype == "fp8" else self.dtype, (count, rows, k))]
+        if self.global_scale is not None:
+            shape = {"tensor": (1, 1), "matrix": (count, 1), "row": (count, rows)}
+            found.append(Buffer(f"{name}_global", "float32", shape[self.global_scale]))
+        return tuple(found)
+
+    def global_strides(self, rows: int) -> tuple[int, int]:
+        """Element strides of the global scale, by batch entry and by row."""
+        if self.global_scale == "row":
+            return rows * self.batched, 1
+        return int(self.batched and self.global_scale == "matrix"), 0
+
+    def _fp4_shapes(self, rows: int, k: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        blocks = ceil_div(k, BLOCK[self.dtype])
+        data = (rows, blocks * BLOCK[self.dtype] // 2)
+        if self.layout == "blocked":
+            return data, (ceil_div(rows, 128), ceil_div(blocks, 4), 512)
+        if self.layout == "aiter":
+            tiles = (ceil_div(rows, 16), 2 * ceil_div(k, 64), 256)
+            return tiles, (round_up(rows, 256) // 32, ceil_div(blocks, 8), 256)
+        return data, (rows, blocks)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A request to quantise the dense operand `a` inside a product.
+
+    Attributes:
+        format: "mxfp4", "nvfp4" or "fp8".
+        rule: the scale rule; None for "fp8".
+        global_scale: for NVFP4, what the given `a_global` covers (as in `Operand`), or None to
+            compute one per row.
+    """
+
+    format: str
+    rule: str | None = None
+    global_scale: str | None = None
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`out[l] = a[l] @ b[l].T * global scales + bias`, for `a [m, k]` and FP4 `b [n, k]`.
+
+    When `grouped`, `b` has `batch` experts and `a` and `out` are single matrices, whose rows go to
+    the experts in turn as `group_sizes` says. Sizes are clamped to zero and to the rows left, and
+    rows beyond the groups are zero.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    out_dtype: str
+    bias_dtype: str | None = None
+    quantize_a: Quantization | None = None
+    grouped: bool = False
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        found = [*self.a.buffers("a", self.batch, self.m, self.k)]
+        if self.quantize_a is not None and self.quantize_a.global_scale is not None:
+            given = Operand(self.a.dtype, "plain", self.a.batched, self.quantize_a.global_scale)
+            found.append(given.buffers("a", self.batch, self.m, self.k)[-1])
+        found += self.b.buffers("b", self.batch, self.n, self.k)
+        if self.bias_dtype is not None:
+            found.append(Buffer("bias", self.bias_dtype, (self.batch if self.grouped else 1, self.n)))
+        if self.grouped:
+            found.append(Buffer("group_sizes", "int32", (self.batch,)))
+        return tuple(found)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (Buffer("out", self.out_dtype, (1 if self.grouped else self.batch, self.m, self.n)),)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """Dense `x [batch, rows, k]` to the FP4 (or "fp8") operand `q`, which is `batched`.
+
+    `q_global` is an input when `global_given`, and otherwise an output, taken over the finite
+    blocks. With `stochastic`, `noise` holds a uniform number in [0, 1) for each element.
+    """
+
+    batch: int
+    rows: int
+    k: int
+    dtype: str
+    q: Operand
+    rule: str | None
+    global_given: bool = False
+    stochastic: bool = False
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        shape = (self.batch, self.rows, self.k)
+        found = [Buffer("x", self.dtype, shape)]
+        if self.global_given:
+            found.append(self.q.buffers("q", *shape)[-1])
+        if self.stochastic:
+            found.append(Buffer("noise", "float32", shape))
+        return tuple(found)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        found = self.q.buffers("q", self.batch, self.rows, self.k)
+        return found[:-1] if self.global_given else found
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    """The FP4 operand `q`, which is `batched`, to dense `out [batch, rows, k]`."""
+
+    batch: int
+    rows: int
+    k: int
+    q: Operand
+    out_dtype: str
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return self.q.buffers("q", self.batch, self.rows, self.k)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (Buffer("out", self.out_dtype, (self.batch, self.rows, self.k)),)
+
+
+Problem = Matmul | Quantize | Dequantize
