@@ -1,0 +1,1 @@
+"""From a problem to the call that computes it on one device."""

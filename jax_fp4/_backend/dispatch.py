@@ -1,0 +1,185 @@
+"""Chooses the kernel for a problem and emits its call."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jax_fp4._backend import fallback
+from jax_fp4_kernels import select
+from jax_fp4_kernels.kernel import CompileError, Kernel, Unavailable
+from jax_fp4_kernels.plan import Plan
+from jax_fp4_kernels.problem import Matmul, Problem
+from jax_fp4_kernels.target import Target
+
+
+def _module(name: str, **stand_ins: Any) -> Any:  # TEMPORARY: until every module exists
+    import importlib
+    import types
+
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return types.SimpleNamespace(**stand_ins)
+
+
+cpu = _module("jax_fp4._backend.cpu", why_not=lambda p: "is not written yet")
+devices = _module("jax_fp4._backend.devices")
+gpu = _module("jax_fp4._backend.gpu")
+first_use = _module("jax_fp4._backend.first_use", failure=lambda *_: None)
+tuning = _module(
+    "jax_fp4_kernels.tuning",
+    preferred=lambda *_: None,
+    config_for=lambda k, p, t: k.configs(p, t)[0],
+)
+
+Arrays = Mapping[str, jax.Array]
+Reference = Callable[[Any, Arrays], Arrays]
+
+GPU_PLATFORMS = ("cuda", "rocm")
+FAMILIES = ("reference", "cpu", "hopper", "triton", "cute", "cublaslt", "aiter")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What computes a problem.
+
+    Attributes:
+        family: "reference", "cpu", or the family of `kernel`.
+        reason: why, as a sentence.
+        kernel, plan: set for a GPU kernel.
+        warning: set if this stands in for something faster.
+    """
+
+    problem: Any
+    family: str
+    reason: str
+    kernel: Kernel | None = None
+    plan: Plan | None = None
+    warning: str | None = None
+
+
+def check_kernel_name(caller: str, kernel: str | None) -> None:
+    """Raises unless `kernel` is None, a family or the name of one kernel."""
+    if kernel is None or kernel in FAMILIES or any(kernel == k.name for k in select.KERNELS):
+        return
+    raise ValueError(
+        f"{caller}: unknown `kernel` {kernel!r}. Leave it out, or pass one of "
+        f"{', '.join(map(repr, FAMILIES))}."
+    )
+
+
+def target_of(platform: str) -> Target | None:
+    return devices.target_for(platform) if platform in GPU_PLATFORMS else None
+
+
+def run(
+    problem: Problem, inputs: Arrays, platform: str, reference: Reference, kernel: str | None = None
+) -> dict[str, jax.Array]:
+    """Computes `problem` with the best kernel, or `reference`. Call it from a lowering rule."""
+    return launch(choose([[problem]], platform, target_of(platform), kernel), inputs, reference)
+
+
+def launch(choice: Choice, inputs: Arrays, reference: Reference) -> dict[str, jax.Array]:
+    if choice.warning is not None:
+        # Sizes are left out of the cause, or a model would warn once per layer shape.
+        fallback.warn(choice.warning, re.sub(r"\b\d+\b", "", choice.warning))
+    if choice.kernel is not None and choice.plan is not None:
+        return gpu.launch(choice.plan, choice.problem, inputs, choice.kernel.name)
+    if choice.family == "cpu":
+        return cpu.matmul(choice.problem, inputs)
+    return dict(reference(choice.problem, inputs))
+
+
+def choose(
+    tiers: Sequence[Sequence[Problem]], platform: str, target: Target | None, kernel: str | None
+) -> Choice:
+    """Picks a kernel, and with it one of several forms of the same problem.
+
+    Args:
+        tiers: the forms. A later tier is tried only if no kernel serves an earlier one; within a
+            tier the better family wins, then the earlier form. The reference gets the last form.
+        kernel: the family or kernel that the caller asked for.
+    """
+    last = tiers[-1][-1]
+    if kernel == "reference":
+        return Choice(last, "reference", "it was asked for")
+    if any(not isinstance(n, int) for buffer in last.inputs for n in buffer.shape):
+        return _unserved(last, kernel, [], "kernels need concrete sizes, and a size is symbolic")
+    if platform in GPU_PLATFORMS:
+        if target is None:
+            why = f"no {platform} GPU is attached; set JAX_FP4_TARGET to the one to compile for"
+            return _unserved(last, kernel, [], why)
+        return _choose_on_gpu(tiers, target, kernel)
+    if platform != "cpu" or not isinstance(last, Matmul):
+        why = f"plain XLA serves this on {platform}"
+        return _unserved(last, kernel, [], why) if kernel else Choice(last, "reference", why)
+    for problem in (p for tier in tiers for p in tier if isinstance(p, Matmul)):
+        refusal = cpu.why_not(problem)
+        if refusal is None and kernel in (None, "cpu"):
+            return Choice(problem, "cpu", "it is the SIMD kernel of the CPU")
+        if refusal is None:
+            return _unserved(last, kernel, ["cpu"], "it needs a GPU, and this call is for the CPU")
+    return _unserved(last, kernel, [], f"cpu: {refusal}")
+
+
+def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str | None) -> Choice:
+    failures: dict[str, str] = {}
+    for tier in tiers:
+        for kernel, problem, reason in _ranked(tier, target, name):
+            try:
+                plan = kernel.plan(problem, target, tuning.config_for(kernel, problem, target))
+                failure = first_use.failure(kernel, problem, target)
+            except (Unavailable, CompileError) as error:
+                failure = str(error)
+            if failure is not None:
+                failures[kernel.family] = f"{kernel.name} cannot be used: {failure}"
+                continue
+            warning = None
+            if failures:
+                reason = "; ".join(failures.values())
+                warning = f"jax_fp4 is using {kernel.name} on {target.name}, because {reason}"
+            return Choice(problem, kernel.family, reason, kernel, plan, warning)
+
+    verdicts = [v for tier in tiers for p in tier for v in select.verdicts(p, target)]
+    able = [k.family for k, refusal in verdicts if refusal is None and k.family not in failures]
+    refusals = {
+        k.name: f"{k.name}: {refusal}"
+        for k, refusal in verdicts
+        if refusal is not None and name in (None, k.family, k.name)
+    }
+    why = "; ".join((failures or refusals).values()) or "it is not a kernel for this GPU"
+    return _unserved(tiers[-1][-1], name, able, f"on {target.name}, {why}")
+
+
+def _ranked(
+    forms: Sequence[Problem], target: Target, name: str | None
+) -> list[tuple[Kernel, Problem, str]]:
+    """Each kernel that takes one of `forms`, best first, with the reason for choosing it."""
+    families = list(dict.fromkeys(k.family for k in select.KERNELS))
+    usual = "it was asked for" if name else f"it is the first choice on {target.name} for this call"
+    tuned, found = [], []
+    for problem in forms:
+        found += [(k, problem, usual) for k in select.candidates(problem, target, name)]
+        if best := tuning.preferred(problem, target):
+            tuned += [
+                (k, problem, "it was the fastest when this problem was tuned")
+                for k in select.candidates(problem, target, best)
+                if name in (None, k.family, k.name)
+            ]
+    return tuned + sorted(found, key=lambda entry: families.index(entry[0].family))
+
+
+def _unserved(problem: Problem, kernel: str | None, able: Sequence[str], why: str) -> Choice:
+    """The reference with a warning, or an error if a kernel was asked for."""
+    if kernel is not None:
+        options = ", ".join(map(repr, dict.fromkeys([*able, "reference"])))
+        raise ValueError(
+            f"`kernel={kernel!r}` cannot serve this call: {why.rstrip('.')}. "
+            f"Kernels that can: {options}."
+        )
+    step = type(problem).__name__.lower()
+    warning = f"jax_fp4 is using plain XLA for {step}, which is much slower: {why}"
+    return Choice(problem, "reference", why, warning=warning)

@@ -1,0 +1,34 @@
+"""The warning that a slower path stands in."""
+
+import warnings
+
+
+class FallbackWarning(UserWarning):
+    """A slower path stands in for the usual kernel. The result is the same.
+
+    Each cause is reported once per process. To forbid slow paths:
+
+        warnings.simplefilter("error", jax_fp4.FallbackWarning)
+    """
+
+
+_reported: set[str] = set()
+
+
+def warn(message: str, cause: str | None = None) -> None:
+    """Issues a `FallbackWarning`, once per `cause` (by default, per message).
+
+    While a filter makes it an error, it is raised every time.
+    """
+    cause = message if cause is None else cause
+    if cause not in _reported or _is_error(message):
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        _reported.add(cause)
+
+
+def _is_error(message: str) -> bool:
+    for action, text, category, module, _ in warnings.filters:
+        matches = module is None and (text is None or text.match(message))
+        if matches and issubclass(FallbackWarning, category):
+            return action == "error"
+    return False

@@ -1,0 +1,1 @@
+"""The operations, as JAX primitives with their rules."""
