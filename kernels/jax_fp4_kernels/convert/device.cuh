@@ -1,0 +1,99 @@
+// What the conversion kernels share: launch order, dense element types and scale layouts.
+//
+// Every instruction that only some GPUs have sits behind a test of __CUDA_ARCH__ with plain C++
+// beside it, so the same source also builds for a CPU, where its logic is tested.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum Dtype { bfloat16, float16, float32 };
+enum Format { mxfp4, nvfp4, fp8 };
+enum Layout { plain, blocked, aiter };
+
+constexpr u32 kInfinityBits = 0x7F800000;
+constexpr u32 kNanBits = 0x7FC00000;
+
+// Waits for the launch ahead, then lets the next one start loading.
+__device__ inline void follow_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline float widen_float16(u16 bits) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#else
+  return __builtin_bit_cast(_Float16, bits);
+#endif
+}
+
+// Rounds two values to a 16-bit type, `low` in the low half.
+template <Dtype dtype>
+__device__ inline u32 narrow_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  u32 pair;
+  if constexpr (dtype == bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  auto narrow = [](float value) -> u32 {
+    if (dtype == float16) return __builtin_bit_cast(u16, _Float16(value));
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return narrow(low) | narrow(high) << 16;
+#endif
+}
+
+// Bytes from one matrix's scales to the next one's.
+template <Layout layout>
+__device__ inline u64 scales_per_matrix(u32 rows, u32 columns) {
+  if (layout == blocked) return u64((rows + 127) / 128) * ((columns + 3) / 4) * 512;
+  if (layout == aiter) return u64((rows + 255) / 256 * 8) * ((columns + 7) / 8) * 256;
+  return u64(rows) * columns;
+}
+
+// A scale's offset in its matrix is the sum of a part for its row and a part for its column.
+template <Layout layout>
+__device__ inline u64 scale_row_offset(u32 row, u32 columns) {
+  if (layout == blocked) {
+    return u64(row / 128) * ((columns + 3) / 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4;
+  }
+  if (layout == aiter) {
+    return u64(row / 32) * ((columns + 7) / 8) * 256 + row % 16 * 4 + row / 16 % 2;
+  }
+  return u64(row) * columns;
+}
+
+template <Layout layout>
+__device__ inline u64 scale_column_offset(u32 column) {
+  if (layout == blocked) return u64(column / 4) * 512 + column % 4;
+  if (layout == aiter) return u64(column / 8) * 256 + column % 4 * 64 + column / 4 % 2 * 2;
+  return column;
+}
+
+// Where a thread works. A row is a run of units; `lanes` threads share it and take `steps` units
+// each, and `slices` thread blocks lie side by side along it. A block never spans two matrices.
+struct Place {
+  u32 matrix, row, lane, slice, first_unit;
+
+  __device__ Place(u32 tile, u32 row_groups, u32 slices, u32 lanes, u32 steps) {
+    const u32 group = tile / slices;
+    slice = tile % slices;
+    matrix = group / row_groups;
+    row = group % row_groups * (blockDim.x / lanes) + threadIdx.x / lanes;
+    lane = threadIdx.x % lanes;
+    first_unit = slice * lanes * steps + lane;
+  }
+};

@@ -1,0 +1,112 @@
+"""Plans for quantize.cu and global_scale.cu."""
+
+from collections.abc import Mapping
+
+from jax_fp4_kernels.convert.common import (
+    Tiling,
+    conversion_kernel,
+    is_aligned,
+    lanes_for,
+    launch,
+    why_not_any,
+)
+from jax_fp4_kernels.nvrtc import compile_cuda
+from jax_fp4_kernels.plan import NULL, Pointer, Scratch, Step, i32
+from jax_fp4_kernels.problem import BLOCK, Quantize, ceil_div, round_up
+from jax_fp4_kernels.target import Target
+
+_UNIT = 16  # kUnit in the source.
+_RULES = {"mxfp4": ("floor", "rceil", "even", "mse"), "nvfp4": ("nearest", "mse"), "fp8": (None,)}
+
+
+def why_not(problem: Quantize, target: Target) -> str | None:
+    q = problem.q
+    if problem.rule not in _RULES.get(q.dtype, ()):
+        return f"has no rule {problem.rule!r} for {q.dtype}"
+    if q.layout not in ("plain", "blocked"):
+        return f"writes the plain and blocked layouts, not {q.layout}"
+    if q.dtype == "fp8" and (q.global_scale != "row" or problem.global_given or problem.stochastic):
+        return "rounds FP8 to nearest, with a scale that it computes for each row"
+    if q.dtype == "mxfp4" and q.global_scale is not None:
+        return "has no global scale for MXFP4"
+    return why_not_any(problem, target)
+
+
+def quantize_steps(
+    problem: Quantize, target: Target, pointers: Mapping[str, Pointer], scratch: Scratch
+) -> tuple[Step, ...]:
+    """The launches that solve `problem`, whose buffers are at `pointers`, by name.
+
+    There is one, unless a global scale has to be computed over a matrix or the whole tensor.
+    """
+    q = problem.q
+    computed = None if problem.global_given else q.global_scale
+    macros = {
+        "FORMAT": q.dtype,
+        "RULE": f"Rule::{problem.rule or 'nearest'}",
+        "STOCHASTIC": problem.stochastic,
+        "ROW_SCALE": computed == "row",
+        "LAYOUT": q.layout,
+        **_input_macros(problem),
+    }
+    tiling = _tiling(problem, target, whole_rows=computed == "row")
+    arguments = (
+        pointers["x"],
+        pointers["noise"] if problem.stochastic else NULL,
+        pointers["q"],
+        pointers["q_scales"] if q.is_fp4 else NULL,
+        pointers["q_global"] if q.global_scale else NULL,
+        *map(i32, (*q.global_strides(problem.rows), problem.rows, problem.k)),
+        *tiling.arguments,
+        i32(tiling.steps),
+    )
+    binary = compile_cuda("convert/quantize.cu", target, macros)
+    last = launch(binary, "cuda_quantize", target, tiling.blocks, tiling.threads, *arguments)
+    if computed in (None, "row"):
+        return (last,)
+    return (*_global_scale_steps(problem, target, pointers, scratch), last)
+
+
+def _input_macros(problem: Quantize) -> dict[str, object]:
+    return {"DTYPE": problem.dtype, "ALIGNED": is_aligned(problem.k, problem.dtype)}
+
+
+def _tiling(problem: Quantize, target: Target, whole_rows: bool) -> Tiling:
+    """Covers the padding of blocked scales too. With `whole_rows`, every slice reads its row."""
+    block, rows = BLOCK.get(problem.q.dtype, _UNIT), problem.rows
+    blocks = ceil_div(problem.k, block)
+    if problem.q.layout == "blocked":
+        rows, blocks = round_up(rows, 128), round_up(blocks, 4)
+    units = blocks * block // _UNIT
+    all_rows = problem.batch * problem.rows
+    # Latency wants one unit to a thread. Once the GPU is full, more share the cost of starting.
+    steps = min(4, ceil_div(all_rows * units, 1024 * target.processors))
+    if whole_rows:
+        # Idle processors take slices of long rows, though each must read the row for its scale.
+        slices = max(1, min(ceil_div(units, 256), target.processors // all_rows))
+        lanes = lanes_for(min(ceil_div(units, slices), 512 * steps), steps, 512)
+    else:
+        lanes = max(lanes_for(units, steps, 256), block // _UNIT)
+        slices = ceil_div(units, lanes * steps)
+    return Tiling(problem.batch, rows, units, lanes, ceil_div(units, lanes * slices))
+
+
+def _global_scale_steps(
+    problem: Quantize, target: Target, pointers: Mapping[str, Pointer], scratch: Scratch
+) -> tuple[Step, ...]:
+    units = ceil_div(problem.k, _UNIT)
+    tiling = Tiling(problem.batch, problem.rows, units, lanes_for(units, 4, 256), steps=4)
+    maxima = scratch.take(4 * tiling.blocks)
+    scales = problem.batch if problem.q.global_scale == "matrix" else 1
+    tiles = tiling.blocks // scales
+    sizes = (i32(problem.rows), i32(problem.k), *tiling.arguments, i32(tiling.steps))
+    scan = (tiling.blocks, tiling.threads, pointers["x"], maxima, *sizes)
+    reduce = (scales, min(1024, round_up(tiles, 32)), maxima, pointers["q_global"], i32(tiles))
+    binary = compile_cuda("convert/global_scale.cu", target, _input_macros(problem))
+    return (
+        launch(binary, "cuda_tile_maxima", target, *scan),
+        launch(binary, "cuda_global_scale", target, *reduce),
+    )
+
+
+QUANTIZE = conversion_kernel("cuda_quantize", Quantize, why_not, quantize_steps)
