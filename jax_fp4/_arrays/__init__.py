@@ -1,0 +1,1 @@
+"""FP4 arrays: their bits, layouts and placement."""

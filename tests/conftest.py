@@ -1,0 +1,38 @@
+import os
+import tempfile
+import warnings
+
+import pytest
+
+if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = (
+        os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
+    ).strip()
+# Several test processes may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+pytest.register_assert_rewrite("oracle")
+
+
+def pytest_configure(config):
+    if "JAX_FP4_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="jax_fp4_cache_")
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_FP4_CACHE_DIR"] = cache.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def fallbacks_are_errors():
+    from jax_fp4._backend.fallback import FallbackWarning
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        yield
