@@ -1,18 +1,25 @@
 """A plan: the steps that compute a problem, as data that the generic launcher runs."""
 
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax_fp4_kernels.problem import round_up
 
 
 @dataclass(frozen=True)
 class Binary:
-    """A cubin or an AMD code object, with its PTX or AMDGCN text and the compiler that made it."""
+    """A cubin or an AMD code object, with its PTX or AMDGCN text and the compiler that made it.
+
+    `metadata` is what a plan needs to know from the compiler, such as a symbol or a count of
+    shared bytes. It is cached with the image.
+    """
 
     image: bytes = field(repr=False)
     assembly: str = field(repr=False)
     compiler: str
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,8 @@ class Launch:
         threads: threads in a block.
         dependent: allow the kernel to start before the one ahead of it ends. It must then run
             `griddepcontrol.wait` before it reads or writes any buffer.
+        slot_bytes: every argument starts at a multiple of this, for AMD code objects that take
+            one padded struct.
     """
 
     binary: Binary
@@ -90,6 +99,20 @@ class Launch:
     shared_bytes: int = 0
     cluster: tuple[int, int, int] = (1, 1, 1)
     dependent: bool = False
+    slot_bytes: int = 1
+
+    def layout(self) -> tuple[tuple[int, int], ...]:
+        """Each argument's offset and size in the argument block. The gaps hold zeros."""
+        places, end = [], 0
+        for argument in self.arguments:
+            if isinstance(argument, Scalar):
+                size = len(argument.value)
+            else:
+                size = 8 if isinstance(argument, Pointer) else 128
+            start = round_up(end, max(size, self.slot_bytes))
+            places.append((start, size))
+            end = start + size
+        return tuple(places)
 
 
 @dataclass(frozen=True)
@@ -99,7 +122,47 @@ class Memset:
     byte: int = 0
 
 
-Step = Launch | Memset
+@dataclass(frozen=True)
+class Strided:
+    """An address for each batch entry, `stride` bytes apart. With 0 they share one."""
+
+    start: Pointer = NULL
+    stride: int = 0
+
+
+@dataclass(frozen=True)
+class CublasMatmul:
+    """cuBLASLt's `out[l] = alpha[l] * a[l] @ b[l].T`, summed in float32 in a fixed order.
+
+    `a [m, k]`, `b [n, k]` and `out [m, n]` are row-major without gaps. Their rows, and every batch
+    entry of theirs and of the scales, start at multiples of 16 bytes.
+
+    Attributes:
+        dtype: of both operands: "nvfp4" (packed, Blackwell only) or "fp8" (E4M3).
+        out_dtype: "bfloat16", "float16" or "float32".
+        workspace_bytes: at least 512, which the launcher keeps for itself.
+        a_scales, b_scales: for "nvfp4", E4M3 in the blocked layout, with finite padding. For
+            "fp8", both null, or both a float32 for each row (Hopper only).
+        alpha: one float32 on the device, or null for 1.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+    out_dtype: str
+    a: Strided
+    b: Strided
+    out: Strided
+    workspace: Pointer
+    workspace_bytes: int
+    a_scales: Strided = Strided()
+    b_scales: Strided = Strided()
+    alpha: Strided = Strided()
+
+
+Step = Launch | Memset | CublasMatmul
 
 
 @dataclass(frozen=True)
