@@ -1,0 +1,36 @@
+"""The arguments and limits that the Triton kernels share."""
+
+import math
+
+from jax_fp4_kernels.plan import NULL, Pointer
+from jax_fp4_kernels.problem import BLOCK, Operand, Problem, ceil_div
+from jax_fp4_kernels.triton.compiler import Size, Typed
+
+# What each MXFP4 rule adds to the mantissa of a block's amax before taking its exponent: it carries
+# never, from 1.75 up, and above 1.5.
+CARRY = {"floor": 0, "even": 0x200000, "rceil": 0x3FFFFF}
+
+GlobalScale = tuple[Typed, int, int, int]
+NO_GLOBAL_SCALE: GlobalScale = (Typed(NULL, "float32"), 0, 0, 0)
+
+
+def global_scale(operand: Operand, name: str, rows: int) -> GlobalScale:
+    if operand.global_scale is None:
+        return NO_GLOBAL_SCALE
+    return Typed(Pointer(f"{name}_global"), "float32"), 1, *operand.global_strides(rows)
+
+
+def row_length(k: int) -> Size:
+    return Size(k, 8)
+
+
+def block_count(k: int, format: str) -> Size:
+    return Size(ceil_div(k, BLOCK[format]), 128 // BLOCK[format])
+
+
+def why_too_large(problem: Problem) -> str | None:
+    """Offsets take 64 bits, but a row or column number, or a count of programs, takes 32."""
+    for buffer in (*problem.inputs, *problem.outputs):
+        if max(math.prod(buffer.shape[:-1]), buffer.shape[-1]) >= 2**29:
+            return f"needs fewer than 2^29 rows and columns, got {buffer.shape} for `{buffer.name}`"
+    return None

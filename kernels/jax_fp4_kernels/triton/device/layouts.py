@@ -1,0 +1,63 @@
+"""Where the bytes of an FP4 operand lie.
+
+An address is a row's part plus a column's part in every layout. `matrix` is 64 bits wide, and so
+is each row's part. `blocks` counts the scales of a row.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def data_offsets(matrix, row, byte, rows, blocks, BLOCK: tl.constexpr, LAYOUT: tl.constexpr):
+    if LAYOUT == "aiter":
+        band = (matrix * tl.cdiv(rows, 16) + row // 16) * tl.cdiv(blocks, 64 // BLOCK) * 512
+        return (band + row % 16 * 16)[:, None] + (byte // 16 * 256 + byte % 16)[None, :]
+    else:
+        return ((matrix * rows + row) * blocks * (BLOCK // 2))[:, None] + byte[None, :]
+
+
+@triton.jit
+def scale_offsets(matrix, row, block, rows, blocks, LAYOUT: tl.constexpr):
+    if LAYOUT == "aiter":
+        band = (matrix * tl.cdiv(rows, 256) * 8 + row // 32) * tl.cdiv(blocks, 8) * 256
+        down = band + row % 16 * 4 + row // 16 % 2
+        across = block // 8 * 256 + block % 4 * 64 + block // 4 % 2 * 2
+    elif LAYOUT == "blocked":
+        band = (matrix * tl.cdiv(rows, 128) + row // 128) * tl.cdiv(blocks, 4) * 512
+        down = band + row % 32 * 16 + row // 32 % 4 * 4
+        across = block // 4 * 512 + block % 4
+    else:
+        down = (matrix * rows + row) * blocks
+        across = block
+    return down[:, None] + across[None, :]
+
+
+@triton.jit
+def load_fp4(
+    data, scales, matrix, row, live, step, rows, blocks,
+    BLOCK: tl.constexpr, LAYOUT: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """Tile `step` along K of the `live` rows. Padding, which may hold NaN, is not read."""
+    byte = step * (TILE_K // 2) + tl.arange(0, TILE_K // 2)
+    block = step * (TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)
+    data += data_offsets(matrix, row, byte, rows, blocks, BLOCK, LAYOUT)
+    scales += scale_offsets(matrix, row, block, rows, blocks, LAYOUT)
+    return (
+        tl.load(data, live[:, None] & (byte < blocks * (BLOCK // 2))[None, :], 0),
+        tl.load(scales, live[:, None] & (block < blocks)[None, :], 0),
+    )
+
+
+@triton.jit
+def load_dense(x, matrix, row, live, step, rows, k, TILE_K: tl.constexpr):
+    column = step * TILE_K + tl.arange(0, TILE_K)
+    x += ((matrix * rows + row) * k)[:, None] + column[None, :]
+    return tl.load(x, live[:, None] & (column < k)[None, :], 0)
+
+
+@triton.jit
+def load_global_scale(scale, batch, row, live):
+    """One factor per row. `scale` is (pointer, present, batch stride, row stride)."""
+    pointer, present, by_batch, by_row = scale
+    return tl.load(pointer + batch * by_batch + row * by_row, live & (present != 0), 1.0)

@@ -1,0 +1,66 @@
+"""Tile shapes and split-K for the Triton GEMM, chosen from the problem's shape."""
+
+from dataclasses import dataclass, replace
+
+from jax_fp4_kernels.problem import Matmul, ceil_div
+from jax_fp4_kernels.target import Target
+
+
+@dataclass(frozen=True)
+class Config:
+    """A program's tile of rows of `a`, rows of `b` and K, and how many programs share K.
+
+    `splits` is a run-time argument, so changing it compiles nothing.
+    """
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+# Each table is in order of tile_m. A short tile is bound by reading weights, so it takes long steps
+# along K; a tall one by the MMA, so it spends its registers on sums.
+_DECODE = {
+    "cuda": (Config(16, 64, 256, 4, 3), Config(64, 64, 128, 4, 3), Config(128, 128, 64, 8, 3)),
+    "rocm": (Config(16, 64, 256, 4, 2), Config(64, 64, 128, 4, 2), Config(128, 128, 64, 8, 2)),
+}
+_NATIVE = {
+    # With a smaller tile, Triton silently leaves tcgen05's block-scaled form.
+    "sm_100": (Config(128, 128, 256, 4, 3),),
+    "sm_120": (Config(32, 128, 256, 4, 3), Config(128, 128, 128, 8, 3)),
+    "gfx950": (Config(16, 64, 256, 4, 2), Config(64, 128, 256, 4, 2), Config(128, 128, 256, 8, 2)),
+}
+_SHORTEST_SPLIT = 512  # Less of K than this does not repay writing and adding the partial sums.
+
+
+def is_native(p: Matmul, target: Target) -> bool:
+    """Whether the block-scaled instruction serves: both operands in a format that it has."""
+    a_format = p.a.dtype if p.quantize_a is None else p.quantize_a.format
+    has_format = target.platform == "cuda" or a_format == "mxfp4"
+    return target.name in _NATIVE and a_format == p.b.dtype and has_format
+
+
+def configs(p: Matmul, target: Target) -> list[Config]:
+    """The default, then the same tile with other splits, then the neighbouring tiles."""
+    table = _NATIVE[target.name] if is_native(p, target) else _DECODE[target.platform]
+    rows = ceil_div(p.m, p.batch) if p.grouped else p.m
+    best = next((i for i, tile in enumerate(table) if tile.tile_m >= rows), len(table) - 1)
+    default = _split(p, target, table[best])
+    others = [_split(p, target, tile) for tile in table[max(best - 1, 0) : best + 2]]
+    splits = [_split(p, target, default, n) for n in (1, default.splits // 2, 2 * default.splits)]
+    return list(dict.fromkeys([default, *splits, *others]))
+
+
+def _split(p: Matmul, target: Target, tile: Config, wanted: int | None = None) -> Config:
+    """`tile` with about `wanted` splits, by default enough to fill the GPU. None is left empty."""
+    if p.grouped:
+        return tile
+    if wanted is None:
+        tiles = p.batch * ceil_div(p.m, tile.tile_m) * ceil_div(p.n, tile.tile_n)
+        resident = 1 if tile.tile_m >= 128 else 4  # Short tiles hide latency behind each other.
+        wanted = min(resident * target.processors // tiles, p.k // _SHORTEST_SPLIT, 16)
+    steps = ceil_div(p.k, tile.tile_k)
+    return replace(tile, splits=ceil_div(steps, ceil_div(steps, max(wanted, 1))))
