@@ -27,14 +27,30 @@ __device__ inline uint2 encode(const Unit<DTYPE>& x, float multiplier, const Uni
   return uint2{words[0], words[1]};
 }
 
-__device__ inline uint4 encode_fp8(const Unit<DTYPE>& x, float scale) {
+// Divides by a row's scale with no branch: a product by the reciprocal, then one correction by the
+// exact remainder, which rounds as division does. Tiny rows are lifted so that none underflows.
+struct Divider {
+  float lift, divisor, reciprocal;
+
+  __device__ explicit Divider(float scale)
+      : lift(scale < 0x1p-64f ? 0x1p64f : 1.0f),
+        divisor(scale * lift),
+        reciprocal(__fdiv_rn(1.0f, divisor)) {}
+
+  __device__ float operator()(float x) const {
+    const float dividend = __fmul_rn(x, lift), estimate = __fmul_rn(dividend, reciprocal);
+    return fmaf(fmaf(estimate, divisor, -dividend), -reciprocal, estimate);
+  }
+};
+
+__device__ inline uint4 encode_fp8(const Unit<DTYPE>& x, Divider divide) {
   u32 words[4];
 #pragma unroll
   for (u32 w = 0; w < 4; ++w) {
-    auto y = [&](u32 i) { return __fdiv_rn(x[4 * w + i], scale); };
+    auto y = [&](u32 i) { return divide(x[4 * w + i]); };
     words[w] = pack_e4m3(y(0), y(1)) | pack_e4m3(y(2), y(3)) << 16;
   }
-  return uint4{words[0], words[1], words[2], words[3]};
+  return divide.divisor > 0.0f ? uint4{words[0], words[1], words[2], words[3]} : uint4{};
 }
 
 __device__ inline void store_fp8(u8* row, u32 unit, u32 k, uint4 codes) {
@@ -56,30 +72,32 @@ __device__ inline u32 squared_error(const Unit<DTYPE>& x, float multiplier) {
 #pragma unroll
   for (u32 i = 0; i < kUnit; ++i) {
     const float y = fminf(fabsf(__fmul_rn(x[i], multiplier)), 16.0f);
-    const int error = int(y * 1024.0f) - int(nearest_e2m1(y) * 1024.0f);
-    sum += u32(error * error);
+    const u32 nearest = __float_as_uint(fmaf(nearest_e2m1(y), 1024.0f, 0x1p23f)) - 0x4B000000;
+    const u32 error = u32(y * 1024.0f) - nearest;
+    sum += error * error;
   }
   return FORMAT == mxfp4 ? sum + __shfl_xor_sync(~0u, sum, 1) : sum;
 }
 
 // What elements are multiplied by under a scale byte. `inverse` is 1 / global.
 __device__ inline float multiplier_of(u32 byte, float inverse) {
-  if (FORMAT == mxfp4) return __uint_as_float(max((254 - byte) << 23, 1u << 22));
+  if (FORMAT == mxfp4) return __uint_as_float((254 - byte) << 23);
   return __fdiv_rn(inverse, normal_e4m3(byte));
 }
 
 __device__ inline u32 least_error_scale(const Unit<DTYPE>& x, u32 start, float inverse) {
-  constexpr int below = FORMAT == mxfp4 ? 1 : 2, above = FORMAT == mxfp4 ? 1 : 6;
+  constexpr int candidates = FORMAT == mxfp4 ? 3 : 9;
   constexpr int lowest = FORMAT == mxfp4 ? 0 : 0x08, highest = FORMAT == mxfp4 ? 254 : 0x7E;
   u32 best = start;
   float least = __uint_as_float(kInfinityBits);
 #pragma unroll 1
-  for (int i = 0; i <= below + above; ++i) {
-    const int offset = i == 0 ? 0 : i - below - (i <= below);
+  for (int i = 0; i < candidates; ++i) {
+    // Ties go to the first: 0, 1, -1 for MXFP4, and 0, -2, -1, 1, ..., 6 for NVFP4.
+    const int offset = i == 0 ? 0 : FORMAT == mxfp4 ? 3 - 2 * i : i - 2 - (i <= 2);
     const int byte = min(max(int(start) + offset, lowest), highest);
     const float size = FORMAT == mxfp4 ? __uint_as_float(u32(127 + byte - int(start)) << 23)
                                        : normal_e4m3(byte);
-    const float cost = __fmul_rn(float(squared_error(x, multiplier_of(byte, inverse))), size * size);
+    const float cost = float(squared_error(x, multiplier_of(byte, inverse))) * (size * size);
     if (cost < least) least = cost, best = byte;
   }
   return best;
@@ -90,8 +108,7 @@ __device__ inline float row_scale(const u8* row, Place at, u32 lanes, u32 k) {
   const u32 largest = group_max(scan_units<FORMAT != fp8>(row, at.lane, lanes, count, k), lanes);
   if (FORMAT != fp8) return nvfp4_global_scale(largest);
   if (largest >= kInfinityBits) return __uint_as_float(kNanBits);
-  const float scale = __fdiv_rn(__uint_as_float(largest), 448.0f);
-  return scale > 0.0f ? scale : 1.0f;
+  return largest ? fmaxf(__fdiv_rn(__uint_as_float(largest), 448.0f), 0x1p-126f) : 1.0f;
 }
 
 extern "C" __global__ void __launch_bounds__(512)
@@ -103,6 +120,7 @@ extern "C" __global__ void __launch_bounds__(512)
   const u32 blocks = (k + kBlock - 1) / kBlock;
   const u32 length = at.row < rows ? k : 0, own_blocks = at.row < rows ? blocks : 0;
   const u32 padded_blocks = at.row < (rows + 127) / 128 * 128 ? (blocks + 3) / 4 * 4 : 0;
+  const u32 stored_blocks = LAYOUT == blocked ? padded_blocks : own_blocks;
   x += row * k * Unit<DTYPE>::kItemsize;
   if (STOCHASTIC) noise += row * k * 4;
   data += row * (FORMAT == fp8 ? k : blocks * (kBlock / 2));
@@ -123,6 +141,7 @@ extern "C" __global__ void __launch_bounds__(512)
     factor = global[global_index];
   }
   const float inverse = __fdiv_rn(1.0f, factor);
+  const Divider divide(factor);
 
 #pragma unroll 1
   for (u32 step = 1; step <= steps; ++step, unit += lanes) {
@@ -130,18 +149,19 @@ extern "C" __global__ void __launch_bounds__(512)
     next = Unit<DTYPE>(x, unit + lanes, step < steps ? length : 0);
     const u32 block = unit / (kBlock / kUnit);
     if constexpr (FORMAT == fp8) {
-      if (block < own_blocks) store_fp8(data, unit, k, encode_fp8(values, factor));
+      if (block < own_blocks) store_fp8(data, unit, k, encode_fp8(values, divide));
     } else {
       u32 largest = values.largest();
       if (FORMAT == mxfp4) largest = max(largest, __shfl_xor_sync(~0u, largest, 1));
-      u32 byte = FORMAT == mxfp4 ? e8m0_scale<RULE>(largest) : e4m3_scale<STOCHASTIC>(largest, factor);
+      u32 byte =
+          FORMAT == mxfp4 ? e8m0_scale<RULE>(largest) : e4m3_scale<STOCHASTIC>(largest, factor);
       if (RULE == Rule::mse) byte = least_error_scale(values, byte, inverse);
       const Unit<float32> uniform(noise, unit, STOCHASTIC ? length : 0);
       uint2 codes = encode(values, multiplier_of(byte, inverse), uniform);
       if (largest >= kInfinityBits) byte = FORMAT == mxfp4 ? 0xFF : 0x7F, codes = uint2{0, 0};
 
       if (block < own_blocks) reinterpret_cast<uint2*>(data)[unit] = codes;
-      if (unit % (kBlock / kUnit) == 0 && block < (LAYOUT == blocked ? padded_blocks : own_blocks)) {
+      if (unit % (kBlock / kUnit) == 0 && block < stored_blocks) {
         scales[scale_column_offset<LAYOUT>(block)] = block < own_blocks ? u8(byte) : 0;
       }
     }

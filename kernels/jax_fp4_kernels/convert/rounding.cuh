@@ -15,14 +15,14 @@ __device__ inline u32 pack_e2m1(const float (&y)[8]) {
       : "=r"(word)
       : "f"(y[0]), "f"(y[1]), "f"(y[2]), "f"(y[3]), "f"(y[4]), "f"(y[5]), "f"(y[6]), "f"(y[7]));
 #else
-  // A magnitude's code is min(2a, a + 2, a / 2 + 4, 7), rounded. Adding 2^23 does the rounding and
-  // leaves the code in the low bits; the eight copies of 2^23's own bits come off at the end.
+  // A magnitude's code is the least of 2a, a + 2 and 6 + clamp(a / 2 - 2, 0, 1), rounded. Adding
+  // 2^23 rounds it into the low bits; the eight copies of 2^23's own bits come off at the end.
   constexpr float kRound = 0x1p23f;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
     const float a = fabsf(y[i]);
-    const float code = fminf(fminf(fmaf(a, 2.0f, kRound), a + (kRound + 2.0f)),
-                             fminf(fmaf(a, 0.5f, kRound + 4.0f), kRound + 7.0f));
+    const float top = __saturatef(fmaf(a, 0.5f, -2.0f)) + (kRound + 6.0f);
+    const float code = fminf(fminf(fmaf(a, 2.0f, kRound), a + (kRound + 2.0f)), top);
     word = __funnelshift_l(__float_as_uint(y[i]), word, 1) * 8 + __float_as_uint(code);
   }
   word -= 0x4B000000u * 0x11111111u;
@@ -65,7 +65,6 @@ __device__ inline u32 pack_e4m3(float low, float high) {
   return pair;
 #else
   auto narrow = [](float y) -> u32 {
-    if (y != y) return 0x7F;
     const float a = fminf(fabsf(y), 448.0f);
     const u32 subnormal = __float_as_uint(a + 0x1p14f) & 0xF;  // 2^14 has a last place of 2^-9.
     return (a < 0x1p-6f ? subnormal : normal_to_e4m3<false>(a)) | __float_as_uint(y) >> 31 << 7;

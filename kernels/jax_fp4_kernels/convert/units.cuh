@@ -114,6 +114,5 @@ __device__ inline u32 group_max(u32 value, u32 lanes) {
 }
 
 __device__ inline float nvfp4_global_scale(u32 largest) {
-  const float scale = __fdiv_rn(__uint_as_float(largest), 2688.0f);
-  return scale > 0.0f ? scale : 1.0f;
+  return largest ? fmaxf(__fdiv_rn(__uint_as_float(largest), 2688.0f), 0x1p-120f) : 1.0f;
 }

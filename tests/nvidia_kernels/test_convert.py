@@ -1,0 +1,165 @@
+"""The conversion kernels against the oracle, bit for bit."""
+
+import types
+
+import numpy as np
+import oracle
+import pytest
+
+from jax_fp4_kernels.convert import Swizzle, swizzle_steps
+from jax_fp4_kernels.convert.dequantize import DEQUANTIZE
+from jax_fp4_kernels.convert.quantize import QUANTIZE
+from jax_fp4_kernels.plan import Plan, Pointer
+from jax_fp4_kernels.problem import Buffer, Dequantize, Operand, Quantize
+
+# One unit; several rows to a warp; a warp to a row; a block to a row, in slices; a full card.
+SHAPES = [(1, 1, 8), (3, 5, 72), (2, 131, 528), (1, 1, 16392), (2, 7, 9000)]
+RAGGED = [(2, 3, 1), (2, 9, 75), (1, 2, 4099)]
+
+
+def awkward(shape, dtype, seed=0):
+    """Random values with zero blocks, negative zeros, ties, and blocks that are not finite."""
+    rng = np.random.default_rng(seed)
+    x = oracle.random_dense(seed, shape, np.float32)[0] * 2 ** rng.uniform(-6, 6, (*shape[:2], 1))
+    if x.size > 100:
+        x[:, 1::3] = np.round(x[:, 1::3] * 4) / 4
+        x[:, 2::5, 32:64] = 0
+        x[:, 4::50] = 0
+        x.flat[rng.choice(x.size, 4)] = [np.nan, np.inf, -np.inf, -0.0]
+    return x.astype(dtype)
+
+
+def quantize(run, x, q, rule, given=None, noise=None):
+    problem = Quantize(*x.shape, x.dtype.name, q, rule, given is not None, noise is not None)
+    inputs = {"x": x, "q_global": given, "noise": noise}
+    return run(lambda target: QUANTIZE.plan(problem, target, None), problem, inputs)
+
+
+def blocked(scales):
+    """The oracle's tiles, padded with zeros."""
+    used = oracle.tiled(None, np.zeros_like(scales), "blocked")[1] == 0
+    return oracle.tiled(None, scales, "blocked")[1] * used
+
+
+def assert_parts(got, want, layout="plain"):
+    data, scales, g = want
+    np.testing.assert_array_equal(got["q_scales"], scales if layout == "plain" else blocked(scales))
+    np.testing.assert_array_equal(got["q"], data)
+    if "q_global" in got:
+        np.testing.assert_array_equal(got["q_global"].ravel(), g.ravel())
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "layout", "shapes"),
+    [
+        ("floor", "bfloat16", "plain", SHAPES),
+        ("rceil", "float32", "blocked", RAGGED),
+        ("even", "float16", "blocked", SHAPES),
+    ],
+)
+def test_mxfp4(run, rule, dtype, layout, shapes):
+    for shape in shapes:
+        x = awkward(shape, dtype)
+        got = quantize(run, x, Operand("mxfp4", layout, True), rule)
+        assert_parts(got, oracle.quantize(x, "mxfp4", rule), layout)
+
+
+@pytest.mark.parametrize("scope", ["tensor", "matrix", "row"])
+@pytest.mark.parametrize(
+    ("dtype", "layout", "shapes"),
+    [
+        ("bfloat16", "plain", SHAPES),
+        ("float32", "blocked", SHAPES[:4]),
+        ("float16", "plain", RAGGED),
+    ],
+)
+def test_nvfp4_with_a_computed_or_given_global_scale(run, scope, dtype, layout, shapes):
+    for shape in shapes:
+        x, q = awkward(shape, dtype), Operand("nvfp4", layout, True, scope)
+        g = oracle.quantize(x, "nvfp4", global_scale="row" if scope == "row" else None)[2]
+        g = g.max() if scope == "tensor" else g
+        assert_parts(quantize(run, x, q, "nearest"), oracle.quantize(x, "nvfp4", None, g), layout)
+        g = g * np.float32(0.3)  # So that the largest blocks clip.
+        got = quantize(run, x, q, "nearest", given=g)
+        assert_parts(got, oracle.quantize(x, "nvfp4", None, g), layout)
+
+
+@pytest.mark.parametrize(("format", "rule"), [("mxfp4", "floor"), ("nvfp4", "nearest")])
+def test_every_tie_and_its_neighbours(run, format, rule):
+    ties = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    near = np.stack([np.nextafter(ties, 0), ties, np.nextafter(ties, 9)])
+    x = np.tile(np.concatenate([near, -near, np.full((3, 2), 6, np.float32)], 1), 2)
+    x = x * np.float32([1, 2**-5, 2**8, 2**-100, 2**100])[:, None, None]
+    got = quantize(run, x, Operand(format, "plain", True), rule)
+    assert_parts(got, oracle.quantize(x, format, rule, global_scale=1.0))
+
+
+@pytest.mark.parametrize(("format", "rule"), [("mxfp4", "rceil"), ("nvfp4", "nearest")])
+def test_stochastic_rounding(run, format, rule):
+    x = awkward((2, 9, 1100), "bfloat16")
+    noise = np.random.default_rng(1).random(x.shape, np.float32)
+    noise[:, :, ::7] = 0
+    q = Operand(format, "plain", True, "row" if format == "nvfp4" else None)
+    got = quantize(run, x, q, rule, noise=noise)
+    assert_parts(got, oracle.quantize(x, format, rule, "row", noise))
+
+
+@pytest.mark.parametrize(("dtype", "shapes"), [("bfloat16", SHAPES), ("float32", RAGGED)])
+def test_fp8(run, dtype, shapes):
+    for shape in shapes:
+        x = awkward(shape, dtype)
+        x[-1, -1] *= x.dtype.type(2**-115)
+        got = quantize(run, x, Operand("fp8", "plain", True, "row"), None)
+        codes, scale = oracle.quantize_fp8(x)
+        np.testing.assert_array_equal(got["q_global"], scale)
+        np.testing.assert_array_equal(got["q"], codes)
+
+
+@pytest.mark.parametrize(
+    ("format", "layout", "scope", "dtype", "shapes"),
+    [
+        ("nvfp4", "plain", "row", "bfloat16", SHAPES),
+        ("nvfp4", "blocked", "matrix", "float16", RAGGED),
+        ("nvfp4", "blocked", "tensor", "float32", SHAPES[:4]),
+        ("mxfp4", "plain", None, "float32", RAGGED),
+        ("mxfp4", "aiter", None, "bfloat16", [(2, 259, 288), (3, 5, 72)]),
+    ],
+)
+def test_dequantize(run, format, layout, scope, dtype, shapes):
+    for shape in shapes:
+        data, scales, g = oracle.random_parts(0, shape, format, scope)
+        every = np.arange(min(256, scales.size))
+        scales.flat[every] = 255 - every
+        problem = Dequantize(*shape, Operand(format, layout, True, scope), dtype)
+        inputs = dict(zip(("q", "q_scales"), oracle.tiled(data, scales, layout), strict=True))
+        plan_for = lambda target, problem=problem: DEQUANTIZE.plan(problem, target, None)  # noqa: E731
+        got = run(plan_for, problem, {**inputs, "q_global": g})["out"]
+
+        elements = oracle.decode(data, np.full_like(scales, 127 if g is None else 0x38), format)
+        factors = oracle.scale_values(scales, format)
+        if g is not None:
+            factors = (factors * g.reshape(g.shape + (1,) * (3 - g.ndim))).astype(np.float32)
+        with np.errstate(over="ignore"):
+            want = (elements * factors.repeat(oracle.BLOCK[format], -1)).astype(np.float32)
+            want = want[..., : shape[-1]].astype(dtype)
+        np.testing.assert_array_equal(got.astype(np.float32), want.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"), [((3, 5, 36), (1, 257, 36)), ((1, 130, 7), (2, 1, 7))]
+)
+def test_one_launch_swizzles_both_operands(run, a_shape, b_shape):
+    rng = np.random.default_rng(0)
+    plain = {
+        "a": rng.integers(1, 256, a_shape, np.uint8),
+        "b": rng.integers(1, 256, b_shape, np.uint8),
+    }
+    want = {f"{name}_tiles": blocked(s) for name, s in plain.items()}
+    problem = types.SimpleNamespace(
+        inputs=tuple(Buffer(name, "uint8", s.shape) for name, s in plain.items()),
+        outputs=tuple(Buffer(name, "uint8", s.shape) for name, s in want.items()),
+    )
+    parts = [Swizzle(Pointer(n), Pointer(f"{n}_tiles"), *s.shape[:2]) for n, s in plain.items()]
+    got = run(lambda target: Plan(swizzle_steps(target, a_shape[-1], *parts)), problem, plain)
+    for name, tiles in want.items():
+        np.testing.assert_array_equal(got[name], tiles)
