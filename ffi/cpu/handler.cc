@@ -1,0 +1,222 @@
+#include "ffi/cpu/handler.h"
+
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+
+#include "ffi/cpu/job.h"
+#include "ffi/cpu/problem.h"
+#include "ffi/cpu/variant.h"
+
+namespace jax_fp4::cpu {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// Of the attributes and buffers below. Exported programs carry it.
+constexpr int64_t kVersion = 1;
+// No array may span more elements, so that no offset, with any padding, overflows 64 bits.
+constexpr double kMaxElements = 0x1p48;
+
+enum class Coverage { kNone, kTensor, kMatrix, kRow };
+
+template <typename T>
+using Names = std::pair<std::string_view, T>;
+
+constexpr Names<Type> kTypes[] = {{"bfloat16", Type::kBfloat16}, {"float16", Type::kFloat16},
+                                  {"float32", Type::kFloat32},   {"fp8", Type::kFp8},
+                                  {"mxfp4", Type::kMxfp4},       {"nvfp4", Type::kNvfp4}};
+constexpr Names<Layout> kLayouts[] = {
+    {"plain", Layout::kPlain}, {"blocked", Layout::kBlocked}, {"aiter", Layout::kAiter}};
+constexpr Names<Coverage> kCoverages[] = {{"none", Coverage::kNone},
+                                          {"tensor", Coverage::kTensor},
+                                          {"matrix", Coverage::kMatrix},
+                                          {"row", Coverage::kRow}};
+
+[[noreturn]] void Refuse(const std::string& why) { throw std::invalid_argument(why); }
+
+ffi::DataType StorageOf(Type type) {
+  if (type == Type::kBfloat16) return ffi::DataType::BF16;
+  if (type == Type::kFloat16) return ffi::DataType::F16;
+  return type == Type::kFloat32 ? ffi::DataType::F32 : ffi::DataType::U8;
+}
+
+Type DenseTypeOf(const ffi::AnyBuffer& buffer, const std::string& name) {
+  for (Type type : {Type::kBfloat16, Type::kFloat16, Type::kFloat32}) {
+    if (buffer.element_type() == StorageOf(type)) return type;
+  }
+  Refuse("buffer `" + name + "` must be bfloat16, float16 or float32");
+}
+
+void* Checked(const ffi::AnyBuffer& buffer, const std::string& name, ffi::DataType type,
+              int64_t elements) {
+  if (buffer.element_type() != type) Refuse("buffer `" + name + "` has the wrong dtype");
+  if (static_cast<int64_t>(buffer.element_count()) != elements) {
+    Refuse("buffer `" + name + "` must have " + std::to_string(elements) + " elements, got " +
+           std::to_string(buffer.element_count()));
+  }
+  return buffer.untyped_data();
+}
+
+// Reads a call's attributes, and its inputs in the order of `Matmul.inputs`, trusting none.
+class Call {
+ public:
+  Call(ffi::RemainingArgs inputs, ffi::Dictionary attributes)
+      : inputs_(inputs), attributes_(attributes) {
+    if (const int64_t version = Attribute<int64_t>("version"); version != kVersion) {
+      Refuse("the call has version " + std::to_string(version) + " but this build reads version " +
+             std::to_string(kVersion) + "; lower or export the program again");
+    }
+  }
+
+  const Variant& ReadVariant() const {
+    const auto name = Attribute<std::string_view>("isa");
+    for (const Variant* variant : SupportedVariants()) {
+      if (name == "auto" || name == variant->name) return *variant;
+    }
+    Refuse("this processor cannot run '" + std::string(name) + "'; unset JAX_FP4_CPU_ISA");
+  }
+
+  Problem ReadProblem(const ffi::AnyBuffer& out) {
+    Problem p;
+    p.batch = Size("batch"), p.m = Size("m"), p.n = Size("n"), p.k = Size("k");
+    const bool grouped = Attribute<bool>("grouped");
+    p.a = ReadOperand("a", p.batch, p.m, p.k);
+    p.b = ReadOperand("b", p.batch, p.n, p.k);
+    if (!IsFp4(p.b.type)) Refuse("`b` must be mxfp4 or nvfp4");
+    if (grouped && p.a.batched) Refuse("`a` must be a single matrix in a grouped product");
+    if (Attribute<bool>("has_bias")) {
+      const ffi::AnyBuffer bias = Next("bias");
+      p.bias_type = DenseTypeOf(bias, "bias");
+      p.bias = Checked(bias, "bias", bias.element_type(), Volume(grouped ? p.batch : 1, 1, p.n));
+    }
+    if (grouped) p.group_sizes = Take<int32_t>("group_sizes", ffi::DataType::S32, p.batch);
+    if (next_ != inputs_.size()) {
+      Refuse("expected " + std::to_string(next_) + " input buffers, got " +
+             std::to_string(inputs_.size()));
+    }
+    p.out_type = DenseTypeOf(out, "out");
+    p.out = Checked(out, "out", out.element_type(), Volume(grouped ? 1 : p.batch, p.m, p.n));
+    return p;
+  }
+
+ private:
+  template <typename T>
+  T Attribute(const std::string& name) const {
+    auto value = attributes_.get<T>(name);
+    if (!value.has_value()) Refuse("attribute `" + name + "` is missing or has the wrong type");
+    return *value;
+  }
+
+  int64_t Size(const std::string& name) const {
+    const int64_t size = Attribute<int64_t>(name);
+    if (size < 1) Refuse("attribute `" + name + "` must be positive, got " + std::to_string(size));
+    return size;
+  }
+
+  template <typename T, size_t kCount>
+  T Choice(const std::string& name, const Names<T> (&choices)[kCount]) const {
+    const auto given = Attribute<std::string_view>(name);
+    for (const auto& [text, value] : choices) {
+      if (text == given) return value;
+    }
+    Refuse("attribute `" + name + "` has the unknown value '" + std::string(given) + "'");
+  }
+
+  static int64_t Volume(int64_t count, int64_t rows, int64_t columns) {
+    if (static_cast<double>(count) * rows * columns > kMaxElements) {
+      Refuse("an array has more than 2^48 elements");
+    }
+    return count * rows * columns;
+  }
+
+  ffi::AnyBuffer Next(const std::string& name) {
+    auto buffer = inputs_.get<ffi::AnyBuffer>(next_++);
+    if (!buffer.has_value()) Refuse("buffer `" + name + "` is missing");
+    return *buffer;
+  }
+
+  template <typename T>
+  const T* Take(const std::string& name, ffi::DataType type, int64_t elements) {
+    return static_cast<const T*>(Checked(Next(name), name, type, elements));
+  }
+
+  Operand ReadOperand(const std::string& name, int64_t batch, int64_t rows, int64_t k) {
+    Operand x;
+    x.type = Choice(name + "_dtype", kTypes);
+    x.layout = Choice(name + "_layout", kLayouts);
+    x.batched = Attribute<bool>(name + "_batched");
+    const int64_t count = x.batched ? batch : 1, elements = Volume(count, rows, k);
+    if (IsFp4(x.type)) {
+      const PackedMatrix matrix(x.type, x.layout, rows, k);
+      x.data = Take<void>(name, ffi::DataType::U8, count * matrix.code_bytes());
+      x.scales = Take<uint8_t>(name + "_scales", ffi::DataType::U8, count * matrix.scale_bytes());
+    } else {
+      if (x.layout != Layout::kPlain) Refuse("`" + name + "` is not FP4, so it must be plain");
+      x.data = Take<void>(name, StorageOf(x.type), elements);
+    }
+    if (const Coverage covers = Choice(name + "_global", kCoverages); covers != Coverage::kNone) {
+      const int64_t matrices = covers == Coverage::kTensor ? 1 : count;
+      const int64_t per_matrix = covers == Coverage::kRow ? rows : 1;
+      x.global = Take<float>(name + "_global", ffi::DataType::F32, matrices * per_matrix);
+      x.global_matrix_stride = matrices > 1 ? per_matrix : 0;
+      x.global_row_stride = covers == Coverage::kRow;
+    }
+    return x;
+  }
+
+  ffi::RemainingArgs inputs_;
+  ffi::Dictionary attributes_;
+  size_t next_ = 0;
+};
+
+ffi::Error OutOfMemory() {
+  return {ffi::ErrorCode::kResourceExhausted, "jax_fp4 CPU matmul: out of memory"};
+}
+
+// The caller works too, and never waits for the pool: it may be one of the pool's own threads.
+ffi::Future Matmul(ffi::ThreadPool pool, ffi::RemainingArgs inputs,
+                   ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  std::shared_ptr<Job> job;
+  try {
+    Call call(inputs, attributes);
+    job = std::make_shared<Job>(call.ReadProblem(*out), call.ReadVariant(), pool.num_threads());
+  } catch (const std::invalid_argument& error) {
+    promise.SetError(
+        ffi::Error::InvalidArgument(std::string("jax_fp4 CPU matmul: ") + error.what()));
+    return future;
+  } catch (const std::bad_alloc&) {
+    promise.SetError(OutOfMemory());
+    return future;
+  }
+
+  auto work = [job, promise]() mutable {
+    if (!job->Work()) return;
+    if (job->out_of_memory()) return promise.SetError(OutOfMemory());
+    promise.SetAvailable();
+  };
+  for (int64_t i = 1; i < job->workers(); ++i) pool.Schedule(decltype(work)(work));
+  work();
+  return future;
+}
+
+}  // namespace
+
+std::vector<std::string> VariantNames() {
+  std::vector<std::string> names;
+  for (const Variant* variant : SupportedVariants()) names.emplace_back(variant->name);
+  return names;
+}
+
+}  // namespace jax_fp4::cpu
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxFp4CpuMatmul, jax_fp4::cpu::Matmul,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .Attrs());

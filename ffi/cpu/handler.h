@@ -1,0 +1,20 @@
+// The XLA FFI handler for products on the CPU. `jax_fp4._backend.cpu` emits its calls.
+
+#ifndef JAX_FP4_FFI_CPU_HANDLER_H_
+#define JAX_FP4_FFI_CPU_HANDLER_H_
+
+#include <string>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxFp4CpuMatmul);
+
+namespace jax_fp4::cpu {
+
+// The instruction sets that the handler can use on this processor, fastest first.
+std::vector<std::string> VariantNames();
+
+}  // namespace jax_fp4::cpu
+
+#endif  // JAX_FP4_FFI_CPU_HANDLER_H_

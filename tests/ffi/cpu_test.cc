@@ -1,0 +1,187 @@
+// Random products on every instruction set, for the sanitizers. Each buffer is a heap block of
+// exactly its size, so that any access beyond one is caught.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <initializer_list>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "ffi/cpu/job.h"
+
+namespace {
+
+using namespace jax_fp4::cpu;
+
+std::mt19937 rng(0);
+
+template <typename T>
+T Pick(std::initializer_list<T> choices) {
+  return choices.begin()[rng() % choices.size()];
+}
+
+// Where each layout keeps a byte, from the formats' definitions.
+int64_t CodeOffset(Layout layout, int64_t r, int64_t c, int64_t columns) {
+  if (layout != Layout::kAiter) return r * columns + c;
+  return r / 16 * 16 * RoundUp(columns, 32) + c / 16 * 256 + r % 16 * 16 + c % 16;
+}
+
+int64_t ScaleOffset(Layout layout, int64_t r, int64_t c, int64_t columns) {
+  if (layout == Layout::kPlain) return r * columns + c;
+  if (layout == Layout::kBlocked) {
+    return (r / 128 * CeilDiv(columns, 4) + c / 4) * 512 + r % 32 * 16 + r / 32 % 4 * 4 + c % 4;
+  }
+  return (r / 32 * CeilDiv(columns, 8) + c / 8) * 256 + c % 4 * 64 + r % 16 * 4 + c / 4 % 2 * 2 +
+         r / 16 % 2;
+}
+
+struct RandomOperand {
+  Operand operand;
+  std::vector<uint8_t> data, scales;
+  std::vector<float> global;
+  std::vector<double> values;  // [matrices, rows, k]
+
+  RandomOperand(Type type, bool batched, int64_t batch, int64_t rows, int64_t k) {
+    const int64_t count = batched ? batch : 1;
+    operand.type = type;
+    operand.batched = batched;
+    values.resize(count * rows * k);
+    if (IsFp4(type)) {
+      FillPacked(count, rows, k);
+    } else {
+      FillDense();
+    }
+    operand.data = data.data();
+    operand.scales = scales.data();
+    if (rng() % 2) {
+      global.resize(count * rows);
+      for (float& factor : global) factor = (1 + rng() % 100) / 64.0f;
+      for (size_t i = 0; i < values.size(); ++i) values[i] *= global[i / k];
+      operand.global = global.data();
+      operand.global_matrix_stride = batched ? rows : 0;
+      operand.global_row_stride = 1;
+    }
+  }
+
+  void FillDense() {
+    const Type type = operand.type;
+    const int bytes = type == Type::kFloat32 ? 4 : type == Type::kFp8 ? 1 : 2;
+    const int bias = type == Type::kFp8 ? 7 : type == Type::kFloat16 ? 15 : 127;
+    const int precision = 8 * bytes - 2 - static_cast<int>(std::log2(bias + 1));
+    data.resize(values.size() * bytes);
+    for (size_t i = 0; i < values.size(); ++i) {
+      const uint32_t sign = rng() % 2, fraction = rng() % (1 << precision);
+      const int exponent = static_cast<int>(rng() % 7) - 3;
+      const uint32_t bits = sign << (8 * bytes - 1) | (exponent + bias) << precision | fraction;
+      for (int j = 0; j < bytes; ++j) data[i * bytes + j] = bits >> 8 * j;
+      values[i] = std::ldexp((sign ? -1 : 1) * (1 + std::ldexp(fraction, -precision)), exponent);
+    }
+  }
+
+  void FillPacked(int64_t count, int64_t rows, int64_t k) {
+    const double grid[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    const bool mx = operand.type == Type::kMxfp4;
+    const Layout layout = operand.layout = Pick({Layout::kPlain, Layout::kBlocked, Layout::kAiter});
+    const int64_t block = mx ? 32 : 16, blocks = CeilDiv(k, block);
+    const PackedMatrix sizes(operand.type, layout, rows, k);
+    data.resize(count * sizes.code_bytes());
+    scales.resize(count * sizes.scale_bytes(), 0xFF);  // NaN in the padding.
+    for (int64_t row = 0; row < count * rows; ++row) {
+      uint8_t* codes = &data[row / rows * sizes.code_bytes()];
+      double scale = 0;
+      for (int64_t i = 0; i < k; ++i) {
+        if (i % block == 0) {
+          const int exponent = static_cast<int>(rng() % 9) - 4, fraction = mx ? 0 : rng() % 8;
+          scale = std::ldexp(1 + fraction / 8.0, exponent);
+          const int64_t at = ScaleOffset(layout, row % rows, i / block, blocks);
+          scales[row / rows * sizes.scale_bytes() + at] =
+              mx ? 127 + exponent : (7 + exponent) * 8 + fraction;
+        }
+        const int code = rng() % 16;
+        codes[CodeOffset(layout, row % rows, i / 2, blocks * block / 2)] |= code << i % 2 * 4;
+        values[row * k + i] = (code < 8 ? scale : -scale) * grid[code % 8];
+      }
+    }
+  }
+};
+
+// Empty unless exactly one thread is told that it completed the job.
+std::vector<float> Run(Problem p, size_t size, const Variant& variant, int threads) {
+  std::vector<float> out(size, NAN);
+  p.out = out.data();
+  Job job(p, variant, threads);
+  std::atomic<int> completions = 0;
+  std::vector<std::thread> pool;
+  for (int i = 1; i < job.workers(); ++i) pool.emplace_back([&] { completions += job.Work(); });
+  completions += job.Work();
+  for (std::thread& thread : pool) thread.join();
+  return completions == 1 ? out : std::vector<float>();
+}
+
+bool Check(int64_t batch, int64_t m, int64_t n, int64_t k) {
+  const bool grouped = rng() % 4 == 0;
+  const Type a_type = Pick(
+      {Type::kBfloat16, Type::kFloat16, Type::kFloat32, Type::kFp8, Type::kMxfp4, Type::kNvfp4});
+  const RandomOperand a(a_type, !grouped && rng() % 2, batch, m, k);
+  const RandomOperand b(Pick({Type::kMxfp4, Type::kNvfp4}), grouped || rng() % 2, batch, n, k);
+  Problem p = {batch, m, n, k, a.operand, b.operand};
+
+  std::vector<float> bias((grouped ? batch : 1) * n);
+  if (rng() % 2) {
+    for (float& value : bias) value = rng() % 1000;
+    p.bias = bias.data();
+  }
+  std::vector<int32_t> sizes(batch);
+  std::vector<int64_t> matrices;  // Of each output row that has weights.
+  for (int64_t i = 0; i < batch; ++i) {
+    sizes[i] = Pick<int32_t>({0, 1, 3, 9, -7, INT32_MAX, INT32_MIN});
+    const int64_t rows = grouped ? std::clamp<int64_t>(sizes[i], 0, m - matrices.size()) : m;
+    matrices.insert(matrices.end(), rows, i);
+  }
+  if (grouped) p.group_sizes = sizes.data();
+
+  std::vector<double> want((grouped ? 1 : batch) * m * n), bound(want.size());
+  for (size_t at = 0; at < matrices.size() * n; ++at) {
+    const int64_t row = at / n, column = at % n, matrix = matrices[row];
+    const double* x = &a.values[(a.operand.batched ? row : row % m) * k];
+    const double* w = &b.values[((b.operand.batched ? matrix * n : 0) + column) * k];
+    double sum = bias[(grouped ? matrix * n : 0) + column], size = sum;
+    for (int64_t i = 0; i < k; ++i) sum += x[i] * w[i], size += std::abs(x[i] * w[i]);
+    want[at] = sum, bound[at] = 2e-6 * size;
+  }
+
+  bool all_right = true;
+  for (const Variant* variant : SupportedVariants()) {
+    const std::vector<float> got = Run(p, want.size(), *variant, 1);
+    bool right = got.size() == want.size() && got == Run(p, want.size(), *variant, 5);
+    for (size_t i = 0; right && i < got.size(); ++i) right = std::abs(got[i] - want[i]) <= bound[i];
+    if (!right) {
+      std::printf("wrong: %s, batch %d, m %d, n %d, k %d\n", variant->name.data(), int(batch),
+                  int(m), int(n), int(k));
+    }
+    all_right &= right;
+  }
+  return all_right;
+}
+
+}  // namespace
+
+int main() {
+  int passed = 0, failed = 0;
+  const auto check = [&](int batch, int m, int n, int k) {
+    ++(Check(batch, m, n, k) ? passed : failed);
+  };
+  for (int i = 0; i < 150; ++i) {
+    const int batch = Pick({1, 1, 3}), m = 1 + rng() % Pick({6, 50}), n = 1 + rng() % 70;
+    check(batch, m, n, Pick<int>({128, 512, int(1 + rng() % 600)}));
+  }
+  // Beyond one tile, one stretch of scales and the workspace.
+  check(1, 300, 70, 1100);
+  check(2, 9, 1100, 200);
+  check(3, 1, 200, 8500);
+  check(1, 2, 3, 70000);
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed != 0;
+}
