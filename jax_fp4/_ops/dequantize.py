@@ -1,0 +1,106 @@
+"""The primitive behind `FP4Array.dequantize`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
+
+from jax_fp4._arrays import tiles
+from jax_fp4._arrays.array import FP4Array, block_axes, stored_shape
+from jax_fp4._arrays.formats import dense_dtype
+from jax_fp4._arrays.operand import as_operand, decode
+from jax_fp4._backend import dispatch
+from jax_fp4._ops import primitive
+from jax_fp4._ops.quantize_primitive import mapped_first
+from jax_fp4._ops.signature import Labels, Result, Signature, Split
+from jax_fp4_kernels.problem import Dequantize
+
+
+def dequantize(w: FP4Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """`element * (scale * global scale)` in float32, rounded once to `dtype`."""
+    stored_shape(w)  # Refuses bad leaves before `jit` does, with a better message.
+    return _dequantize(w, dense_dtype("dequantize", "dtype", dtype))
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _dequantize(w: FP4Array, dtype: str) -> jax.Array:
+    leaves, structure = jax.tree.flatten(dataclasses.replace(w, axis=-1, _inner=()))
+    (values,) = primitive.bind(dequantize_p, DequantizeOperation(structure, dtype), *leaves)
+    axes = block_axes(w)
+    values = values.reshape(*values.shape[:-1], *(w.shape[i] for i in axes))
+    return jnp.moveaxis(values, range(-len(axes), 0), axes)
+
+
+def reference(problem: Dequantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    values = decode(problem.q, inputs, "q", problem.rows, problem.k, apply_global=True)
+    return {"out": values.astype(problem.out_dtype)}
+
+
+def leaf_labels(w: FP4Array, outer: Labels, k: str) -> tuple[tuple[Labels, ...], dict[str, int]]:
+    """For a `Signature`: the labels of each leaf, and the pieces that rows and K can be cut into.
+
+    `outer` labels the stored axes before K.
+    """
+    plain, tiled = (*outer, k), (*outer, k, None)
+    labels = [tiled if w.layout == "aiter" else plain, plain if w.layout == "plain" else tiled]
+    if w.global_scale is not None:
+        labels.append(outer[: w.global_scale.ndim])
+    shape, (row_multiple, k_multiple) = stored_shape(w), tiles.granule(w.format, w.layout)
+    pieces = {k: 1} if w._k else {}
+    if w.layout != "plain":
+        pieces[k] = 1 if w._k else shape[-1] // k_multiple
+        if outer[-1] is not None:
+            pieces[outer[-1]] = 1 if w._rows else shape[-2] // row_multiple
+    return tuple(labels), pieces
+
+
+@dataclasses.dataclass(frozen=True)
+class DequantizeOperation(primitive.Operation):
+    """Takes the leaves of an array with this `structure`, and gives its values `[..., rows, K]`."""
+
+    structure: PyTreeDef
+    dtype: str
+
+    def signature(self, *operands: Any) -> Signature:
+        w = jax.tree.unflatten(self.structure, operands)
+        outer = tuple(f"row{i}" for i in range(w.ndim - 1))
+        labels, pieces = leaf_labels(w, outer, "k")
+        return Signature(labels, (Result(w.shape, self.dtype, (*outer, "k")),), pieces)
+
+    def compute(self, platform: str, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
+        w = jax.tree.unflatten(self.structure, operands)
+        if w.size == 0:
+            return [jnp.zeros(w.shape, self.dtype)]
+        *outer, k = w.shape
+        batch_rank = max(len(outer) - 1, 0)
+        if w.layout == "plain":  # As few and as tall matrices as the global scale allows.
+            batch_rank = 0 if w.global_scale is None else min(w.global_scale.ndim, batch_rank)
+        q, inputs = as_operand(w, "q", batch_rank, batched=True)
+        batch, rows = math.prod(outer[:batch_rank]), math.prod(outer[batch_rank:])
+        problem = Dequantize(batch, rows, k, q, self.dtype)
+        return [dispatch.run(problem, inputs, platform, reference)["out"].reshape(w.shape)]
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, operation: DequantizeOperation
+) -> tuple[list[jax.Array], list[int]]:
+    return primitive.bind(dequantize_p, operation, *mapped_first(operands, axes)), [0]
+
+
+def _frozen(
+    primals: Sequence[jax.Array], tangents: Any, *, operation: DequantizeOperation
+) -> tuple[list[jax.Array], list[ad.Zero]]:
+    (values,) = primitive.bind(dequantize_p, operation, *primals)
+    return [values], [ad.Zero(jax.typeof(values).to_tangent_aval())]
+
+
+dequantize_p = primitive.define("fp4_dequantize")
+batching.primitive_batchers[dequantize_p] = _batch
+ad.primitive_jvps[dequantize_p] = _frozen

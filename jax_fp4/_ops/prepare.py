@@ -1,0 +1,49 @@
+"""`prepare`: the layout that a device reads fastest."""
+
+import jax
+
+from jax_fp4._arrays import tiles
+from jax_fp4._arrays.array import FP4Array, row_rank, stored_shape, with_layout
+from jax_fp4._backend import devices
+
+_relayout = jax.jit(with_layout, static_argnums=1, inline=True)
+
+
+def prepare(w: FP4Array, *, target: str | None = None) -> FP4Array:
+    """The same values in the layout that a device reads fastest. Optional; call it once.
+
+    That is "blocked" on Blackwell, "aiter" for MXFP4 on gfx950, and "plain" on every other device.
+
+    Args:
+        w: an array in any layout.
+        target: "cpu" or a GPU such as "sm_100". By default, the attached GPU or `JAX_FP4_TARGET`.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> jax_fp4.prepare(jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4"), target="sm_100")
+        FP4Array(nvfp4[8, 64], axis=-1, layout='blocked')
+    """
+    if not isinstance(w, FP4Array):
+        raise TypeError(
+            f"prepare: `w` must be an FP4Array; got {type(w).__name__}. Call jax_fp4.quantize "
+            "first, and use jax.tree.map with `is_leaf` for a whole model."
+        )
+    layout = _fastest_layout(w.format, _target_name(target))
+    *outer, _ = stored_shape(w)
+    # Products merge the axes of rows into one, which padding between them would prevent.
+    if not outer or (row_rank(w) > 1 and outer[-1] % tiles.granule(w.format, layout)[0]):
+        layout = "plain"
+    return w if layout == w.layout else _relayout(w, layout)
+
+
+def _target_name(target: str | None) -> str:
+    if target is not None:
+        return target if target == "cpu" else devices.named_target(target).name
+    found = devices.target_for("cuda") or devices.target_for("rocm")
+    return "cpu" if found is None else found.name
+
+
+def _fastest_layout(format: str, target: str) -> str:
+    if target.startswith(("sm_10", "sm_11", "sm_12")):
+        return "blocked"
+    return "aiter" if (target, format) == ("gfx950", "mxfp4") else "plain"
