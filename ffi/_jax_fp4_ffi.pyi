@@ -1,0 +1,24 @@
+"""jax_fp4's XLA handlers. Private: `jax_fp4._backend.native` registers them."""
+
+from typing import Any
+
+def cpu_matmul() -> object:
+    """The CPU handler, as a capsule."""
+
+def cpu_variants() -> list[str]:
+    """The instruction sets that the CPU handler can use on this processor, fastest first."""
+
+def launcher(platform: str) -> tuple[Any, dict[str, object]]:
+    """The state type and the handlers by stage of the "cuda" or "rocm" launcher."""
+
+def check_plan(plan: bytes) -> None:
+    """Raises ValueError if the launcher would refuse this encoded plan."""
+
+def check_image(image: bytes) -> None:
+    """Raises ValueError unless this is a whole cubin or AMD code object."""
+
+def open_driver(platform: str) -> None:
+    """Opens the driver now. Raises RuntimeError if it, or a function of it, is missing."""
+
+def loaded_modules() -> int:
+    """How many binaries are loaded, summed over the devices."""
