@@ -1,0 +1,83 @@
+"""`save`: FP4 and dense arrays to one safetensors file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_fp4._arrays.array import FP4Array, with_layout
+from jax_fp4._checkpoints import safetensors_file, saved
+from jax_fp4._checkpoints.atomic import staged
+
+
+def save(
+    path: str | os.PathLike[str], arrays: Mapping[str, FP4Array | jax.Array | np.ndarray]
+) -> None:
+    """Writes arrays to a safetensors file that `load` reads on any device, in any later release.
+
+    FP4 arrays are stored in the plain layout with their shape and axis. The file is replaced
+    atomically, so a failure leaves what was there. One tensor at a time is brought to the host.
+
+    Args:
+        path: the file to write, in a folder that exists.
+        arrays: a flat mapping from names to `FP4Array`, JAX or NumPy arrays.
+
+    Example:
+        >>> import tempfile, jax.numpy as jnp, jax_fp4
+        >>> w = jax_fp4.quantize(jnp.ones((64, 8)), "nvfp4", axis=0)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jax_fp4.save(f"{folder}/w.safetensors", {"w": w})
+        ...     jax_fp4.load(f"{folder}/w.safetensors")
+        {'w': FP4Array(nvfp4[64, 8], axis=-2)}
+    """
+    if not isinstance(path, str | os.PathLike) or not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"save takes a path and a mapping; got {type(path).__name__} and "
+            f"{type(arrays).__name__}. Call it as save('model.safetensors', {{'w': w}})."
+        )
+    file = Path(path).expanduser()
+    if file.exists() and not file.is_file():
+        raise ValueError(f"save: `path` must name a file, such as {file / 'model.safetensors'}.")
+    if not file.parent.is_dir():
+        raise FileNotFoundError(f"save: the folder {file.parent} does not exist. Create it first.")
+
+    tensors: dict[str, Any] = {}
+    for name, array in arrays.items():
+        if not isinstance(name, str) or name == safetensors_file.METADATA:
+            raise TypeError(f"save: {name!r} cannot be a name in `arrays`. Use another string.")
+        parts = {name: array}
+        if isinstance(array, FP4Array):
+            parts = saved.leaves(name, with_layout(array, "plain"))
+        for part, tensor in parts.items():
+            if part in tensors:
+                raise ValueError(
+                    f"save: `arrays` has {part!r}, which is also where the FP4Array "
+                    f"{part.rpartition('.')[0]!r} stores a leaf. Rename one of them."
+                )
+            tensors[part] = _checked(name, tensor)
+
+    quantized = {name: w for name, w in arrays.items() if isinstance(w, FP4Array)}
+    with staged(file) as stage, stage.open("xb") as stream:
+        safetensors_file.write(stream, tensors, saved.metadata(quantized))
+
+
+def _checked(name: str, tensor: Any) -> Any:
+    where = f"save: `arrays[{name!r}]`"
+    if isinstance(tensor, jax.core.Tracer):
+        raise TypeError(f"{where} is being traced. Call save outside jit, grad and vmap.")
+    if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
+        raise TypeError(
+            f"{where} must be an FP4Array, a JAX array or a NumPy array; got "
+            f"{type(tensor).__name__}. Flatten a nested tree first, or save it with Orbax."
+        )
+    if tensor.dtype not in safetensors_file.DTYPE_NAMES:
+        raise TypeError(
+            f"{where} has dtype {tensor.dtype}. Cast it to one that can be stored: "
+            f"{', '.join(map(str, safetensors_file.DTYPE_NAMES))}."
+        )
+    if isinstance(tensor, jax.Array) and not tensor.is_fully_addressable:
+        raise ValueError(f"{where} is spread over several processes. Save it with Orbax.")
+    return tensor

@@ -1,0 +1,60 @@
+"""Quantise a dense Hugging Face checkpoint to a compressed-tensors one."""
+
+import argparse
+import statistics
+import sys
+
+from tqdm.auto import tqdm
+
+from jax_fp4._checkpoints.convert import Layer, convert
+from jax_fp4_kernels.problem import BLOCK
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="the dense model: a folder or a Hugging Face id")
+    parser.add_argument("output", help="the folder to write, which must be new or empty")
+    parser.add_argument("--format", choices=sorted(BLOCK), default="nvfp4", help="default: nvfp4")
+    parser.add_argument(
+        "--scale-rule",
+        metavar="RULE",
+        help="as in jax_fp4.quantize; 'mse' has the least error (default: the format's own)",
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave these layers dense, such as '*.down_proj'; may be repeated",
+    )
+    parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face id")
+
+
+def run(args: argparse.Namespace) -> int:
+    errors: dict[str, float] = {}
+
+    def report(layer: Layer) -> None:
+        outcome = f"dense: {layer.kept_because}"
+        if layer.kept_because is None:
+            errors[layer.name] = layer.error
+            outcome = f"error {layer.error:.2%}"
+        tqdm.write(f"{layer.name:<48} {list(layer.shape)!s:>16}  {outcome}")
+
+    try:
+        convert(
+            args.source,
+            args.output,
+            args.format,
+            scale_rule=args.scale_rule,
+            skip=args.skip,
+            revision=args.revision,
+            report=report,
+        )
+    except (ImportError, OSError, TypeError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    worst = max(errors, key=errors.__getitem__)
+    print(
+        f"Wrote {args.output}: {len(errors)} {args.format} layers, mean error "
+        f"{statistics.fmean(errors.values()):.2%}, largest {errors[worst]:.2%} in {worst}."
+    )
+    return 0

@@ -1,0 +1,109 @@
+import argparse
+import json
+import re
+
+import numpy as np
+import pytest
+
+import jax_fp4
+import oracle
+from jax_fp4._cli import convert as command
+
+safetensors = pytest.importorskip("safetensors.numpy")
+
+LINEAR = ["model.layers.0.mlp.gate_proj", "model.layers.1.self_attn.q_proj"]
+DENSE = {
+    "model.embed_tokens": (16, 64),
+    "model.layers.0.mlp.gate": (16, 64),
+    "model.layers.0.narrow": (16, 24),
+    "model.layers.0.conv": (2, 4, 64),
+    "model.norm": (64,),
+}
+
+
+@pytest.fixture
+def source(tmp_path):
+    shapes = dict.fromkeys(LINEAR, (16, 64)) | DENSE
+    tensors = [(f"{n}.weight", oracle.random_dense(i, shapes[n])[0]) for i, n in enumerate(shapes)]
+    folder = tmp_path / "dense"
+    folder.mkdir()
+    for i in 0, 1:
+        safetensors.save_file(dict(tensors[i::2]), folder / f"m-0000{i + 1}-of-00002.safetensors")
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "pytorch_model.bin").write_text("another copy")
+    return folder, dict(tensors)
+
+
+def convert(*arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(map(str, arguments)))
+
+
+@pytest.mark.parametrize("format,rule", [("nvfp4", "nearest"), ("mxfp4", "rceil")])
+def test_linear_layers_are_quantised_and_reported(source, tmp_path, capsys, format, rule):
+    (folder, tensors), out = source, tmp_path / "new" / "fp4"
+    assert convert(folder, out, "--format", format, "--scale-rule", rule) == 0
+    arrays, printed = jax_fp4.load(out), capsys.readouterr().out
+    assert set(arrays) == set(tensors)
+    for layer in LINEAR:
+        dense = tensors[f"{layer}.weight"].astype(np.float64)
+        want = oracle.quantized(dense, format, rule)
+        np.testing.assert_allclose(oracle.values(arrays[f"{layer}.weight"]), want, rtol=3e-7)
+        error = np.linalg.norm(want - dense) / np.linalg.norm(dense)
+        assert re.search(rf"{layer} .* error {error:.2%}", printed)
+    for layer in DENSE:
+        np.testing.assert_array_equal(arrays[f"{layer}.weight"], tensors[f"{layer}.weight"])
+    assert re.search(r"narrow .* dense: K is not a multiple", printed)
+    config = json.loads((out / "config.json").read_text())
+    assert set(config["quantization_config"]["ignore"]) == {*DENSE, "lm_head"} - {"model.norm"}
+    others = {file.name for file in out.iterdir() if ".safetensors" not in file.name}
+    assert others == {"config.json", "tokenizer.json"}
+
+
+def test_skip(source, tmp_path):
+    assert convert(source[0], tmp_path / "out", "--skip", "*.q_proj") == 0
+    arrays = jax_fp4.load(tmp_path / "out")
+    assert [n for n in arrays if isinstance(arrays[n], jax_fp4.FP4Array)] == [f"{LINEAR[0]}.weight"]
+
+
+def test_a_refusal_says_why_and_leaves_nothing(source, tmp_path, capsys):
+    (folder, tensors), out = source, tmp_path / "out"
+
+    def refused(message, *arguments):
+        before = sorted(tmp_path.rglob("*"))
+        assert convert(*arguments) == 1
+        assert message in capsys.readouterr().err
+        assert sorted(tmp_path.rglob("*")) == before
+
+    refused("new or empty", folder, folder)
+    refused("does not exist", tmp_path / "absent", out)
+    refused("floor", folder, out, "--scale-rule", "floor")
+    refused("'q_proj' matches no layer", folder, out, "--skip", "q_proj")
+    refused("no linear layer", folder, out, "--skip", "*")
+    assert convert(folder, tmp_path / "done") == 0
+    refused("quantised model", tmp_path / "done", out)
+
+    tensors[f"{LINEAR[1]}.weight"][3, 5] = np.inf
+    safetensors.save_file(tensors, folder / "model.safetensors")
+    refused("q_proj.weight' holds NaN or infinity", folder, out)
+    (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    refused("Conv1D", folder, out)
+    (folder / "config.json").unlink()
+    refused("config.json is missing", folder, out)
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_compressed_tensors_reads_the_same_values(source, tmp_path, format):
+    library = pytest.importorskip("compressed_tensors")
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    assert convert(source[0], tmp_path / "out", "--format", format) == 0
+    described = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    (scheme,) = library.QuantizationConfig.model_validate(described).config_groups.values()
+    compressor = library.BaseCompressor.get_value_from_registry(described["format"])
+    stored = load_file(tmp_path / "out" / "model-00001-of-00002.safetensors")
+    layer = {n.rpartition(".")[2]: t for n, t in stored.items() if n.startswith(LINEAR[0])}
+    theirs = compressor.decompress(layer, scheme)["weight"].float().numpy()
+    ours = oracle.values(jax_fp4.load(tmp_path / "out")[f"{LINEAR[0]}.weight"])
+    np.testing.assert_allclose(theirs, ours, rtol=2**-8)  # It rounds to bfloat16.
