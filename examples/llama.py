@@ -1,0 +1,250 @@
+"""Greedy generation and perplexity for a Llama-style checkpoint, FP4 or dense.
+
+    python -m jax_fp4 convert HuggingFaceTB/SmolLM2-135M-Instruct smol-nvfp4
+    python examples/llama.py smol-nvfp4 --prompt "The capital of France is"
+    python examples/llama.py smol-nvfp4 --perplexity /usr/share/common-licenses/GPL-3
+
+Needs the `tokenizers` package. With FP4 weights a token takes so little time that the small kernels
+between the products count, so the model keeps them few: q, k and v are one weight, as are gate and
+up; keys and values share one cache, updated in place; and the layers are a Python list, because a
+`scan` over stacked weights would copy each one before a custom call reads it.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_fp4
+
+Weight = jax.Array | jax_fp4.FP4Array  # [outputs, inputs]
+Params = dict[str, Any]
+Cache = list[jax.Array]  # Per layer, [key heads then value heads, context, head size].
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    layers: int
+    heads: int
+    kv_heads: int
+    norm_eps: float
+    frequencies: tuple[float, ...]  # Of the rotary embedding: one per pair of a head's elements.
+
+    @property
+    def head_size(self) -> int:
+        return 2 * len(self.frequencies)
+
+    @classmethod
+    def from_hugging_face(cls, config: dict[str, Any]) -> "Config":
+        """Reads the contents of a `config.json`."""
+        if config["model_type"] != "llama":
+            raise ValueError(f"this example runs 'llama' models; got {config['model_type']!r}")
+        if config.get("attention_bias") or config.get("mlp_bias"):
+            raise ValueError("this example runs models whose linear layers have no bias")
+        heads = config["num_attention_heads"]
+        size = config.get("head_dim") or config["hidden_size"] // heads
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        theta = rope.get("rope_theta", config.get("rope_theta", 10000))
+        frequencies = float(theta) ** (-np.arange(0, size, 2) / size)
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind == "llama3":  # Slows the waves that turn only a few times in the original context.
+            turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
+            band = rope["low_freq_factor"], rope["high_freq_factor"]
+            frequencies *= np.interp(turns, band, (1 / rope["factor"], 1))
+        elif kind != "default":
+            raise ValueError(f"this example has 'default' and 'llama3' rotation; got {kind!r}")
+        return cls(
+            layers=config["num_hidden_layers"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            norm_eps=config["rms_norm_eps"],
+            frequencies=tuple(frequencies.tolist()),
+        )
+
+
+def gather_params(config: Config, arrays: dict[str, Weight], dtype: Any) -> Params:
+    """Moves a checkpoint's arrays into the model's tree, with the dense ones cast to `dtype`."""
+
+    def take(*names: str) -> Weight:
+        parts = [arrays.pop(f"{name}.weight") for name in names]
+        if isinstance(parts[0], jax_fp4.FP4Array):
+            return jax_fp4.concatenate(parts, axis=0)
+        return jnp.concatenate(parts).astype(dtype)
+
+    def layer(at: str) -> Params:
+        return {
+            "attention_norm": take(f"{at}.input_layernorm"),
+            "qkv": take(*(f"{at}.self_attn.{part}_proj" for part in "qkv")),
+            "out": take(f"{at}.self_attn.o_proj"),
+            "mlp_norm": take(f"{at}.post_attention_layernorm"),
+            "gate_up": take(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"),
+            "down": take(f"{at}.mlp.down_proj"),
+        }
+
+    embedding = take("model.embed_tokens")
+    return {
+        "embedding": embedding,
+        "layers": [layer(f"model.layers.{i}") for i in range(config.layers)],
+        "norm": take("model.norm"),
+        "head": take("lm_head") if "lm_head.weight" in arrays else embedding,
+    }
+
+
+def empty_cache(config: Config, context: int, dtype: Any) -> Cache:
+    shape = (2 * config.kv_heads, context, config.head_size)
+    return [jnp.zeros(shape, dtype) for _ in range(config.layers)]
+
+
+def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (wide * gain).astype(x.dtype)
+
+
+def add_product(residual: jax.Array, x: jax.Array, w: Weight) -> jax.Array:
+    """`residual + x @ w.T`. One token's residual is a bias, which the FP4 kernel adds itself."""
+    if isinstance(w, jax_fp4.FP4Array) and len(x) == 1:
+        return jax_fp4.matmul(x, w.T, bias=residual[0])
+    return residual + x @ w.T
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    low, high = jnp.split(x, 2, axis=-1)
+    turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    return turned.astype(x.dtype)
+
+
+def attend(q: jax.Array, cache: jax.Array, positions: jax.Array) -> jax.Array:
+    """Causal attention of `q [heads, tokens, size]`, as `[tokens, heads * size]`."""
+    keys, values = jnp.split(cache, 2)
+    kv_heads, context, size = keys.shape
+    q = q.reshape(kv_heads, -1, len(positions), size)
+    scores = jnp.einsum("hgtd,hcd->hgtc", q, keys, preferred_element_type=jnp.float32)
+    scores = jnp.where(jnp.arange(context) <= positions[:, None], scores * size**-0.5, -jnp.inf)
+    weights = jax.nn.softmax(scores).astype(values.dtype)
+    return jnp.einsum("hgtc,hcd->thgd", weights, values).reshape(len(positions), -1)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Traced once for all the layers.
+def block(
+    config: Config,
+    layer: Params,
+    x: jax.Array,
+    cache: jax.Array,
+    positions: jax.Array,
+    turn: tuple[jax.Array, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    qkv = rms_norm(x, layer["attention_norm"], config.norm_eps) @ layer["qkv"].T
+    qkv = qkv.reshape(len(x), -1, config.head_size).swapaxes(0, 1)
+    q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads])
+    entries = jnp.concatenate([rotate(k, *turn), v])
+    cache = jax.lax.dynamic_update_slice_in_dim(
+        cache, entries, positions[0], axis=1, allow_negative_indices=False
+    )
+    x = add_product(x, attend(rotate(q, *turn), cache, positions), layer["out"])
+
+    gate_up = rms_norm(x, layer["mlp_norm"], config.norm_eps) @ layer["gate_up"].T
+    gate, up = jnp.split(gate_up, 2, axis=-1)
+    return add_product(x, jax.nn.silu(gate) * up, layer["down"]), cache
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
+def forward(
+    config: Config, params: Params, cache: Cache, tokens: jax.Array, start: jax.Array | int
+) -> tuple[jax.Array, Cache]:
+    """The logits that follow each of `tokens`, the first of which is at position `start`."""
+    positions = start + jnp.arange(len(tokens))
+    angles = positions[:, None] * jnp.asarray(config.frequencies, jnp.float32)
+    turn = jnp.cos(angles), jnp.sin(angles)
+    x = params["embedding"][tokens]
+    if isinstance(x, jax_fp4.FP4Array):
+        x = x.dequantize(params["norm"].dtype)
+    updated = []
+    for layer, entries in zip(params["layers"], cache, strict=True):
+        x, entries = block(config, layer, x, entries, positions, turn)
+        updated.append(entries)
+    return rms_norm(x, params["norm"], config.norm_eps) @ params["head"].T, updated
+
+
+@functools.partial(jax.jit, static_argnames=("config", "count"), donate_argnames="cache")
+def decode(
+    config: Config, params: Params, cache: Cache, token: jax.Array, start: jax.Array, count: int
+) -> tuple[jax.Array, Cache]:
+    """The `count` likeliest tokens in turn after `token`, with no return to Python between them."""
+
+    def step(state: tuple[jax.Array, Cache], position: jax.Array) -> tuple[Any, jax.Array]:
+        token, cache = state
+        logits, cache = forward(config, params, cache, token[None], position)
+        token = jnp.argmax(logits[0])
+        return (token, cache), token
+
+    (_, cache), tokens = jax.lax.scan(step, (token, cache), start + jnp.arange(count))
+    return tokens, cache
+
+
+def generate(config: Config, params: Params, prompt: list[int], count: int) -> list[int]:
+    """The `count` tokens that greedy decoding puts after `prompt`."""
+    if not prompt or count < 1:
+        raise ValueError("give a prompt of one token or more, and ask for one token or more")
+    cache = empty_cache(config, len(prompt) + count, params["norm"].dtype)
+    logits, cache = forward(config, params, cache, jnp.asarray(prompt), 0)
+    first = jnp.argmax(logits[-1])
+    rest, _ = decode(config, params, cache, first, len(prompt), count - 1)
+    return [int(first), *rest.tolist()]
+
+
+def perplexity(config: Config, params: Params, tokens: list[int]) -> float:
+    """Of every token but the first, given those before it."""
+    if len(tokens) < 2:
+        raise ValueError(f"perplexity needs a text of two tokens or more; got {len(tokens)}")
+    ids = jnp.asarray(tokens)
+    logits, _ = forward(config, params, empty_cache(config, len(ids), params["norm"].dtype), ids, 0)
+    log_probabilities = jax.nn.log_softmax(logits[:-1].astype(jnp.float32))
+    return float(jnp.exp(-jnp.take_along_axis(log_probabilities, ids[1:, None], axis=1).mean()))
+
+
+def read_text(model: str, name: str) -> str:
+    """One of the model's files, from its folder or from Hugging Face."""
+    path = Path(model, name)
+    if not Path(model).is_dir():
+        from huggingface_hub import hf_hub_download
+
+        path = Path(hf_hub_download(model, name))
+    return path.read_text(encoding="utf-8-sig")
+
+
+def main() -> None:
+    from tokenizers import Tokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="a checkpoint's folder or Hugging Face id")
+    parser.add_argument("--prompt", default="The three primary colours are")
+    parser.add_argument("--tokens", type=int, default=48, help="the most tokens to generate")
+    parser.add_argument("--perplexity", type=Path, help="score this text's first 1,024 tokens")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    args = parser.parse_args()
+
+    arrays = jax_fp4.load(args.model)
+    settings = json.loads(read_text(args.model, "config.json"))
+    config = Config.from_hugging_face(settings)
+    params = gather_params(config, arrays, args.dtype)
+    tokenizer = Tokenizer.from_str(read_text(args.model, "tokenizer.json"))
+
+    if args.perplexity:
+        text = args.perplexity.read_text(encoding="utf-8-sig")
+        tokens = tokenizer.encode(text, add_special_tokens=False).ids[:1024]
+        print(f"perplexity {perplexity(config, params, tokens):.2f} over {len(tokens)} tokens")
+        return
+    tokens = generate(config, params, tokenizer.encode(args.prompt).ids, args.tokens)
+    ends = np.flatnonzero(np.isin(tokens, settings.get("eos_token_id", [])))
+    print(args.prompt + tokenizer.decode(tokens[: ends[0]] if len(ends) else tokens))
+
+
+if __name__ == "__main__":
+    main()
