@@ -7,33 +7,12 @@ from typing import Any
 
 import jax
 
-from jax_fp4._backend import fallback
-from jax_fp4_kernels import select
+from jax_fp4._backend import cpu, devices, fallback, first_use, gpu
+from jax_fp4_kernels import select, tuning
 from jax_fp4_kernels.kernel import CompileError, Kernel, Unavailable
 from jax_fp4_kernels.plan import Plan
 from jax_fp4_kernels.problem import Matmul, Problem
 from jax_fp4_kernels.target import Target
-
-
-def _module(name: str, **stand_ins: Any) -> Any:  # TEMPORARY: until every module exists
-    import importlib
-    import types
-
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        return types.SimpleNamespace(**stand_ins)
-
-
-cpu = _module("jax_fp4._backend.cpu", why_not=lambda p: "is not written yet")
-devices = _module("jax_fp4._backend.devices")
-gpu = _module("jax_fp4._backend.gpu")
-first_use = _module("jax_fp4._backend.first_use", failure=lambda *_: None)
-tuning = _module(
-    "jax_fp4_kernels.tuning",
-    preferred=lambda *_: None,
-    config_for=lambda k, p, t: k.configs(p, t)[0],
-)
 
 Arrays = Mapping[str, jax.Array]
 Reference = Callable[[Any, Arrays], Arrays]
@@ -150,8 +129,11 @@ def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str
         for k, refusal in verdicts
         if refusal is not None and name in (None, k.family, k.name)
     }
+    last = tiers[-1][-1]
+    if target.platform == "rocm" and not (isinstance(last, Matmul) or failures or name):
+        return Choice(last, "reference", "plain XLA serves this on AMD GPUs")
     why = "; ".join((failures or refusals).values()) or "it is not a kernel for this GPU"
-    return _unserved(tiers[-1][-1], name, able, f"on {target.name}, {why}")
+    return _unserved(last, name, able, f"on {target.name}, {why}")
 
 
 def _ranked(
@@ -167,7 +149,7 @@ def _ranked(
             tuned += [
                 (k, problem, "it was the fastest when this problem was tuned")
                 for k in select.candidates(problem, target, best)
-                if name in (None, k.family, k.name)
+                if name in (k.family, k.name) or (name is None and select.is_repeatable(k))
             ]
     return tuned + sorted(found, key=lambda entry: families.index(entry[0].family))
 

@@ -6,20 +6,121 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_fp4._ops.signature import Signature, Split
+from jax_fp4._backend import fallback
+from jax_fp4._ops.signature import Labels, Signature, Split, spec_of
+
+# Takes a `Split` and a shard of each operand, and gives a shard of each result.
+Compute = Callable[..., Sequence[jax.Array]]
 
 
 def lower(
     ctx: mlir.LoweringRuleContext,
     values: Sequence[Any],
-    compute: Callable[..., Sequence[jax.Array]],
+    compute: Compute,
     signature: Signature,
     mesh: AbstractMesh,
     split: Split,
-    identity: Any,
+    fingerprint: Callable[[], str],
 ) -> Any:
-    plain = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
-    return mlir.lower_fun(functools.partial(compute, {}))(plain, *values)
+    """Emits `compute` for every device of `mesh`.
+
+    Args:
+        split: the cut along explicit mesh axes.
+        fingerprint: identifies all that `compute` may emit.
+    """
+    context = ctx.module_context.axis_context
+    manual = getattr(context, "manual_axes", ())
+    free = [axis for axis, size in mesh.shape.items() if size > 1 and axis not in manual]
+    explicit = tuple(axis for axis in free if axis in mesh.explicit_axes)
+    automatic = [axis for axis in free if axis not in explicit]
+    if mesh.empty:
+        automatic = ["any"] if getattr(context, "num_devices", 1) > 1 else []
+
+    if automatic and not manual:
+        run = _automatic(compute, signature, fingerprint())
+        if explicit:
+            specs = [spec_of(result.labels, split) for result in signature.results]
+            run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return mlir.lower_fun(run)(ctx, *values)
+    if automatic:
+        fallback.warn(
+            f"jax_fp4 gathers its operands along the automatic mesh axes {tuple(automatic)} "
+            "inside this shard_map. Make them manual or explicit to keep them sharded."
+        )
+    if explicit:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return mlir.lower_fun(_explicit(compute, signature, mesh, split))(ctx, *values)
+    # Types without a mesh, so that `compute` need not care about varying axes.
+    bare = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
+    return mlir.lower_fun(functools.partial(compute, {}))(bare, *values)
+
+
+def _explicit(compute: Compute, signature: Signature, mesh: AbstractMesh, split: Split) -> Compute:
+    specs = tuple(spec_of(labels, split) for labels in signature.operands)
+    on_shards = jax.shard_map(
+        lambda *shards: list(compute(split, *shards)),
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=specs,
+        out_specs=[spec_of(result.labels, split) for result in signature.results],
+        check_vma=False,
+    )
+    return lambda *operands: on_shards(*jax.sharding.reshard(operands, specs))
+
+
+def _automatic(compute: Compute, signature: Signature, fingerprint: str) -> Compute:
+    def partition(mesh: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
+        if mesh.empty:
+            return _gathered(compute, mesh, operands, results)
+        split = signature.split(
+            [x.shape for x in operands],
+            [x.sharding.spec for x in operands],
+            mesh.shape,
+            [x.sharding.spec for x in results],
+        )
+        return (
+            mesh,
+            lambda *shards: list(compute(split, *shards)),
+            [NamedSharding(mesh, spec_of(result.labels, split)) for result in signature.results],
+            tuple(NamedSharding(mesh, spec_of(labels, split)) for labels in signature.operands),
+        )
+
+    def whole(*operands: jax.Array) -> list[jax.Array]:
+        # Only the types are used. Tracing `compute` here would compile for sizes that never run.
+        return [jax.numpy.zeros(result.shape, result.dtype) for result in signature.results]
+
+    partitioned = custom_partitioning(whole)
+    partitioned.def_partition(partition, sharding_rule=_shardy_rule(signature))
+
+    def run(*operands: jax.Array) -> list[jax.Array]:
+        # `partition` runs after the compilation cache's key is made, so the key must stand for it.
+        with set_xla_metadata(jax_fp4_fingerprint=fingerprint):
+            return partitioned(*operands)
+
+    return run
+
+
+def _gathered(compute: Compute, mesh: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
+    raise NotImplementedError
+
+
+def _shardy_rule(signature: Signature) -> SdyShardingRule:
+    whole: list[str] = []
+
+    def mapping(labels: Labels) -> ArrayMapping:
+        factors = []
+        for label in labels:
+            if label is None:
+                whole.append(f"whole{len(whole)}")
+            factors.append(whole[-1] if label is None else f"axis_{label}")
+        return ArrayMapping(*factors)
+
+    operands = tuple(map(mapping, signature.operands))
+    results = tuple(mapping(result.labels) for result in signature.results)
+    return SdyShardingRule(operands, results, need_replication_factors=tuple(whole))

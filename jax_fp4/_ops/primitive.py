@@ -21,6 +21,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
 
 from jax_fp4._backend.dispatch import GPU_PLATFORMS
+from jax_fp4._backend.fingerprint import fingerprint
 from jax_fp4._ops import partitioning
 from jax_fp4._ops.signature import Signature, Split, spec_of
 
@@ -125,5 +126,5 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation
         signature,
         _mesh_of(ctx.avals_in),
         _explicit_split(signature, ctx.avals_in),
-        identity=(operation, platform),
+        functools.partial(fingerprint, platform, operation),
     )

@@ -31,14 +31,11 @@ class Signature:
         results: the type and labels of each result.
         pieces: the number of indivisible pieces along a label, where that is not the greatest
             common divisor of its axes. A padded axis has one.
-        priority: the operands in the order in which their shardings win a conflict. By default,
-            the order of `operands`.
     """
 
     operands: tuple[Labels, ...]
     results: tuple[Result, ...]
     pieces: Mapping[str, int] = field(default_factory=dict)
-    priority: tuple[int, ...] | None = None
 
     @property
     def reduced(self) -> tuple[str, ...]:
@@ -56,20 +53,25 @@ class Signature:
     ) -> Split:
         """The cut that is closest to the given shardings and leaves every piece whole.
 
-        Kept labels claim mesh axes before reduced ones, so weights that are sharded along K over
-        the same axis as the batch (FSDP) are gathered, and the result is never summed for it.
+        Where two labels want one mesh axis, the first of these gets it:
+
+        1. A reduced label that all its operands cut alike (a row-parallel layer).
+        2. A label that a result and an operand cut alike (a column-parallel layer).
+        3. A kept label, in the order of the operands (FSDP: the batch wins, weights are gathered).
+        4. Any other label of an operand, then of a result.
         """
-        pieces = self._pieces(shapes)
-        wishes = [(r.labels, spec) for r, spec in zip(self.results, result_specs, strict=False)]
-        wishes += [(self.operands[i], specs[i]) for i in self.priority or range(len(specs))]
-        claims = [
-            (label, (entry,) if isinstance(entry, str) else tuple(entry))
-            for labels, spec in wishes
-            for label, entry in zip(labels, spec, strict=False)
-            if label is not None and entry
-        ]
+        pieces, reduced = self._pieces(shapes), self.reduced
+        held = _claims(self.operands, specs)
+        wished = _claims([result.labels for result in self.results], result_specs)
+
+        def rank(claim: tuple[str, tuple[str, ...]]) -> int:
+            if claim[0] in reduced:
+                users = sum(claim[0] in labels for labels in self.operands)
+                return 1 if held.count(claim) == users else 4
+            return 2 if claim in wished else 3
+
         split: dict[str, tuple[str, ...]] = {}
-        for label, wanted in sorted(claims, key=lambda claim: claim[0] in self.reduced):
+        for label, wanted in sorted(held, key=rank) + wished:
             taken = {axis for axes in split.values() for axis in axes}
             axes = tuple(axis for axis in wanted if axis not in taken)
             while axes and pieces[label] % math.prod(mesh_shape[axis] for axis in axes):
@@ -79,15 +81,38 @@ class Signature:
         return split
 
     def _pieces(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-        pieces = dict(self.pieces)
+        pieces = common_pieces(self.pieces, {})
         tensors = [*zip(self.operands, shapes, strict=True)]
         for labels, shape in tensors + [(r.labels, r.shape) for r in self.results]:
             for label, size in zip(labels, shape, strict=True):
                 if label is not None:
-                    size = size if isinstance(size, int) else 1
-                    pieces[label] = math.gcd(pieces.get(label, 0), size)
+                    pieces[label] = math.gcd(pieces.get(label, 0), _count(size))
         return pieces
+
+
+def _claims(
+    tensors: Sequence[Labels], specs: Sequence[PartitionSpec]
+) -> list[tuple[str, tuple[str, ...]]]:
+    return [
+        (label, (entry,) if isinstance(entry, str) else tuple(entry))
+        for labels, spec in zip(tensors, specs, strict=False)
+        for label, entry in zip(labels, spec, strict=False)
+        if label is not None and entry
+    ]
 
 
 def spec_of(labels: Labels, split: Split) -> PartitionSpec:
     return PartitionSpec(*(None if label is None else split.get(label) for label in labels))
+
+
+def common_pieces(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    """The `pieces` that respect both."""
+    return {
+        label: math.gcd(*(_count(side[label]) for side in (first, second) if label in side))
+        for label in (*first, *second)
+    }
+
+
+def _count(size: Any) -> int:
+    """A symbolic size is not known to divide."""
+    return size if isinstance(size, int) else 1

@@ -16,18 +16,23 @@ def _present(name: str) -> tuple[Kernel, ...]:  # TEMPORARY: until every subpack
 
 # In order of preference.
 KERNELS: tuple[Kernel, ...] = sum(
-    map(_present, ("hopper", "aiter", "cublaslt", "cute", "triton", "convert")), ()
+    map(_present, ("hopper", "aiter", "cublaslt", "cute", "convert", "triton")), ()
 )
 
 # Other families run on Hopper, so that they can be tested there, but are not built for it.
 _HOPPER_FAMILIES = ("hopper", "triton")
 
 
+def is_repeatable(kernel: Kernel) -> bool:
+    """Whether `kernel` gives the same bits on every run. If not, it runs only when named."""
+    return kernel.name != "aiter_split_k"
+
+
 def is_default(kernel: Kernel, target: Target) -> bool:
     """Whether `kernel` may be chosen on `target` without being named or tuned."""
-    return (
-        target.name != "sm_90" or kernel.solves is not Matmul or kernel.family in _HOPPER_FAMILIES
-    )
+    if target.name == "sm_90" and kernel.solves is Matmul:
+        return kernel.family in _HOPPER_FAMILIES
+    return is_repeatable(kernel)
 
 
 def verdicts(problem: Problem, target: Target) -> list[tuple[Kernel, str | None]]:
