@@ -6,9 +6,9 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from nvidia_kernels import emulator
 
 from jax_fp4_kernels.target import TARGETS
+from nvidia_kernels import emulator
 
 
 @pytest.fixture
@@ -30,15 +30,18 @@ def on_gpu():
     return run
 
 
-@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request, monkeypatch):
-    """As `on_gpu`, and again on the CPU, where two processors let small problems fill the card."""
-    if request.param == "gpu":
-        return request.getfixturevalue("on_gpu")
+@pytest.fixture
+def emulated(monkeypatch):
+    """As `on_gpu`, on the CPU. With two processors, small problems fill the card."""
     if shutil.which("g++") is None:
         pytest.skip("needs g++")
-    for name in ("quantize", "dequantize", "swizzle"):
-        module = importlib.import_module(f"jax_fp4_kernels.convert.{name}")
+    for name in ("convert.quantize", "convert.dequantize", "convert.swizzle", "cublaslt.product"):
+        module = importlib.import_module(f"jax_fp4_kernels.{name}")
         monkeypatch.setattr(module, "compile_cuda", emulator.compile_cuda)
-    target = dataclasses.replace(TARGETS["sm_90"], processors=2)
+    target = dataclasses.replace(TARGETS["sm_100"], processors=2)
     return lambda plan_for, problem, inputs: emulator.run(plan_for(target), problem, inputs)
+
+
+@pytest.fixture(params=["emulated", pytest.param("on_gpu", marks=pytest.mark.gpu)])
+def run(request):
+    return request.getfixturevalue(request.param)

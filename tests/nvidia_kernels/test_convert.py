@@ -2,15 +2,21 @@
 
 import types
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 
+import jax_fp4
+import oracle
+from jax_fp4._ops.quantize_reference import reference
 from jax_fp4_kernels.convert import Swizzle, swizzle_steps
 from jax_fp4_kernels.convert.dequantize import DEQUANTIZE
 from jax_fp4_kernels.convert.quantize import QUANTIZE
+from jax_fp4_kernels.encoding import encode
 from jax_fp4_kernels.plan import Plan, Pointer
 from jax_fp4_kernels.problem import Buffer, Dequantize, Operand, Quantize
+from jax_fp4_kernels.target import TARGETS
 
 # One unit; several rows to a warp; a warp to a row; a block to a row, in slices; a full card.
 SHAPES = [(1, 1, 8), (3, 5, 72), (2, 131, 528), (1, 1, 16392), (2, 7, 9000)]
@@ -102,6 +108,57 @@ def test_stochastic_rounding(run, format, rule):
     q = Operand(format, "plain", True, "row" if format == "nvfp4" else None)
     got = quantize(run, x, q, rule, noise=noise)
     assert_parts(got, oracle.quantize(x, format, rule, "row", noise))
+
+
+@pytest.mark.parametrize(("format", "scope"), [("mxfp4", None), ("nvfp4", "row")])
+def test_mse_finds_the_least_error_and_the_same_scales_as_xla(run, format, scope):
+    x, q = awkward((2, 9, 1104), "bfloat16"), Operand(format, "plain", True, scope)
+    got = quantize(run, x, q, "mse")
+    problem = Quantize(*x.shape, "bfloat16", q, "mse")
+    for name, want in jax.jit(reference, static_argnums=0)(problem, {"x": x}).items():
+        np.testing.assert_array_equal(got[name], want)
+
+    def errors(data, scales, g):
+        return np.nansum((oracle.decode(data, scales, format, g, 1104) - x.astype(float)) ** 2, -1)
+
+    # The search measures errors in fixed point, so it may settle a near tie the other way.
+    least = errors(*oracle.quantize(x, format, "mse", "row"))
+    np.testing.assert_allclose(errors(got["q"], got["q_scales"], got.get("q_global")), least, 1e-3)
+
+
+@pytest.mark.parametrize("target", [name for name in TARGETS if name.startswith("sm_")])
+def test_compiles_for_every_nvidia_gpu(target):
+    row, matrix = (Operand("nvfp4", "blocked", True, scope) for scope in ("row", "matrix"))
+    generation = int(target[3:])
+    for kernel, problem, count in [
+        (QUANTIZE, Quantize(2, 3, 16384, "bfloat16", matrix, "nearest"), 3),
+        (QUANTIZE, Quantize(1, 3, 64, "float16", Operand("fp8", "plain", True, "row"), None), 1),
+        (DEQUANTIZE, Dequantize(2, 3, 75, row, "float16"), 1),
+    ]:
+        plan = kernel.plan(problem, TARGETS[target], None)
+        encode(plan, problem.inputs, problem.outputs)
+        assert len(plan.steps) == count
+        for step in plan.steps:
+            ptx = step.binary.assembly
+            assert step.dependent == ("griddepcontrol.wait" in ptx) == (generation >= 90)
+            assert ".local" not in ptx
+        if count == 3:
+            assert ("e2m1x2" in ptx) == (generation >= 100)
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits():
+    row = oracle.random_dense(0, (1, 65536))[0]
+
+    @jax.jit
+    def last_row(row):
+        x = jnp.zeros((2**16 + 1, 65536), row.dtype).at[-1:].set(row)
+        return jax_fp4.quantize(x, "nvfp4").dequantize(row.dtype)[-1:]
+
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 32 << 30:
+        pytest.skip("needs 32 GiB of GPU memory")
+    want = oracle.quantized(row, "nvfp4")
+    np.testing.assert_allclose(np.asarray(last_row(row), np.float64), want, rtol=2**-8)
 
 
 @pytest.mark.parametrize(("dtype", "shapes"), [("bfloat16", SHAPES), ("float32", RAGGED)])

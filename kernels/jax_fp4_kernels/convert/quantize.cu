@@ -82,7 +82,8 @@ __device__ inline u32 squared_error(const Unit<DTYPE>& x, float multiplier) {
 // What elements are multiplied by under a scale byte. `inverse` is 1 / global.
 __device__ inline float multiplier_of(u32 byte, float inverse) {
   if (FORMAT == mxfp4) return __uint_as_float((254 - byte) << 23);
-  return __fdiv_rn(inverse, normal_e4m3(byte));
+  // Finite, so that zeros stay zeros under a tiny global scale.
+  return fminf(__fdiv_rn(inverse, normal_e4m3(byte)), 0x1.fffffep127f);
 }
 
 __device__ inline u32 least_error_scale(const Unit<DTYPE>& x, u32 start, float inverse) {
