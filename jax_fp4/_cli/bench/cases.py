@@ -1,0 +1,111 @@
+"""What the benchmark times: sets of cases, and who competes in each."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from jax_fp4_kernels.problem import BLOCK, ceil_div
+
+PEERS = ("cublas", "humming", "humming:fp8")
+_PRODUCT = (
+    *("dense", "scaled_dot", "floor", *PEERS),
+    *("ours", "ours:prepared", "ours:fp4", "ours:quantize", "ours:fp8"),
+)
+_BRIEF = ("dense", "floor", "ours")
+_SCAN = ("dense", "dense:scan", "ours", "ours:scan", "ours:scan-graph", "ours:scan-unroll")
+_CONVERT = ("copy", "ours:to-fp4", "ours:to-fp4-given", "ours:from-fp4")
+_LATENCY = ("ours:cold", "ours:warm")
+CONTENDERS = tuple(dict.fromkeys((*_PRODUCT, *_SCAN, *_CONVERT, *_LATENCY)))
+
+_NEEDS_FORMAT = {"ours:fp8": "mxfp4", "humming:fp8": "mxfp4", "ours:to-fp4-given": "nvfp4"}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`a [batch, m, k]` by weights `[batch, n, k]`. Layers and experts count as `batch`."""
+
+    set: str
+    format: str
+    batch: int
+    m: int
+    n: int
+    k: int
+    label: str = ""
+
+    @property
+    def shape(self) -> str:
+        sizes = (self.batch, self.m, self.n, self.k)
+        return ",".join(map(str, sizes[self.batch == 1 :]))
+
+    @property
+    def packed_bytes(self) -> int:
+        """Of the weights, with their block scales."""
+        block = BLOCK[self.format]
+        return self.batch * self.n * ceil_div(self.k, block) * (block // 2 + 1)
+
+    @property
+    def fewest_calls(self) -> int:
+        """Enough that the clock's own launch is lost in the span, and too few to heat the card."""
+        return 4 if self.m >= 1024 else 16
+
+    @property
+    def contenders(self) -> tuple[str, ...]:
+        names = {
+            "models": _BRIEF,
+            "experts": _BRIEF,
+            "backward": ("dense", "ours"),
+            "scan": _SCAN,
+            "convert": _CONVERT,
+            "latency": _LATENCY,
+        }.get(self.set, _PRODUCT)
+        return tuple(n for n in names if _NEEDS_FORMAT.get(n, self.format) == self.format)
+
+
+def products(name: str, formats: Iterable[str], shapes: Sequence[Sequence[int]]) -> list[Case]:
+    """Cases from shapes given as (M, N, K) or (L, M, N, K)."""
+    full = [(1, *shape)[-4:] for shape in shapes]
+    return [Case(name, f, batch, m, n, k) for f in formats for batch, m, n, k in full]
+
+
+_NV, _MX, _BOTH = ("nvfp4",), ("mxfp4",), ("mxfp4", "nvfp4")
+
+_LAYERS = {  # Format, N and K, with q, k and v fused, and gate and up.
+    "Llama-3-8B qkv": ("nvfp4", 6144, 4096),
+    "Llama-3-8B gate_up": ("nvfp4", 28672, 4096),
+    "Llama-3-8B down": ("nvfp4", 4096, 14336),
+    "Qwen2.5-7B qkv": ("nvfp4", 4608, 3584),
+    "Qwen2.5-7B gate_up": ("nvfp4", 37888, 3584),
+    "Qwen2.5-7B down": ("nvfp4", 3584, 18944),
+    "gpt-oss-20b qkv": ("mxfp4", 5120, 2880),
+    "gpt-oss-20b out": ("mxfp4", 2880, 4096),
+    "gpt-oss-20b gate_up": ("mxfp4", 5760, 2880),
+}
+
+SETS = {
+    "gemv": products("gemv", _NV, [(1, 7168, 16384), (8, 1, 4096, 7168), (4, 1, 7168, 2048)]),
+    "gemm": products("gemm", _NV, [(128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048)]),
+    "amd": products(
+        "amd",
+        _MX,
+        [
+            (4, 2880, 512),
+            (16, 2112, 7168),
+            (32, 4096, 512),
+            (32, 2880, 512),
+            (64, 7168, 2048),
+            (256, 3072, 1536),
+        ],
+    ),
+    "sweep": products("sweep", _BOTH, [(m, 8192, 8192) for m in (1, 16, 64, 256, 1024, 4096)]),
+    "cpu": products("cpu", _BOTH, [(m, 4096, 4096) for m in (1, 16, 64, 512)]),
+    "models": [
+        Case("models", format, 1, m, n, k, label)
+        for label, (format, n, k) in _LAYERS.items()
+        for m in (1, 64, 2048)
+    ],
+    "convert": products("convert", _BOTH, [(1, 8192, 8192)]),
+    "latency": products("latency", _NV, [(m, 4096, 4096) for m in (1, 64, 2048)]),
+    "backward": products("backward", _BOTH, [(4096, 8192, 8192)]),
+    "scan": products("scan", _NV, [(32, 1, 4096, 4096)]),
+    "experts": products("experts", _MX, [(32, m, 5760, 2880) for m in (4, 64, 8192)]),
+}
+STANDARD = ("gemv", "gemm", "amd", "sweep")

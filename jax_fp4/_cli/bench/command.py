@@ -1,0 +1,159 @@
+"""Times FP4 products beside dense ones and other libraries."""
+
+import argparse
+import contextlib
+import functools
+import importlib.util
+import os
+import tempfile
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from typing import Any
+
+from tqdm import tqdm
+
+from jax_fp4._backend import dispatch
+from jax_fp4._cli import options, timing
+from jax_fp4._cli.bench import cases, data, goals, report
+from jax_fp4._cli.bench.cases import Case
+from jax_fp4._cli.bench.programs import Program, Programs
+from jax_fp4._cli.bench.worker import Job, Measure, Worker
+from jax_fp4._cli.environment import about
+from jax_fp4._cli.verify import describe
+from jax_fp4_kernels.problem import BLOCK
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shapes", nargs="*", type=options.shape, metavar="[L,]M,N,K", help="your own shapes"
+    )
+    parser.add_argument(
+        "--sets",
+        type=options.names([*cases.SETS, "standard", "all"]),
+        metavar="A,B",
+        help=f"of {', '.join(cases.SETS)}, standard ({'+'.join(cases.STANDARD)}) and all "
+        "(default: standard on a GPU, cpu on a CPU, none beside your own shapes)",
+    )
+    parser.add_argument("--format", choices=list(BLOCK), help="only this format")
+    parser.add_argument(
+        "--contenders",
+        type=options.names(cases.CONTENDERS),
+        default=cases.CONTENDERS,
+        metavar="A,B",
+        help=f"of {', '.join(cases.CONTENDERS)} (default: all that are installed)",
+    )
+    parser.add_argument("--kernel", help="force this kernel or family, as `matmul(kernel=...)`")
+    parser.add_argument(
+        "--autotune", action="store_true", help="let XLA try its own kernels too (minutes)"
+    )
+    parser.add_argument("--json", type=options.new_file, metavar="FILE", help="write all figures")
+    parser.add_argument(
+        "--plot", type=options.image_file, metavar="FILE", help="draw speed against M"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if a contender of ours failed or gave a wrong result."""
+    started = time.perf_counter()
+    dispatch.check_kernel_name("bench", args.kernel)
+    on = timing.machine()
+    chosen = _cases(args, on)
+    jobs = [(c, n) for c in chosen for n in c.contenders if n in args.contenders and _runs(n, on)]
+    if not jobs:
+        raise ValueError("nothing to time: no contender chosen is installed and fits a case chosen")
+    # Ours run last, as a fault on a GPU fails everything after it.
+    jobs.sort(key=lambda job: job[1].startswith("ours"))
+    machine = about() | {"clock": "device" if on.device_clock else "host"}
+    print(*(f"{key}: {value}" for key, value in machine.items()), sep="\n", flush=True)
+
+    results: dict[Case, dict[str, Any]] = {case: {} for case in chosen}
+    with contextlib.ExitStack() as stack:
+        measures = _prepare(jobs, args, on, stack)
+        machine["seconds_compiling"] = round(time.perf_counter() - started, 1)
+        for job in tqdm([job for job in jobs if job in measures], "timing", disable=None):
+            results[job[0]][job[1]] = _figures(measures.pop(job))
+            if args.json:
+                report.write_json(args.json, machine, results, [])
+    results = {case: figures for case, figures in results.items() if figures}
+    verdicts = [*goals.evaluate(goals.GPU_GOALS if on.target else goals.CPU_GOALS, results)]
+    machine["seconds"] = round(time.perf_counter() - started, 1)
+    print(f"\n{report.tables(results)}")
+    if verdicts:
+        print(f"\n{report.goal_table(verdicts)}")
+    print(f"\n{machine['seconds']} s, of which {machine['seconds_compiling']} s compiling")
+    if args.json:
+        report.write_json(args.json, machine, results, verdicts)
+    if args.plot and not report.plot(args.plot, machine["device"], results):
+        print("No plot: it needs `dense` and one N and K at two or more M.")
+    ours = (f for by_name in results.values() for n, f in by_name.items() if n.startswith("ours"))
+    return int(any("failure" in figures for figures in ours))
+
+
+def _cases(args: argparse.Namespace, on: timing.Machine) -> list[Case]:
+    default = [] if args.shapes else ["standard" if on.target else "cpu"]
+    groups = {"standard": cases.STANDARD, "all": [s for s in cases.SETS if s != "cpu"]}
+    names = [name for given in args.sets or default for name in groups.get(given, [given])]
+    found = [case for name in names for case in cases.SETS[name]]
+    found += cases.products("custom", BLOCK, args.shapes)
+    return [case for case in dict.fromkeys(found) if args.format in (None, case.format)]
+
+
+def _runs(contender: str, on: timing.Machine) -> bool:
+    if contender not in cases.PEERS:
+        return True
+    needs = ["torch"] if contender == "cublas" else ["torch", "humming"]
+    return on.device_clock and all(map(importlib.util.find_spec, needs))
+
+
+def _prepare(
+    jobs: list[Job], args: argparse.Namespace, on: timing.Machine, stack: contextlib.ExitStack
+) -> dict[Job, Measure]:
+    """Compiles everything, on all cores, and returns once the device is quiet."""
+    empty_cache = {"JAX_FP4_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
+    workers = [
+        stack.enter_context(Worker(f"{__package__}.{module}", theirs, environment))
+        for module, names, environment in (
+            ("peers", cases.PEERS, {}),
+            ("latency", ["ours:cold"], empty_cache),
+            ("latency", ["ours:warm"], empty_cache),
+        )
+        if (theirs := [job for job in jobs if job[1] in names])
+    ]
+    measures: dict[Job, Measure] = {
+        job: functools.partial(worker.measure, job) for worker in workers for job in worker.jobs
+    }
+    programs = Programs(on, args.kernel)
+
+    def compile_one(job: Job) -> tuple[Program, timing.Timer] | None:
+        program = programs.build(*job)
+        return program and (program, timing.Timer(program.call, on, autotune=args.autotune))
+
+    # Small weights need the most copies, and so make the longest programs: start those first.
+    own = sorted((job for job in jobs if job not in measures), key=lambda job: job[0].packed_bytes)
+    threads = ThreadPoolExecutor(os.cpu_count())
+    stack.callback(threads.shutdown, cancel_futures=True)
+    futures = {threads.submit(compile_one, job): job for job in own}
+    for future in tqdm(as_completed(futures), "compiling", len(futures), disable=None):
+        if future.exception() or future.result():
+            measures[futures[future]] = functools.partial(_measure, future)
+    for worker in workers:
+        worker.wait()
+    return measures
+
+
+def _measure(compiled: "Future[Any]") -> dict[str, Any]:
+    program, timer = compiled.result()
+    figures, out = timer.measure()
+    named = {"kernel": program.kernel} if program.kernel else {}
+    return figures | named | {"error": program.error(out), "tolerance": program.tolerance}
+
+
+def _figures(measure: Measure) -> dict[str, Any]:
+    """What `measure` found, or a failure. A wrong result has no time."""
+    try:
+        figures = measure()
+    except Exception as error:
+        return {"failure": describe(error)}
+    if "failure" in figures or figures["error"] <= figures.pop("tolerance", data.TOLERANCE):
+        return figures
+    return {"failure": f"wrong result (error {figures['error']:.3g}, in {figures['us']:.1f} us)"}

@@ -1,0 +1,89 @@
+"""Random operands whose float64 product is cheap to know, in NumPy alone.
+
+Each row of an operand is one of a small pool of random rows, picked at random. A kernel sees
+random bits and varied scales, while the whole product is a look-up in the product of two pools.
+Activations that a contender will quantise lie on that format's grid, so it loses nothing.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
+
+from jax_fp4._cli.bench.cases import Case
+from jax_fp4_kernels.problem import BLOCK, ceil_div
+
+TOLERANCE = 0.02  # Of `relative_error`. Rounding a result to bfloat16 gives up to 0.004.
+GLOBAL_SCALE = 2.0**-14  # NVFP4's. Like MXFP4's exponents, it makes weights of about 0.02.
+SCALE_DTYPES = {"mxfp4": float8_e8m0fnu, "nvfp4": float8_e4m3fn}
+
+_POOL = 127
+_ROWS_CHECKED = 256
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Rows as exact `values`, and for FP4 as unpacked `codes` and `scales` too."""
+
+    values: np.ndarray
+    codes: np.ndarray
+    scales: np.ndarray
+
+    @property
+    def packed(self) -> np.ndarray:
+        return self.codes[:, ::2] | self.codes[:, 1::2] << 4
+
+
+@functools.cache
+def pool(kind: str, k: int, seed: int = 0) -> Pool:
+    """`kind` is "dense" (normal, in bfloat16), "fp8", "mxfp4" or "nvfp4"."""
+    rng = np.random.default_rng(seed)
+    if kind not in BLOCK:
+        values = rng.standard_normal((_POOL, k), np.float32)
+        if kind == "fp8":
+            values[:, 0] = 7.0  # The row's maximum, which makes its scale exactly 1 / 64.
+            values = (64 * values.clip(-7, 7)).astype(float8_e4m3fn).astype(np.float32) / 64
+        return Pool(values.astype(bfloat16).astype(np.float64), np.empty(0), np.empty(0))
+    block = BLOCK[kind]
+    blocks = ceil_div(k, block)
+    codes = rng.integers(0, 16, (_POOL, blocks * block), np.uint8)
+    codes[:, ::block] |= 7  # With a 6 in each block, every rule finds the block's scale again.
+    codes[:, k:] = 0
+    if kind == "mxfp4":
+        scales, factor = rng.integers(118, 122, (_POOL, blocks), np.uint8), 1.0
+    else:
+        scales, factor = rng.integers(0x60, 0x7F, (_POOL, blocks), np.uint8), GLOBAL_SCALE
+        scales[:, 0] = 0x7E
+    steps = factor * scales.view(SCALE_DTYPES[kind]).astype(np.float64)
+    values = codes.view(float4_e2m1fn).astype(np.float64) * steps.repeat(block, axis=1)
+    return Pool(values[:, :k], codes, scales)
+
+
+def picks(batch: int, rows: int, seed: int = 0) -> np.ndarray:
+    """Which row of the pool each row of a `[batch, rows, K]` operand is."""
+    return np.random.default_rng(seed).integers(0, _POOL, (batch, rows))
+
+
+def activations(case: Case, kind: str, batch: int) -> tuple[Pool, np.ndarray]:
+    return pool(kind, case.k, seed=1), picks(batch, case.m, seed=1)
+
+
+def weights(case: Case) -> tuple[Pool, np.ndarray]:
+    return pool(case.format, case.k), picks(case.batch, case.n)
+
+
+def checked_rows(rows: int) -> np.ndarray:
+    """Every row of a small result, and of a large one a spread that includes both ends."""
+    return np.linspace(0, rows - 1, min(rows, _ROWS_CHECKED)).round().astype(int)
+
+
+@functools.cache
+def pool_product(kind: str, format: str, k: int) -> np.ndarray:
+    return pool(kind, k, seed=1).values @ pool(format, k).values.T
+
+
+def product(case: Case, kind: str) -> np.ndarray:
+    """The checked rows of `a @ w.T`, as `[batch, rows, n]`."""
+    rows = activations(case, kind, case.batch)[1][:, checked_rows(case.m)]
+    return pool_product(kind, case.format, case.k)[rows[..., None], weights(case)[1][:, None]]

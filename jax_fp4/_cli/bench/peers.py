@@ -1,0 +1,166 @@
+"""cuBLAS and Humming through torch, in a worker, timed by the same clock kernel in a CUDA graph."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver
+
+from jax_fp4._cli import timing
+from jax_fp4._cli.bench import data, worker
+from jax_fp4._cli.bench.cases import Case
+from jax_fp4._cli.verify import relative_error
+from jax_fp4_kernels import probes
+from jax_fp4_kernels.target import Target
+
+# A function of the weights' tensors, and those tensors.
+Peer = tuple[Callable[[list[torch.Tensor]], torch.Tensor], list[torch.Tensor]]
+
+
+def _prepare(jobs: list[worker.Job]) -> list[worker.Measure]:
+    torch.cuda.init()
+    # Humming compiles in processes of its own, so threads are enough to fill the cores.
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        futures = [threads.submit(_warmed, *job) for job in jobs]
+    _clock()
+    return [functools.partial(_measure, *job, f) for job, f in zip(jobs, futures, strict=True)]
+
+
+def _warmed(case: Case, contender: str) -> Peer:
+    if contender == "cublas":
+        run, tensors = _cublas(case)
+    else:
+        with contextlib.suppress(AssertionError, RuntimeError, ValueError):
+            run, tensors = _humming(case, contender, padded=False)
+            run(tensors)
+            return run, tensors
+        run, tensors = _humming(case, contender, padded=True)
+    run(tensors)
+    return run, tensors
+
+
+def _kind(contender: str) -> str:
+    return "fp8" if contender == "humming:fp8" else "dense"
+
+
+def _gather(rows: np.ndarray, picks: np.ndarray) -> torch.Tensor:
+    pool = torch.from_numpy(rows).cuda()
+    pool = pool.bfloat16() if pool.is_floating_point() else pool
+    return pool[torch.from_numpy(picks).cuda()]
+
+
+def _cublas(case: Case) -> Peer:
+    a, w = (
+        _gather(pool.values, rows).squeeze(0)
+        for pool, rows in (data.activations(case, "dense", case.batch), data.weights(case))
+    )
+    return lambda tensors: a @ tensors[0].mT, [w]
+
+
+def _humming(case: Case, contender: str, *, padded: bool) -> Peer:
+    """Humming has no batched product, so the batch is folded into N and shares one `a`."""
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    pool, rows = data.activations(case, _kind(contender), 1)
+    a = _gather(pool.values, rows[0])
+    pool, rows = data.weights(case)
+    nv = case.format == "nvfp4"
+    scale_dtype = torch.float8_e4m3fn if nv else torch.float8_e8m0fnu
+    state = {
+        "weight": _gather(pool.packed, rows.ravel()).view(torch.int32),
+        "weight_scale": _gather(pool.scales, rows.ravel()).view(scale_dtype),
+    }
+    scheme = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+    if nv:
+        scheme |= {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+        state["weight_scale_2"] = torch.tensor([data.GLOBAL_SCALE], device="cuda")
+    with torch.device("cuda"):
+        layer = HummingLayer(
+            shape_n=case.batch * case.n,
+            shape_k=case.k,
+            weight_config=scheme,
+            input_config={"dtype": "float8e4m3"} if _kind(contender) == "fp8" else None,
+            pad_n_to_multiple=256 if padded else 1,
+            pad_k_to_multiple=128 if padded else 1,
+            torch_dtype=torch.bfloat16,
+        )
+    layer.load_from_tensors(state)
+    layer.transform()
+    # Its own choice for this M. Left to itself it would compile its choices for every M.
+    choices = get_heuristics_config(layer.humming_config)
+    choice = next(config for low, high, config in choices if low < case.m <= (high or case.m))
+
+    def run(tensors: list[torch.Tensor]) -> torch.Tensor:
+        for parameter, tensor in zip(layer.parameters(), tensors, strict=True):
+            parameter.data = tensor
+        return layer(a, tuning_config=choice)
+
+    return run, [parameter.data for parameter in layer.parameters()]
+
+
+def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, Any]:
+    run, tensors = prepared.result()
+    cache_bytes = torch.cuda.get_device_properties().L2_cache_size
+    copies = timing.cold_copies(sum(t.nbytes for t in tensors), cache_bytes)
+    calls = copies * math.ceil(case.fewest_calls / copies)
+    weights = [[t.clone() for t in tensors] for _ in range(copies)]
+    start, span = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))
+    run(weights[0])  # cuBLAS makes a handle for each thread, which it cannot do during capture.
+    graph, stream = torch.cuda.CUDAGraph(), _stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            _stamp(None, start)
+            results = [run(weights[i % copies]) for i in range(calls)]
+            _stamp(start, span)
+        finally:
+            graph.capture_end()
+    spans = []
+    for _ in range(timing.REPEATS + 2):
+        graph.replay()
+        spans.append(span.item() / 1e3)
+
+    out = results[-1][..., data.checked_rows(case.m).tolist(), :].float().cpu().numpy()
+    if contender == "cublas":
+        expected = data.product(case, "dense")
+    else:
+        rows = data.activations(case, _kind(contender), 1)[1][0, data.checked_rows(case.m)]
+        pools = data.pool_product(_kind(contender), case.format, case.k)
+        expected = pools[rows[:, None], data.weights(case)[1].ravel()]
+    return timing.summary(spans[2:], calls, copies) | {"error": relative_error(out, expected)}
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@functools.cache
+def _clock() -> Any:
+    torch.cuda.synchronize()  # Makes torch's context current.
+    major, minor = torch.cuda.get_device_capability()
+    image = probes.binary(Target(f"sm_{major}{minor}", 1, 0)).image
+    _, module = driver.cuModuleLoadData(image)
+    return driver.cuModuleGetFunction(module, probes.CLOCK.encode())[1]
+
+
+def _stamp(since: torch.Tensor | None, out: torch.Tensor) -> None:
+    pointers = (0 if since is None else since.data_ptr(), out.data_ptr())
+    arguments = (pointers, (ctypes.c_void_p, ctypes.c_void_p))
+    stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    (status,) = driver.cuLaunchKernel(_clock(), 1, 1, 1, 1, 1, 1, 0, stream, arguments, 0)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the clock kernel did not launch: {status}")
+
+
+if __name__ == "__main__":
+    worker.serve(_prepare)

@@ -1,0 +1,133 @@
+"""Runs every kernel that this machine can run against the reference, and prints a report."""
+
+import argparse
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+from jax_fp4._backend import cpu, dispatch, first_use, native
+from jax_fp4._cli.environment import about
+from jax_fp4._cli.timing import machine
+from jax_fp4._cli.verify import Sample, describe
+from jax_fp4_kernels import select, tuning
+from jax_fp4_kernels.kernel import CompileError, Kernel, Unavailable
+from jax_fp4_kernels.problem import Dequantize, Matmul, Operand, Problem, Quantization, Quantize
+from jax_fp4_kernels.target import Target
+
+Verdicts = list[tuple[Problem, str]]
+
+_CHILDREN = 4  # At once. Each holds a context on the GPU.
+
+
+def _problems() -> Iterator[Problem]:
+    """Between them, every operand type, layout and option, at whole and at ragged sizes."""
+    bf16, f16, f32 = (Operand(dtype) for dtype in ("bfloat16", "float16", "float32"))
+    for format, rule, scale, tiled in (
+        ("mxfp4", "floor", None, "aiter"),
+        ("nvfp4", "nearest", "matrix", "blocked"),
+    ):
+        plain, stack = (Operand(format, "plain", batched, scale) for batched in (False, True))
+        prepared = Operand(format, tiled, False, scale)
+        fp4, fp8 = Quantization(format, rule), Quantization("fp8")
+        yield Matmul(1, 1, 512, 2048, bf16, plain, "bfloat16")
+        yield Matmul(1, 200, 392, 1056, bf16, plain, "bfloat16", "float32")
+        yield Matmul(1, 5, 77, 203, f32, plain, "float32")
+        yield Matmul(1, 70, 256, 512, f16, prepared, "float16")
+        yield Matmul(3, 1, 256, 1024, stack, stack, "float16")
+        yield Matmul(1, 128, 256, 1024, prepared, prepared, "bfloat16")
+        yield Matmul(1, 40, 512, 1024, bf16, prepared, "bfloat16", quantize_a=fp4)
+        yield Matmul(1, 130, 256, 1024, bf16, plain, "bfloat16", quantize_a=fp8)
+        yield Matmul(4, 150, 136, 512, bf16, stack, "bfloat16", "bfloat16", grouped=True)
+        yield Quantize(2, 67, 203, "float32", stack, rule)
+        yield Quantize(1, 256, 1024, "bfloat16", Operand(format, tiled, True, scale), "mse")
+        yield Dequantize(2, 67, 203, stack, "bfloat16")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kernel", help="only this kernel or family")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if a kernel failed, or none ran."""
+    dispatch.check_kernel_name("check", args.kernel)
+    print(*(f"{key}: {value}" for key, value in about().items()), "", sep="\n", flush=True)
+    passed = failed = 0
+    for name, verdicts in _results(args.kernel):
+        if isinstance(verdicts, str):
+            print(f"skipped  {name}: {verdicts}", flush=True)
+            continue
+        wrong = [(problem, v) for problem, v in verdicts if v != first_use.PASSED]
+        right = len(verdicts) - len(wrong)
+        print(f"{'FAILED' if wrong else 'ok':<8} {name}: {right} of {len(verdicts)}", flush=True)
+        for problem, verdict in wrong:
+            print(f"    {verdict}\n        {problem}")
+        passed, failed = passed + (not wrong), failed + bool(wrong)
+    print(f"\nKernels passed: {passed}. Failed: {failed}.")
+    return int(failed > 0 or passed == 0)
+
+
+def _results(only: str | None) -> Iterator[tuple[str, Verdicts | str]]:
+    """For each kernel, its verdicts or why it cannot run here."""
+    if only in (None, "cpu"):
+        yield from _check_cpu()
+    kernels = [k for k in select.KERNELS if only in (None, k.family, k.name)]
+    if (target := machine().target) is not None:
+        with ThreadPoolExecutor(_CHILDREN) as threads:
+            verdicts = threads.map(functools.partial(_check_gpu, target=target), kernels)
+            yield from zip((k.name for k in kernels), verdicts, strict=True)
+    elif kernels:
+        yield ", ".join(dict.fromkeys(k.family for k in kernels)), "JAX has no GPU here"
+
+
+def _check_gpu(kernel: Kernel, target: Target) -> Verdicts | str:
+    problems = [p for p in _problems() if isinstance(p, kernel.solves)]
+    refusals = [kernel.why_not(p, target) for p in problems]
+    taken = [p for p, refusal in zip(problems, refusals, strict=True) if refusal is None]
+    if not taken:
+        return str(max(refusals, key=refusals.count))
+    trials = [(p, tuning.config_for(kernel, p, target)) for p in taken]
+    try:
+        kernel.plan(taken[0], target, trials[0][1])
+    except Unavailable as error:
+        return str(error)
+    except CompileError:
+        pass  # The child meets it too, and reports it with the problem.
+    return list(zip(taken, first_use.try_in_child(kernel, target, trials), strict=True))
+
+
+def _check_cpu() -> Iterator[tuple[str, Verdicts | str]]:
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        yield "cpu", "JAX_PLATFORMS leaves out the CPU"
+        return
+    with jax.default_device(device):
+        problems = [p for p in _problems() if isinstance(p, Matmul) and cpu.why_not(p) is None]
+        samples = {problem: Sample(problem) for problem in problems}
+        for isa in native.module.cpu_variants():
+            with _variable("JAX_FP4_CPU_ISA", isa):
+                verdicts: Verdicts = [(p, _cpu_verdict(p, s)) for p, s in samples.items()]
+            yield f"cpu ({isa})", verdicts
+
+
+def _cpu_verdict(problem: Matmul, sample: Sample) -> str:
+    try:
+        outputs = jax.jit(lambda inputs: cpu.matmul(problem, inputs))(sample.inputs)
+        return sample.mismatch(outputs, "cpu") or first_use.PASSED
+    except Exception as error:
+        return describe(error)
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})

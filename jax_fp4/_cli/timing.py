@@ -1,0 +1,164 @@
+"""Times one function of activations and weights, with the weights cold.
+
+On a GPU the calls are unrolled into one program, each on its own copy of the weights. On an NVIDIA
+GPU that program is one CUDA graph whose first and last kernels read the device's clock, so the
+span holds every launch gap and no host time. Elsewhere the host's clock is used.
+"""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_fp4._backend import devices, gpu
+from jax_fp4_kernels import probes
+from jax_fp4_kernels.kernel import Unavailable
+from jax_fp4_kernels.target import Target
+
+REPEATS = 9
+
+# For when the size cannot be asked: the last-level caches of an MI300X and of a desktop CPU.
+_GPU_CACHE = 256 << 20
+_CPU_CACHE = 32 << 20
+_MOST_COPIES = 512
+
+# XLA leaves short programs out of graphs, and may run a graph's independent nodes side by side.
+_ONE_SERIAL_GRAPH = {
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",
+}
+# Dense products go to cuBLAS, tuned among its own algorithms, which takes no compiling.
+_QUICK_TUNING = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    "xla_gpu_autotune_level": 2,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """`function(a, w)`, where `a` is the same for every call and `w` is kept cold.
+
+    Attributes:
+        calls: the fewest calls in one span.
+        bytes_read: how much of `w` one call reads, if not all.
+        options: further compiler options.
+    """
+
+    function: Callable[[Any, Any], Any]
+    a: Any
+    w: Any
+    calls: int = 16
+    bytes_read: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The default device. `device_clock` says whether the probes can run on it."""
+
+    platform: str
+    target: Target | None
+    cache_bytes: int
+    device_clock: bool
+
+
+@functools.cache
+def machine() -> Machine:
+    if jax.default_backend() != "gpu":
+        return Machine(jax.default_backend(), None, _cpu_cache_bytes(), False)
+    target = devices.attached_target("cuda")
+    if target is None:
+        return Machine("rocm", devices.attached_target("rocm"), _GPU_CACHE, False)
+    try:
+        probes.binary(target)
+    except Unavailable:
+        return Machine("cuda", target, _GPU_CACHE, False)
+    from cuda.bindings import driver
+
+    driver.cuInit(0)
+    _, device = driver.cuDeviceGet(jax.local_devices()[0].local_hardware_id)
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+    return Machine("cuda", target, driver.cuDeviceGetAttribute(attribute, device)[1], True)
+
+
+def cold_copies(nbytes: int, cache_bytes: int) -> int:
+    """How many copies of the weights exceed the cache four times."""
+    return min(4 * cache_bytes // nbytes + 1, _MOST_COPIES)
+
+
+def summary(spans: Sequence[float], calls: int, copies: int) -> dict[str, Any]:
+    """From spans in microseconds, the median per call and its relative interquartile range."""
+    low, median, high = statistics.quantiles(spans, n=4)
+    return {"us": median / calls, "spread": (high - low) / median, "calls": calls, "copies": copies}
+
+
+def run_probe(probe: Any, name: str, **inputs: jax.Array) -> jax.Array:
+    return gpu.launch(probe.plan, probe, inputs, name)["out"]
+
+
+class Timer:
+    """Compiles `call` when it is made, which several threads may do at once."""
+
+    def __init__(self, call: Call, on: Machine, *, autotune: bool = False) -> None:
+        self._call, self._on = call, on
+        nbytes = call.bytes_read or sum(x.nbytes for x in jax.tree.leaves(call.w))
+        self._copies = cold_copies(nbytes, on.cache_bytes)
+        self._calls, self._in_program = 1, 1
+        options = dict(call.options)
+        if on.target is not None:
+            self._calls = self._copies * math.ceil(call.calls / self._copies)
+            self._in_program = self._copies
+            options |= _ONE_SERIAL_GRAPH | ({} if autotune else _QUICK_TUNING)
+        lowered = jax.jit(self._program).lower(call.a, [call.w] * self._in_program)
+        self.compiled = lowered.compile(compiler_options=options)
+
+    def measure(self) -> tuple[dict[str, Any], Any]:
+        """The figures, and the result of the last call."""
+        weights = jax.device_put([self._call.w] * self._copies, may_alias=False)
+        jax.block_until_ready(weights)
+        spans = []
+        for repeat in range(REPEATS + 2):  # The first runs load code and record the graph.
+            first = repeat * self._in_program % self._copies
+            results = None  # Freed first, so that XLA gets the same addresses and graph again.
+            start = time.perf_counter()
+            results, nanoseconds = self.compiled(
+                self._call.a, weights[first : first + self._in_program]
+            )
+            jax.block_until_ready(results)
+            spans.append((time.perf_counter() - start) * 1e6)
+            if nanoseconds is not None:
+                spans[-1] = np.asarray(nanoseconds).view(np.uint32).item() / 1e3
+        figures = summary(spans[2:], self._calls, self._copies)
+        if (memory := self.compiled.memory_analysis()) is not None:
+            figures["scratch_bytes"] = memory.temp_size_in_bytes
+        return figures, results[-1]
+
+    def _program(self, a: Any, weights: Sequence[Any]) -> tuple[list[Any], jax.Array | None]:
+        target = self._on.target if self._on.device_clock else None
+        function = jax.jit(self._call.function)
+        stamp = target and run_probe(probes.clock(target, elapsed=False), probes.CLOCK)
+        results, last = [], None
+        for i in range(self._calls):
+            # The barrier orders the calls, and keeps XLA from sharing any work between them.
+            stamp, last, a, w = lax.optimization_barrier(
+                (stamp, last, a, weights[i % len(weights)])
+            )
+            results.append(last)
+            last = function(a, w)
+        stamp, last = lax.optimization_barrier((stamp, last))
+        span = target and run_probe(probes.clock(target, elapsed=True), probes.CLOCK, since=stamp)
+        return [*results[1:], last], span
+
+
+def _cpu_cache_bytes() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(p.read_text().rstrip("K\n")) << 10 for p in sizes), default=_CPU_CACHE)
