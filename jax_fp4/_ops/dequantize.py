@@ -12,14 +12,14 @@ from jax.interpreters import ad, batching
 from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 
-from jax_fp4._arrays import tiles
 from jax_fp4._arrays.array import FP4Array, block_axes, stored_shape
 from jax_fp4._arrays.formats import dense_dtype
 from jax_fp4._arrays.operand import as_operand, decode
+from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
 from jax_fp4._backend import dispatch
 from jax_fp4._ops import primitive
 from jax_fp4._ops.quantize_primitive import mapped_first
-from jax_fp4._ops.signature import Labels, Result, Signature, Split
+from jax_fp4._ops.signature import Result, Signature, Split
 from jax_fp4_kernels.problem import Dequantize
 
 
@@ -43,24 +43,6 @@ def reference(problem: Dequantize, inputs: Mapping[str, jax.Array]) -> dict[str,
     return {"out": values.astype(problem.out_dtype)}
 
 
-def leaf_labels(w: FP4Array, outer: Labels, k: str) -> tuple[tuple[Labels, ...], dict[str, int]]:
-    """For a `Signature`: the labels of each leaf, and the pieces that rows and K can be cut into.
-
-    `outer` labels the stored axes before K.
-    """
-    plain, tiled = (*outer, k), (*outer, k, None)
-    labels = [tiled if w.layout == "aiter" else plain, plain if w.layout == "plain" else tiled]
-    if w.global_scale is not None:
-        labels.append(outer[: w.global_scale.ndim])
-    shape, (row_multiple, k_multiple) = stored_shape(w), tiles.granule(w.format, w.layout)
-    pieces = {k: 1} if w._k else {}
-    if w.layout != "plain":
-        pieces[k] = 1 if w._k else shape[-1] // k_multiple
-        if outer[-1] is not None:
-            pieces[outer[-1]] = 1 if w._rows else shape[-2] // row_multiple
-    return tuple(labels), pieces
-
-
 @dataclasses.dataclass(frozen=True)
 class DequantizeOperation(primitive.Operation):
     """Takes the leaves of an array with this `structure`, and gives its values `[..., rows, K]`."""
@@ -71,8 +53,8 @@ class DequantizeOperation(primitive.Operation):
     def signature(self, *operands: Any) -> Signature:
         w = jax.tree.unflatten(self.structure, operands)
         outer = tuple(f"row{i}" for i in range(w.ndim - 1))
-        labels, pieces = leaf_labels(w, outer, "k")
-        return Signature(labels, (Result(w.shape, self.dtype, (*outer, "k")),), pieces)
+        result = Result(w.shape, self.dtype, (*outer, "k"))
+        return Signature(tuple(leaf_labels(w, outer)), (result,), leaf_pieces(w, outer))
 
     def compute(self, platform: str, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
         w = jax.tree.unflatten(self.structure, operands)

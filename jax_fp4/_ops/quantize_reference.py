@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_fp4._arrays import tiles
@@ -24,8 +25,8 @@ _MAGNITUDE = 0x7FFFFFFF
 # What each MXFP4 rule adds to the bits of a block's maximum before it reads the exponent: from a
 # fraction of 1.75 ("even"), or above 1.5 ("rceil"), that carries into the next exponent.
 _CARRY = {"floor": 0, "mse": 0, "even": 0x200000, "rceil": 0x3FFFFF}
-# The scale codes that "mse" tries beside the usual one, and the range that it keeps them in.
-_SEARCH = {"mxfp4": ((1, -1), 0, 0xFE), "nvfp4": ((-2, -1, 1, 2, 3, 4, 5, 6), 0x08, 0x7E)}
+# The scale codes that "mse" tries, relative to the usual one, and the range that it keeps them in.
+_SEARCH = {"mxfp4": ((0, 1, -1), 0, 0xFE), "nvfp4": ((0, -2, -1, 1, 2, 3, 4, 5, 6), 0x08, 0x7E)}
 
 
 def reference(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -83,11 +84,14 @@ def _fp4(
 ) -> tuple[jax.Array, jax.Array]:
     bits = widened_bits(_blocks(x, format))
     sizes = from_bits(bits & _MAGNITUDE)
-    largest = (bits & _MAGNITUDE).max(-1)
+    largest = (bits & _MAGNITUDE).max(-1, keepdims=True)
+    factor = factor[..., None]
 
     multiplier: Callable[[jax.Array], jax.Array]
     if format == "mxfp4":
         scales = jnp.maximum(((largest + _CARRY[rule or "floor"]) >> 23) - 2, 0)
+        if rule == "rceil":  # Here amax / 6 is subnormal, and rounds down onto 2^-127.
+            scales = jnp.where(largest == 0x01400001, 0, scales)
         multiplier = _e8m0_multiplier
     else:
         wanted = divide(divide(from_bits(largest), 6), factor)
@@ -97,11 +101,11 @@ def _fp4(
         scales = _least_error(sizes, scales, format, multiplier)
 
     noise = None if noise is None else _blocks(noise, format)
-    codes = e2m1_code(sizes * multiplier(scales)[..., None], noise) | ((bits >> 28) & 8)
+    codes = e2m1_code(sizes * multiplier(scales), noise) | ((bits >> 28) & 8)
     finite = largest < INFINITY_BITS
-    data = pack(jnp.where(finite[..., None], codes, 0).astype(jnp.uint8))
+    data = pack(jnp.where(finite, codes, 0).astype(jnp.uint8))
     scales = jnp.where(finite, scales, NAN_SCALE[format]).astype(jnp.uint8)
-    return data.reshape(*x.shape[:-1], data.shape[-2] * data.shape[-1]), scales
+    return data.reshape(*x.shape[:-1], data.shape[-2] * data.shape[-1]), scales[..., 0]
 
 
 def _e8m0_multiplier(scales: jax.Array) -> jax.Array:
@@ -109,7 +113,7 @@ def _e8m0_multiplier(scales: jax.Array) -> jax.Array:
 
 
 def _e4m3_multiplier(reciprocal: jax.Array, scales: jax.Array) -> jax.Array:
-    return divide(reciprocal, _e4m3_value(scales))
+    return lax.optimization_barrier(divide(reciprocal, _e4m3_value(scales)))
 
 
 def _e4m3_value(scales: jax.Array) -> jax.Array:
@@ -121,20 +125,15 @@ def _least_error(
 ) -> jax.Array:
     """The scale near `usual` with the least squared error in each block; of equals, the first."""
 
-    def error(scales: jax.Array) -> jax.Array:
-        # In fixed point, so that neither the order of the sum nor fused multiply-adds matter.
-        scaled = jnp.minimum(sizes * multiplier(scales)[..., None], 16)
-        rounded = element_values(e2m1_code(scaled))
-        miss = (scaled * 1024).astype(jnp.int32) - (rounded * 1024).astype(jnp.int32)
-        total = (miss * miss).astype(jnp.uint32).sum(-1, dtype=jnp.uint32).astype(jnp.float32)
-        if format == "nvfp4":
-            return total * jnp.square(_e4m3_value(scales))
-        return total * from_bits(bits_of(1) + ((scales - usual) << 24))
-
     steps, low, high = _SEARCH[format]
-    best, least = usual, error(usual)
-    for step in steps:
-        scales = jnp.clip(usual + step, low, high)
-        found = error(scales)
-        best, least = jnp.where(found < least, scales, best), jnp.minimum(found, least)
-    return best
+    tried = jnp.clip(usual + np.array(steps, np.int32, ndmin=usual.ndim), low, high)
+    # In fixed point, so that neither the order of the sum nor fused multiply-adds matter.
+    scaled = jnp.minimum(sizes[..., None, :] * multiplier(tried)[..., None], 16)
+    rounded = element_values(e2m1_code(scaled))
+    miss = (scaled * 1024).astype(jnp.int32) - (rounded * 1024).astype(jnp.int32)
+    errors = (miss * miss).astype(jnp.uint32).sum(-1, dtype=jnp.uint32).astype(jnp.float32)
+    if format == "nvfp4":
+        errors *= jnp.square(_e4m3_value(tried))
+    else:
+        errors *= from_bits(bits_of(1) + ((tried - usual) << 24))
+    return jnp.take_along_axis(tried, errors.argmin(-1, keepdims=True), -1, mode="clip")

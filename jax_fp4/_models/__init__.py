@@ -1,0 +1,1 @@
+"""Whole models: pytrees of parameters and Flax layers."""

@@ -1,0 +1,127 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import oracle
+
+nnx = pytest.importorskip("flax.nnx")
+
+from jax_fp4.nnx import FP4Linear, add_lora, quantize_model  # noqa: E402
+
+
+def init(key, shape, dtype):
+    """Random numbers with nothing to compile."""
+    return jnp.asarray(oracle.random_dense(len(shape), shape, dtype)[0])
+
+
+RNGS = nnx.Rngs(0)
+INIT = {"kernel_init": init, "bias_init": init, "rngs": RNGS}
+LAYERS = {
+    "linear": (lambda: nnx.Linear(40, 8, **INIT), (2, 3, 40)),
+    "heads": (lambda: nnx.LinearGeneral(32, (2, 4), **INIT), (3, 32)),
+    "batched": (
+        lambda: nnx.LinearGeneral((4, 8), 5, axis=(-3, -1), batch_axis={0: 2}, **INIT),
+        (2, 4, 3, 8),
+    ),
+    "einsum": (lambda: nnx.Einsum("...td,ndh->...nth", (2, 32, 4), (2, 4), **INIT), (2, 3, 32)),
+    "table": (lambda: nnx.Einsum("td,vd->tv", (5, 32), **INIT), (3, 32)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_compute_what_flax_does_with_the_same_values(name):
+    make, shape = LAYERS[name]
+    dense, x = make(), oracle.random_dense(0, shape, np.float32)[0]
+    layer = add_lora(quantize_model(dense, "mxfp4"), rank=2, alpha=1, rngs=RNGS)
+    values = oracle.values(layer.kernel)
+    assert np.linalg.norm(values - dense.kernel[...]) < 0.2 * np.linalg.norm(values)
+
+    layer.lora_b[...] = init(None, layer.lora_b.shape, np.float32)
+    spec = {"heads": "dr,rnh->dnh", "batched": "bijr,brn->bijn", "table": "dr,rv->vd"}
+    update = np.einsum(spec.get(name, "...dr,...rn->...dn"), layer.lora_a[...], layer.lora_b[...])
+    dense.kernel[...] = jnp.asarray(values + update / 2, jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        got, want = jax.jit(lambda x: (layer(x), dense(x)))(x)
+    np.testing.assert_allclose(got, want, atol=2e-3 * np.abs(want).max(), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_attention_keeps_its_result_type(dtype):
+    def run(x, quantized):
+        model = nnx.MultiHeadAttention(2, 32, dtype=dtype, decode=False, rngs=nnx.Rngs(0))
+        if quantized:
+            quantize_model(model, "nvfp4", quantize_a="fp8")
+            assert (model.query.kernel.axis, model.out.kernel.axis) == (-3, (-3, -2))
+        return model(x)
+
+    x = jax.ShapeDtypeStruct((1, 4, 32), jnp.bfloat16)
+    assert jax.eval_shape(lambda x: run(x, True), x) == jax.eval_shape(lambda x: run(x, False), x)
+
+
+class Model(nnx.Module):
+    def __init__(self, head):
+        shared = nnx.Linear(40, 8, **INIT)
+        self.blocks, self.pair, self.head = nnx.List([shared]), nnx.data((shared, 1)), head
+
+
+def test_shared_layers_stay_shared_and_an_error_changes_nothing():
+    model = Model(nnx.Einsum("hd,hed->e", (2, 3, 16), **INIT))
+    with pytest.raises(ValueError, match=r"at 'head': .* adjacent"):
+        quantize_model(model, "mxfp4")
+    assert type(model.blocks[0]) is nnx.Linear
+    assert quantize_model(model, "mxfp4", exclude="head") is model
+    assert isinstance(model.blocks[0], FP4Linear)
+    assert model.pair[0] is model.blocks[0]
+    assert len(jax.tree.leaves(nnx.state(model, nnx.Param))) == 2  # One bias, and the head.
+
+
+def test_a_layer_with_its_own_call_is_not_swapped_silently():
+    class Doubled(nnx.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    with pytest.raises(ValueError, match="Doubled has its own"):
+        quantize_model(Model(Doubled(32, 4, **INIT)), "mxfp4")
+
+
+def test_lora_trains_stacked_layers_and_nothing_else():
+    optax = pytest.importorskip("optax")
+    stack = nnx.Linear(32, 32, use_bias=False, **INIT)
+    stack.kernel = nnx.Param(init(None, (2, 32, 32), np.float32) / 8)
+    model = add_lora(quantize_model(stack, "mxfp4"), rank=8, rngs=RNGS)
+    optimizer = nnx.Optimizer(model, optax.adamw(2e-2), wrt=nnx.LoRAParam)
+    x, before = oracle.random_dense(0, (4, 32), np.float32)[0], oracle.values(model.kernel)
+
+    def loss(model):
+        run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return jnp.square(run(x, model) - x).mean()
+
+    @nnx.jit
+    def step(model, optimizer):
+        value, gradients = nnx.value_and_grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model)
+        optimizer.update(model, gradients)
+        return value
+
+    losses = [float(step(model, optimizer)) for _ in range(40)]
+    assert losses[-1] < 0.1 * losses[0]
+    np.testing.assert_array_equal(oracle.values(model.kernel), before)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharding_and_its_annotations_are_kept(axis_type):
+    if len(jax.devices("cpu")) < 2:
+        pytest.skip("needs two devices")
+    mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu")[:2])
+    x = oracle.random_dense(0, (3, 64), np.float32)[0]
+    with jax.set_mesh(mesh):
+        metadata = {"out_sharding": ("model", None)}
+        options = {**INIT, "rngs": nnx.Rngs(0)}
+        layer = quantize_model(nnx.Linear(64, 8, kernel_metadata=metadata, **options), "mxfp4")
+        specs = nnx.get_partition_spec(nnx.state(layer))
+        assert specs["scales"].get_value() == layer.scales.sharding.spec == P(None, "model")
+        add_lora(layer, rank=2, rngs=nnx.Rngs(0))
+        y = nnx.jit(lambda layer, x: layer(x))(layer, jax.device_put(x, P(None, "model")))
+    oracle.assert_product(y, x, oracle.values(layer.kernel), bias=layer.bias[...])
