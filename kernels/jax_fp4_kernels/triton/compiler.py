@@ -7,7 +7,6 @@ import functools
 import hashlib
 import importlib
 import os
-import re
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -22,8 +21,6 @@ from jax_fp4_kernels.target import Target
 
 _TYPES = {"uint8": "u8", "int32": "i32", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _INSTALL = "Install it with: pip install 'triton>=3.9,<3.10' (jax_fp4's `cuda` or `rocm` extra)"
-# A launch needs this figure and a binary does not hold it, so it heads the assembly text.
-_SHARED = "// Dynamic shared memory: {} bytes\n"
 _lock = threading.Lock()  # Triton's settings are global.
 
 
@@ -94,8 +91,12 @@ def launch(
         stages,
     )
     binary = compile_variant(variant, target)
-    header = re.match(_SHARED.format(r"(\d+)"), binary.assembly)
-    assert header is not None, "a Triton binary's assembly starts with its shared memory"
+    shared_bytes = binary.metadata["shared_bytes"]
+    if shared_bytes > target.shared_bytes:
+        raise CompileError(
+            f"{binary.compiler} gave {function} {shared_bytes} bytes of shared memory, "
+            f"and {target.name} has {target.shared_bytes}"
+        )
     flat = [part for value in arguments.values() for part in _flatten(value)]
     return Launch(
         binary,
@@ -103,7 +104,7 @@ def launch(
         grid=(programs, 1, 1),
         threads=warps * _warp_size(target),
         arguments=(*flat, NULL, NULL),  # Triton appends two scratch pointers, unused here.
-        shared_bytes=int(header[1]),
+        shared_bytes=shared_bytes,
     )
 
 
@@ -190,11 +191,6 @@ def _compile(variant: Variant, target: Target) -> Binary:
             ) from error
         metadata, assembly = compiled.metadata, compiled.asm[text]
 
-    if metadata.shared > target.shared_bytes:
-        raise CompileError(
-            f"{name} gave {variant.function} {metadata.shared} bytes of shared memory, "
-            f"and {target.name} has {target.shared_bytes}"
-        )
     if getattr(metadata, "global_scratch_size", 0) or metadata.num_warps != variant.warps:
         raise CompileError(f"{name} changed how {variant.function} must be launched. {_INSTALL}")
-    return Binary(compiled.kernel, _SHARED.format(metadata.shared) + assembly, name)
+    return Binary(compiled.kernel, assembly, name, {"shared_bytes": metadata.shared})
