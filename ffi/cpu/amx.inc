@@ -13,7 +13,7 @@ bool HasAmx() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-JAX_FP4_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,amx-tile,amx-bf16")
+JAX_FP4_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 
 // A row of a weight tile holds, for each of 16 columns, the weights at k and k + 1.
 struct EmitPairs {
@@ -23,6 +23,9 @@ struct EmitPairs {
     Store(panel + k / 2 * kLanes, Words(even) >> 16 | (Words(odd) & 0xFFFF0000u));
   }
 };
+
+JAX_FP4_END_TARGET
+JAX_FP4_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,amx-tile,amx-bf16")
 
 // Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 activations, and 6 and 7 weights.
 struct AmxEngine {

@@ -32,8 +32,8 @@ using Words = uint32_t __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 
 constexpr int kBlockRows = 12, kBlockVectors = 2;  // 24 of the 32 registers.
-constexpr int kFewRows = 6;
-constexpr int FewRowsColumns(int rows) { return rows <= 2 ? 4 : 2; }
+constexpr int kFewRows = 4;
+constexpr int FewRowsColumns(int rows) { return rows <= 3 ? 4 : 2; }
 
 constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 

@@ -40,18 +40,18 @@ inline void DecodeTransposed(const PackedMatrix& b, int64_t row, int64_t n, int6
   }
 }
 
-// Asks for the weights that follow a panel's chunk: further along K, or else the next panel's.
+// Asks for the next panel's weights, a share with each chunk of this one. It goes row by row, the
+// order of memory, which the processor's own prefetcher then follows.
 template <Type kFormat>
-inline void PrefetchWeights(const PackedMatrix& b, int64_t row, int64_t width, int64_t first,
+inline void PrefetchWeights(const PackedMatrix& b, int64_t row, int width, int64_t first,
                             int64_t begin, int64_t end) {
-  int64_t ahead = first + 2 * kChunk;
-  if (ahead >= end) {
-    ahead = begin + (ahead - end) / kChunk * kChunk;
-    row += width;
-  }
-  for (int64_t i = row; i < row + width; ++i) {
-    Prefetch(b.CodesAddress(i, ahead / 2));
-    if (ahead % (4 * kChunk) == 0) Prefetch(b.ScalesAddress(i, ahead / BlockSize(kFormat)));
+  const uint32_t chunks = CeilDiv(end - begin, kChunk), done = (first - begin) / kChunk * width;
+  row += done / chunks;
+  for (uint32_t i = 0, chunk = done % chunks; i < static_cast<uint32_t>(width); ++i) {
+    const int64_t k = begin + chunk * kChunk;
+    Prefetch(b.CodesAddress(row, k / 2));
+    if (chunk % 8 == 0) Prefetch(b.ScalesAddress(row, k / BlockSize(kFormat)));
+    if (++chunk == chunks) chunk = 0, ++row;
   }
 }
 
@@ -156,7 +156,8 @@ void ComputeManyRows(const Problem& p, const Tile& tile, Workspace& space) {
     }
     for (int64_t j = 0; j < tile.columns; j += Engine::kWidth) {
       for (int64_t k = begin; k < end; k += kChunk) {
-        PrefetchWeights<kFormat>(b, tile.column + j, Engine::kWidth, k, begin, end);
+        PrefetchWeights<kFormat>(b, tile.column + j + Engine::kWidth, Engine::kWidth, k, begin,
+                                 end);
         Engine::template DecodePanel<kFormat>(b, tile.column + j, p.n, k, space.panel);
         Engine::Multiply(rows, held + (k - begin) * rows, space.panel,
                          std::min<int64_t>(kChunk, end - k), space.sums + j);

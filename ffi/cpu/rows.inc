@@ -16,6 +16,7 @@ inline void Store(void* to, Vector vector) {
 // Into the second-level cache.
 inline void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  asm volatile("");  // Or GCC drops calls to a function that only prefetches.
 }
 
 // The scales of lanes that each hold one byte. An E4M3 scale's sign bit is ignored.
