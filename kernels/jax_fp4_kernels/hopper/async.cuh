@@ -1,0 +1,109 @@
+// Hopper's asynchronous instructions: barriers, tensor copies, clusters and wgmma.
+#pragma once
+#include "hopper/numbers.cuh"
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+__device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline u32 address_in_block(const void* pointer, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+__device__ inline void store_in_block(float4* pointer, u32 rank, const float* values) {
+  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address_in_block(pointer, rank)),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+struct Barrier {
+  u64 state;
+
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_in_block(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
+  }
+  __device__ void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  __device__ void wait(u32 parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(shared_address(this)), "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ inline void prefetch_descriptor(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done))
+      : "memory");
+}
+
+__device__ inline void copy_box_to_blocks(void* to, const TensorMap& map, int x, int y, int z,
+                                          Barrier& done, u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done)), "h"(ranks)
+      : "memory");
+}
+
+// The low word of the descriptor of a K-major tile; adding b / 16 moves it b bytes on. The shuffle
+// lets the compiler keep it in a uniform register.
+__device__ inline u32 tile_descriptor(const void* tile) {
+  return __shfl_sync(~0u, (shared_address(tile) & 0x3FFFF) >> 4 | 1 << 16, 0);
+}
+
+// The high word: groups of eight rows are 1024 bytes apart, with the 128-byte swizzle.
+constexpr u64 kTileLayout = u64(1024 >> 4) << 32 | u64(1) << 62;
+
+// sums (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
+// writes it out as WGMMA_TEXT and WGMMA_SUMS.
+__device__ inline void wgmma(float (&sums)[TOKENS / 2], const u32 (&weights)[4], u32 tokens, bool add) {
+  asm volatile(WGMMA_TEXT
+               : WGMMA_SUMS
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(kTileLayout | tokens),
+                 "r"(int(add)));
+}
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving a use or a definition of these registers across this point.
+template <int kCount>
+__device__ inline void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+__device__ inline void pin(u32 (&values)[4]) {
+#pragma unroll
+  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+}

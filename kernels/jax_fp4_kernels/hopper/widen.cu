@@ -1,0 +1,53 @@
+// hopper_widen: dense or FP8 activations to the bfloat16 rows that the matmul kernels read.
+//
+// Rows are padded with zeros to a multiple of 8. float16 and float32 become TERMS = 2 matrices whose
+// sum is the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11.
+#include "hopper/numbers.cuh"
+
+enum Source { bfloat16, float16, float32, fp8 };
+
+constexpr int kBytes = SOURCE == float32 ? 4 : SOURCE == fp8 ? 1 : 2;
+
+struct alignas(kBytes == 1 ? 8 : 16) Eight {
+  u8 bytes[8 * kBytes];
+};
+
+__device__ inline float value_at(const u8* bytes) {
+  if (SOURCE == float32) return *reinterpret_cast<const float*>(bytes);
+  if (SOURCE == fp8) return half_to_float(e4m3_to_halves(*bytes));
+  const u16 bits = *reinterpret_cast<const u16*>(bytes);
+  return SOURCE == float16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
+}
+
+extern "C" __global__ void __launch_bounds__(256) hopper_widen(const u8* x, uint4* out, i64 rows, int k) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+  const i64 across = (i64(k) + 7) / 8, index = i64(blockIdx.x) * 256 + threadIdx.x;
+  if (index >= rows * across) return;
+
+  float values[8];
+  if (k % 8 == 0) {
+    const Eight eight = reinterpret_cast<const Eight*>(x)[index];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = value_at(eight.bytes + i * kBytes);
+  } else {
+    const i64 row = index / across, first = index % across * 8;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = first + i < k ? value_at(x + (row * k + first + i) * kBytes) : 0.f;
+  }
+
+#pragma unroll
+  for (int term = 0; term < TERMS; ++term) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float &low = values[2 * i], &high = values[2 * i + 1];
+      // The first term rounds towards zero, so that no finite value becomes infinite.
+      if (term == 0) asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+      if (term == 1) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+      low = isfinite(low) ? low - __uint_as_float(pairs[i] << 16) : 0.f;
+      high = isfinite(high) ? high - __uint_as_float(pairs[i] & 0xFFFF0000) : 0.f;
+    }
+    out[term * rows * across + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+  }
+}
