@@ -50,12 +50,11 @@ class Cuda final : public Driver {
 
   void Encode(const TensorMap& map, uintptr_t base, std::byte* descriptor) const override {
     static constexpr uint32_t kSteps[] = {1, 1, 1, 1, 1};
-    Check(cuTensorMapEncodeTiled(descriptor, cuda::TensorMapType(map.itemsize), map.rank,
-                                 reinterpret_cast<void*>(base), map.shape.data(),
-                                 map.strides.data(), map.box.data(), kSteps,
-                                 cuda::kTensorMapNoInterleave, cuda::TensorMapSwizzle(map.swizzle),
-                                 cuda::TensorMapL2Promotion(map.l2_promotion),
-                                 cuda::kTensorMapFillWithZeros),
+    Check(cuTensorMapEncodeTiled(
+              descriptor, cuda::TensorMapType(map.itemsize), map.rank,
+              reinterpret_cast<void*>(base), map.shape.data(), map.strides.data(), map.box.data(),
+              kSteps, cuda::kTensorMapNoInterleave, cuda::TensorMapSwizzle(map.swizzle),
+              cuda::TensorMapL2Promotion(map.l2_promotion), cuda::kTensorMapFillWithZeros),
           "cuTensorMapEncodeTiled");
   }
 

@@ -82,6 +82,8 @@ class _Writer:
         self.names = [None, *names]
 
     def words(self, *values: int) -> None:
+        if min(values) < 0:
+            raise ValueError(f"The plan has a negative size or offset among {values}.")
         self.data += struct.pack(f"<{len(values)}Q", *values)
 
     def text(self, value: bytes) -> None:

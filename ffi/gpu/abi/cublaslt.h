@@ -45,28 +45,28 @@ struct HeuristicResult {
   int reserved[4];
 };
 
-#define JAX_FP4_CUBLASLT_FUNCTIONS(X)                                                            \
-  X(const char*, cublasLtGetStatusString, (int status))                                          \
-  X(int, cublasLtCreate, (void** handle))                                                        \
-  X(int, cublasLtMatmulDescCreate, (void** desc, int compute_type, int scale_type))              \
-  X(int, cublasLtMatmulDescDestroy, (void* desc))                                                \
-  X(int, cublasLtMatmulDescSetAttribute,                                                         \
-    (void* desc, int attribute, const void* value, size_t bytes))                                \
-  X(int, cublasLtMatrixLayoutCreate,                                                             \
-    (void** layout, int type, uint64_t rows, uint64_t columns, int64_t pitch))                   \
-  X(int, cublasLtMatrixLayoutDestroy, (void* layout))                                            \
-  X(int, cublasLtMatmulPreferenceCreate, (void** preference))                                    \
-  X(int, cublasLtMatmulPreferenceDestroy, (void* preference))                                    \
-  X(int, cublasLtMatmulPreferenceSetAttribute,                                                   \
-    (void* preference, int attribute, const void* value, size_t bytes))                          \
-  X(int, cublasLtMatmulAlgoGetHeuristic,                                                         \
-    (void* handle, void* desc, void* a_layout, void* b_layout, void* c_layout, void* d_layout,   \
-     void* preference, int wanted, ::jax_fp4::gpu::cublaslt::HeuristicResult* results,           \
-     int* found))                                                                                \
-  X(int, cublasLtMatmul,                                                                         \
-    (void* handle, void* desc, const void* alpha, const void* a, void* a_layout, const void* b,  \
-     void* b_layout, const void* beta, const void* c, void* c_layout, void* d, void* d_layout,   \
-     const ::jax_fp4::gpu::cublaslt::Algorithm* algorithm, void* workspace,                      \
+#define JAX_FP4_CUBLASLT_FUNCTIONS(X)                                                           \
+  X(const char*, cublasLtGetStatusString, (int status))                                         \
+  X(int, cublasLtCreate, (void** handle))                                                       \
+  X(int, cublasLtMatmulDescCreate, (void** desc, int compute_type, int scale_type))             \
+  X(int, cublasLtMatmulDescDestroy, (void* desc))                                               \
+  X(int, cublasLtMatmulDescSetAttribute,                                                        \
+    (void* desc, int attribute, const void* value, size_t bytes))                               \
+  X(int, cublasLtMatrixLayoutCreate,                                                            \
+    (void** layout, int type, uint64_t rows, uint64_t columns, int64_t pitch))                  \
+  X(int, cublasLtMatrixLayoutDestroy, (void* layout))                                           \
+  X(int, cublasLtMatmulPreferenceCreate, (void** preference))                                   \
+  X(int, cublasLtMatmulPreferenceDestroy, (void* preference))                                   \
+  X(int, cublasLtMatmulPreferenceSetAttribute,                                                  \
+    (void* preference, int attribute, const void* value, size_t bytes))                         \
+  X(int, cublasLtMatmulAlgoGetHeuristic,                                                        \
+    (void* handle, void* desc, void* a_layout, void* b_layout, void* c_layout, void* d_layout,  \
+     void* preference, int wanted, ::jax_fp4::gpu::cublaslt::HeuristicResult* results,          \
+     int* found))                                                                               \
+  X(int, cublasLtMatmul,                                                                        \
+    (void* handle, void* desc, const void* alpha, const void* a, void* a_layout, const void* b, \
+     void* b_layout, const void* beta, const void* c, void* c_layout, void* d, void* d_layout,  \
+     const ::jax_fp4::gpu::cublaslt::Algorithm* algorithm, void* workspace,                     \
      size_t workspace_bytes, void* stream))
 
 }  // namespace jax_fp4::gpu::cublaslt

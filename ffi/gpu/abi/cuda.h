@@ -37,23 +37,23 @@ struct LaunchConfig {
   uint32_t attribute_count;
 };
 
-#define JAX_FP4_CUDA_FUNCTIONS(X)                                                                \
-  X(int, cuGetErrorName, (int error, const char** name))                                         \
-  X(int, cuGetErrorString, (int error, const char** text))                                       \
-  X(int, cuStreamGetCtx, (void* stream, void** context))                                         \
-  X(int, cuCtxGetCurrent, (void** context))                                                      \
-  X(int, cuCtxSetCurrent, (void* context))                                                       \
-  X(int, cuModuleLoadData, (void** module, const void* image))                                   \
-  X(int, cuModuleUnload, (void* module))                                                         \
-  X(int, cuModuleGetFunction, (void** function, void* module, const char* symbol))               \
-  X(int, cuFuncSetAttribute, (void* function, int attribute, int value))                         \
-  X(int, cuTensorMapEncodeTiled,                                                                 \
-    (void* map, int type, uint32_t rank, void* base, const uint64_t* shape,                      \
-     const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,        \
-     int swizzle, int l2_promotion, int fill))                                                   \
-  X(int, cuLaunchKernelEx,                                                                       \
-    (const ::jax_fp4::gpu::cuda::LaunchConfig* config, void* function, void** arguments,         \
-     void** extra))                                                                              \
+#define JAX_FP4_CUDA_FUNCTIONS(X)                                                         \
+  X(int, cuGetErrorName, (int error, const char** name))                                  \
+  X(int, cuGetErrorString, (int error, const char** text))                                \
+  X(int, cuStreamGetCtx, (void* stream, void** context))                                  \
+  X(int, cuCtxGetCurrent, (void** context))                                               \
+  X(int, cuCtxSetCurrent, (void* context))                                                \
+  X(int, cuModuleLoadData, (void** module, const void* image))                            \
+  X(int, cuModuleUnload, (void* module))                                                  \
+  X(int, cuModuleGetFunction, (void** function, void* module, const char* symbol))        \
+  X(int, cuFuncSetAttribute, (void* function, int attribute, int value))                  \
+  X(int, cuTensorMapEncodeTiled,                                                          \
+    (void* map, int type, uint32_t rank, void* base, const uint64_t* shape,               \
+     const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave, \
+     int swizzle, int l2_promotion, int fill))                                            \
+  X(int, cuLaunchKernelEx,                                                                \
+    (const ::jax_fp4::gpu::cuda::LaunchConfig* config, void* function, void** arguments,  \
+     void** extra))                                                                       \
   X(int, cuMemsetD8Async, (uint64_t start, unsigned char value, size_t bytes, void* stream))
 
 }  // namespace jax_fp4::gpu::cuda

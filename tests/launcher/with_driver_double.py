@@ -1,0 +1,259 @@
+"""The built handlers, run by XLA against driver_double.cc. test_drivers.py starts this file in a
+process of its own, where the double answers to the names of the real libraries."""
+
+import ctypes
+import dataclasses
+import gc
+import json
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_fp4._backend import gpu, native
+from jax_fp4_kernels.encoding import encode
+from jax_fp4_kernels.plan import NULL, Memset, Plan, Pointer, Strided, f32, i32
+from launcher.launcher_samples import BUFFERS, EVERYTHING, binary, heap_bytes, one_call_each, simple
+
+double = ctypes.CDLL("libcuda.so.1")
+double.double_take_calls.restype = ctypes.c_char_p
+X = jnp.arange(1024, dtype=jnp.float32)
+TARGETS = {"cuda": native.GPU_LAUNCH, "rocm": "launch_on_hip"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def register_on_cpu():
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    for vendor, (platform, target) in enumerate(TARGETS.items()):
+        state, stages = native.module.launcher(platform)
+        real = [ctypes.c_void_p(unwrap(stages[s], None)) for s in ("initialize", "execute")]
+        double.double_wrap(vendor, *real)
+        execute = jax.ffi.pycapsule(getattr(double, f"double_execute_{platform}"))
+        jax.ffi.register_ffi_type(platform, state)
+        jax.ffi.register_ffi_target(
+            target, {"instantiate": stages["instantiate"], "execute": execute}
+        )
+
+
+@pytest.fixture(autouse=True)
+def nothing_outlives_its_programs():
+    calls()
+    yield
+    double.double_fail(b"")
+    double.double_use_stream(1)
+    double.double_record(1)
+    forget_programs()
+    assert double.double_live_objects() == native.module.loaded_modules() == 0
+
+
+@pytest.fixture(params=TARGETS)
+def platform(request, monkeypatch):
+    monkeypatch.setattr(native, "GPU_LAUNCH", TARGETS[request.param])
+    return request.param
+
+
+def forget_programs():
+    jax.clear_caches()
+    if native.module.loaded_modules() or double.double_live_objects():
+        gc.collect()
+
+
+def calls(*names):
+    """The calls since the last look, as [name, current device, capturing, *arguments]."""
+    found = [json.loads(line) for line in double.double_take_calls().splitlines()]
+    return [call for call in found if not names or call[0] in names]
+
+
+def program(*steps, scratch=0):
+    plan = Plan(steps, scratch)
+    return jax.jit(lambda x: gpu.launch(plan, BUFFERS, {"x": x}, "sample")["out"])
+
+
+def run(function):
+    return function(X).block_until_ready()
+
+
+def raw(results=((4096,),), operands=(X,), **attributes):
+    """A call that skips the checks in Python, as an exported program does."""
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in results]
+    call = jax.ffi.ffi_call(native.GPU_LAUNCH, shapes)
+    return jax.block_until_ready(jax.jit(lambda *a: call(*a, **attributes))(*operands))
+
+
+def test_the_stored_version_1_plan_makes_these_driver_calls():
+    out, scratch = raw(
+        [(4096,), (2048,)],
+        kernel="stored",
+        plan=bytes.fromhex(Path(__file__).with_name("plan_v1.hex").read_text()),
+        binary0=binary(tag="first").image,
+        binary1=binary(tag="second").image,
+    )
+    x, o, s = (array.unsafe_buffer_pointer() for array in (X, out, scratch))
+
+    def matmul(entry):  # cuBLASLt's A is our b.
+        scales = {"17": x + 2048, "18": x + 1024 + 512 * entry, "31": 1, "32": 1}
+        return [
+            *("lt_matmul", 1, 1, {"0": 68, "1": 0, "2": 1, "3": 1, **scales}),
+            *(struct.pack("<f", 1 + entry).hex(), "00000000"),
+            *(x + 256, {"0": 33, "2": 32, "3": 8, "4": 32}),
+            *(x + 16 + 64 * entry, {"0": 33, "2": 32, "3": 4, "4": 32}),
+            *(o + 1024 + 64 * entry, {"0": 2, "2": 8, "3": 4, "4": 8}),
+            *(77, (s + 16 + 512) // 256 * 256, 1488),
+        ]
+
+    first = struct.pack("<QiQqf", x + 64, -2, 0, 1 << 40, 1.5).hex()
+    second = struct.pack("<Q", o).hex() + "ee" * 128
+    assert [call for call in calls() if call[0] != "unload"] == [
+        ["load", 1, 0, "first"],
+        ["find", 1, 0, "k_8_4_8_8_4"],
+        ["allow", 1, 0, 8, 100_000],
+        ["load", 1, 0, "second"],
+        ["find", 1, 0, "k_8_128"],
+        ["allow", 1, 0, 14, 1],
+        ["lt_handle", 1, 0],
+        ["lt_heuristic", 1, 0, {"1": 1488, "3": 2, "5": 16, "6": 16, "7": 16, "8": 16}],
+        ["fill", 1, 1, o + 16, 7, 100, 1],
+        ["launch", 1, 1, "k_8_4_8_8_4", [3, 2, 1, 128, 1, 1, 100_000], 1, first, []],
+        ["tensor_map", 1, 1, 1, x + 16, [64, 8], [256], [32, 4], [1, 1], 0, 2, 3, 0],
+        ["launch", 1, 1, "k_8_128", [32, 3, 1, 256, 1, 1, 0], 1, second, [4, 16, 1, 1, 6, 1, 0, 0]],
+        ["fill", 1, 1, s + 16, 0, 4, 1],
+        matmul(0),
+        matmul(1),
+    ]
+
+
+def test_cublas_without_scales_or_alpha_uses_constants_on_the_host():
+    none = {"a_scales": Strided(), "b_scales": Strided(), "alpha": Strided()}
+    step = dataclasses.replace(EVERYTHING.steps[-1], batch=1, dtype="fp8", **none)
+    function = program(step, scratch=2048)
+    run(function), run(function)
+    heuristic, *matmuls = calls("lt_heuristic", "lt_matmul", "fill")
+    assert heuristic[0] == "lt_heuristic" and len(matmuls) == 2
+    assert matmuls[0][3:6] == [{"0": 68, "1": 0, "3": 1}, struct.pack("<f", 1).hex(), "00000000"]
+    assert matmuls[0][7]["0"] == 28
+
+
+def test_hip_gets_one_block_with_each_argument_aligned(monkeypatch):
+    monkeypatch.setattr(native, "GPU_LAUNCH", TARGETS["rocm"])
+    arguments = (i32(5), Pointer("x", 4), f32(2), i32(6), NULL, i32(7))
+    launch = simple("rocm", grid=(4, 5, 6), arguments=arguments, shared_bytes=65536)
+    out = run(program(Memset(Pointer("out"), 4096, 9), launch))
+    block = struct.pack("<i4xQfiQi4x", 5, X.unsafe_buffer_pointer() + 4, 2, 6, 0, 7).hex()
+    assert calls("launch") == [["launch", 1, 1, "k_8", [4, 5, 6, 32, 1, 1, 65536], 1, block, []]]
+    np.testing.assert_array_equal(out, 9)
+
+
+def test_a_binary_is_loaded_once_a_device_and_unloaded_with_its_last_program(platform):
+    functions = [program(simple(platform, grid=(n, 1, 1))) for n in (1, 2)]
+    for device in (1, 2, 1, 2):
+        double.double_use_stream(device)
+        for function in functions:
+            run(function)
+    assert calls("load") == [["load", 1, 0, "code"], ["load", 2, 0, "code"]]
+    kept = functions[0].lower(X).compile()
+    run(kept)
+    del functions, function
+    forget_programs()
+    assert calls("load", "unload") == []
+    del kept
+    forget_programs()
+    assert calls() == [["unload", 1, 0, 1], ["unload", 2, 0, 2]]
+
+
+def test_a_shared_kernel_keeps_the_most_shared_memory_that_any_plan_needs():
+    run(program(*(simple(shared_bytes=n) for n in (60_000, 90_000, 70_000))))
+    assert [call[3:] for call in calls("allow")] == [[8, 60_000], [8, 90_000]]
+
+
+def test_a_launch_behind_a_memset_does_not_start_early():
+    run(program(Memset(Pointer("out"), 4), simple(dependent=True), simple(dependent=True)))
+    assert [call[-1] for call in calls("launch")] == [[], [6, 1, 0, 0]]
+
+
+def test_threads_that_start_together_share_one_load(platform):
+    compiled = [program(simple(platform, grid=(n, 1, 1))).lower(X).compile() for n in (1, 2)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(run, compiled * 100))
+    names = [call[0] for call in calls()]
+    assert names.count("load") == 1 and names.count("launch") == 200
+
+
+@pytest.mark.parametrize("call", ["load", "find", "launch", "fill"])
+def test_a_driver_failure_is_an_exception_and_the_next_call_works(platform, call):
+    function = program(Memset(Pointer("out"), 4096, 3), simple(platform))
+    double.double_fail(call.encode())
+    with pytest.raises(Exception, match=r"jax_fp4 kernel sample: (cu|hip).* DOUBLE_ERROR .*told"):
+        run(function)
+    double.double_fail(b"")
+    np.testing.assert_array_equal(run(function), 3)
+
+
+def test_cublas_with_no_algorithm_names_the_problem():
+    double.double_fail(b"lt_heuristic")
+    with pytest.raises(Exception, match="no NVFP4 algorithm on this GPU for M=4, N=8, K=32"):
+        run(program(EVERYTHING.steps[-1], scratch=2048))
+
+
+SIMPLE = encode(Plan((simple(),)), BUFFERS.inputs, BUFFERS.outputs)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"operands": (X[:512],)}, "`x` must have 4096 bytes, got 2048"),
+        ({"results": [(4097,)]}, "`out` must have 4096 bytes, got 4097"),
+        ({"operands": (X, X)}, "the plan has 1 inputs and 1 outputs, but the call has 2 and 1"),
+        ({"plan": None}, "no string attribute `plan`"),
+        ({"plan": np.int32(1)}, "no string attribute `plan`"),
+        ({"plan": SIMPLE.plan[:-3]}, "cut short"),
+        ({"plan": b"JFP4PLAN\2" + SIMPLE.plan[9:]}, "version 2, .* Upgrade jax_fp4"),
+        ({"binary0": None}, "needs 1 binaries, got 0"),
+        ({"binary0": b"text"}, "not a cubin"),
+        ({"binary0": binary("rocm").image}, "lowered for an AMD GPU"),
+    ],
+)
+def test_the_handler_refuses_a_call_that_differs_from_its_plan(changes, message):
+    call = {"kernel": "sample", "plan": SIMPLE.plan, "binary0": SIMPLE.images[0], **changes}
+    with pytest.raises(Exception, match=f"jax_fp4 kernel sample: .*{message}"):
+        raw(**{key: value for key, value in call.items() if value is not None})
+    assert calls("launch") == []
+
+
+def test_hip_refuses_what_only_cuda_has(monkeypatch):
+    monkeypatch.setattr(native, "GPU_LAUNCH", TARGETS["rocm"])
+    for step, feature in (
+        (simple("rocm", grid=(2, 1, 1), cluster=(2, 1, 1)), "clusters"),
+        (simple("rocm", arguments=EVERYTHING.steps[2].arguments), "tensor maps"),
+        (EVERYTHING.steps[-1], "cuBLASLt"),
+    ):
+        with pytest.raises(Exception, match=f"the plan uses {feature}"):
+            run(program(step, scratch=2048))
+
+
+def test_an_exported_program_runs_without_disabled_checks():
+    pytest.importorskip("flatbuffers")
+    stored = jax.export.export(program(Memset(Pointer("out"), 4096, 5), simple()))(X).serialize()
+    np.testing.assert_array_equal(run(jax.export.deserialize(stored).call), 5)
+    assert len(calls("launch")) == 1
+
+
+def test_100_000_calls_of_1_000_plans_leak_nothing():
+    double.double_record(0)
+    steps = [EVERYTHING.steps[2], dataclasses.replace(EVERYTHING.steps[3], batch=1)]
+    function = one_call_each(
+        [Plan((simple(grid=(m + 1, 1, 1)), *steps), 2048) for m in range(1000)]
+    )
+    run(function), run(function)
+    assert native.module.loaded_modules() == 2
+    before = heap_bytes(), double.double_live_objects(), double.double_launches()
+    for _ in range(100):
+        run(function)
+    assert heap_bytes() - before[0] < 400_000  # The smallest allocation in each call is 3.2 MB.
+    assert double.double_live_objects() == before[1]
+    assert double.double_launches() - before[2] == 200_000
