@@ -10,7 +10,7 @@
 #define __device__
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define fabsf __builtin_fabsf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
@@ -30,7 +30,9 @@ inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, int n) { return high << n | low >> (32 - n); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, int n) {
+  return high << n | low >> (32 - n);
+}
 
 namespace emulator {
 
@@ -96,19 +98,21 @@ int launch(void (*)(Ts...), unsigned blocks, unsigned block, void** values, cons
 }  // namespace emulator
 
 inline unsigned __shfl_xor_sync(unsigned, unsigned value, unsigned distance) {
-  emulator::Thread &self = emulator::threads[threadIdx.x], &other = emulator::threads[threadIdx.x ^ distance];
+  using namespace emulator;
+  Thread &self = threads[threadIdx.x], &other = threads[threadIdx.x ^ distance];
   const unsigned turn = self.shuffles++;
   self.offered[turn % 64] = value;
-  emulator::wait_until(other.shuffles, turn + 1);
+  wait_until(other.shuffles, turn + 1);
   return other.offered[turn % 64];
 }
 
 inline void __syncthreads() {
-  const unsigned turn = ++emulator::threads[threadIdx.x].barriers;
-  for (unsigned i = 0; i < blockDim.x; ++i) emulator::wait_until(emulator::threads[i].barriers, turn);
+  using namespace emulator;
+  const unsigned turn = ++threads[threadIdx.x].barriers;
+  for (unsigned i = 0; i < blockDim.x; ++i) wait_until(threads[i].barriers, turn);
 }
 
 #define EXPORT(kernel)                                                                             \
-  extern "C" int launch_##kernel(unsigned blocks, unsigned block, void** values, unsigned* sizes) { \
-    return emulator::launch<kernel>(kernel, blocks, block, values, sizes);                         \
+  extern "C" int launch_##kernel(unsigned blocks, unsigned block, void** args, unsigned* sizes) { \
+    return emulator::launch<kernel>(kernel, blocks, block, args, sizes);                           \
   }

@@ -67,8 +67,8 @@ extern "C" __global__ void __launch_bounds__(256)
   scales += at.matrix * scales_per_matrix<LAYOUT>(rows, blocks);
   scales += scale_row_offset<LAYOUT>(at.row, blocks);
   out += (u64(at.matrix) * rows + at.row) * k * (16 / kUnit);
-  follow_previous_launch();
-  if (at.row >= rows) return;
+  follow_previous_launch(data);
+  if (at.row >= rows || at.first_unit >= units) return;
 
   const float factor =
       global ? global[u64(at.matrix) * global_per_matrix + at.row * global_per_row] : 1.0f;
@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
   for (u32 step = 0; step < kSteps; ++step) {
     const u32 unit = at.first_unit + step * lanes;
-    if (unit < units) {
+    if (step == 0 || unit < units) {
       store_unit(out, unit, k, codes[step], __fmul_rn(decode_scale(scale[step]), factor));
     }
   }

@@ -17,11 +17,14 @@ enum Layout { plain, blocked, aiter };
 constexpr u32 kInfinityBits = 0x7F800000;
 constexpr u32 kNanBits = 0x7FC00000;
 
-// Waits for the launch ahead, then lets the next one start loading.
-__device__ inline void follow_previous_launch() {
+// Waits for the launch ahead, then lets the next one start loading. `first` is the first address
+// that the thread will use, never null. Testing it makes the assembler compute it before the wait.
+__device__ inline void follow_previous_launch(const void* first) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile(
+      "{\n.reg .pred known;\nsetp.ne.u64 known, %0, 0;\n@known griddepcontrol.wait;\n}\n"
+      "griddepcontrol.launch_dependents;" ::"l"(first)
+      : "memory");
 #endif
 }
 

@@ -112,7 +112,8 @@ __device__ inline float row_scale(const u8* row, Place at, u32 lanes, u32 k) {
   return largest ? fmaxf(__fdiv_rn(__uint_as_float(largest), 448.0f), 0x1p-126f) : 1.0f;
 }
 
-extern "C" __global__ void __launch_bounds__(512)
+// Asking for two blocks to a processor lets the scan use the registers to issue all its loads.
+extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
     cuda_quantize(const u8* x, const u8* noise, u8* data, u8* scales, float* global,
                   u32 global_per_matrix, u32 global_per_row, u32 rows, u32 k, u32 row_groups,
                   u32 slices, u32 lanes, u32 steps) {
@@ -130,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(512)
     scales += scale_row_offset<LAYOUT>(at.row, blocks);
   }
   const u64 global_index = u64(at.matrix) * global_per_matrix + at.row * global_per_row;
-  follow_previous_launch();
+  follow_previous_launch(x);
 
   u32 unit = at.first_unit;
   Unit<DTYPE> next(x, unit, length);

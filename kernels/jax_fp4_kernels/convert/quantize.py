@@ -100,11 +100,11 @@ def _global_scale_steps(
     scales = problem.batch if problem.q.global_scale == "matrix" else 1
     tiles = tiling.blocks // scales
     sizes = (i32(problem.rows), i32(problem.k), *tiling.arguments, i32(tiling.steps))
-    scan = (tiling.blocks, tiling.threads, pointers["x"], maxima, *sizes)
+    scan = (pointers["x"], maxima, *sizes)
     reduce = (scales, min(1024, round_up(tiles, 32)), maxima, pointers["q_global"], i32(tiles))
     binary = compile_cuda("convert/global_scale.cu", target, _input_macros(problem))
     return (
-        launch(binary, "cuda_tile_maxima", target, *scan),
+        launch(binary, "cuda_tile_maxima", target, tiling.blocks, tiling.threads, *scan),
         launch(binary, "cuda_global_scale", target, *reduce),
     )
 

@@ -44,7 +44,8 @@ __device__ inline float nearest_e2m1(float magnitude) {
 // the way there.
 __device__ inline float round_stochastically(float y, float noise) {
   const float a = fminf(fabsf(y), 6.0f), step = e2m1_step(a);
-  const float steps = a * __uint_as_float(0x7F000000 - __float_as_uint(step)), below = floorf(steps);
+  const float steps = a * __uint_as_float(0x7F000000 - __float_as_uint(step));
+  const float below = floorf(steps);
   return copysignf((below + (noise < steps - below)) * step, y);
 }
 

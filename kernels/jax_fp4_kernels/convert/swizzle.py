@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jax_fp4_kernels.convert.common import launch
 from jax_fp4_kernels.nvrtc import compile_cuda
-from jax_fp4_kernels.plan import NULL, Pointer, Step, i32
+from jax_fp4_kernels.plan import NULL, Argument, Pointer, Step, i32
 from jax_fp4_kernels.problem import ceil_div
 from jax_fp4_kernels.target import Target
 
@@ -27,7 +27,7 @@ def swizzle_steps(
 ) -> tuple[Step, ...]:
     """One launch that blocks the scales of one or two operands, with `columns` scales to a row."""
     a_blocks, b_blocks = (s.count * ceil_div(s.rows, 128) * ceil_div(columns, 32) for s in (a, b))
-    sizes = map(i32, (a.rows, b.rows, columns, a_blocks))
-    arguments = (a.plain, a.blocked, b.plain, b.blocked, *sizes)
+    sizes = [i32(n) for n in (a.rows, b.rows, columns, a_blocks)]
+    arguments: tuple[Argument, ...] = (a.plain, a.blocked, b.plain, b.blocked, *sizes)
     binary = compile_cuda("convert/swizzle.cu", target, {})
     return (launch(binary, "cuda_swizzle_scales", target, a_blocks + b_blocks, 256, *arguments),)

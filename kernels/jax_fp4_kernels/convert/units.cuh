@@ -74,7 +74,9 @@ __device__ inline u32 scan_units(const u8* row, u32 first, u32 stride, u32 count
   u32 top = 0;
 #pragma unroll 1
   for (u32 step = 0; step < count; step += 4, first += 4 * stride) {
-    auto load = [&](u32 i) { return Unit<DTYPE>(row, first + i * stride, step + i < count ? k : 0); };
+    auto load = [&](u32 i) {
+      return Unit<DTYPE>(row, first + i * stride, step + i < count ? k : 0);
+    };
     const Unit<DTYPE> units[4] = {load(0), load(1), load(2), load(3)};
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {

@@ -9,7 +9,7 @@ from pathlib import Path
 from jax_fp4_kernels.cache import cached_binary
 from jax_fp4_kernels.cute.variant import MAX_WARPS, Variant
 from jax_fp4_kernels.kernel import CompileError, Kernel, Unavailable
-from jax_fp4_kernels.plan import NULL, Binary, Launch, Plan, Pointer, i32, i64
+from jax_fp4_kernels.plan import NULL, Argument, Binary, Launch, Plan, Pointer, i32, i64
 from jax_fp4_kernels.problem import Matmul, Operand, ceil_div
 from jax_fp4_kernels.target import Target
 
@@ -78,7 +78,7 @@ def plan(p: Matmul, target: Target, config: Config) -> Plan:
     given = {buffer.name for buffer in (*p.inputs, *p.outputs)}
     names = ("a", "a_scales", "a_global", "b", "b_scales", "b_global")
     tile_bytes = (512 if operand.layout == "blocked" else 4 for operand in (p.a, p.b))
-    arguments = (
+    arguments: tuple[Argument, ...] = (
         *(Pointer(name) if name in given else NULL for name in names),
         *(Pointer(name) for name in ("bias", "out") if name in given),
         *map(i64, (*_strides(p.a, 1, p.k), *_strides(p.b, p.n, p.k))),

@@ -112,8 +112,8 @@ def _fetch(
     sources: list[tuple[Int64, Int64, Int32]],
     block: Int32,
     chunk: int,
-    words: cute.Tensor,
-    scales: cute.Tensor,
+    words: Any,
+    scales: Any,
 ) -> None:
     """Loads a chunk of each source: a row's codes, its scales, and their `tile_bytes`."""
     for i, (codes_at, scales_at, tile_bytes) in enumerate(sources):
@@ -123,7 +123,7 @@ def _fetch(
         scales[i] = Uint16(dtype(_load(address, dtype, 1)[0]))
 
 
-def _element(start: cute.Pointer, index: Int64) -> cute.Tensor:
+def _element(start: Any, index: Int64) -> Any:
     return cute.make_tensor(start + index, cute.make_layout(1))
 
 
