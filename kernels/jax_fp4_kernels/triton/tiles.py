@@ -27,6 +27,11 @@ _DECODE = {
     "cuda": (Config(16, 64, 256, 4, 3), Config(64, 64, 128, 4, 3), Config(128, 128, 64, 8, 3)),
     "rocm": (Config(16, 64, 256, 4, 2), Config(64, 64, 128, 4, 2), Config(128, 128, 64, 8, 2)),
 }
+# float16 and float32 activations come as two matrices, which take twice the room.
+_DECODE_PAIR = {
+    "cuda": (Config(16, 64, 128, 4, 3), Config(64, 128, 64, 8, 3)),
+    "rocm": (Config(16, 64, 128, 4, 2), Config(64, 128, 64, 8, 2)),
+}
 _NATIVE = {
     # With a smaller tile, Triton silently leaves tcgen05's block-scaled form.
     "sm_100": (Config(128, 128, 256, 8, 3),),
@@ -45,7 +50,8 @@ def is_native(p: Matmul, target: Target) -> bool:
 
 def configs(p: Matmul, target: Target) -> list[Config]:
     """The default, then the same tile with other splits, then the neighbouring tiles."""
-    table = _NATIVE[target.name] if is_native(p, target) else _DECODE[target.platform]
+    decode = _DECODE_PAIR if p.a.dtype in ("float16", "float32") else _DECODE
+    table = _NATIVE[target.name] if is_native(p, target) else decode[target.platform]
     rows = ceil_div(p.m, p.batch) if p.grouped else p.m
     best = next((i for i, tile in enumerate(table) if tile.tile_m >= rows), len(table) - 1)
     default = _split(p, target, table[best])

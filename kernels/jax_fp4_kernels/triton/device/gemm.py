@@ -58,6 +58,20 @@ def _scaled_dot(b, b_scales, a, a_scales, sums, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _store_rows(out, tile, live, rows, n):
+    """Stores the first `rows` of a transposed tile, few enough at a time that nothing spills."""
+    HEIGHT: tl.constexpr = tile.shape[1]
+    if HEIGHT > 64:
+        first, second = tile.reshape(tile.shape[0], 2, HEIGHT // 2).permute(0, 2, 1).split()
+        _store_rows(out, first, live, rows, n)
+        if rows > HEIGHT // 2:
+            _store_rows(out + n.to(tl.int64) * (HEIGHT // 2), second, live, rows - HEIGHT // 2, n)
+    else:
+        row = tl.arange(0, HEIGHT)[None, :]
+        tl.store(out + row.to(tl.int64) * n, tile, live & (row < rows))
+
+
+@triton.jit
 def gemm(
     out, a, a_scales, b, b_scales, group_sizes, a_global, b_global, bias,
     batches, m, n, k, blocks, a_batched, b_batched, row_tiles, steps_per_split, carry,
@@ -122,8 +136,8 @@ def gemm(
     b_factor = load_global_scale(b_global, batch, column, live_column & served)
     offset = _load_bias(bias, (batch * n if GROUPS else 0) + column, live_column & served)
     result = sums * (b_factor[:, None] * a_factor[None, :]) + offset[:, None]
-    out += ((plane.to(tl.int64) * m + row) * n)[None, :] + column[:, None]
-    tl.store(out, result.to(out.dtype.element_ty), live_column[:, None] & live_row[None, :])
+    out += (plane.to(tl.int64) * m + first_row) * n + column[:, None]
+    _store_rows(out, result.to(out.dtype.element_ty), live_column[:, None], end_row - first_row, n)
 
 
 @triton.jit
