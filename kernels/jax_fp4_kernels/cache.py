@@ -86,22 +86,26 @@ def _checksum(name: str, content: bytes) -> bytes:
 
 
 def _folder(create: bool = False) -> Path:
-    """Where the entries are. They run as code, so a folder that others can write is refused."""
     folder = cache_dir() / _FORMAT
     if create:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.stat()
-    # Root may own it: that is how an image ships a filled cache to its users.
-    if status.st_uid not in (os.getuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(f"{folder} can be written by another user")
+    _require_private(folder, folder.stat())
     return folder
+
+
+def _require_private(path: Path, status: os.stat_result) -> None:
+    """Entries run as code. Root may own them: that is how an image ships a filled cache."""
+    if status.st_uid not in (os.getuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"{path} can be written by another user")
 
 
 def _read(name: str) -> bytes | None:
     try:
         path = _folder() / name
-        stored = path.read_bytes()
+        with path.open("rb") as file:
+            _require_private(path, os.fstat(file.fileno()))
+            stored = file.read()
     except OSError:
         return None
     if stored[:32] != _checksum(name, stored[32:]):

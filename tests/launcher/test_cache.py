@@ -146,6 +146,8 @@ def test_a_folder_that_cannot_be_made(folder):
 def test_the_cache_is_private_and_one_that_others_can_write_is_not_used(folder, caplog):
     builds()
     assert all(path.stat().st_mode & 0o77 == 0 for path in (folder, *folder.iterdir()))
+    next(folder.iterdir()).chmod(0o666)
+    assert builds() and not builds()
     folder.chmod(0o777)
     assert builds() and "can be written by another user" in caplog.text
 
