@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.interpreters import mlir
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jax_fp4._backend import fallback
@@ -16,6 +18,25 @@ from jax_fp4._ops.signature import Labels, Signature, Split, spec_of
 
 # Takes a `Split` and a shard of each operand, and gives a shard of each result.
 Compute = Callable[..., Sequence[jax.Array]]
+
+# `custom_partitioning` needs the devices, which JAX passes to the lowering only if the program has
+# a primitive from a private list. Such a program can have just one mesh, and no abstract one. So
+# the list gets this identity, which is left out where no axis can be automatic.
+_devices_p = Primitive("fp4_needs_devices")
+_devices_p.def_impl(lambda x: x)
+_devices_p.def_abstract_eval(lambda kind: kind)
+ad.deflinear2(_devices_p, lambda cotangent, _: [cotangent])
+batching.defvectorized(_devices_p)
+mlir.register_lowering(_devices_p, lambda _, x: [x])
+prim_requires_devices_during_lowering.add(_devices_p)
+
+
+def ask_for_devices(results: Sequence[jax.Array]) -> list[jax.Array]:
+    """`results`, marked so that `lower` can shard them along automatic axes."""
+    mesh = jax.typeof(results[0]).sharding.mesh
+    if mesh.empty or (mesh.auto_axes and not mesh.manual_axes):
+        return [_devices_p.bind(result) for result in results]
+    return list(results)
 
 
 def lower(
@@ -41,24 +62,34 @@ def lower(
     if mesh.empty:
         automatic = ["any"] if getattr(context, "num_devices", 1) > 1 else []
 
-    if automatic and not manual:
+    if automatic and (obstacle := _obstacle(ctx)):
+        fallback.warn(
+            f"jax_fp4 cannot shard along automatic mesh axes {obstacle}, so every device gathers "
+            "the operands. Use explicit mesh axes, or a shard_map over all axes."
+        )
+    elif automatic:
         run = _automatic(compute, signature, fingerprint())
         if explicit:
             specs = [spec_of(result.labels, split) for result in signature.results]
             run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
         with jax.sharding.use_abstract_mesh(mesh):
             return mlir.lower_fun(run)(ctx, *values)
-    if automatic:
-        fallback.warn(
-            f"jax_fp4 gathers its operands along the automatic mesh axes {tuple(automatic)} "
-            "inside this shard_map. Make them manual or explicit to keep them sharded."
-        )
     if explicit:
         with jax.sharding.use_abstract_mesh(mesh):
             return mlir.lower_fun(_explicit(compute, signature, mesh, split))(ctx, *values)
     # Types without a mesh, so that `compute` need not care about varying axes.
     bare = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
     return mlir.lower_fun(functools.partial(compute, {}))(bare, *values)
+
+
+def _obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
+    """Where `custom_partitioning` does not work, if this is such a place."""
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.ShardingContext):
+        return "inside a shard_map over other axes"
+    if ctx.module_context.lowering_parameters.for_export:
+        return "in an exported function"
+    return "without a NamedSharding" if context.abstract_mesh is None else None
 
 
 def _explicit(compute: Compute, signature: Signature, mesh: AbstractMesh, split: Split) -> Compute:
@@ -75,9 +106,12 @@ def _explicit(compute: Compute, signature: Signature, mesh: AbstractMesh, split:
 
 
 def _automatic(compute: Compute, signature: Signature, fingerprint: str) -> Compute:
+    def on_shards(split: Split, *shards: jax.Array) -> list[jax.Array]:
+        # The caller's mesh may still be set, and its explicit axes do not apply to a shard.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return list(compute(split, *shards))
+
     def partition(mesh: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
-        if mesh.empty:
-            return _gathered(compute, mesh, operands, results)
         split = signature.split(
             [x.shape for x in operands],
             [x.sharding.spec for x in operands],
@@ -86,7 +120,7 @@ def _automatic(compute: Compute, signature: Signature, fingerprint: str) -> Comp
         )
         return (
             mesh,
-            lambda *shards: list(compute(split, *shards)),
+            functools.partial(on_shards, split),
             [NamedSharding(mesh, spec_of(result.labels, split)) for result in signature.results],
             tuple(NamedSharding(mesh, spec_of(labels, split)) for labels in signature.operands),
         )
@@ -104,10 +138,6 @@ def _automatic(compute: Compute, signature: Signature, fingerprint: str) -> Comp
             return partitioned(*operands)
 
     return run
-
-
-def _gathered(compute: Compute, mesh: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
-    raise NotImplementedError
 
 
 def _shardy_rule(signature: Signature) -> SdyShardingRule:

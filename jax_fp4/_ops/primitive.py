@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -53,14 +52,13 @@ def define(name: str) -> Primitive:
     mlir.register_lowering(primitive, functools.partial(_lower, "other"))
     for platform in ("cpu", *GPU_PLATFORMS):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
-    # `custom_partitioning` needs the devices, and JAX has no public way to ask for them.
-    prim_requires_devices_during_lowering.add(primitive)
     return primitive
 
 
 def bind(primitive: Primitive, operation: Operation, *operands: Any) -> list[jax.Array]:
     """Applies a primitive from `define`. Its rules get `operation` as a keyword argument."""
-    return primitive.bind(*vary_alike(*operands), operation=operation)
+    results = primitive.bind(*vary_alike(*operands), operation=operation)
+    return partitioning.ask_for_devices(results)
 
 
 def vary_alike(*operands: Any) -> list[Any]:
@@ -83,7 +81,7 @@ def _run_eagerly(primitive: Primitive, *operands: Any, operation: Operation) -> 
 @functools.lru_cache(maxsize=1024)
 def _jitted(primitive: Primitive, operation: Operation) -> Callable[..., list[jax.Array]]:
     def call(*operands: jax.Array) -> list[jax.Array]:
-        return primitive.bind(*operands, operation=operation)
+        return bind(primitive, operation, *operands)
 
     call.__name__ = primitive.name
     return jax.jit(call)

@@ -1,22 +1,18 @@
 """The list of GPU kernels, and which of them take a problem."""
 
-import importlib
-
+from jax_fp4_kernels import aiter, convert, cublaslt, cute, hopper, triton
 from jax_fp4_kernels.kernel import Kernel
 from jax_fp4_kernels.problem import Matmul, Problem
 from jax_fp4_kernels.target import Target
 
-
-def _present(name: str) -> tuple[Kernel, ...]:  # TEMPORARY: until every subpackage exists
-    try:
-        return getattr(importlib.import_module(f"jax_fp4_kernels.{name}"), "KERNELS", ())
-    except ImportError:
-        return ()
-
-
 # In order of preference.
-KERNELS: tuple[Kernel, ...] = sum(
-    map(_present, ("hopper", "aiter", "cublaslt", "cute", "convert", "triton")), ()
+KERNELS: tuple[Kernel, ...] = (
+    *hopper.KERNELS,
+    *aiter.KERNELS,
+    *cute.KERNELS,
+    *cublaslt.KERNELS,
+    *convert.KERNELS,
+    *triton.KERNELS,
 )
 
 # Other families run on Hopper, so that they can be tested there, but are not built for it.

@@ -1,0 +1,163 @@
+"""The choice of kernel, with stand-in kernels so that no compiler is needed."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_fp4
+from jax_fp4._backend import devices, fallback, first_use, gpu
+from jax_fp4_kernels import select, tuning
+from jax_fp4_kernels.kernel import Kernel, Unavailable
+from jax_fp4_kernels.plan import Binary, Launch, Plan
+from jax_fp4_kernels.problem import Matmul
+
+X = jax.ShapeDtypeStruct((4, 64), jnp.bfloat16)
+W = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones((64, 8)), "mxfp4", axis=0))
+BLOCKED = jax.eval_shape(
+    lambda: (
+        jax_fp4.FP4Array.from_parts(
+            jnp.zeros((8, 32), jnp.uint8), jnp.zeros(512, jnp.uint8), "mxfp4", layout="blocked"
+        ).T
+    )
+)
+
+
+def kernel(family, refuses=lambda problem: False, missing=False, name=None):
+    def plan(problem, target, config):
+        if missing:
+            raise Unavailable(f"Run: pip install {family}")
+        binary = Binary(family.encode(), f"code of {family}", "none")
+        return Plan((Launch(binary, "entry", (1, 1, 1), 32, ()),) * 2, scratch_bytes=256)
+
+    def why_not(problem, target):
+        return "it is fussy" if refuses(problem) else None
+
+    ran_on = frozenset({"sm_90"})
+    return Kernel(name or f"{family}_a", family, Matmul, why_not, lambda *_: [0], plan, ran_on)
+
+
+@pytest.fixture
+def lower(monkeypatch):
+    """Lowers for sm_90 with the given kernels, and says which of them were launched."""
+    launched = []
+
+    def launch(plan, problem, inputs, name):
+        assert {key: x.shape for key, x in inputs.items()} == {
+            b.name: b.shape for b in problem.inputs
+        }
+        launched.append(name)
+        return {b.name: jnp.zeros(b.shape, b.dtype) for b in problem.outputs}
+
+    def lower(kernels, x=X, w=W, **options):
+        monkeypatch.setattr(select, "KERNELS", tuple(kernels))
+        launched.clear()
+        traced = jax.jit(lambda x, w: jax_fp4.matmul(x, w, **options)).trace(x, w)
+        traced.lower(lowering_platforms=("cuda",))
+        return list(launched)
+
+    monkeypatch.setattr(gpu, "launch", launch)
+    monkeypatch.setattr(devices, "attached_target", lambda platform: None)
+    monkeypatch.setenv("JAX_FP4_TARGET", "sm_90")
+    return lower
+
+
+def test_the_first_kernel_that_takes_the_problem_serves(lower):
+    kernels = [kernel("hopper", lambda p: p.m > 2), kernel("cute"), kernel("triton")]
+    assert lower(kernels, jax.ShapeDtypeStruct((2, 64), jnp.bfloat16)) == ["hopper_a"]
+    assert lower(kernels) == ["triton_a"]
+    assert lower(kernels, kernel="cute") == lower(kernels, kernel="cute_a") == ["cute_a"]
+    assert lower(kernels, kernel="reference") == []
+
+
+def test_a_missing_compiler_gives_the_next_kernel_and_one_warning(lower):
+    kernels = [kernel("hopper", missing=True), kernel("triton")]
+    with pytest.warns(jax_fp4.FallbackWarning, match="triton_a.*pip install hopper") as caught:
+        for m in 1, 2:
+            assert lower(kernels, jax.ShapeDtypeStruct((m, 64), jnp.bfloat16)) == ["triton_a"]
+    assert len(caught) == 1
+    with pytest.warns(jax_fp4.FallbackWarning, match="plain XLA.*pip install hopper"):
+        assert lower(kernels[:1]) == []
+
+
+def test_a_failed_first_use_gives_the_next_kernel(lower, monkeypatch):
+    monkeypatch.setattr(
+        first_use, "failure", lambda k, *_: "it hung" if k.family == "hopper" else None
+    )
+    with pytest.warns(jax_fp4.FallbackWarning, match="it hung"):
+        assert lower([kernel("hopper"), kernel("triton")]) == ["triton_a"]
+
+
+def test_forcing_a_kernel_that_cannot_serve_lists_those_that_can(lower):
+    kernels = [kernel("hopper", lambda _: True), kernel("cute"), kernel("triton", missing=True)]
+    with pytest.raises(ValueError, match="it is fussy. Kernels that can: 'cute'"):
+        lower(kernels, kernel="hopper")
+    with pytest.raises(
+        ValueError, match="pip install triton. Kernels that can: 'cute', 'reference'"
+    ):
+        lower(kernels, kernel="triton")
+    with pytest.raises(ValueError, match="needs a GPU.*can: 'cpu', 'reference'"):
+        jax_fp4.explain(X, W, target="cpu", kernel="triton")
+
+
+def test_tuning_wins_but_never_picks_an_unrepeatable_kernel(lower, monkeypatch):
+    kernels = [kernel("hopper"), kernel("aiter", name="aiter_split_k"), kernel("cute")]
+    monkeypatch.setattr(tuning, "preferred", lambda *_: "cute_a")
+    assert lower(kernels) == ["cute_a"]
+    assert lower(kernels, kernel="hopper") == ["hopper_a"]
+    monkeypatch.setattr(tuning, "preferred", lambda *_: "aiter_split_k")
+    assert lower(kernels) == ["hopper_a"]
+    assert lower(kernels, kernel="aiter") == ["aiter_split_k"]
+
+
+def test_a_layout_is_converted_only_if_no_kernel_reads_it(lower):
+    plain_only = kernel("hopper", lambda p: p.b.layout != "plain")
+    assert lower([plain_only, kernel("triton")], w=BLOCKED) == ["triton_a"]
+    with pytest.warns(jax_fp4.FallbackWarning, match="from the 'blocked' layout"):
+        assert lower([plain_only], w=BLOCKED) == ["hopper_a"]
+
+
+def test_a_gpu_that_is_neither_attached_nor_named(lower, monkeypatch):
+    monkeypatch.delenv("JAX_FP4_TARGET")
+    with pytest.warns(jax_fp4.FallbackWarning, match="JAX_FP4_TARGET"):
+        assert lower([kernel("hopper")]) == []
+
+
+def test_a_reported_fallback_still_raises_under_an_error_filter():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fallback.warn("slow")
+        fallback.warn("slow")
+    assert len(caught) == 1
+    with pytest.raises(jax_fp4.FallbackWarning, match="slow"):
+        fallback.warn("slow")
+
+
+def test_explain_reports_the_choice(monkeypatch):
+    unfused = kernel("triton", lambda p: p.quantize_a is not None)
+    monkeypatch.setattr(select, "KERNELS", (kernel("hopper", missing=True), unfused))
+    plan = jax_fp4.explain(X, W, target="sm_90", quantize_a="nvfp4", out_dtype=jnp.float32)
+    assert (plan.kernel, plan.family, plan.run_on_hardware) == ("triton_a", "triton", True)
+    assert (plan.binaries, plan.assembly()) == ((b"triton",), "code of triton")
+    for fact in (
+        "pip install hopper",
+        "-> float32",
+        "M=4 N=8 K=64",
+        "before the kernel",
+        "256 bytes",
+    ):
+        assert fact in str(plan)
+    assert not jax_fp4.explain(X, W, target="gfx950").run_on_hardware
+    with pytest.raises(ValueError, match="`target` must be one of.*'sm_1'"):
+        jax_fp4.explain(X, W, target="sm_1")
+
+
+def test_explain_takes_every_kind_of_call():
+    experts = jax.eval_shape(lambda w: w[None], W)
+    sizes = jax.ShapeDtypeStruct((1,), jnp.int32)
+    assert "experts=1" in str(jax_fp4.explain(X, experts, group_sizes=sizes, target="cpu"))
+    noisy = jax_fp4.Quantizer("mxfp4", key=jax.random.key(0))
+    assert "mxfp4 x mxfp4" in str(jax_fp4.explain(X, W, quantize_a=noisy, target="cpu"))
+    assert jax_fp4.explain(jnp.ones((0, 64)), W, target="sm_90").kernel == "reference"
+    assert jax_fp4.explain(X, W, target="cpu").binaries == ()
