@@ -1,0 +1,73 @@
+"""The code in the manual, the README and the docstrings runs."""
+
+import doctest
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+OPTIONAL = ("flax", "torch")
+
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [
+    ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    for root, package in ((ROOT, "jax_fp4"), (ROOT / "kernels", "jax_fp4_kernels"))
+    for path in sorted((root / package).rglob("*.py"))
+    if ">>> " in path.read_text()
+]
+
+
+def skip_without_its_packages(code):
+    for package in OPTIONAL:
+        if re.search(rf"^\s*(>>> )?(import|from) {package}\b", code, re.MULTILINE):
+            pytest.importorskip(package)
+
+
+def run_as_a_user(script, folder):
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    done = subprocess.run(
+        [sys.executable, script],
+        cwd=folder,
+        env=environment | {"JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_python_blocks_run_from_top_to_bottom(page, tmp_path):
+    text, code = page.read_text(), ""
+    for block in BLOCK.finditer(text):  # Padded, so that a traceback has the page's line numbers.
+        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
+    skip_without_its_packages(code)
+    (tmp_path / "page.py").write_text(code)
+    run_as_a_user("page.py", tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstring_examples(name, tmp_path, monkeypatch):
+    skip_without_its_packages(Path(importlib.util.find_spec(name).origin).read_text())
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(importlib.import_module(name), verbose=False)
+    assert attempted and not failed
+
+
+def test_quickstart(tmp_path):
+    assert run_as_a_user(ROOT / "examples/quickstart.py", tmp_path).count("kernel cpu") == 2
