@@ -9,8 +9,8 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ _ONE_SERIAL_GRAPH = {
 # Dense products go to cuBLAS, tuned among its own algorithms, which takes no compiling.
 _QUICK_TUNING = {
     "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_experimental_scaled_dot_with_triton": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
     "xla_gpu_autotune_level": 2,
 }
@@ -50,7 +51,6 @@ class Call:
     Attributes:
         calls: the fewest calls in one span.
         bytes_read: how much of `w` one call reads, if not all.
-        options: further compiler options.
     """
 
     function: Callable[[Any, Any], Any]
@@ -58,7 +58,6 @@ class Call:
     w: Any
     calls: int = 16
     bytes_read: int | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -113,11 +112,11 @@ class Timer:
         nbytes = call.bytes_read or sum(x.nbytes for x in jax.tree.leaves(call.w))
         self._copies = cold_copies(nbytes, on.cache_bytes)
         self._calls, self._in_program = 1, 1
-        options = dict(call.options)
+        options: dict[str, Any] = {}
         if on.target is not None:
             self._calls = self._copies * math.ceil(call.calls / self._copies)
             self._in_program = self._copies
-            options |= _ONE_SERIAL_GRAPH | ({} if autotune else _QUICK_TUNING)
+            options = _ONE_SERIAL_GRAPH | ({} if autotune else _QUICK_TUNING)
         lowered = jax.jit(self._program).lower(call.a, [call.w] * self._in_program)
         self.compiled = lowered.compile(compiler_options=options)
 

@@ -11,7 +11,7 @@ _PRODUCT = (
     *("ours", "ours:prepared", "ours:fp4", "ours:quantize", "ours:fp8"),
 )
 _BRIEF = ("dense", "floor", "ours")
-_SCAN = ("dense", "dense:scan", "ours", "ours:scan", "ours:scan-graph", "ours:scan-unroll")
+_SCAN = ("dense", "dense:scan", "ours", "ours:scan", "ours:scan-unroll")
 _CONVERT = ("copy", "ours:to-fp4", "ours:to-fp4-given", "ours:from-fp4")
 _LATENCY = ("ours:cold", "ours:warm")
 CONTENDERS = tuple(dict.fromkeys((*_PRODUCT, *_SCAN, *_CONVERT, *_LATENCY)))

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import sys
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -70,8 +71,12 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         measures = _prepare(jobs, args, on, stack)
         machine["seconds_compiling"] = round(time.perf_counter() - started, 1)
-        for job in tqdm([job for job in jobs if job in measures], "timing", disable=None):
-            results[job[0]][job[1]] = _figures(measures.pop(job))
+        progress = tqdm([job for job in jobs if job in measures], "timing", disable=None)
+        for case, name in progress:
+            results[case][name] = figures = _figures(measures.pop((case, name)))
+            if progress.disable:  # In a log, a line for each figure stands in for the bar.
+                line = report.line(case, name, figures)
+                print(f"[{time.perf_counter() - started:5.1f} s] {line}", file=sys.stderr)
             if args.json:
                 report.write_json(args.json, machine, results, [])
     results = {case: figures for case, figures in results.items() if figures}
@@ -105,6 +110,10 @@ def _runs(contender: str, on: timing.Machine) -> bool:
     return on.device_clock and all(map(importlib.util.find_spec, needs))
 
 
+def _has_fp4_hardware(on: timing.Machine) -> bool:
+    return on.target is not None and on.target.name.startswith(("sm_1", "gfx95"))
+
+
 def _prepare(
     jobs: list[Job], args: argparse.Namespace, on: timing.Machine, stack: contextlib.ExitStack
 ) -> dict[Job, Measure]:
@@ -126,7 +135,9 @@ def _prepare(
 
     def compile_one(job: Job) -> tuple[Program, timing.Timer] | None:
         program = programs.build(*job)
-        return program and (program, timing.Timer(program.call, on, autotune=args.autotune))
+        # Where the hardware multiplies FP4, XLA's own kernels are the only fair `scaled_dot`.
+        autotune = args.autotune or (job[1] == "scaled_dot" and _has_fp4_hardware(on))
+        return program and (program, timing.Timer(program.call, on, autotune=autotune))
 
     # Small weights need the most copies, and so make the longest programs: start those first.
     own = sorted((job for job in jobs if job not in measures), key=lambda job: job[0].packed_bytes)

@@ -108,15 +108,17 @@ def _humming(case: Case, contender: str, *, padded: bool) -> Peer:
 
 def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, Any]:
     run, tensors = prepared.result()
+    torch.cuda.empty_cache()  # The last graph's memory, as JAX holds most of the rest.
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     copies = timing.cold_copies(sum(t.nbytes for t in tensors), cache_bytes)
     calls = copies * math.ceil(case.fewest_calls / copies)
     weights = [[t.clone() for t in tensors] for _ in range(copies)]
     start, span = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))
-    run(weights[0])  # cuBLAS makes a handle for each thread, which it cannot do during capture.
-    graph, stream = torch.cuda.CUDAGraph(), _stream()
+    graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(_stream()):
+        run(weights[0])  # cuBLAS sets itself up for each thread and stream, but not in a capture.
+        torch.cuda.synchronize()
         graph.capture_begin()
         try:
             _stamp(None, start)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -119,12 +120,10 @@ class Programs:
 
         return Program(Call(both, self._activations(case, "dense"), w, calls=2), error)
 
-    def _scan(self, case: Case, contender: str) -> Program | None:
+    def _scan(self, case: Case, contender: str) -> Program:
         """A chain of square layers: under `scan`, or unrolled over separate arrays."""
         product, stacked = self._layer(case, contender)
         style = contender.partition(":")[2]
-        if style == "scan-graph" and self._on.platform != "cuda":
-            return None
 
         def scanned(a: jax.Array, w: Any) -> jax.Array:
             unroll = style == "scan-unroll"
@@ -139,10 +138,9 @@ class Programs:
 
         a = self._activations(dataclasses.replace(case, batch=1), "dense")
         if style:
-            loops = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,WHILE"}
-            call = Call(scanned, a, stacked, 1, options=loops if style == "scan-graph" else {})
+            call = Call(scanned, a, stacked, 1)
         else:
-            layers = jax.jit(lambda w: [w[i] for i in range(case.batch)])(stacked)
+            layers = [jax.jit(operator.getitem)(stacked, i) for i in range(case.batch)]
             call = Call(lambda a, w: functools.reduce(product, w, a), a, layers, 1)
         return Program(call, error, tolerance=0.1)  # Each layer's result is rounded.
 

@@ -15,8 +15,13 @@ from jax_fp4._cli.bench.goals import Figures, Results
 _FORMAT = 1
 
 
+def line(case: Case, contender: str, figure: Mapping[str, Any]) -> str:
+    outcome = figure.get("failure") or f"{figure['us']:.1f} us {figure.get('kernel', '')}"
+    return f"{case.set} {case.format} {case.shape} {contender}: {outcome}".rstrip()
+
+
 def tables(results: Results) -> str:
-    """Microseconds per call, in one table for each run of cases with the same kind of contender."""
+    """Microseconds per call, in a table for each set, and then the failures."""
     parts = []
     for name, group in itertools.groupby(results, key=lambda case: case.set):
         cases = list(group)

@@ -1,0 +1,104 @@
+import dataclasses
+import json
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import oracle
+from jax_fp4.__main__ import main
+from jax_fp4._cli import timing
+from jax_fp4._cli.bench import cases, data, goals, programs, report
+from jax_fp4._cli.bench.worker import Worker
+from jax_fp4_kernels.target import TARGETS
+
+
+@pytest.fixture(autouse=True)
+def few_copies(monkeypatch):
+    monkeypatch.setattr(timing, "_MOST_COPIES", 2)
+
+
+def bench(tmp_path, *arguments):
+    status = main(["bench", *arguments, "--json", str(tmp_path / "out.json")])
+    return status, json.loads((tmp_path / "out.json").read_text())["cases"]
+
+
+def test_own_shape_is_timed_checked_and_written(tmp_path, capsys):
+    status, (case,) = bench(tmp_path, "2,3,40,64", "--format", "mxfp4")
+    assert status == 0
+    assert (case["batch"], case["m"], case["n"], case["k"]) == (2, 3, 40, 64)
+    assert {"dense", "scaled_dot", "ours", "ours:fp4", "ours:quantize", "ours:fp8"} <= {
+        name for name, f in case["contenders"].items() if f["us"] > 0 and f["error"] < 0.01
+    }
+    assert re.search(r"\| 2,3,40,64 +\| mxfp4 +\| +\d", capsys.readouterr().out)
+
+
+def test_the_other_sets_check_out(tmp_path, monkeypatch):
+    sets = ("convert", "backward", "scan", "experts")
+    for name in sets:
+        case = cases.SETS[name][-1]
+        small = dataclasses.replace(case, batch=min(case.batch, 4), m=8, n=64, k=64)
+        monkeypatch.setitem(cases.SETS, name, [small])
+    status, found = bench(tmp_path, "--sets", ",".join(sets))
+    assert status == 0 and tuple(case["set"] for case in found) == sets
+    assert all("us" in f for case in found for f in case["contenders"].values())
+
+
+def test_a_wrong_or_failing_contender_gets_no_time_and_stops_no_other(tmp_path, monkeypatch):
+    matmul = programs.matmul
+    monkeypatch.setattr(programs, "matmul", lambda *x, **k: matmul(*x, **k).at[2, 17].add(1))
+    monkeypatch.setattr(programs, "_scaled_dot", lambda a, w: 1 / 0)
+    arguments = ("3,40,64", "--format", "nvfp4", "--contenders", "dense,scaled_dot,ours")
+    status, (case,) = bench(tmp_path, *arguments)
+    figures = case["contenders"]
+    assert status == 1 and figures["dense"]["us"] > 0 and "us" not in figures["ours"]
+    assert "wrong result" in figures["ours"]["failure"]
+    assert "ZeroDivisionError" in figures["scaled_dot"]["failure"]
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "fp8"])
+def test_activations_survive_their_quantiser(kind):
+    values = data.pool(kind, 77).values
+    np.testing.assert_array_equal(oracle.quantized(values, kind, global_scale="row"), values)
+
+
+def test_unrolled_calls_are_neither_merged_nor_dropped():
+    call = timing.Call(lambda a, w: jnp.sin(a) @ w, jnp.ones((4, 8)), jnp.ones((8, 8)), calls=5)
+    timer = timing.Timer(call, timing.Machine("rocm", TARGETS["gfx950"], 1 << 20, False))
+    figures, _ = timer.measure()
+    assert (figures["calls"], figures["copies"]) == (6, 2)
+    text = timer.compiled.as_text()
+    assert len(re.findall(r" (?:dot|custom-call)\(", text)) == 6
+
+
+def test_copies_exceed_the_cache_four_times(monkeypatch):
+    monkeypatch.undo()
+    assert [timing.cold_copies(n, 50) for n in (1, 66, 200, 201)] == [201, 4, 2, 1]
+
+
+def test_goals_are_met_missed_or_incomplete():
+    def verdict(*ours):
+        rivals = {"dense": {"us": 30.0}, "cublas": {"us": 20.0}}
+        results = {c: rivals | {"ours": f} for c, f in zip(cases.SETS["gemv"], ours, strict=False)}
+        found = next(goals.evaluate(goals.GPU_GOALS, results))
+        return found["verdict"], found["worst"]
+
+    assert verdict({"us": 5.0}, {"us": 10.0}) == ("met", 2)
+    assert verdict({"us": 5.0}, {"us": 12.5}) == ("missed", 1.6)
+    assert verdict({"us": 5.0}, {"failure": "no"}) == ("incomplete", 4)
+
+
+def test_a_plot_needs_a_curve(tmp_path):
+    pytest.importorskip("matplotlib")
+    results = {c: {"dense": {"us": 9.0}, "ours": {"us": c.m}} for c in cases.SETS["cpu"][:2]}
+    assert report.plot(tmp_path / "plot.svg", "a device", results)
+    assert "MXFP4, N = 4096" in (tmp_path / "plot.svg").read_text()
+    assert not report.plot(tmp_path / "none.svg", "a device", dict([*results.items()][:1]))
+
+
+def test_a_worker_that_dies_fails_its_own_jobs():
+    job = (cases.SETS["latency"][0], "ours:cold")
+    with Worker("no_such_module", [job], {}) as worker:
+        worker.wait()
+        assert "No module named no_such_module" in worker.measure(job)["failure"]
