@@ -1,0 +1,3 @@
+"""The built-in rule."""
+
+cc_binary = native.cc_binary

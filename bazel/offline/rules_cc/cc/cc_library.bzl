@@ -1,0 +1,3 @@
+"""The built-in rule."""
+
+cc_library = native.cc_library

@@ -1,0 +1,3 @@
+"""The built-in rule."""
+
+cc_test = native.cc_test
