@@ -127,7 +127,7 @@ class Timer:
         spans = []
         for repeat in range(REPEATS + 2):  # The first runs load code and record the graph.
             first = repeat * self._in_program % self._copies
-            results = None  # Freed first, so that XLA gets the same addresses and graph again.
+            results: Any = None  # Freed first, so that XLA gets the same addresses and graph again.
             start = time.perf_counter()
             results, nanoseconds = self.compiled(
                 self._call.a, weights[first : first + self._in_program]
@@ -142,9 +142,8 @@ class Timer:
         return figures, results[-1]
 
     def _program(self, a: Any, weights: Sequence[Any]) -> tuple[list[Any], jax.Array | None]:
-        target = self._on.target if self._on.device_clock else None
         function = jax.jit(self._call.function)
-        stamp = target and run_probe(probes.clock(target, elapsed=False), probes.CLOCK)
+        stamp = self._clock()
         results, last = [], None
         for i in range(self._calls):
             # The barrier orders the calls, and keeps XLA from sharing any work between them.
@@ -154,8 +153,12 @@ class Timer:
             results.append(last)
             last = function(a, w)
         stamp, last = lax.optimization_barrier((stamp, last))
-        span = target and run_probe(probes.clock(target, elapsed=True), probes.CLOCK, since=stamp)
-        return [*results[1:], last], span
+        return [*results[1:], last], self._clock(since=stamp)
+
+    def _clock(self, **since: Any) -> jax.Array | None:
+        if self._on.target is None or not self._on.device_clock:
+            return None
+        return run_probe(probes.clock(self._on.target, elapsed=bool(since)), probes.CLOCK, **since)
 
 
 def _cpu_cache_bytes() -> int:

@@ -134,10 +134,11 @@ def _prepare(
     programs = Programs(on, args.kernel)
 
     def compile_one(job: Job) -> tuple[Program, timing.Timer] | None:
-        program = programs.build(*job)
+        if (program := programs.build(*job)) is None:
+            return None
         # Where the hardware multiplies FP4, XLA's own kernels are the only fair `scaled_dot`.
         autotune = args.autotune or (job[1] == "scaled_dot" and _has_fp4_hardware(on))
-        return program and (program, timing.Timer(program.call, on, autotune=autotune))
+        return program, timing.Timer(program.call, on, autotune=autotune)
 
     # Small weights need the most copies, and so make the longest programs: start those first.
     own = sorted((job for job in jobs if job not in measures), key=lambda job: job[0].packed_bytes)
