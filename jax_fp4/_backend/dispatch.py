@@ -85,6 +85,9 @@ def choose(
     last = tiers[-1][-1]
     if kernel == "reference":
         return Choice(last, "reference", "it was asked for")
+    if platform not in GPU_PLATFORMS and (platform != "cpu" or not isinstance(last, Matmul)):
+        why = f"plain XLA serves this on {platform}"
+        return _unserved(last, kernel, [], why) if kernel else Choice(last, "reference", why)
     if any(not isinstance(n, int) for buffer in last.inputs for n in buffer.shape):
         return _unserved(last, kernel, [], "kernels need concrete sizes, and a size is symbolic")
     if platform in GPU_PLATFORMS:
@@ -92,9 +95,6 @@ def choose(
             why = f"no {platform} GPU is attached; set JAX_FP4_TARGET to the one to compile for"
             return _unserved(last, kernel, [], why)
         return _choose_on_gpu(tiers, target, kernel)
-    if platform != "cpu" or not isinstance(last, Matmul):
-        why = f"plain XLA serves this on {platform}"
-        return _unserved(last, kernel, [], why) if kernel else Choice(last, "reference", why)
     for problem in (p for tier in tiers for p in tier if isinstance(p, Matmul)):
         refusal = cpu.why_not(problem)
         if refusal is None and kernel in (None, "cpu"):

@@ -73,11 +73,11 @@ def test_the_first_kernel_that_takes_the_problem_serves(lower):
 
 def test_a_missing_compiler_gives_the_next_kernel_and_one_warning(lower):
     kernels = [kernel("hopper", missing=True), kernel("triton")]
-    with pytest.warns(jax_fp4.FallbackWarning, match="triton_a.*pip install hopper") as caught:
+    with pytest.warns(jax_fp4.FallbackWarning, match=r"triton_a.*pip install hopper") as caught:
         for m in 1, 2:
             assert lower(kernels, jax.ShapeDtypeStruct((m, 64), jnp.bfloat16)) == ["triton_a"]
     assert len(caught) == 1
-    with pytest.warns(jax_fp4.FallbackWarning, match="plain XLA.*pip install hopper"):
+    with pytest.warns(jax_fp4.FallbackWarning, match=r"plain XLA.*pip install hopper"):
         assert lower(kernels[:1]) == []
 
 
@@ -91,13 +91,13 @@ def test_a_failed_first_use_gives_the_next_kernel(lower, monkeypatch):
 
 def test_forcing_a_kernel_that_cannot_serve_lists_those_that_can(lower):
     kernels = [kernel("hopper", lambda _: True), kernel("cute"), kernel("triton", missing=True)]
-    with pytest.raises(ValueError, match="it is fussy. Kernels that can: 'cute'"):
+    with pytest.raises(ValueError, match=r"it is fussy. Kernels that can: 'cute'"):
         lower(kernels, kernel="hopper")
     with pytest.raises(
-        ValueError, match="pip install triton. Kernels that can: 'cute', 'reference'"
+        ValueError, match=r"pip install triton. Kernels that can: 'cute', 'reference'"
     ):
         lower(kernels, kernel="triton")
-    with pytest.raises(ValueError, match="needs a GPU.*can: 'cpu', 'reference'"):
+    with pytest.raises(ValueError, match=r"needs a GPU.*can: 'cpu', 'reference'"):
         jax_fp4.explain(X, W, target="cpu", kernel="triton")
 
 
@@ -149,7 +149,7 @@ def test_explain_reports_the_choice(monkeypatch):
     ):
         assert fact in str(plan)
     assert not jax_fp4.explain(X, W, target="gfx950").run_on_hardware
-    with pytest.raises(ValueError, match="`target` must be one of.*'sm_1'"):
+    with pytest.raises(ValueError, match=r"`target` must be one of.*'sm_1'"):
         jax_fp4.explain(X, W, target="sm_1")
 
 
