@@ -83,7 +83,8 @@ def quantize_model(
         for name, value in list(vars(parent).items()):
             children, structure = jax.tree.flatten(value, lambda x: isinstance(x, nnx.Pytree))
             if any(id(child) in swaps for child in children):
-                setattr(parent, name, structure.unflatten([swaps.get(id(c), c) for c in children]))
+                swapped = [swaps.get(id(child), child) for child in children]
+                setattr(parent, name, jax.tree.unflatten(structure, swapped))
     return swaps.get(id(model), model)  # type: ignore[return-value]
 
 

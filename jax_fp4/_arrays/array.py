@@ -221,8 +221,7 @@ def with_layout(w: FP4Array, layout: str) -> FP4Array:
     if w.layout == layout:
         return w
     *_, rows, k = stored_shape(w)
-    plain = tiles.to_plain(w.data, w.scales, w.format, w.layout, rows, k)
-    data, scales = tiles.from_plain(*plain, layout)
+    data, scales = tiles.convert(w.data, w.scales, w.format, w.layout, layout, rows, k)
     return assemble(data, scales, w.global_scale, w.format, w.shape, w.axis, layout)
 
 

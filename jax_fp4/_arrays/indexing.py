@@ -46,6 +46,9 @@ def take(w: FP4Array, key: Any) -> FP4Array:
             scale = extend(scale, outer)[leaf_key].squeeze(position)
         else:
             scale = scale[tuple(stored_key[:split])]
+    batch_rank = len(result) - 1 - max(following, 1)
+    if scale is not None and scale.ndim < batch_rank:  # So that `scan` can slice new batch axes.
+        scale = extend(scale, new_shape[:batch_rank])
     return assemble(data, scales, scale, w.format, new_shape, new_axes, w.layout)
 
 

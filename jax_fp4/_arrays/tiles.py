@@ -1,5 +1,7 @@
 """Conversions between plain leaves and tiled ones, whose last axis holds one tile."""
 
+import math
+
 import jax
 
 from jax_fp4._arrays.formats import pad_to
@@ -85,3 +87,27 @@ def to_plain(
     if layout == "aiter":
         return untile_aiter_data(data, *data_shape), untile_aiter_scales(scales, *scales_shape)
     return data, scales
+
+
+def convert(
+    data: jax.Array, scales: jax.Array, format: str, old: str, new: str, rows: int, k: int
+) -> tuple[jax.Array, jax.Array]:
+    """The leaves in another layout. Shards stay where they are if they hold whole tiles."""
+
+    def run(data: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return from_plain(*to_plain(data, scales, format, old, rows, k), new)
+
+    sharding = jax.typeof(data).sharding
+    if not any(sharding.spec):
+        return run(data, scales)
+
+    # Explicit mesh axes cannot follow these reshapes, so the result's sharding is stated.
+    def kept(entry: str | tuple[str, ...] | None, size: int, multiple: int) -> object:
+        names = (entry,) if isinstance(entry, str) else entry or ()
+        count = math.prod(sharding.mesh.shape[name] for name in names)
+        return None if size % (count * multiple) else entry
+
+    *batch, down, across = tuple(sharding.spec)[: data.ndim - (old == "aiter")]
+    spec = jax.P(*batch, *map(kept, (down, across), (rows, k), granule(format, new)))
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.jit(jax.sharding.auto_axes(run, out_sharding=(spec, spec)))(data, scales)

@@ -52,7 +52,7 @@ class FP4Layer(nnx.Module):
     def kernel(self) -> FP4Array:
         """The weights, with the dense kernel's shape."""
         variables = (self.data, self.scales, self.global_scale)
-        return self._structure.unflatten([v[...] for v in variables if v is not None])
+        return self._structure.unflatten([v.get_value() for v in variables if v is not None])
 
     def _add_lora(self, rank: int, scale: float, key: jax.Array, dtype: DTypeLike) -> None:
         a, b = low_rank.initial_factors(self.kernel, rank, key, dtype)

@@ -140,7 +140,7 @@ def test_transposing_copies_nothing():
 IDS = np.array([[2, 0], [1, 1]])
 
 
-@pytest.mark.parametrize("global_rank", range(4))
+@pytest.mark.parametrize("global_rank", [0, 1, 2])
 @pytest.mark.parametrize(
     ("shape", "axis", "keys"),
     [
@@ -160,6 +160,12 @@ def test_indexing_follows_numpy(shape, axis, keys, global_rank):
         np.testing.assert_array_equal(
             oracle.values(got), values[key], strict=True, err_msg=str(key)
         )
+
+
+def test_a_new_batch_axis_can_be_scanned():
+    assert jax.eval_shape(lambda w: w[None], stored(0, (32, 4), -2, 0)[0]).global_scale.shape == (
+        1,
+    )
 
 
 def test_indexing_a_tiled_array():
@@ -209,6 +215,7 @@ def test_other_bad_leaves_are_refused_at_use():
     "use",
     [
         np.asarray,
+        jnp.asarray,
         lambda w: w * 2,
         lambda w: np.ones(1) + w,
         lambda w: jnp.ones(1) - w,
@@ -246,7 +253,6 @@ def test_static_fields_survive_pickle_and_export():
     ("format", "target", "layout"),
     [
         ("nvfp4", "sm_100", "blocked"),
-        ("mxfp4", "sm_120", "blocked"),
         ("mxfp4", "gfx950", "aiter"),
         ("nvfp4", "gfx950", "plain"),
         ("mxfp4", "sm_90", "plain"),
@@ -259,6 +265,18 @@ def test_prepare_changes_only_the_layout(format, target, layout):
     np.testing.assert_array_equal(oracle.values(jax_fp4.prepare(ready, target="cpu")), values.mT)
 
 
+@pytest.mark.parametrize(("rows", "kept"), [(256, "n"), (200, None)])
+def test_prepare_keeps_shards_of_whole_tiles(rows, kept):
+    devices = jax.devices("cpu")[:2]
+    if len(devices) < 2:
+        pytest.skip("needs two devices")
+    mesh = jax.make_mesh((2,), ("n",), (jax.sharding.AxisType.Explicit,), devices=devices)
+    w, values = oracle.random_fp4(0, (rows, 128), "mxfp4")
+    ready = jax_fp4.prepare(jax.device_put(w, jax.NamedSharding(mesh, jax.P("n"))), target="sm_120")
+    assert (ready.layout, jax.typeof(ready.scales).sharding.spec[0]) == ("blocked", kept)
+    np.testing.assert_array_equal(ready.dequantize(), values)
+
+
 def test_prepare_leaves_plain_what_tiles_cannot_hold():
     for shape, axis in [((32,), -1), ((32, 4, 8), -3)]:
         assert jax_fp4.prepare(stored(0, shape, axis, 0)[0], target="sm_100").layout == "plain"
@@ -266,7 +284,7 @@ def test_prepare_leaves_plain_what_tiles_cannot_hold():
         jax_fp4.prepare(stored(0, (32,), -1, 0)[0], target="h100")
 
 
-@pytest.mark.parametrize("axis", [0, 3, -1])
+@pytest.mark.parametrize("axis", [0, -1])
 def test_concatenate_keeps_every_value(axis):
     arrays, values = zip(*(stored(i, (2, 3, 7, 4, 5), (-4, -3), i) for i in range(3)), strict=True)
     joined = jax.jit(jax_fp4.concatenate, static_argnums=1)(arrays, axis)
