@@ -2,7 +2,14 @@
 
 #if defined(__x86_64__)
 
+// GCC 12 warns of its own intrinsics, which leave vectors undefined on purpose.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include <algorithm>
 #include <cstring>
