@@ -37,7 +37,8 @@ class Operand:
         dtype: "bfloat16", "float16", "float32", "mxfp4", "nvfp4", or "fp8" (E4M3 bytes with a
             global scale per row).
         layout: "plain", "blocked" or "aiter". Codes past K are zero. Padding scales may hold
-            anything, NaN included.
+            anything, NaN included. "fp8" may also be "interleaved": rows are padded with zeros to
+            a multiple of 128, and in each 128 the four-byte word `8 * t + i` lies at `4 * i + t`.
         batched: whether there is a matrix per batch entry or group, or one for all.
         global_scale: None, or what one float32 factor covers: "tensor", "matrix" or "row".
     """
@@ -61,10 +62,11 @@ class Operand:
                 Buffer(f"{name}_scales", "uint8", (count, *scales)),
             ]
         else:
-            found = [Buffer(name, "uint8" if self.dtype == "fp8" else self.dtype, (count, rows, k))]
+            shape = (count, rows, round_up(k, 128) if self.layout == "interleaved" else k)
+            found = [Buffer(name, "uint8" if self.dtype == "fp8" else self.dtype, shape)]
         if self.global_scale is not None:
-            shape = {"tensor": (1, 1), "matrix": (count, 1), "row": (count, rows)}
-            found.append(Buffer(f"{name}_global", "float32", shape[self.global_scale]))
+            extents = {"tensor": (1, 1), "matrix": (count, 1), "row": (count, rows)}
+            found.append(Buffer(f"{name}_global", "float32", extents[self.global_scale]))
         return tuple(found)
 
     def global_strides(self, rows: int) -> tuple[int, int]:
