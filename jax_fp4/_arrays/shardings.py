@@ -88,7 +88,7 @@ def _leaf_specs(w: FP4Array, spec: PartitionSpec, mesh_shape: Any) -> Any:
         PartitionSpec(*(None if axis is None else entries[axis] for axis in labels))
         for labels in leaf_labels(w, outer, first)
     ]
-    return jax.tree.structure(w).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(w), leaves)
 
 
 def _what_works(w: FP4Array, axis: int, limit: int, first: int, inner: list[int]) -> str:

@@ -43,6 +43,16 @@ def dense_dot(
     return jnp.einsum(x, x_axes, y, y_axes, out_axes, **options)
 
 
+def tied(cotangent: jax.Array, b: FP4Array, platform: str) -> tuple[jax.Array, FP4Array]:
+    """Makes `b` wait for the cotangent, or XLA might make every layer's weights dense at once."""
+    if platform != "cpu" or cotangent.size == 0:
+        return lax.optimization_barrier((cotangent, b))
+    # The CPU's scheduler ignores barriers. This is always zero, which XLA cannot tell.
+    first = lax.bitcast_convert_type(cotangent.ravel()[0].astype(jnp.float32), jnp.uint32)
+    zero = (lax.population_count(first) >> 6).astype(jnp.uint8)
+    return cotangent, dataclasses.replace(b, data=b.data | zero, scales=b.scales | zero)
+
+
 def pull_back(
     cotangent: jax.Array, b: FP4Array, axes: Axes, dtype: str, platform: str, kernel: str | None
 ) -> jax.Array:

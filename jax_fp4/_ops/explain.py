@@ -126,7 +126,7 @@ def _problem(a: Any, b: Any, options: dict[str, Any]) -> Matmul | None:
     }
 
     def call(traced: dict[int, jax.Array]) -> jax.Array:
-        a, b, options = tree.unflatten(traced.get(i, x) for i, x in enumerate(leaves))
+        a, b, options = jax.tree.unflatten(tree, [traced.get(*pair) for pair in enumerate(leaves)])
         return function(a, b, **options)
 
     problems: list[Matmul] = []

@@ -78,7 +78,8 @@ def lower(
         with jax.sharding.use_abstract_mesh(mesh):
             return mlir.lower_fun(_explicit(compute, signature, mesh, split))(ctx, *values)
     # Types without a mesh, so that `compute` need not care about varying axes.
-    bare = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in ctx.avals_in])
+    types: Sequence[Any] = ctx.avals_in
+    bare = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in types])
     return mlir.lower_fun(functools.partial(compute, {}))(bare, *values)
 
 

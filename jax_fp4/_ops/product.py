@@ -138,12 +138,10 @@ class Transpose(primitive.Operation):
         return Signature((axes.out, *leaf_labels(b, axes.b)), (result,), leaf_pieces(b, axes.b))
 
     def compute(self, platform: str, split: Split, *operands: jax.Array) -> list[jax.Array]:
-        # Tied to the cotangent, so that XLA cannot make the dense weights early or outside a loop.
-        cotangent, *leaves = lax.optimization_barrier(operands)
+        cotangent, b = backward.tied(operands[0], self.tree.unflatten(operands[1:]), platform)
         summed = [label for label in self.axes.b if label not in self.axes.a]
         mesh_axes = tuple(axis for label in summed for axis in split.get(label, ()))
         dtype = "float32" if mesh_axes else self.dtype
-        b = self.tree.unflatten(leaves)
         partial = backward.pull_back(cotangent, b, self.axes, dtype, platform, self.kernel)
         return [serve.finish(partial, mesh_axes, None, self.dtype)]
 

@@ -114,7 +114,7 @@ def by_expert(
     ends = group_ends(group_sizes, m)
     starts = jnp.concatenate([jnp.zeros(1, ends.dtype), ends[:-1]])
     starts, ends = starts + skip, ends + skip
-    counts = ceil_div(ends - starts, height)
+    counts = -((starts - ends) // height)
     last_steps = jnp.cumsum(counts, dtype=jnp.int32)
 
     def step(i: jax.Array, out: jax.Array) -> jax.Array:

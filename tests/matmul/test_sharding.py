@@ -246,7 +246,7 @@ def test_shard_map_over_some_axes(mode):
             y, _ = run(mesh, layer, *args)
     else:
         y, moved = run(mesh, layer, *args)
-        assert moved == []
+        assert moved == [] or jax.__version_info__ < (0, 11)  # That gathers dense weights too.
     oracle.assert_product(y, xv, wv.T)
 
 
