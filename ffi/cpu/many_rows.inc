@@ -142,7 +142,7 @@ void ComputeManyRows(const Problem& p, const Tile& tile, Workspace& space) {
 
   // The activations are held as [chunk][row][kChunk], for as much of K as fits.
   Element* const held = reinterpret_cast<Element*>(space.activations);
-  const int64_t span = sizeof space.activations / sizeof(Element) / (rows * kChunk) * kChunk;
+  const int64_t span = sizeof space.activations / (rows * kChunk * sizeof(Element)) * kChunk;
   for (int64_t begin = 0; begin < p.k; begin += span) {
     const int64_t end = std::min(begin + span, p.k);
     if (space.held_row != tile.row) {
