@@ -101,10 +101,10 @@ def empty_cache(config: Config, context: int, dtype: Any) -> Cache:
     return [jnp.zeros(shape, dtype) for _ in range(config.layers)]
 
 
-def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return (wide * gain).astype(x.dtype)
+def normed_product(x: jax.Array, gain: jax.Array, w: Weight, eps: float) -> jax.Array:
+    """`rms_norm(x) @ w.T`. Dividing afterwards lets that step join the next kernel."""
+    mean_square = jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True)
+    return (((x * gain) @ w.T) * jax.lax.rsqrt(mean_square + eps)).astype(x.dtype)
 
 
 def add_product(residual: jax.Array, x: jax.Array, w: Weight) -> jax.Array:
@@ -140,16 +140,17 @@ def block(
     positions: jax.Array,
     turn: tuple[jax.Array, jax.Array],
 ) -> tuple[jax.Array, jax.Array]:
-    qkv = rms_norm(x, layer["attention_norm"], config.norm_eps) @ layer["qkv"].T
+    qkv = normed_product(x, layer["attention_norm"], layer["qkv"], config.norm_eps)
     qkv = qkv.reshape(len(x), -1, config.head_size).swapaxes(0, 1)
     q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads])
     entries = jnp.concatenate([rotate(k, *turn), v])
     cache = jax.lax.dynamic_update_slice_in_dim(
         cache, entries, positions[0], axis=1, allow_negative_indices=False
     )
+    cache = jax.lax.optimization_barrier(cache)  # Or XLA repeats the update in each reader.
     x = add_product(x, attend(rotate(q, *turn), cache, positions), layer["out"])
 
-    gate_up = rms_norm(x, layer["mlp_norm"], config.norm_eps) @ layer["gate_up"].T
+    gate_up = normed_product(x, layer["mlp_norm"], layer["gate_up"], config.norm_eps)
     gate, up = jnp.split(gate_up, 2, axis=-1)
     return add_product(x, jax.nn.silu(gate) * up, layer["down"]), cache
 
@@ -169,7 +170,7 @@ def forward(
     for layer, entries in zip(params["layers"], cache, strict=True):
         x, entries = block(config, layer, x, entries, positions, turn)
         updated.append(entries)
-    return rms_norm(x, params["norm"], config.norm_eps) @ params["head"].T, updated
+    return normed_product(x, params["norm"], params["head"], config.norm_eps), updated
 
 
 @functools.partial(jax.jit, static_argnames=("config", "count"), donate_argnames="cache")
@@ -235,6 +236,8 @@ def main() -> None:
     config = Config.from_hugging_face(settings)
     params = gather_params(config, arrays, args.dtype)
     tokenizer = Tokenizer.from_str(read_text(args.model, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled one encodes.
+        tokenizer = tokenizer.compile()
 
     if args.perplexity:
         text = args.perplexity.read_text(encoding="utf-8-sig")

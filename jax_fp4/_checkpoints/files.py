@@ -31,7 +31,9 @@ def read_json(file: Path) -> dict[str, Any]:
 def locate(path: str | os.PathLike[str], revision: str | None, extras: Iterable[str] = ()) -> Path:
     """The file or folder on this machine. A download also brings files that match `extras`."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise TypeError(f"`path` must name a file, a folder or a Hugging Face model; got {path!r}.")
+        raise ValueError(
+            f"`path` must name a file, a folder or a Hugging Face model; got {path!r}."
+        )
     local = Path(path).expanduser()
     if local.exists():
         if revision is not None:

@@ -15,7 +15,7 @@ from jax_fp4._arrays.shardings import shardings
 from jax_fp4._checkpoints import files, gguf_file, safetensors_file, saved, schemes
 from jax_fp4._checkpoints.stored import Entry, Stored, fault
 
-Placement = Sharding | PartitionSpec | jax.Device | None  # type: ignore[name-defined]
+Placement = Any  # A Sharding, a PartitionSpec, a device or None.
 
 
 def load(
@@ -123,7 +123,7 @@ def _place(entry: Entry, sharding: Any) -> FP4Array | jax.Array:
 def _as_sharding(placement: Any) -> Sharding:
     if isinstance(placement, Sharding):
         return placement
-    if isinstance(placement, jax.Device):  # type: ignore[misc]
+    if isinstance(placement, jax.Device):
         return SingleDeviceSharding(placement)
     if isinstance(placement, PartitionSpec) and not jax.sharding.get_mesh().empty:
         return NamedSharding(jax.sharding.get_mesh(), placement)

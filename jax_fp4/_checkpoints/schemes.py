@@ -66,12 +66,10 @@ def entries(tensors: dict[str, Stored], folder: Path) -> list[Entry]:
         try:
             schemes = _schemes_by_config(config)
         except _UnknownScheme as setting:
-            packed = (
-                t.name for t in tensors.values() if t.dtype.kind in "iu" or t.dtype.itemsize < 2
-            )
-            example = next(packed, None)
+            packed = [t.name for t in tensors.values() if t.dtype.kind in "iu"]
+            packed += [t.name for t in tensors.values() if t.dtype.itemsize == 1]
             raise ValueError(
-                f"{file}: {setting}, so {f'tensor {example!r}' if example else 'the weights'} "
+                f"{file}: {setting}, so {f'tensor {packed[0]!r}' if packed else 'the weights'} "
                 f"cannot be decoded. The schemes that are read are {_SUPPORTED}."
             ) from None
         context = f"{file} declares {' and '.join(scheme.title for scheme in schemes)}"
@@ -119,7 +117,8 @@ def _dig(config: Any, *keys: str) -> Any:
 def _expect(config: Any, **allowed: tuple[Any, ...]) -> None:
     for key, values in allowed.items():
         if _dig(config, key) not in values:
-            raise _UnknownScheme(f"{key} is {_dig(config, key)!r:.100}")
+            wanted = " or ".join(repr(value) for value in values if value is not None)
+            raise _UnknownScheme(f"{key} is {_dig(config, key)!r:.100} and not {wanted}")
 
 
 def _sections(config: Any, key: str) -> list[Any]:

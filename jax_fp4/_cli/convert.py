@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import sys
 
 from tqdm.auto import tqdm
 
@@ -49,9 +48,8 @@ def run(args: argparse.Namespace) -> int:
             revision=args.revision,
             report=report,
         )
-    except (ImportError, OSError, TypeError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    except ImportError as error:  # Its message names the optional package to install.
+        raise SystemExit(str(error)) from None
     worst = max(errors, key=errors.__getitem__)
     print(
         f"Wrote {args.output}: {len(errors)} {args.format} layers, mean error "

@@ -1,4 +1,3 @@
-import argparse
 import json
 import re
 
@@ -7,7 +6,7 @@ import pytest
 
 import jax_fp4
 import oracle
-from jax_fp4._cli import convert as command
+from jax_fp4.__main__ import main
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
@@ -36,9 +35,7 @@ def source(tmp_path):
 
 
 def convert(*arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args(map(str, arguments)))
+    return main(["convert", *map(str, arguments)])
 
 
 @pytest.mark.parametrize("format,rule", [("nvfp4", "nearest"), ("mxfp4", "rceil")])
@@ -73,7 +70,7 @@ def test_a_refusal_says_why_and_leaves_nothing(source, tmp_path, capsys):
 
     def refused(message, *arguments):
         before = sorted(tmp_path.rglob("*"))
-        assert convert(*arguments) == 1
+        assert convert(*arguments) == 2
         assert message in capsys.readouterr().err
         assert sorted(tmp_path.rglob("*")) == before
 
