@@ -54,6 +54,7 @@ def test_python_blocks_run_from_top_to_bottom(page, tmp_path):
     run_as_a_user("page.py", tmp_path)
 
 
+@pytest.mark.skipif("TEST_SRCDIR" in os.environ, reason="Bazel shows a test only its own inputs")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
