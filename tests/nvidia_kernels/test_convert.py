@@ -170,6 +170,10 @@ def test_fp8(run, dtype, shapes):
         codes, scale = oracle.quantize_fp8(x)
         np.testing.assert_array_equal(got["q_global"], scale)
         np.testing.assert_array_equal(got["q"], codes)
+        got = quantize(run, x, Operand("fp8", "interleaved", True, "row"), None)
+        padded = np.pad(codes, [(0, 0), (0, 0), (0, -shape[-1] % 128)])
+        want = padded.reshape(-1, 4, 8, 4).swapaxes(1, 2).reshape(padded.shape)
+        np.testing.assert_array_equal(got["q"], want)
 
 
 @pytest.mark.parametrize(

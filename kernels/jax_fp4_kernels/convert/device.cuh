@@ -12,7 +12,7 @@ using i64 = long long;
 
 enum Dtype { bfloat16, float16, float32 };
 enum Format { mxfp4, nvfp4, fp8 };
-enum Layout { plain, blocked, aiter };
+enum Layout { plain, blocked, aiter, interleaved };
 
 constexpr u32 kInfinityBits = 0x7F800000;
 constexpr u32 kNanBits = 0x7FC00000;

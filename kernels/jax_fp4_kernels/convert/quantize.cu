@@ -54,11 +54,17 @@ __device__ inline uint4 encode_fp8(const Unit<DTYPE>& x, Divider divide) {
 }
 
 __device__ inline void store_fp8(u8* row, u32 unit, u32 k, uint4 codes) {
+  const u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
+  if (LAYOUT == interleaved) {  // In each 128 bytes, word 8 t + i lies at 4 i + t.
+    u32* to = reinterpret_cast<u32*>(row) + unit / 8 * 32 + unit % 2 * 16 + unit % 8 / 2;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) to[4 * i] = words[i];
+    return;
+  }
   if (k % kUnit == 0) {
     reinterpret_cast<uint4*>(row)[unit] = codes;
     return;
   }
-  const u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
   for (u32 i = 0; i < kUnit; ++i) {
     if (unit * kUnit + i < k) row[unit * kUnit + i] = u8(words[i / 4] >> i % 4 * 8);
@@ -119,13 +125,13 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
                   u32 slices, u32 lanes, u32 steps) {
   const Place at(blockIdx.x, row_groups, slices, lanes, steps);
   const u64 row = u64(at.matrix) * rows + at.row;
-  const u32 blocks = (k + kBlock - 1) / kBlock;
+  const u32 blocks = LAYOUT == interleaved ? (k + 127) / 128 * 8 : (k + kBlock - 1) / kBlock;
   const u32 length = at.row < rows ? k : 0, own_blocks = at.row < rows ? blocks : 0;
   const u32 padded_blocks = at.row < (rows + 127) / 128 * 128 ? (blocks + 3) / 4 * 4 : 0;
   const u32 stored_blocks = LAYOUT == blocked ? padded_blocks : own_blocks;
   x += row * k * Unit<DTYPE>::kItemsize;
   if (STOCHASTIC) noise += row * k * 4;
-  data += row * (FORMAT == fp8 ? k : blocks * (kBlock / 2));
+  data += row * (FORMAT != fp8 ? blocks * (kBlock / 2) : LAYOUT == plain ? k : blocks * kBlock);
   if (FORMAT != fp8) {
     scales += at.matrix * scales_per_matrix<LAYOUT>(rows, blocks);
     scales += scale_row_offset<LAYOUT>(at.row, blocks);

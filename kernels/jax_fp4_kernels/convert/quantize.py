@@ -23,8 +23,8 @@ def why_not(problem: Quantize, target: Target) -> str | None:
     q = problem.q
     if problem.rule not in _RULES.get(q.dtype, ()):
         return f"has no rule {problem.rule!r} for {q.dtype}"
-    if q.layout not in ("plain", "blocked"):
-        return f"writes the plain and blocked layouts, not {q.layout}"
+    if q.layout not in ("plain", "blocked" if q.is_fp4 else "interleaved"):
+        return f"does not write {q.dtype} in the {q.layout} layout"
     if q.dtype == "fp8" and (q.global_scale != "row" or problem.global_given or problem.stochastic):
         return "rounds FP8 to nearest, with a scale that it computes for each row"
     if q.dtype == "mxfp4" and q.global_scale is not None:
@@ -72,11 +72,13 @@ def _input_macros(problem: Quantize) -> dict[str, object]:
 
 
 def _tiling(problem: Quantize, target: Target, whole_rows: bool) -> Tiling:
-    """Covers the padding of blocked scales too. With `whole_rows`, every slice reads its row."""
+    """Covers the layout's padding too. With `whole_rows`, every slice reads its row."""
     block, rows = BLOCK.get(problem.q.dtype, _UNIT), problem.rows
     blocks = ceil_div(problem.k, block)
     if problem.q.layout == "blocked":
         rows, blocks = round_up(rows, 128), round_up(blocks, 4)
+    elif problem.q.layout == "interleaved":
+        blocks = round_up(blocks, 8)
     units = blocks * block // _UNIT
     all_rows = problem.batch * problem.rows
     # Latency wants one unit to a thread. Once the GPU is full, more share the cost of starting.
