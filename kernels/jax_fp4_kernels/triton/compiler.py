@@ -114,7 +114,7 @@ def compile_variant(variant: Variant, target: Target) -> Binary:
 
 
 def _warp_size(target: Target) -> int:
-    return 32 if target.platform == "cuda" else 64
+    return 64 if target.name.startswith("gfx9") else 32
 
 
 def _type(value: Value) -> Any:
@@ -160,7 +160,7 @@ def _compile(variant: Variant, target: Target) -> Binary:
     if target.platform == "cuda":
         gpu, text = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32), "ptx"
     else:
-        gpu, text = GPUTarget("hip", target.name, 64), "amdgcn"
+        gpu, text = GPUTarget("hip", target.name, _warp_size(target)), "amdgcn"
         options["matrix_instr_nonkdim"] = 16
 
     knobs = triton.knobs

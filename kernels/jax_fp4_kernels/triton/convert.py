@@ -141,6 +141,7 @@ def _plan_quantize(p: Quantize, target: Target, config: Config) -> Plan:
             "out": Typed(Pointer("q"), "uint8"),
             "scales": Typed(Pointer("q_global"), "float32"),
             "x": x,
+            "rows": p.batch * p.rows,
             "k": row_length(p.k),
         }
         step = launch("convert.quantize_fp8", target, p.batch * p.rows, arguments, _ROW_TILE)

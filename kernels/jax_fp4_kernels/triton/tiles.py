@@ -38,6 +38,7 @@ _NATIVE = {
     "sm_120": (Config(32, 128, 256, 4, 3), Config(128, 128, 128, 8, 3)),
     "gfx950": (Config(16, 64, 256, 4, 2), Config(64, 128, 256, 4, 2), Config(128, 128, 256, 8, 2)),
 }
+_NATIVE |= {"sm_103": _NATIVE["sm_100"], "sm_121": _NATIVE["sm_120"]}
 _SHORTEST_SPLIT = 512  # Less of K than this does not repay writing and adding the partial sums.
 
 

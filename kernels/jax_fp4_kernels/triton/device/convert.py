@@ -125,7 +125,7 @@ def find_scales(out, x, k, FINAL: tl.constexpr, TILE_K: tl.constexpr):
 
 
 @triton.jit
-def quantize_fp8(out, scales, x, k, TILE_K: tl.constexpr):
+def quantize_fp8(out, scales, x, rows, k, TILE_K: tl.constexpr):
     """A row as E4M3 with the scale amax / 448, which is NaN if the row is not finite."""
     row = (tl.program_id(0) + tl.arange(0, 1)).to(tl.int64)
     largest = tl.zeros((1, TILE_K), tl.int32)
@@ -140,4 +140,4 @@ def quantize_fp8(out, scales, x, k, TILE_K: tl.constexpr):
     for step in range(tl.cdiv(k, TILE_K)):
         tile = load_dense(x, 0, row, row >= 0, step, 0, k, TILE_K).to(tl.float32)
         codes = encode_e4m3(tl.div_rn(tl.where(finite[:, None], tile, 0.0), scale[:, None]))
-        _store_dense(out, codes, 0, row, step, tl.num_programs(0), k)
+        _store_dense(out, codes, 0, row, step, rows, k)
