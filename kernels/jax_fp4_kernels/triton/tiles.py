@@ -35,7 +35,7 @@ _DECODE_PAIR = {
 _NATIVE = {
     # With a smaller tile, Triton silently leaves tcgen05's block-scaled form.
     "sm_100": (Config(128, 128, 256, 8, 3),),
-    "sm_120": (Config(32, 128, 256, 4, 3), Config(128, 128, 128, 8, 3)),
+    "sm_120": (Config(32, 128, 256, 8, 3), Config(128, 128, 128, 8, 3)),
     "gfx950": (Config(16, 64, 256, 4, 2), Config(64, 128, 256, 4, 2), Config(128, 128, 256, 8, 2)),
 }
 _NATIVE |= {"sm_103": _NATIVE["sm_100"], "sm_121": _NATIVE["sm_120"]}
