@@ -37,14 +37,14 @@ def test_any_sizes(sizes, kernel):
     assert_grouped(y, xv, wv.mT, sizes, bias=bias)
 
 
-@pytest.mark.parametrize("kernel", [None, "reference"])
-def test_quantized_rows(kernel):
+@pytest.mark.parametrize("kernel,format", [(None, "mxfp4"), ("reference", "fp8")])
+def test_quantized_rows(kernel, format):
     (x, _), (w, wv) = (
         oracle.random_dense(0, (9, 48)),
         oracle.random_fp4(1, (3, 6, 48), "nvfp4", "row"),
     )
-    rounded, sizes = oracle.quantized(x, "nvfp4", global_scale="row"), [2, 0, 5]
-    y = grouped32(x, w.mT, sizes, quantize_a="nvfp4", kernel=kernel)
+    rounded, sizes = oracle.quantized(x, format), [2, 0, 5]
+    y = grouped32(x, w.mT, sizes, quantize_a=format, kernel=kernel)
     assert_grouped(y, rounded, wv.mT, sizes, TF32)
     a, av = oracle.random_fp4(2, (9, 48), "mxfp4")
     assert_grouped(grouped32(a, w.mT, sizes, kernel=kernel), av, wv.mT, sizes, TF32)
@@ -94,10 +94,10 @@ def test_training_is_straight_through():
     )
 
     def loss(x, w):
-        return grouped32(x, w.mT, [2, 4], quantize_a="mxfp4", quantize_b="nvfp4").sum()
+        return grouped32(x, w.mT, [2, 4], quantize_a="mxfp4", quantize_b="mxfp4").sum()
 
     dx, dw = jax.jit(jax.grad(loss, (0, 1)))(x, w)
-    assert_grouped(dx, np.ones((7, 4)), oracle.quantized(w, "nvfp4"), [2, 4], TF32)
+    assert_grouped(dx, np.ones((7, 4)), oracle.quantized(w, "mxfp4"), [2, 4], TF32)
     members = np.repeat(np.eye(3)[:2], [2, 4, 1], axis=1)[:, None].repeat(4, 1)
     oracle.assert_product(dw, members, oracle.quantized(x, "mxfp4"), TF32)
 

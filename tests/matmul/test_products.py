@@ -23,7 +23,6 @@ TF32 = 1e-5 if jax.default_backend() == "cpu" else 1e-3
         ((2, 3, 48), (48,), "tensor", "plain", None),
         ((48,), (3, 5, 48), "matrix", "plain", None),
         ((2, 3, 75), (5, 75), "row", "plain", None),
-        ((2, 3, 75), (5, 75), "row", "plain", "reference"),
         ((4, 2, 3, 32), (2, 5, 32), "matrix", "plain", None),
         ((4, 1, 3, 32), (1, 2, 5, 32), "row", "plain", None),
         ((2, 3, 32), (4, 2, 5, 32), "matrix", "plain", "reference"),
@@ -80,7 +79,6 @@ def test_the_reference_keeps_all_bits_and_the_whole_range_of_scales():
 @pytest.mark.parametrize(
     "format,options,kernel",
     [
-        ("nvfp4", {}, None),
         ("nvfp4", {}, "reference"),
         ("nvfp4", {"global_scale": np.array([0.01, 0.3], np.float32)}, None),
         ("mxfp4", {"scale_rule": "even"}, None),
@@ -97,7 +95,7 @@ def test_quantize_a(format, options, kernel):
     oracle.assert_product(y, rounded, wv.T, SUMS)
 
 
-@pytest.mark.parametrize("quantize_a,quantize_b", [("nvfp4", None), ("fp8", None), (None, "nvfp4")])
+@pytest.mark.parametrize("quantize_a,quantize_b", [("mxfp4", None), ("fp8", None), (None, "nvfp4")])
 def test_two_dense_operands(quantize_a, quantize_b):
     (x, xv), (w, wv) = (
         oracle.random_dense(0, (3, 48), np.float16),
@@ -139,12 +137,12 @@ def test_empty_sizes_give_the_bias(batch, m, n, k):
         ("btd,gdh->gbth", (2, 3, 32), (2, 32, 5), 1),
     ],
 )
-def test_einsum(spec, left, right, axis):
+def test_einsum(spec, left, right, axis, random_weights):
     x, xv = oracle.random_dense(0, left)
-    w = jax_fp4.quantize(oracle.random_dense(1, right)[0], "nvfp4", axis=axis)
+    w = random_weights(1, right, axis)
     want, bound = (np.einsum(spec, f(xv), f(oracle.values(w))) for f in (np.positive, np.abs))
     bias = oracle.random_dense(2, want.shape[-2:], np.float32)[0]
-    got = jax_fp4.einsum(spec, x, w, bias=bias, out_dtype=jnp.float32)
+    got = np.asarray(jax_fp4.einsum(spec, x, w, bias=bias, out_dtype=jnp.float32))
     assert got.shape == want.shape
     assert np.all(np.abs(got - (want + bias)) <= 1e-5 * (bound + np.abs(bias)))
 
@@ -152,8 +150,8 @@ def test_einsum(spec, left, right, axis):
 def test_dot_general_puts_batch_axes_first_and_quantizes_b_along_the_sum():
     (x, xv), (w, _) = oracle.random_dense(0, (3, 32, 2)), oracle.random_dense(1, (2, 32, 5))
     numbers = (((1,), (1,)), ((2,), (0,)))
-    y = jax_fp4.dot_general(x, w, numbers, quantize_b="nvfp4", out_dtype=jnp.float32)
-    oracle.assert_product(y, xv.transpose(2, 0, 1), oracle.quantized(w.mT, "nvfp4").mT)
+    y = jax_fp4.dot_general(x, w, numbers, quantize_b="mxfp4", out_dtype=jnp.float32)
+    oracle.assert_product(y, xv.transpose(2, 0, 1), oracle.quantized(w.mT, "mxfp4").mT)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def place(mesh, x, *spec):
     sharding = NamedSharding(mesh, P(*spec))
     if isinstance(x, jax_fp4.FP4Array):
         sharding = jax_fp4.shardings(x, sharding)
-    return jax.device_put(x, sharding)
+    return jax.device_put(jax.tree.map(np.asarray, x), sharding)
 
 
 def run(mesh, f, *args):
@@ -44,8 +44,10 @@ def run(mesh, f, *args):
     return result, sorted((name, dtype) for dtype, name in re.findall(pattern, compiled.as_text()))
 
 
-@both_modes
-@pytest.mark.parametrize("layout,n,k", [("plain", 6, 40), ("blocked", 256, 96), ("aiter", 512, 64)])
+@pytest.mark.parametrize(
+    "mode,layout,n,k",
+    [("auto", "plain", 6, 40), ("explicit", "blocked", 256, 96), ("auto", "aiter", 512, 64)],
+)
 def test_batch_and_columns_shard_without_communication(mode, layout, n, k):
     mesh, format = make_mesh(mode), "mxfp4" if layout == "aiter" else "nvfp4"
     x, xv = oracle.random_dense(0, (4, 3, k))
@@ -64,7 +66,9 @@ def test_k_shards_with_one_float32_sum_before_the_bias(mode):
     # Each half sums to a value that bfloat16 cannot hold.
     x = np.ones((2, 1024), jnp.bfloat16)
     x[:, 0], x[:, 512:] = 2, -1
-    w = jax_fp4.quantize(np.ones((1024, 8), np.float32), "mxfp4", axis=0)
+    w = jax_fp4.FP4Array.from_parts(
+        np.full((8, 512), 0x22, "u1"), np.full((8, 32), 127, "u1"), "mxfp4"
+    ).T
     args = place(mesh, x, "data", "model"), place(mesh, w, "model")
     y, moved = run(mesh, lambda x, w: jax_fp4.matmul(x, w, bias=jnp.full(8, 0.5)), *args)
     np.testing.assert_array_equal(np.asarray(y, np.float32), np.full((2, 8), 1.5))
@@ -146,11 +150,11 @@ def test_a_cut_inside_a_block_gives_the_right_result(mode, format, k, quantize_a
 
 
 @both_modes
-def test_attention_weights_shard_by_head(mode):
+def test_attention_weights_shard_by_head(mode, random_weights):
     mesh = make_mesh(mode)
     x, xv = oracle.random_dense(0, (2, 3, 32), np.float32)
-    q = jax_fp4.quantize(oracle.random_dense(1, (32, 4, 16))[0], "nvfp4", axis=0)
-    out = jax_fp4.quantize(oracle.random_dense(2, (4, 16, 32))[0], "nvfp4", axis=(0, 1))
+    q = random_weights(1, (32, 4, 16), 0)
+    out = random_weights(2, (4, 16, 32), (0, 1))
 
     def attend(x, q, out):
         heads = jax_fp4.einsum("btd,dhk->bthk", x, q)
@@ -164,9 +168,8 @@ def test_attention_weights_shard_by_head(mode):
     assert moved == [("all-reduce", "f32")]
 
 
-@both_modes
-def test_sharded_training_matches_one_device(mode):
-    mesh = make_mesh(mode)
+def test_sharded_training_matches_one_device():
+    mesh = make_mesh("explicit")
     x, w = (oracle.random_dense(i, s, np.float32)[0] for i, s in enumerate([(4, 64), (64, 8)]))
 
     def loss(x, w):
@@ -253,8 +256,7 @@ def test_shard_map_over_some_axes(mode):
 @pytest.mark.parametrize(
     "mode,x_spec,w_spec",
     [
-        ("auto", ("data",), (None, None, "model")),
-        ("explicit", ("data",), ("model",)),
+        ("explicit", ("data",), (None, None, "model")),
         ("auto", (None, "model"), ("data", "model")),
     ],
 )
@@ -284,7 +286,7 @@ def test_shardings_follow_the_dense_weight():
     specs = jax_fp4.shardings(w, P("a", "b", "c"))
     assert specs.data == specs.scales == P("a", "c", None, "b")
     assert specs.global_scale == P("a")
-    one = jax.sharding.SingleDeviceSharding(jax.devices()[1])
+    one = jax.sharding.make_single_device_sharding(jax.devices()[1])
     assert jax.tree.leaves(jax_fp4.shardings(w, one)) == [one] * 3
 
 

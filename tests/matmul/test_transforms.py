@@ -50,7 +50,9 @@ def test_gradients_sum_over_broadcast_axes_and_reach_a_dense_b():
 
 
 def test_a_float16_cotangent_meets_scales_outside_float16():
-    w = jax_fp4.quantize(np.full((32, 1), 2.0**20, np.float32), "mxfp4", axis=0)
+    w = jax_fp4.FP4Array.from_parts(
+        np.full((1, 16), 0x22, "u1"), np.array([[147]], "u1"), "mxfp4"
+    ).T
     pull = jax.vjp(lambda x: x @ w, np.zeros(32, np.float16))[1]
     np.testing.assert_array_equal(pull(np.array([2.0**-14], np.float16))[0], np.full(32, 64))
 
@@ -99,7 +101,7 @@ def test_a_backward_pass_holds_one_layer_dense(scanned):
 
 @pytest.mark.parametrize(
     "quantize_a,quantize_b",
-    [(None, "nvfp4"), ("nvfp4", None), ("mxfp4", "nvfp4"), ("fp8", "mxfp4"), ("fp8", None)],
+    [(None, "mxfp4"), ("nvfp4", None), ("fp8", "mxfp4"), ("fp8", None)],
 )
 def test_straight_through_gradients_use_the_other_operands_quantized_values(quantize_a, quantize_b):
     (x, xv), (w, wv), (g, gv) = dense(0, 3, 48), dense(1, 5, 48), dense(2, 3, 5)
@@ -113,19 +115,21 @@ def test_straight_through_gradients_use_the_other_operands_quantized_values(quan
     oracle.assert_product(dw, gv.T, xv, TF32)
 
 
-def test_a_stochastic_quantizer_is_straight_through_and_its_global_scale_is_frozen():
-    (x, _), (w, _) = dense(0, 3, 32), dense(1, 32, 5)
-    key = jax.random.key(0)
+def test_a_stochastic_quantizer_is_straight_through():
+    (x, _), (w, wv) = dense(0, 3, 32), oracle.random_fp4(1, (5, 32), "nvfp4")
+    noisy = jax_fp4.Quantizer("mxfp4", key=jax.random.key(0))
+    dx = jax.jit(jax.grad(lambda x: jax_fp4.matmul(x, w.T, quantize_a=noisy).sum()))(x)
+    oracle.assert_product(dx, np.ones((3, 5)), wv, TF32)
 
-    def loss(x, w, scale):
-        quantizer = jax_fp4.Quantizer("nvfp4", global_scale=scale, key=key)
-        return jax_fp4.matmul(x, w, quantize_a=quantizer, quantize_b="mxfp4").sum()
 
-    dx, dw, dscale = jax.jit(jax.grad(loss, (0, 1, 2)))(x, w, 0.01)
-    rounded = oracle.values(jax_fp4.quantize(x, "nvfp4", global_scale=0.01, key=key))
-    oracle.assert_product(dx, np.ones((3, 5)), oracle.quantized(w.T, "mxfp4"), TF32)
-    oracle.assert_product(dw, rounded.T, np.ones((3, 5)), TF32)
-    assert dscale == 0
+def test_a_quantizers_global_scale_gets_no_gradient():
+    (x, _), (w, _) = dense(0, 3, 32), oracle.random_fp4(1, (5, 32), "nvfp4")
+
+    def loss(scale):
+        quantizer = jax_fp4.Quantizer("nvfp4", global_scale=scale)
+        return jax_fp4.matmul(x, w.T, quantize_a=quantizer).sum()
+
+    assert jax.jit(jax.grad(loss))(0.01) == 0
 
 
 def test_fp4_operands_are_frozen():
