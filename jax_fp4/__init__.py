@@ -1,0 +1,55 @@
+"""Fast, exact MXFP4 and NVFP4 matmul for JAX.
+
+`jax_fp4.nnx` (Flax) and `jax_fp4.torch` need their partner, and load when first used.
+"""
+
+# This comes first: it refuses an unsupported JAX before anything else can trip over one.
+from jax_fp4._backend import native as _native  # noqa: F401
+
+# isort: split
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from jax_fp4 import layouts, lora
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.concatenate import concatenate
+from jax_fp4._arrays.shardings import shardings
+from jax_fp4._backend.fallback import FallbackWarning
+from jax_fp4._checkpoints.load import load
+from jax_fp4._checkpoints.save import save
+from jax_fp4._models.tree import combine, partition, quantize_tree
+from jax_fp4._ops.einsum import dot_general, einsum
+from jax_fp4._ops.explain import Plan, explain
+from jax_fp4._ops.grouped import grouped_matmul
+from jax_fp4._ops.matmul import matmul
+from jax_fp4._ops.prepare import prepare
+from jax_fp4._ops.quantize import Quantizer, quantize
+
+__all__ = [
+    "FP4Array",
+    "FallbackWarning",
+    "Plan",
+    "Quantizer",
+    "combine",
+    "concatenate",
+    "dot_general",
+    "einsum",
+    "explain",
+    "grouped_matmul",
+    "layouts",
+    "load",
+    "lora",
+    "matmul",
+    "partition",
+    "prepare",
+    "quantize",
+    "quantize_tree",
+    "save",
+    "shardings",
+]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name in ("nnx", "torch"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
