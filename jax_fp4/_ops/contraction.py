@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fp4._arrays.array import FP4Array, block_axes
-from jax_fp4._ops import backward, straight_through
+from jax_fp4._ops import backward, primitive, straight_through
 from jax_fp4._ops.arguments import Arguments
 from jax_fp4._ops.product import product
 from jax_fp4._ops.quantize import Quantizer
-from jax_fp4._ops.rules import explicit_sharding
 from jax_fp4._ops.serve import check_sizes
+from jax_fp4._ops.signature import Result, Signature
 from jax_fp4._ops.stacking import Axes, Names, Operands
 from jax_fp4._ops.straight_through import as_multiplied, attach, frozen
 
@@ -64,9 +64,7 @@ def contract(
     if isinstance(b, FP4Array):
         out = _times_fp4(caller, a, b, bias, quantize_a, axes, out_dtype, kernel)
         if dense_b is not None:
-            linear = functools.partial(
-                _times_dense, axes, out_dtype, kernel, explicit_sharding(out)
-            )
+            linear = functools.partial(_times_dense, axes, out_dtype, kernel)
             out = attach(
                 lambda db, a, q: linear(as_multiplied(a, q), db), out, dense_b, a, quantize_a
             )
@@ -91,7 +89,7 @@ def _times_fp4(
     out = product(
         Operands(as_multiplied(a, quantizer), b, bias=bias), axes, out_dtype, None, kernel
     )
-    linear = functools.partial(_times_dense, _swapped(axes), out_dtype, kernel, None)
+    linear = functools.partial(_times_dense, _swapped(axes), out_dtype, kernel)
     return attach(lambda da, b: linear(b, da), out, a, b)
 
 
@@ -120,29 +118,41 @@ def _fp4_times_dense(
         )
     if quantizer is None:
         return out
-    return attach(
-        functools.partial(_dense, axes=axes, out_sharding=explicit_sharding(out)), out, a, b
-    )
+    return attach(functools.partial(_dense, axes=axes), out, a, b)
 
 
 def _times_dense(
-    axes: Axes, out_dtype: str, kernel: str | None, sharding: Any, a: Any, tangent: jax.Array
+    axes: Axes, out_dtype: str, kernel: str | None, a: Any, tangent: jax.Array
 ) -> jax.Array:
     """`a` times the tangent of `b`."""
     if not isinstance(a, FP4Array):
-        return _dense(a, tangent, axes, out_sharding=sharding)
+        return _dense(a, tangent, axes)
     unbiased = Axes(axes.b, axes.a, axes.out)
     return product(
         Operands(tangent, a), unbiased, out_dtype, None, backward.kernel_for_tangents(kernel)
     )
 
 
-def _dense(a: jax.Array, b: jax.Array, axes: Axes, **options: Any) -> jax.Array:
+def _dense(a: jax.Array, b: jax.Array, axes: Axes, precision: Any = None) -> jax.Array:
+    """The product of two dense operands in float32, sharded as an FP4 product would be."""
     if a.dtype != b.dtype:
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-    labels = (*axes.a, "k"), (*axes.b, "k")
+    left, right = (*axes.a, "k"), (*axes.b, "k")
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    result = Result(tuple(sizes[label] for label in axes.out), jnp.float32, axes.out)
+    (out,) = primitive.result_types(
+        Signature((left, right), (result,)), jax.typeof(a), jax.typeof(b)
+    )
+    placed = out.sharding if out.sharding.mesh.explicit_axes else None
     return backward.dense_dot(
-        a, labels[0], b, labels[1], axes.out, preferred_element_type=jnp.float32, **options
+        a,
+        left,
+        b,
+        right,
+        axes.out,
+        precision=precision,
+        preferred_element_type=jnp.float32,
+        out_sharding=placed,
     )
 
 

@@ -14,6 +14,7 @@ from jax_fp4._ops import backward, straight_through
 from jax_fp4._ops.arguments import Arguments, checked
 from jax_fp4._ops.grouped_product import clamped, grouped_product
 from jax_fp4._ops.quantize import Quantizer
+from jax_fp4._ops.rules import explicit_sharding
 from jax_fp4._ops.stacking import Operands
 from jax_fp4._ops.straight_through import as_multiplied, attach, frozen, stored
 
@@ -112,6 +113,8 @@ def _check_operands(arguments: Arguments) -> None:
 def _grouped(arguments: Arguments, sizes: jax.Array, dtype: str, kernel: str | None) -> jax.Array:
     a, b, bias, quantize_a, quantize_b = arguments
     sizes = _as_int32(sizes)
+    if sharding := explicit_sharding(sizes):
+        sizes = jax.sharding.reshard(sizes, sharding.update(spec=jax.P()))
     experts = stored(b) if quantize_b is None else frozen(b, quantize_b, axis=-2)
     if quantize_a is None or quantize_a.key is None:
         request, a_global = straight_through.in_kernel("grouped_matmul", a, quantize_a)

@@ -47,7 +47,9 @@ def define(name: str) -> Primitive:
     """A primitive that runs an `Operation`. Batching and differentiation are left to the caller."""
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_abstract_eval(_result_types)
+    primitive.def_abstract_eval(
+        lambda *types, operation: result_types(operation.signature(*types), *types)
+    )
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     mlir.register_lowering(primitive, functools.partial(_lower, "other"))
     for platform in ("cpu", *GPU_PLATFORMS):
@@ -99,8 +101,9 @@ def _explicit_split(signature: Signature, types: Sequence[Any]) -> Split:
     return signature.split([t.shape for t in types], specs, _mesh_of(types).shape)
 
 
-def _result_types(*types: Any, operation: Operation) -> list[ShapedArray]:
-    signature, mesh = operation.signature(*types), _mesh_of(types)
+def result_types(signature: Signature, *types: Any) -> list[ShapedArray]:
+    """The results' types, with their explicit shardings and varying axes."""
+    mesh = _mesh_of(types)
     split = _explicit_split(signature, types)
     varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
     return [

@@ -180,6 +180,14 @@ def test_sharded_training_matches_one_device():
     oracle.assert_product(dw, oracle.quantized(x, "mxfp4").T, np.ones((4, 8)), TF32)
 
 
+def test_fp8_times_dense_sums_over_an_explicit_axis():
+    mesh = make_mesh("explicit")
+    (x, _), (w, wv) = oracle.random_dense(0, (4, 8)), oracle.random_dense(1, (8, 2))
+    args = place(mesh, x, "data", "model"), place(mesh, w, "model")
+    y, _ = run(mesh, functools.partial(matmul32, quantize_a="fp8"), *args)
+    oracle.assert_product(y, oracle.quantized(x, "fp8"), wv)
+
+
 def test_vmap_keeps_an_explicitly_sharded_axis():
     mesh = make_mesh("explicit")
     (x, xv), (w, wv) = oracle.random_dense(0, (2, 3, 32)), oracle.random_fp4(1, (2, 8, 32), "nvfp4")
@@ -266,12 +274,12 @@ def test_experts_shard_without_being_gathered(mode, x_spec, w_spec):
     w, wv = oracle.random_fp4(1, (4, 8, 64), "nvfp4")
     bias = oracle.random_dense(2, (4, 8), np.float32)[0]
 
-    def both(x, bias, w):
+    def both(x, bias, w, sizes):
         y, pull = jax.vjp(lambda x, bias: jax_fp4.grouped_matmul(x, w, sizes, bias=bias), x, bias)
         return y, *pull(y)
 
     args = place(mesh, x, *x_spec), place(mesh, bias), place(mesh, w.mT, *w_spec)
-    (y, dx, dbias), moved = run(mesh, both, *args)
+    (y, dx, dbias), moved = run(mesh, both, *args, place(mesh, sizes, "model"))
     y, dx, dbias = (np.asarray(value, np.float64) for value in (y, dx, dbias))
     for expert, rows in enumerate([slice(0, 3), slice(3, 3), slice(3, 7), slice(7, 10)]):
         oracle.assert_product(y[rows], xv[rows], wv[expert].T, TF32, bias[expert])

@@ -80,7 +80,7 @@ def test_the_residual_is_the_packed_weight(wrap):
 
 @pytest.mark.parametrize("scanned", [True, False])
 def test_a_backward_pass_holds_one_layer_dense(scanned):
-    layers, width = 8, 1024
+    layers, width = 8, 4096
     shape = (layers,) * scanned + (width, width)
     w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones(shape), "nvfp4", axis=-2))
 
@@ -94,9 +94,7 @@ def test_a_backward_pass_holds_one_layer_dense(scanned):
 
     stack = w if scanned else [w] * layers
     compiled = jax.jit(jax.grad(loss)).lower(jnp.ones((2, width)), stack).compile()
-    # A GPU's dense dot also takes a workspace.
-    workspace = 0 if jax.default_backend() == "cpu" else 32 * 2**20
-    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 4 * width**2 + workspace
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 4 * width**2
 
 
 @pytest.mark.parametrize(
