@@ -6,7 +6,6 @@ span holds every launch gap and no host time. Elsewhere the host's clock is used
 """
 
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +28,7 @@ REPEATS = 9
 _GPU_CACHE = 256 << 20
 _CPU_CACHE = 32 << 20
 _MOST_COPIES = 512
+_ROOM = 2 << 30  # Bytes, for copies beyond those that keep the weights cold.
 
 # XLA leaves short programs out of graphs, and may run a graph's independent nodes side by side.
 _ONE_SERIAL_GRAPH = {
@@ -49,7 +49,7 @@ class Call:
     """`function(a, w)`, where `a` is the same for every call and `w` is kept cold.
 
     Attributes:
-        calls: the fewest calls in one span.
+        calls: how many calls a span should have at least.
         bytes_read: how much of `w` one call reads, if not all.
     """
 
@@ -94,6 +94,11 @@ def cold_copies(nbytes: int, cache_bytes: int) -> int:
     return min(4 * cache_bytes // nbytes + 1, _MOST_COPIES)
 
 
+def calls_in_span(copies: int, wanted: int, nbytes: int) -> int:
+    """Each call has weights of its own, so large ones get fewer calls than `wanted`."""
+    return max(copies, min(wanted, _ROOM // nbytes))
+
+
 def summary(spans: Sequence[float], calls: int, copies: int) -> dict[str, Any]:
     """From spans in microseconds, the median per call and its relative interquartile range."""
     low, median, high = statistics.quantiles(spans, n=4)
@@ -109,15 +114,14 @@ class Timer:
 
     def __init__(self, call: Call, on: Machine, *, autotune: bool = False) -> None:
         self._call, self._on = call, on
-        nbytes = call.bytes_read or sum(x.nbytes for x in jax.tree.leaves(call.w))
-        self._copies = cold_copies(nbytes, on.cache_bytes)
-        self._calls, self._in_program = 1, 1
+        nbytes = sum(x.nbytes for x in jax.tree.leaves(call.w))
+        self._copies = cold_copies(call.bytes_read or nbytes, on.cache_bytes)
+        self._calls = 1
         options: dict[str, Any] = {}
         if on.target is not None:
-            self._calls = self._copies * math.ceil(call.calls / self._copies)
-            self._in_program = self._copies
+            self._calls = self._copies = calls_in_span(self._copies, call.calls, nbytes)
             options = _ONE_SERIAL_GRAPH | ({} if autotune else _QUICK_TUNING)
-        lowered = jax.jit(self._program).lower(call.a, [call.w] * self._in_program)
+        lowered = jax.jit(self._program).lower(call.a, [call.w] * self._calls)
         self.compiled = lowered.compile(compiler_options=options)
 
     def measure(self) -> tuple[dict[str, Any], Any]:
@@ -126,12 +130,10 @@ class Timer:
         jax.block_until_ready(weights)
         spans = []
         for repeat in range(REPEATS + 2):  # The first runs load code and record the graph.
-            first = repeat * self._in_program % self._copies
+            first = repeat * self._calls % self._copies
             results: Any = None  # Freed first, so that XLA gets the same addresses and graph again.
             start = time.perf_counter()
-            results, nanoseconds = self.compiled(
-                self._call.a, weights[first : first + self._in_program]
-            )
+            results, nanoseconds = self.compiled(self._call.a, weights[first : first + self._calls])
             jax.block_until_ready(results)
             spans.append((time.perf_counter() - start) * 1e6)
             if nanoseconds is not None:
@@ -145,11 +147,9 @@ class Timer:
         function = jax.jit(self._call.function)
         stamp = self._clock()
         results, last = [], None
-        for i in range(self._calls):
+        for w in weights:
             # The barrier orders the calls, and keeps XLA from sharing any work between them.
-            stamp, last, a, w = lax.optimization_barrier(
-                (stamp, last, a, weights[i % len(weights)])
-            )
+            stamp, last, a, w = lax.optimization_barrier((stamp, last, a, w))
             results.append(last)
             last = function(a, w)
         stamp, last = lax.optimization_barrier((stamp, last))

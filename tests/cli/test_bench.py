@@ -67,9 +67,9 @@ def test_unrolled_calls_are_neither_merged_nor_dropped():
     call = timing.Call(lambda a, w: jnp.sin(a) @ w, jnp.ones((4, 8)), jnp.ones((8, 8)), calls=5)
     timer = timing.Timer(call, timing.Machine("rocm", TARGETS["gfx950"], 1 << 20, False))
     figures, _ = timer.measure()
-    assert (figures["calls"], figures["copies"]) == (6, 2)
+    assert (figures["calls"], figures["copies"]) == (5, 5)
     text = timer.compiled.as_text()
-    assert len(re.findall(r" (?:dot|custom-call)\(", text)) == 6
+    assert len(re.findall(r" (?:dot|custom-call)\(", text)) == 5
 
 
 def test_copies_exceed_the_cache_four_times(monkeypatch):

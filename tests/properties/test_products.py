@@ -21,6 +21,18 @@ from jax_fp4._arrays.array import assemble
 DENSE = ("bfloat16", "float16", "float32")
 LAYOUTS = {"mxfp4": ("plain", "blocked", "aiter"), "nvfp4": ("plain", "blocked")}
 
+# At and beside the edges of tiles. Kernels for many rows refuse small products.
+SMALL = {
+    "m": [1, 1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 129, 257],
+    "n": [1, 2, 15, 16, 33, 64, 127, 128, 130, 257],
+    "k": [1, 15, 16, 31, 33, 48, 64, 96, 127, 128, 160, 256, 257, 512, 544, 1040],
+}
+LARGE = {
+    "m": [33, 64, 127, 129, 257, 600],
+    "n": [1023, 1024, 1090, 2049],
+    "k": [480, 512, 1023, 1056],
+}
+
 # Ranges of scale bytes. MXFP4's are as wide as they can be while products of two stay normal.
 SCALES = {
     "usual": {"mxfp4": (122, 130), "nvfp4": (0x28, 0x50)},
@@ -50,7 +62,7 @@ class Case:
 
 
 @st.composite
-def cases(draw):
+def cases(draw, sizes):
     # Hypothesis favours each strategy's first values, and few cases are run, so it only seeds.
     random = draw(st.randoms(use_true_random=True))
     pick = random.choice
@@ -58,9 +70,9 @@ def cases(draw):
     quantize_a = pick([None] * 9 + ["fp8", *oracle.FORMATS]) if a in DENSE else None
     fp4_on_left = quantize_a is None and random.random() < 0.2
     return Case(
-        m=pick([1, 1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 129, 257]),
-        n=pick([1, 2, 15, 16, 33, 64, 127, 128, 130, 257]),
-        k=pick([1, 15, 16, 31, 33, 48, 64, 96, 127, 128, 160, 256, 257, 512, 544, 1040]),
+        m=pick(sizes["m"]),
+        n=pick(sizes["n"]),
+        k=pick(sizes["k"]),
         a=a,
         b=b,
         layout=pick(("plain", *LAYOUTS[b])),
@@ -144,7 +156,9 @@ def check(case, kernel, fault=None):
             raise
 
 
-def search(kernel, examples, fault=None):
+def search(kernel, examples, fault=None, sizes=SMALL):
+    served = []
+
     @settings(
         max_examples=examples,
         derandomize=True,
@@ -154,18 +168,20 @@ def search(kernel, examples, fault=None):
         report_multiple_bugs=False,
         suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
     )
-    @given(cases())
+    @given(cases(sizes))
     def holds(case):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "jax_fp4 is converting", jax_fp4.FallbackWarning)
             try:
                 check(case, kernel, fault)
+                served.append(case)
             except ValueError as error:
                 if "cannot serve" not in str(error) or "cannot be used" in str(error):
                     raise
                 reject()  # A kernel may refuse a problem, but not break on one that it took.
 
     holds()
+    assert len(served) >= examples, f"{kernel} took only {len(served)} cases"
 
 
 def test_default_kernels_match_the_oracle():
@@ -183,7 +199,7 @@ def test_named_kernel_matches_the_oracle(kernel):
         pytest.importorskip("triton")
     elif jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs Hopper")
-    search(kernel, 12)
+    search(kernel, 12, sizes=LARGE if kernel == "hopper_gemm" else SMALL)
 
 
 def swapped_nibble(data, scales, case):

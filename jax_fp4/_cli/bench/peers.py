@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import math
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,6 +28,12 @@ def _prepare(jobs: list[worker.Job]) -> list[worker.Measure]:
     # Humming compiles in processes of its own, so threads are enough to fill the cores.
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         futures = [threads.submit(_warmed, *job) for job in jobs]
+    # Its set-up is not promised to be safe in threads, so what failed gets a turn alone.
+    with ThreadPoolExecutor(1) as thread:
+        futures = [
+            thread.submit(_warmed, *job) if future.exception() else future
+            for job, future in zip(jobs, futures, strict=True)
+        ]
     _clock()
     return [functools.partial(_measure, *job, f) for job, f in zip(jobs, futures, strict=True)]
 
@@ -110,9 +115,9 @@ def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, 
     run, tensors = prepared.result()
     torch.cuda.empty_cache()  # The last graph's memory, as JAX holds most of the rest.
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
-    copies = timing.cold_copies(sum(t.nbytes for t in tensors), cache_bytes)
-    calls = copies * math.ceil(case.fewest_calls / copies)
-    weights = [[t.clone() for t in tensors] for _ in range(copies)]
+    nbytes = sum(t.nbytes for t in tensors)
+    calls = timing.calls_in_span(timing.cold_copies(nbytes, cache_bytes), case.fewest_calls, nbytes)
+    weights = [[t.clone() for t in tensors] for _ in range(calls)]
     start, span = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
@@ -122,7 +127,7 @@ def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, 
         graph.capture_begin()
         try:
             _stamp(None, start)
-            results = [run(weights[i % copies]) for i in range(calls)]
+            results = [run(w) for w in weights]
             _stamp(start, span)
         finally:
             graph.capture_end()
@@ -138,7 +143,7 @@ def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, 
         rows = data.activations(case, _kind(contender), 1)[1][0, data.checked_rows(case.m)]
         pools = data.pool_product(_kind(contender), case.format, case.k)
         expected = pools[rows[:, None], data.weights(case)[1].ravel()]
-    return timing.summary(spans[2:], calls, copies) | {"error": relative_error(out, expected)}
+    return timing.summary(spans[2:], calls, calls) | {"error": relative_error(out, expected)}
 
 
 @functools.cache
