@@ -77,7 +77,7 @@ def _picks(entry: Any) -> bool:
 
 def _moves(before: list[Any], after: list[Any]) -> bool:
     """Whether the axes of index arrays move to the front, as they do when the indices are apart."""
-    entries = [*before, None, *after]
+    entries: list[Any] = [*before, None, *after]
     picks = [i for i, entry in enumerate(entries) if _picks(entry)]
     return any(np.ndim(entries[i]) for i in picks) and picks[-1] - picks[0] >= len(picks)
 

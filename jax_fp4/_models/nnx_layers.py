@@ -52,7 +52,8 @@ class FP4Layer(nnx.Module):
     def kernel(self) -> FP4Array:
         """The weights, with the dense kernel's shape."""
         variables = (self.data, self.scales, self.global_scale)
-        return self._structure.unflatten([v.get_value() for v in variables if v is not None])
+        leaves = [variable.get_value() for variable in variables if variable is not None]
+        return jax.tree.unflatten(self._structure, leaves)
 
     def _add_lora(self, rank: int, scale: float, key: jax.Array, dtype: DTypeLike) -> None:
         a, b = low_rank.initial_factors(self.kernel, rank, key, dtype)
@@ -71,7 +72,8 @@ class FP4Layer(nnx.Module):
         self.lora_scale = scale
 
     def _einsum(self, spec: str, x: jax.Array, out_sharding: Any) -> jax.Array:
-        w, bias = self.kernel, None if self.bias is None else self.bias[...]
+        w = self.kernel
+        bias: Any = None if self.bias is None else self.bias[...]
         dtype = self.dtype or jnp.result_type(x, self.param_dtype, *[bias] * (bias is not None))
         if self.dtype is not None or x.dtype.name not in DENSE_DTYPES:
             x = x.astype(dtype)  # Otherwise the product promotes, which costs nothing.
