@@ -20,6 +20,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 
 import jax_fp4
 
@@ -122,13 +123,21 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 def attend(q: jax.Array, cache: jax.Array, positions: jax.Array) -> jax.Array:
     """Causal attention of `q [heads, tokens, size]`, as `[tokens, heads * size]`."""
-    keys, values = jnp.split(cache, 2)
+    # Left free, XLA stores the cache transposed and then turns the keys back at every step.
+    keys, values = jnp.split(with_layout_constraint(cache, Layout((0, 1, 2))), 2)
     kv_heads, context, size = keys.shape
     q = q.reshape(kv_heads, -1, len(positions), size)
-    scores = jnp.einsum("hgtd,hcd->hgtc", q, keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(jnp.arange(context) <= positions[:, None], scores * size**-0.5, -jnp.inf)
-    weights = jax.nn.softmax(scores).astype(values.dtype)
-    return jnp.einsum("hgtc,hcd->thgd", weights, values).reshape(len(positions), -1)
+    scores = contract(q, keys.mT) * size**-0.5
+    scores = jnp.where(jnp.arange(context) <= positions[:, None], scores, -jnp.inf)
+    mixed = contract(jax.nn.softmax(scores), values).astype(q.dtype)
+    return mixed.transpose(2, 0, 1, 3).reshape(len(positions), -1)
+
+
+def contract(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a [heads, group, tokens, K] @ b [heads, K, N]`, in float32."""
+    if a.shape[2] == 1:  # XLA fuses a sum with the steps around it, but not a dot.
+        return (a.astype(jnp.float32).mT * b[:, None]).sum(axis=2, keepdims=True)
+    return jnp.einsum("hgtk,hkn->hgtn", a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # Traced once for all the layers.

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from tqdm.auto import tqdm
 
 from jax_fp4._arrays.array import FP4Array
@@ -99,10 +99,12 @@ def _place(entry: Entry, sharding: Any) -> FP4Array | jax.Array:
         _check_fits(entry, array)
     if callable(sharding):
         sharding = sharding(entry.name, array.shape)
-    if sharding is None:
-        return jax.block_until_ready(jax.device_put(array))
+    if sharding is None or isinstance(sharding, jax.Device):
+        return jax.block_until_ready(jax.device_put(array, sharding))
     sharding = _as_sharding(sharding)
     try:
+        if isinstance(sharding, NamedSharding) and len(sharding.spec) > array.ndim:
+            raise ValueError("it has too few axes.")
         targets = shardings(array, sharding) if isinstance(array, FP4Array) else sharding
         # Unlike device_put, this needs no exchange between the processes of a mesh.
         placed = jax.tree.map(
@@ -110,7 +112,7 @@ def _place(entry: Entry, sharding: Any) -> FP4Array | jax.Array:
             array,
             targets,
         )
-    except (ValueError, IndexError) as error:
+    except ValueError as error:
         raise fault(
             entry.parts[0].file,
             entry.name,
@@ -123,8 +125,6 @@ def _place(entry: Entry, sharding: Any) -> FP4Array | jax.Array:
 def _as_sharding(placement: Any) -> Sharding:
     if isinstance(placement, Sharding):
         return placement
-    if isinstance(placement, jax.Device):
-        return SingleDeviceSharding(placement)
     if isinstance(placement, PartitionSpec) and not jax.sharding.get_mesh().empty:
         return NamedSharding(jax.sharding.get_mesh(), placement)
     raise TypeError(

@@ -106,5 +106,6 @@ def test_llama_3_slows_only_the_long_waves(example):
 
 
 def test_the_benchmark_runs_and_its_two_sides_agree(example, capsys):
-    example("llama_bench").compare(SETTINGS, "mxfp4", tokens=2, context=4, repeats=1)
+    few_shapes = SETTINGS | {"intermediate_size": 64, "vocab_size": 64}  # Each one is compiled.
+    example("llama_bench").compare(few_shapes, "mxfp4", tokens=2, context=4, repeats=1)
     assert "the last layers differ by" in capsys.readouterr().out

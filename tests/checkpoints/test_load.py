@@ -158,7 +158,7 @@ def test_host_memory_stays_under_two_tensors(tmp_path, monkeypatch):
     size = 1 << 20
     jax_fp4.save(tmp_path / "f", {str(i): np.zeros(size, np.uint8) for i in range(8)})
     # Stands for a device with memory of its own: on a CPU the result is the host copy.
-    monkeypatch.setattr(jax, "device_put", lambda array: array.size)
+    monkeypatch.setattr(jax, "device_put", lambda array, device: array.size)
     jax_fp4.load(tmp_path / "f")
     tracemalloc.start()
     jax_fp4.load(tmp_path / "f")
