@@ -38,7 +38,7 @@ using Floats = float __attribute__((vector_size(64)));
 using Words = uint32_t __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 
-constexpr int kBlockRows = 12, kBlockVectors = 2;  // 24 of the 32 registers.
+constexpr int kBlockRows = 6, kBlockVectors = 4;  // 24 of the 32 registers.
 constexpr int kFewRows = 4;
 constexpr int FewRowsColumns(int rows) { return rows <= 3 ? 4 : 2; }
 
