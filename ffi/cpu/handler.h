@@ -12,7 +12,7 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxFp4CpuMatmul);
 
 namespace jax_fp4::cpu {
 
-// The instruction sets that the handler can use on this processor, fastest first.
+// The instruction sets that the handler can use on this processor, the default first.
 std::vector<std::string> VariantNames();
 
 }  // namespace jax_fp4::cpu

@@ -50,7 +50,7 @@ struct Variant {
 // Each is defined only where it can be compiled.
 extern const Variant kAmx, kAvx512, kAvx2, kPortable;
 
-// The variants that this processor can run, fastest first.
+// The variants that this processor can run, the default first.
 const std::vector<const Variant*>& SupportedVariants();
 
 }  // namespace jax_fp4::cpu
