@@ -130,7 +130,9 @@ class Matmul:
             found.append(given.buffers("a", self.batch, self.m, self.k)[-1])
         found += self.b.buffers("b", self.batch, self.n, self.k)
         if self.bias_dtype is not None:
-            found.append(Buffer("bias", self.bias_dtype, (self.batch if self.grouped else 1, self.n)))
+            found.append(
+                Buffer("bias", self.bias_dtype, (self.batch if self.grouped else 1, self.n))
+            )
         if self.grouped:
             found.append(Buffer("group_sizes", "int32", (self.batch,)))
         return tuple(found)

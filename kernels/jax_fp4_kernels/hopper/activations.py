@@ -54,7 +54,7 @@ def stage(p: Matmul, target: Target, scratch: Scratch, as_stored: bool) -> Activ
     a = Activations(p.a, p.k, given["a"], given.get("a_scales", NULL), given.get("a_global", NULL))
     matrices = p.batch if p.a.batched else 1
     if p.quantize_a is not None:
-        a = _quantize(a, p, matrices, target, scratch)
+        a = _quantize(a, p, matrices, target, scratch, as_stored)
     if a.operand.is_fp4:
         a = replace(a, k=round_up(p.k, BLOCK[a.operand.dtype]))
     if as_stored or (a.operand.dtype == "bfloat16" and a.k % 8 == 0):
@@ -79,19 +79,20 @@ def stage(p: Matmul, target: Target, scratch: Scratch, as_stored: bool) -> Activ
 
 
 def _quantize(
-    a: Activations, p: Matmul, matrices: int, target: Target, scratch: Scratch
+    a: Activations, p: Matmul, matrices: int, target: Target, scratch: Scratch, as_stored: bool
 ) -> Activations:
     request = p.quantize_a
     assert request is not None
     extent = None if request.format == "mxfp4" else request.global_scale or "row"
-    q = Operand(request.format, "plain", True, extent)
+    interleaved = as_stored and request.format == "fp8"
+    q = Operand(request.format, "interleaved" if interleaved else "plain", True, extent)
     is_given = request.global_scale is not None
     problem = Quantize(matrices, p.m, p.k, p.a.dtype, q, request.rule, global_given=is_given)
     pointers = {"x": a.data, "q_scales": NULL, "q_global": a.global_scale}
     pointers |= {buffer.name: scratch.take(buffer.nbytes) for buffer in problem.outputs}
     return Activations(
         replace(q, batched=p.a.batched),
-        p.k,
+        round_up(p.k, 128) if interleaved else p.k,
         pointers["q"],
         pointers["q_scales"],
         pointers["q_global"],

@@ -15,14 +15,18 @@ __device__ inline u32 address_in_block(const void* pointer, u32 rank) {
   return address;
 }
 
-__device__ inline void store_in_block(float4* pointer, u32 rank, const float* values) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address_in_block(pointer, rank)),
-               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+// Orders no memory, which would cost a fence across the whole GPU.
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+// Unlike __syncthreads, warps may reach this from different places.
+__device__ inline void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
 }
 
 struct Barrier {
@@ -31,11 +35,12 @@ struct Barrier {
   __device__ void init(u32 arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (elect_one()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  __device__ void arrive_in_block(u32 rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
+  __device__ void arrive_after_copies() {  // those of this thread's `copy_bytes`
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
   __device__ void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -49,6 +54,14 @@ struct Barrier {
   }
 };
 
+// Stores four values in another block, and counts their bytes on a barrier there.
+__device__ inline void send_to_block(u32 rank, float4* to, Barrier& done, float a, float b, float c, float d) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   address_in_block(to, rank)),
+               "f"(a), "f"(b), "f"(c), "f"(d), "r"(address_in_block(&done, rank))
+               : "memory");
+}
+
 __device__ inline void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -61,13 +74,12 @@ __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, in
       : "memory");
 }
 
-__device__ inline void copy_box_to_blocks(void* to, const TensorMap& map, int x, int y, int z,
-                                          Barrier& done, u16 ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done)), "h"(ranks)
-      : "memory");
+// Copies the first `inside` of kBytes, and writes zeros for the rest.
+template <int kBytes>
+__device__ inline void copy_bytes(void* to, const void* from, int inside) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+               "n"(kBytes), "r"(inside)
+               : "memory");
 }
 
 // The low word of the descriptor of a K-major tile; adding b / 16 moves it b bytes on. The shuffle
@@ -100,10 +112,10 @@ __device__ inline void wgmma_wait() {
 template <int kCount>
 __device__ inline void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 __device__ inline void pin(u32 (&values)[4]) {
 #pragma unroll
-  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }

@@ -2,7 +2,7 @@
 //
 // Ownership: a block owns 16 * ROW_TILES rows and TOKENS tokens. Its warps take steps of 128 along
 //   K in turn, then add their sums through shared memory in a fixed order.
-// Why fast: weights go from memory straight to registers, 16 bytes a lane and DEPTH steps ahead,
+// Why fast: weights go from memory straight to registers, 16 bytes a lane and a step ahead,
 //   with no barrier in the loop. A lane keeps the 32 codes that it loaded, in the order that is
 //   cheapest to decode, and the activations are permuted to match: mma.sync does not care about
 //   the order of K.
@@ -135,8 +135,7 @@ __device__ inline void accumulate(Sums& sums, const Step& step) {
       const u32* raw = step.x[i / kTokenTiles][i % kTokenTiles];
       if constexpr (X_FORMAT == dense) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j)  // elements j and j + 4, as decode_word pairs them
-          x[i][j] = permute(raw[4 * word + j / 2], raw[4 * word + 2 + j / 2], j % 2 ? 0x7632 : 0x5410);
+        for (int j = 0; j < 4; ++j) x[i][j] = pair_for_word(raw + 4 * word, j);
       } else {
         decode_scaled<X_FORMAT, true>(raw[word], step.x_scales[i], word, x[i]);
       }
@@ -194,15 +193,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 
   const int steps = GROUPED && tokens.matrix < 0 ? 0 : (blocks + kStep / kBlock - 1) / (kStep / kBlock);
   sources = sources.moved(kStep * warp + lane % 4 * 32);
-#if SWAP
   Step next;
   if (warp < steps) sources.load(next);
-#else
-  Step ring[DEPTH];
-#pragma unroll
-  for (int i = 0; i < DEPTH; ++i)
-    if (warp + i * WARPS < steps) sources.moved(i * WARPS * kStep).load(ring[i]);
-#endif
 
   // In the epilogue, thread i finishes row pair i % kPairs of every kSpread-th token.
   constexpr int kPairs = kRows / 2, kSpread = 32 * WARPS / kPairs;
@@ -211,35 +203,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
   const float first_token_scale = product.token_scale(tokens, first_token);
 
   Sums sums = {};
-#if SWAP
 #pragma unroll 1
   for (int step = warp; step < steps; step += WARPS) {
     const Step now = next;
     sources = sources.moved(WARPS * kStep);
     if (step + WARPS < steps) sources.load(next);
-    __syncwarp();
+    __syncwarp();  // keeps the loads above the arithmetic
     if (has_large_scales(now)) {
       accumulate<true>(sums, now);
     } else {
       accumulate<false>(sums, now);
     }
   }
-#else
-  for (int base = warp; base < steps; base += DEPTH * WARPS) {
-    sources = sources.moved(DEPTH * WARPS * kStep);
-#pragma unroll
-    for (int i = 0; i < DEPTH; ++i) {
-      const int step = base + i * WARPS, ahead = step + DEPTH * WARPS;
-      if (step >= steps) break;
-      if (has_large_scales(ring[i])) {
-        accumulate<true>(sums, ring[i]);
-      } else {
-        accumulate<false>(sums, ring[i]);
-      }
-      if (ahead < steps) sources.moved(i * WARPS * kStep).load(ring[i]);
-    }
-  }
-#endif
 
   __shared__ float2 partial[WARPS][TOKENS][kPairs + 2];  // padded against bank conflicts
 #pragma unroll

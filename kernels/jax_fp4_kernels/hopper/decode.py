@@ -11,23 +11,27 @@ from jax_fp4_kernels.target import Target
 
 @dataclass(frozen=True)
 class Config:
-    """Attributes:
-    tokens: per block; 8, 16 or 32.
-    row_tiles: tiles of 16 rows per block.
-    warps: how many share a block's K.
-    depth: steps that each warp keeps in flight.
-    resident: blocks that must fit on a multiprocessor, which caps the registers.
+    """How decode.cu divides a problem.
+
+    Attributes:
+        tokens: per block, 8 or 16.
+        row_tiles: tiles of 16 rows per block.
+        warps: how many share a block's K.
     """
 
     tokens: int
     row_tiles: int
     warps: int
-    depth: int
-    resident: int
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles
 
 
-def configs(p: Matmul, target: Target) -> list[Config]:
-    return [Config(8, 2, 8, 2, 2) if product.typical_tokens(p) <= 8 else Config(16, 2, 8, 1, 1)]
+def resident(p: Matmul, c: Config) -> int:
+    """The blocks that a multiprocessor has registers for, with two steps of operands in each."""
+    operands = 20 * c.row_tiles + 4 * c.tokens * activations.terms(p)
+    return (16 if operands <= 72 else 8) // c.warps
 
 
 def _reads_fp4(p: Matmul) -> bool:
@@ -43,21 +47,26 @@ def plan(p: Matmul, target: Target, config: Config) -> Plan:
     macros = product.product_macros(p, a, config.tokens) | {
         "ROW_TILES": config.row_tiles,
         "WARPS": config.warps,
-        "DEPTH": config.depth,
-        "SWAP": config.depth == 0,
-        "RESIDENT": config.resident,
+        "RESIDENT": resident(p, config),
         "RAGGED": w_k % 128 != 0 or a.k != w_k,
         "ODD_BLOCKS": w_k % 32 != 0,
     }
     term_bytes = 2 * (p.batch if p.a.batched else 1) * p.m * a.k
     arguments = (
-        *(a.data, a.scales, Pointer("b"), i64(product.matrix_bytes(p)[0]), i64(term_bytes), i32(a.k)),
+        *(
+            a.data,
+            a.scales,
+            Pointer("b"),
+            i64(product.matrix_bytes(p)[0]),
+            i64(term_bytes),
+            i32(a.k),
+        ),
         *product.product_arguments(p, a, config.tokens),
     )
     launch = Launch(
         compile_cuda("hopper/decode.cu", target, macros),
         "hopper_decode",
-        (ceil_div(p.n, 16 * config.row_tiles) * product.token_tiles(p, config.tokens), 1, 1),
+        (ceil_div(p.n, config.rows) * product.token_tiles(p, config.tokens), 1, 1),
         32 * config.warps,
         arguments,
         dependent=True,

@@ -58,6 +58,11 @@ __device__ inline void decode_word(u32 word, u32 (&pairs)[4]) {
   pairs[3] = high & kCodeBits;
 }
 
+// Elements i and i + 4 of eight bfloat16 values, to meet `pairs[i]` of decode_word.
+__device__ inline u32 pair_for_word(const u32* eight, int i) {
+  return permute(eight[i / 2], eight[2 + i / 2], i % 2 ? 0x7632 : 0x5410);
+}
+
 // The two codes of one byte, low nibble first, times 2^-126.
 __device__ inline u32 decode_byte(u32 byte) {
   return (((byte * 0x1001) & 0x000F000F) * 0x1040) & kCodeBits;

@@ -1,44 +1,57 @@
-// The ring of stages in shared memory that the GEMM's producers fill and its consumers drain.
+// The ring of stages in shared memory that the GEMM's warps pass round.
+//
+// The loader fills a stage, the helpers put it in the form that the main loop wants, and the
+// consumers multiply it. Each main loop defines `prepare_stage` and `multiply_stages`.
 #pragma once
 #include "hopper/async.cuh"
 #include "hopper/product.cuh"
 
-constexpr int kRows = 64 * ROW_TILES * CONSUMERS;
+constexpr int kRows = 64 * ROW_GROUPS;
 constexpr int kRowBytes = STAGE_K / 2;
 constexpr int kStageBlocks = STAGE_K / kBlock;
 constexpr int kBoxK = X_FORMAT == fp8 ? 128 : 64;  // one swizzled row of 128 bytes
 constexpr int kBoxes = STAGE_K / kBoxK;
 constexpr int kBoxBytes = TOKENS * 128;
-constexpr int kScaleWarps = 3;
+constexpr int kHelpers = 96;
 
-// A row's scales for one stage, in the form that the main loop wants them.
-constexpr int kScaleWords = X_FORMAT == fp8 ? kStageBlocks / 2 : (kStageBlocks + 1) / 2;
-struct alignas(kScaleWords < 4 ? 4 * kScaleWords : 16) RowScales {
-  u32 words[kScaleWords];
-};
+// Scales are copied as aligned words, so a row that starts inside one takes a word more.
+constexpr bool kSkewedScales = LAYOUT == plain && SCALE_ALIGNMENT < 4;
+constexpr int kScaleWords = kStageBlocks / 4 + kSkewedScales;
 
 struct alignas(1024) Stage {
   u8 x[TERMS][kBoxes][kBoxBytes];
   u8 w[kRows * kRowBytes];
-  RowScales scales[kRows];
+  u32 scales[kRows][kScaleWords];
+  alignas(16) u32 derived[DERIVED_WORDS ? kRows * DERIVED_WORDS : 1];
+
+  // The 16 bytes that hold codes 32 * chunk onwards of a row, after the copy engine's swizzle.
+  __device__ const u8* codes(u32 row, u32 chunk) const {
+    return w + row * kRowBytes + 16 * (chunk ^ row * kRowBytes / 128 % (kRowBytes / 16));
+  }
 };
 
 struct Pipeline {
   Stage stages[STAGES];
-  uint4 unusual[STAGES];  // from each scale warp: whether some scale needs the general path
-  Barrier full[STAGES], empty[STAGES];
+  uint4 unusual[STAGES];  // from each helper warp: whether some scale needs the general path
+  Barrier loaded[STAGES], ready[STAGES], empty[STAGES];
+  Barrier delivered[4 * ROW_GROUPS * WAYS];  // other blocks' sums, for each consumer warp
+
+  __device__ void set_unusual(int index, int helper, bool mine) {
+    const bool any = __any_sync(~0u, mine);
+    if (helper % 32 == 0) reinterpret_cast<u32*>(unusual + index)[helper / 32] = any;
+  }
 
   __device__ bool is_unusual(int index) const {
     const uint4 flags = unusual[index];
     return FORMAT == mxfp4 && __any_sync(~0u, flags.x | flags.y | flags.z);
   }
 
-  // A consumer warp has finished with a stage. Both blocks of a pair write to it.
-  __device__ void release(int index, u32 rank) {
-    const u32 lane = threadIdx.x % 32;
-    __syncwarp();
-    if (PAIR == 1 && lane == 0) empty[index].arrive();
-    if (PAIR == 2 && lane < 2) empty[index].arrive_in_block(rank ^ lane);
+  __device__ void release(int index) { empty[index].arrive_as_warp(); }
+
+  // Ends a unit of K. After a stage's first, the tensor cores are done with the stage before it.
+  // ptxas serialises every wgmma unless a branch parts the units, so the others branch on `never`.
+  __device__ void end_unit(int unit, int previous, bool never) {
+    if (unit + 1 < STAGE_K / UNIT_K && (unit ? never : previous >= 0)) release(previous);
   }
 };
 
@@ -46,22 +59,47 @@ struct Cursor {
   int index = 0;
   u32 parity = 0;
 
-  __device__ void advance() {
-    if (++index == STAGES) index = 0, parity ^= 1;
+  __device__ void advance(int stages = 1) {
+    if ((index += stages) >= STAGES) index -= STAGES, parity ^= 1;
   }
 };
 
-// The 16 bytes that hold codes 32 * chunk onwards of a row, after the copy engine's swizzle.
-__device__ inline const u8* codes_at(const Stage& stage, int row, int chunk) {
-  const int swizzle = u32(row) * kRowBytes / 128 % (kRowBytes / 16);
-  return stage.w + row * kRowBytes + 16 * (chunk ^ swizzle);
+// This block's part of one tile.
+struct Work {
+  Tokens tokens;
+  int first_row;
+  int first_stage, end_stage;
+
+  // Where the scales of a row of the tile start. Rows past the end repeat the last one.
+  __device__ const u8* scales(const Product& product, int row) const {
+    return product.scales_of(tokens) + product.scale_row(min(first_row + row, product.n - 1));
+  }
+
+  // How many bytes into `Stage::scales[row]` they start.
+  __device__ u32 skew(const Product& product, int row) const {
+    return kSkewedScales ? reinterpret_cast<u64>(scales(product, row)) % 4 : 0;
+  }
+};
+
+// A row's scale bytes in a stage, without their skew.
+__device__ inline void read_scales(u32 (&words)[kStageBlocks / 4], const Stage& stage, int row, u32 skew) {
+#pragma unroll
+  for (int i = 0; i < kStageBlocks / 4; ++i)
+    words[i] = __funnelshift_r(stage.scales[row][i], stage.scales[row][i + kSkewedScales], 8 * skew);
 }
 
 // Hides where a value came from, so that it stays in a register and is not worked out every stage.
 __device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
-// The first of a consumer thread's two rows; its further tiles follow 16 rows apart. The two are
-// adjacent, not 8 apart as wgmma numbers them, so that their results are stored together.
-__device__ inline int consumer_row() { return 2 * (keep(threadIdx.x / 32 * 8 * ROW_TILES + threadIdx.x % 32 / 4) % 128); }
+// The first of a consumer thread's two rows. They are adjacent, not 8 apart as wgmma numbers them,
+// so that their results are stored together.
+__device__ inline int consumer_row() { return 2 * (keep(threadIdx.x / 4) % (kRows / 2)); }
 
-using Sums = float[ROW_TILES][TOKENS / 2];
+using Sums = float[TOKENS / 2];
+
+// One step of 16 along K on the bfloat16 tensor cores.
+__device__ inline void multiply_step(Sums& sums, const u32 (&weights)[4], u32 tokens, int k) {
+#pragma unroll
+  for (int term = 0; term < TERMS; ++term)
+    wgmma(sums, weights, tokens + ((term * kBoxes + k / kBoxK) * kBoxBytes + k % kBoxK * 2) / 16, true);
+}
