@@ -6,13 +6,13 @@ const std::vector<const Variant*>& SupportedVariants() {
   // Never destroyed: XLA's threads may outlive static objects.
   static const auto* const supported = [] {
     const Variant* const all[] = {
+#if JAX_FP4_AMX
+        &kAmx,
+#endif
 #if defined(__x86_64__)
         &kAvx512, &kAvx2,
 #endif
         &kPortable,
-#if JAX_FP4_AMX
-        &kAmx,  // Never run on its hardware, so used only on request.
-#endif
     };
     auto* found = new std::vector<const Variant*>;
     for (const Variant* variant : all) {

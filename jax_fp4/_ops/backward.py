@@ -5,7 +5,6 @@ the narrowest type that holds them exactly, without their global scale, for a de
 """
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -14,11 +13,10 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._arrays.operand import as_operand
 from jax_fp4._backend import dispatch
 from jax_fp4._ops import dequantize
 from jax_fp4._ops.stacking import Axes, Names, arrange
-from jax_fp4_kernels.problem import Dequantize, Quantization
+from jax_fp4_kernels.problem import Quantization
 
 
 def kernel_for_tangents(kernel: str | None) -> str | None:
@@ -71,10 +69,11 @@ def pull_back(
     narrow = cotangent.dtype.name
     if not on_gpu or (narrow, b.format) == ("float16", "mxfp4"):  # E8M0 outranges float16.
         narrow = "float32"
+    unscaled = dataclasses.replace(b, global_scale=None)
     out = dense_dot(
         cotangent.astype(narrow),
         axes.out,
-        _unscaled(b, narrow, platform, kernel),
+        dequantize.on_one_device(unscaled, narrow, platform, kernel_for_tangents(kernel)),
         (*axes.b, "k"),
         (*axes.a, "k"),
         precision=None if on_gpu else lax.Precision.HIGHEST,
@@ -85,14 +84,3 @@ def pull_back(
         scale = scale.reshape([sizes[label] for label in kept])
         out *= arrange(scale, kept, (*axes.a, "k"), sizes | {"k": b.shape[-1]})
     return out.astype(dtype)
-
-
-def _unscaled(b: FP4Array, dtype: str, platform: str, kernel: str | None) -> jax.Array:
-    *outer, k = b.shape
-    rank = 0 if b.layout == "plain" else len(outer) - 1
-    operand, buffers = as_operand(dataclasses.replace(b, global_scale=None), "q", rank, True)
-    problem = Dequantize(math.prod(outer[:rank]), math.prod(outer[rank:]), k, operand, dtype)
-    made = dispatch.run(
-        problem, buffers, platform, dequantize.reference, kernel_for_tangents(kernel)
-    )
-    return made["out"].reshape(b.shape)

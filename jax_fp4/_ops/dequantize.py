@@ -43,6 +43,19 @@ def reference(problem: Dequantize, inputs: Mapping[str, jax.Array]) -> dict[str,
     return {"out": values.astype(problem.out_dtype)}
 
 
+def on_one_device(w: FP4Array, dtype: str, platform: str, kernel: str | None = None) -> jax.Array:
+    """The values of an array whose blocks run along its last axis. Call it from a lowering rule."""
+    if w.size == 0:
+        return jnp.zeros(w.shape, dtype)
+    *outer, k = w.shape
+    batch_rank = max(len(outer) - 1, 0)
+    if w.layout == "plain":  # As few and as tall matrices as the global scale allows.
+        batch_rank = 0 if w.global_scale is None else min(w.global_scale.ndim, batch_rank)
+    q, inputs = as_operand(w, "q", batch_rank, batched=True)
+    problem = Dequantize(math.prod(outer[:batch_rank]), math.prod(outer[batch_rank:]), k, q, dtype)
+    return dispatch.run(problem, inputs, platform, reference, kernel)["out"].reshape(w.shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class DequantizeOperation(primitive.Operation):
     """Takes the leaves of an array with this `structure`, and gives its values `[..., rows, K]`."""
@@ -57,17 +70,7 @@ class DequantizeOperation(primitive.Operation):
         return Signature(tuple(leaf_labels(w, outer)), (result,), leaf_pieces(w, outer))
 
     def compute(self, platform: str, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
-        w = jax.tree.unflatten(self.structure, operands)
-        if w.size == 0:
-            return [jnp.zeros(w.shape, self.dtype)]
-        *outer, k = w.shape
-        batch_rank = max(len(outer) - 1, 0)
-        if w.layout == "plain":  # As few and as tall matrices as the global scale allows.
-            batch_rank = 0 if w.global_scale is None else min(w.global_scale.ndim, batch_rank)
-        q, inputs = as_operand(w, "q", batch_rank, batched=True)
-        batch, rows = math.prod(outer[:batch_rank]), math.prod(outer[batch_rank:])
-        problem = Dequantize(batch, rows, k, q, self.dtype)
-        return [dispatch.run(problem, inputs, platform, reference)["out"].reshape(w.shape)]
+        return [on_one_device(jax.tree.unflatten(self.structure, operands), self.dtype, platform)]
 
 
 def _batch(

@@ -15,26 +15,27 @@ import jax_fp4
 import oracle
 from jax_fp4._backend import devices
 from jax_fp4_kernels import hopper, select
-from jax_fp4_kernels.hopper import decode, gemm
+from jax_fp4_kernels.hopper import gemm, streaming
 
 pytestmark = pytest.mark.gpu
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
 
-DECODE = decode.Config(8, 2, 4)
+GEMV = streaming.Config(1, 1, 3)
+DECODE = streaming.Config(8, 2, 4)
 ORDERED = gemm.Config("ordered", 64, 2, 1, 1, 128, 64)
 PERMUTED = gemm.Config("permuted", 16, 2, 2, 2, 256, 64)
 FP8 = gemm.Config("fp8", 128, 2, 1, 1, 256, 64)
 BF16_CONFIGS = [
     DECODE,
-    decode.Config(16, 1, 8),
+    streaming.Config(16, 2, 8),
     ORDERED,
     gemm.Config("ordered", 256, 2, 1, 3, 128, 32),
-    gemm.Config("ordered", 64, 1, 2, 1, 128, 64),
+    gemm.Config("ordered", 128, 1, 2, 1, 128, 64),
     PERMUTED,
     gemm.Config("permuted", 16, 1, 4, 1, 256, 64),
-    gemm.Config("permuted", 64, 2, 2, 3, 128, 64),
+    gemm.Config("permuted", 64, 1, 2, 3, 128, 64),
 ]
-FP8_CONFIGS = [FP8, gemm.Config("fp8", 32, 2, 2, 2, 256, 64)]
+FP8_CONFIGS = [FP8, gemm.Config("fp8", 32, 1, 2, 2, 256, 64)]
 FP8_SUMS = 1e-3
 
 
@@ -48,8 +49,8 @@ def run(config, monkeypatch):
     """Calls a product with `config` as the only Hopper configuration."""
     if devices.target_for("cuda").name != "sm_90":
         pytest.skip("needs Hopper")
-    module = gemm if isinstance(config, gemm.Config) else decode
-    (kernel,) = (k for k in hopper.KERNELS if k.plan is module.plan)
+    name = "gemm" if isinstance(config, gemm.Config) else "gemv" if config.tokens == 1 else "decode"
+    (kernel,) = (k for k in hopper.KERNELS if k.name == f"hopper_{name}")
     forced = dataclasses.replace(kernel, why_not=lambda *_: None, configs=lambda *_: [config])
     others = [k for k in select.KERNELS if k.family != "hopper"]
     monkeypatch.setattr(select, "KERNELS", (forced, *others))
@@ -77,19 +78,45 @@ def test_product(run, format, m, n, k):
     np.testing.assert_array_equal(run(x, w.T, bias=bias), first)
 
 
-@each(DECODE, ORDERED, PERMUTED)
+@each(GEMV, streaming.Config(1, 1, 1), streaming.Config(1, 1, 16))
+@each_format
+@pytest.mark.parametrize("m, n, k", [(1, 203, 2880), (2, 7, 64), (1, 130, 8192)])
+def test_one_token_at_a_time(run, format, m, n, k):
+    x, xv = oracle.random_dense(0, (m, k))
+    w, wv = oracle.random_fp4(1, (n, k), format, "row")
+    bias = np.random.default_rng(2).standard_normal(n).astype(ml_dtypes.bfloat16)
+    oracle.assert_product(run(x, w.T, bias=bias), xv, wv.T, bias=bias)
+
+
+@each(GEMV, DECODE, ORDERED, PERMUTED)
+@each_format
+def test_each_activation_is_exact_whatever_its_neighbours(run, format):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(1, 2, (2, 256)) * 2.0 ** rng.integers(-120, 120, (2, 256))
+    x[:, :4] = 2.0**15, -(2.0**15), 2.0**15 - 128, 2.0**-120
+    x = x.astype(ml_dtypes.bfloat16)
+    codes = np.diag(rng.integers(1, 16, 256, np.uint8))  # a row for each activation
+    block, one = (32, 127) if format == "mxfp4" else (16, 0x38)
+    parts = codes[:, ::2] | codes[:, 1::2] << 4, np.full((256, 256 // block), one, np.uint8)
+    y = run(x, jax_fp4.FP4Array.from_parts(*parts, format).T)
+    np.testing.assert_array_equal(y, x.astype(np.float64) @ oracle.decode(*parts, format).T)
+
+
+@each(GEMV, DECODE, ORDERED, PERMUTED)
 @pytest.mark.parametrize("dtype, tolerance", [(np.float16, 1e-5), (np.float32, 3e-5)])
-def test_batches_of_wider_activations(run, dtype, tolerance):
-    x, xv = oracle.random_dense(0, (3, 21, 350), dtype)
-    w, wv = oracle.random_fp4(1, (3, 70, 350), "nvfp4")
+def test_batches_of_wider_activations(run, config, dtype, tolerance):
+    k = 320 if config is GEMV else 350
+    x, xv = oracle.random_dense(0, (3, 21, k), dtype)
+    w, wv = oracle.random_fp4(1, (3, 70, k), "nvfp4")
     oracle.assert_product(run(x, w.mT), xv, wv.swapaxes(1, 2), tolerance)
 
 
-@each(DECODE, ORDERED, PERMUTED)
+@each(GEMV, DECODE, ORDERED, PERMUTED)
 @pytest.mark.parametrize("formats", [("mxfp4", "nvfp4"), ("nvfp4", "mxfp4")], ids="-".join)
-def test_fp4_activations_and_blocked_scales(run, formats):
-    a, av = oracle.random_fp4(0, (19, 416), formats[0], "row")
-    w, wv = oracle.random_fp4(1, (150, 416), formats[1], layout="blocked")
+def test_fp4_activations_and_blocked_scales(run, config, formats):
+    k = 448 if config is GEMV else 416
+    a, av = oracle.random_fp4(0, (19, k), formats[0], "row")
+    w, wv = oracle.random_fp4(1, (150, k), formats[1], layout="blocked")
     oracle.assert_product(run(a, w.T, out_dtype=jnp.float16), av, wv.T, 5e-4)
 
 
@@ -116,7 +143,38 @@ def test_fp8_tensor_cores(run, m, n, k):
     oracle.assert_product(run(x, w.T, quantize_a="fp8"), fp8_values(x), wv.T, FP8_SUMS)
 
 
-@each(DECODE, ORDERED, PERMUTED, FP8)
+@each(*FP8_CONFIGS)
+@pytest.mark.parametrize("m, n, k", [(139, 203, 2911), (9, 130, 1024)])
+def test_mxfp4_activations_on_fp8_tensor_cores(run, m, n, k):
+    a, av = oracle.random_fp4(0, (2, m, k), "mxfp4")
+    w, wv = oracle.random_fp4(1, (n, k), "mxfp4")
+    oracle.assert_product(run(a, w.T), av, wv.T, FP8_SUMS)
+
+
+@each(*FP8_CONFIGS)
+@pytest.mark.parametrize(
+    "a_scales, w_scales",
+    [
+        ((100, 127), (110, 137)),
+        ((70, 190), (120, 130)),
+        ((5, 20), (235, 252)),
+        ((235, 250), (2, 20)),
+    ],
+    ids=["widest usual", "wide activations", "huge weights", "tiny weights"],
+)
+def test_each_product_of_mxfp4_blocks_is_exact(run, a_scales, w_scales):
+    rng = np.random.default_rng(0)
+    a = oracle.random_parts(0, (40, 1280), "mxfp4")[0], rng.integers(*a_scales, (40, 40), np.uint8)
+    a[1][3, 7] = 255
+    data = oracle.random_parts(1, (80, 1280), "mxfp4")[0]
+    data *= np.arange(640) // 16 == np.arange(80)[:, None] % 40  # one block in each row
+    w = data, rng.integers(*w_scales, (80, 40), np.uint8)
+    a_array, w_array = (jax_fp4.FP4Array.from_parts(*parts, "mxfp4") for parts in (a, w))
+    want = oracle.decode(*a, "mxfp4") @ oracle.decode(*w, "mxfp4").T
+    np.testing.assert_array_equal(run(a_array, w_array.T), want)
+
+
+@each(GEMV, DECODE, ORDERED, PERMUTED, FP8)
 def test_each_block_is_exact_whatever_its_neighbours_scales(run, config):
     data, scales, _ = oracle.random_parts(0, (130, 1024), "mxfp4")
     scales[::7, 9:14] = np.random.default_rng(1).integers(30, 220, scales[::7, 9:14].shape)
@@ -127,11 +185,11 @@ def test_each_block_is_exact_whatever_its_neighbours_scales(run, config):
     np.testing.assert_array_equal(y, x.astype(np.float64) @ oracle.decode(data, scales, "mxfp4").T)
 
 
-@each(DECODE, ORDERED, PERMUTED, FP8)
+@each(GEMV, DECODE, ORDERED, PERMUTED, FP8)
 def test_groups(run, config):
-    m, experts = 300, 37
-    x, xv = oracle.random_dense(0, (m, 352))
-    w, wv = oracle.random_fp4(1, (experts, 140, 352), "mxfp4")
+    m, experts, k = 300, 37, 320 if config is GEMV else 352
+    x, xv = oracle.random_dense(0, (m, k))
+    w, wv = oracle.random_fp4(1, (experts, 140, k), "mxfp4")
     bias = np.random.default_rng(2).standard_normal((experts, 140)).astype(np.float32)
     options, tolerance = {}, 1e-5
     if config is FP8:

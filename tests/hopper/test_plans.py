@@ -1,6 +1,5 @@
 """What Hopper's kernels choose and compile to, which needs no GPU."""
 
-import re
 import subprocess
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 
 from jax_fp4_kernels import select
 from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.problem import Matmul, Operand, Quantization
+from jax_fp4_kernels.problem import Matmul, Operand, Quantization, round_up
 from jax_fp4_kernels.target import TARGETS
 
 HOPPER = TARGETS["sm_90"]
@@ -16,7 +15,9 @@ HOPPER = TARGETS["sm_90"]
 
 def problem(format, m, n=8192, k=8192, a="bfloat16", experts=None, **options):
     b = Operand(format, "plain", bool(experts), "matrix" if format == "nvfp4" else None)
-    return Matmul(experts or 1, m, n, k, Operand(a), b, a, grouped=bool(experts), **options)
+    return Matmul(
+        experts or 1, m, n, k, Operand(a), b, "bfloat16", grouped=bool(experts), **options
+    )
 
 
 def chosen(p):
@@ -25,10 +26,13 @@ def chosen(p):
 
 
 def test_few_rows_decode_and_many_use_wgmma():
-    assert chosen(problem("nvfp4", 1))[0].name == "hopper_decode"
+    assert chosen(problem("nvfp4", 1))[0].name == "hopper_gemv"
+    assert chosen(problem("nvfp4", 1, k=8208))[0].name == "hopper_decode"
+    assert chosen(problem("nvfp4", 4, 2048, 2048))[0].name == "hopper_decode"
     assert chosen(problem("nvfp4", 64))[0].name == "hopper_gemm"
-    assert chosen(problem("mxfp4", 4, 5760, 2880, experts=32))[0].name == "hopper_decode"
+    assert chosen(problem("mxfp4", 4, 5760, 2880, experts=32))[0].name == "hopper_gemv"
     assert chosen(problem("mxfp4", 512, quantize_a=Quantization("fp8")))[1].loop == "fp8"
+    assert chosen(problem("mxfp4", 512, a="mxfp4"))[1].loop == "fp8"
 
 
 def test_a_thousand_sizes_share_a_few_configurations():
@@ -39,12 +43,15 @@ def test_a_thousand_sizes_share_a_few_configurations():
     "p, instruction",
     [
         (problem("nvfp4", 1), "HMMA"),
+        (problem("nvfp4", 1, a="nvfp4"), "HMMA"),
+        (problem("nvfp4", 8, 2048, 2048), "HMMA"),
         (problem("mxfp4", 4, 5760, 2880, experts=32), "HMMA"),
         (problem("nvfp4", 32), "HGMMA"),
         (problem("mxfp4", 128, 4096, 2880, a="float32", bias_dtype="float32"), "HGMMA"),
         (problem("nvfp4", 256), "HGMMA"),
         (problem("mxfp4", 8192, 5760, 2880, experts=32), "HGMMA"),
         (problem("mxfp4", 1024, quantize_a=Quantization("fp8")), "QGMMA"),
+        (problem("mxfp4", 1024, a="mxfp4"), "QGMMA"),
     ],
 )
 def test_machine_code(p, instruction, tmp_path):
@@ -53,7 +60,7 @@ def test_machine_code(p, instruction, tmp_path):
     kernel, config = chosen(p)
     plan = kernel.plan(p, HOPPER, config)
     encode(plan, p.inputs, p.outputs)  # Raises if an argument or a descriptor does not fit.
-    assert plan.scratch_bytes <= 4 * p.m * p.k + 4096
+    assert plan.scratch_bytes <= 4 * p.m * round_up(p.k, 128) + 4096
 
     cubin = tmp_path / "kernel.cubin"
     cubin.write_bytes(plan.steps[-1].binary.image)
@@ -61,8 +68,8 @@ def test_machine_code(p, instruction, tmp_path):
     assert instruction in text
     assert "STACK:0 " in text
     if kernel.name == "hopper_gemm":
-        # Where ptxas gives up on overlapping wgmma, it only ever waits for all of them.
-        assert re.search(r"DEPBAR.LE gsb0, 0x1", text)
+        # Where ptxas gives up on overlapping wgmma, it waits after every one.
+        assert text.count("WARPGROUP.DEPBAR") < text.count(instruction)
         # setmaxnreg hangs if the block starts with fewer registers than it hands out.
         threads = plan.steps[-1].threads
         if "USETMAXREG" in text:

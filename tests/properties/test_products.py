@@ -27,6 +27,7 @@ SMALL = {
     "n": [1, 2, 15, 16, 33, 64, 127, 128, 130, 257],
     "k": [1, 15, 16, 31, 33, 48, 64, 96, 127, 128, 160, 256, 257, 512, 544, 1040],
 }
+ONE_ROW = SMALL | {"m": [1], "k": [64, 192, 256, 320, 1088, 4160]}
 LARGE = {
     "m": [33, 64, 127, 129, 257, 600],
     "n": [1023, 1024, 1090, 2049],
@@ -193,13 +194,13 @@ def test_reference_matches_the_oracle():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["hopper_decode", "hopper_gemm", "triton"])
+@pytest.mark.parametrize("kernel", ["hopper_gemv", "hopper_decode", "hopper_gemm", "triton"])
 def test_named_kernel_matches_the_oracle(kernel):
     if kernel == "triton":
         pytest.importorskip("triton")
     elif jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs Hopper")
-    search(kernel, 12, sizes=LARGE if kernel == "hopper_gemm" else SMALL)
+    search(kernel, 12, sizes={"hopper_gemv": ONE_ROW, "hopper_gemm": LARGE}.get(kernel, SMALL))
 
 
 def swapped_nibble(data, scales, case):

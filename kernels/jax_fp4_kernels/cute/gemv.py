@@ -112,4 +112,4 @@ def _compile(variant: Variant, target: Target) -> Binary:
     return Binary(image, ptx, compiler, {"symbol": symbol})
 
 
-GEMV = Kernel("cute_nvfp4_gemv", "cute", Matmul, why_not, configs, plan)
+GEMV = Kernel("cute_nvfp4_gemv", "cute", Matmul, why_not, configs, plan, frozenset({"sm_90"}))

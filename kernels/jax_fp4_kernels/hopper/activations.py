@@ -1,4 +1,12 @@
-"""The steps that bring operand `a` into a form that a Hopper matmul kernel reads."""
+"""The steps that bring operand `a` into a form that a Hopper matmul kernel reads.
+
+The forms are:
+
+- "ordered": bfloat16 rows, padded to a multiple of 8.
+- "packed": the same, but plain FP4 stays as it is if its rows are whole runs of 16 bytes.
+- "permuted": bfloat16 in the order of mainloop_permuted.cuh, padded to a multiple of 128.
+- "fp8": interleaved E4M3 from `quantize_a="fp8"`, or E5M2 from MXFP4.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -48,46 +56,54 @@ def terms(p: Matmul) -> int:
     return 2 if value_dtype(p) in ("float16", "float32") else 1
 
 
-def stage(p: Matmul, target: Target, scratch: Scratch, as_stored: bool) -> Activations:
-    """Quantises `a` if asked to and then, unless `as_stored`, makes it aligned bfloat16."""
+def rows(p: Matmul) -> int:
+    return p.m * (p.batch if p.a.batched else 1)
+
+
+def has_fp8_form(p: Matmul) -> bool:
+    if p.quantize_a is not None:
+        return p.quantize_a.format in ("fp8", "mxfp4")
+    return p.a.dtype == "mxfp4" and p.a.layout == "plain"
+
+
+def conversions(p: Matmul, form: str) -> tuple[str, ...]:
+    """What leads to `form` once `a` is quantised: "dequantize", "widen" or "narrow", in order."""
+    dtype = value_dtype(p)
+    if form == "fp8":
+        return ("narrow",) if dtype == "mxfp4" else ()
+    if dtype not in BLOCK:
+        return ("widen",) if form == "permuted" or dtype != "bfloat16" or p.k % 8 else ()
+    if form == "packed" and p.a.layout == "plain" and round_up(p.k, BLOCK[dtype]) % 32 == 0:
+        return ()
+    return ("dequantize", "widen") if form == "permuted" else ("dequantize",)
+
+
+def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Activations:
+    """Quantises `a` if asked to, and converts it to `form`."""
     given = {buffer.name: Pointer(buffer.name) for buffer in p.inputs}
     a = Activations(p.a, p.k, given["a"], given.get("a_scales", NULL), given.get("a_global", NULL))
-    matrices = p.batch if p.a.batched else 1
     if p.quantize_a is not None:
-        a = _quantize(a, p, matrices, target, scratch, as_stored)
+        a = _quantize(a, p, target, scratch, form)
     if a.operand.is_fp4:
         a = replace(a, k=round_up(p.k, BLOCK[a.operand.dtype]))
-    if as_stored or (a.operand.dtype == "bfloat16" and a.k % 8 == 0):
-        return a
-
-    k = round_up(a.k, 8)
-    out = scratch.take(2 * terms(p) * matrices * p.m * k)
-    if a.operand.is_fp4:
-        # Without its global scale, which the epilogue applies, FP4 is exact in bfloat16.
-        codes = replace(a.operand, batched=True, global_scale=None)
-        pointers = {"q": a.data, "q_scales": a.scales, "out": out}
-        problem = Dequantize(matrices, p.m, k, codes, "bfloat16")
-        steps = convert.dequantize_steps(problem, target, pointers, scratch)
-    else:
-        macros = {"SOURCE": a.operand.dtype, "TERMS": terms(p)}
-        binary = compile_cuda("hopper/widen.cu", target, macros)
-        grid = (ceil_div(matrices * p.m * k // 8, 256), 1, 1)
-        arguments = (a.data, out, i64(matrices * p.m), i32(a.k))
-        steps = (Launch(binary, "hopper_widen", grid, 256, arguments, dependent=True),)
-    dense = replace(a.operand, dtype="bfloat16", layout="plain")
-    return Activations(dense, k, out, NULL, a.global_scale, a.steps + steps, terms(p))
+    needed = conversions(p, form)
+    if "dequantize" in needed:
+        a = _dequantize(a, p, target, scratch)
+    if "widen" in needed:
+        a = _widen(a, p, target, scratch, form)
+    return _narrow(a, p, target, scratch) if "narrow" in needed else a
 
 
 def _quantize(
-    a: Activations, p: Matmul, matrices: int, target: Target, scratch: Scratch, as_stored: bool
+    a: Activations, p: Matmul, target: Target, scratch: Scratch, form: str
 ) -> Activations:
     request = p.quantize_a
     assert request is not None
     extent = None if request.format == "mxfp4" else request.global_scale or "row"
-    interleaved = as_stored and request.format == "fp8"
+    interleaved = form == request.format == "fp8"
     q = Operand(request.format, "interleaved" if interleaved else "plain", True, extent)
     is_given = request.global_scale is not None
-    problem = Quantize(matrices, p.m, p.k, p.a.dtype, q, request.rule, global_given=is_given)
+    problem = Quantize(rows(p) // p.m, p.m, p.k, p.a.dtype, q, request.rule, global_given=is_given)
     pointers = {"x": a.data, "q_scales": NULL, "q_global": a.global_scale}
     pointers |= {buffer.name: scratch.take(buffer.nbytes) for buffer in problem.outputs}
     return Activations(
@@ -98,3 +114,43 @@ def _quantize(
         pointers["q_global"],
         convert.quantize_steps(problem, target, pointers, scratch),
     )
+
+
+def _dequantize(a: Activations, p: Matmul, target: Target, scratch: Scratch) -> Activations:
+    # Without its global scale, which the epilogue applies, FP4 is exact in bfloat16.
+    codes = replace(a.operand, batched=True, global_scale=None)
+    problem = Dequantize(rows(p) // p.m, p.m, a.k, codes, "bfloat16")
+    pointers = {"q": a.data, "q_scales": a.scales, "out": scratch.take(2 * rows(p) * a.k)}
+    steps = convert.dequantize_steps(problem, target, pointers, scratch)
+    dense = replace(a.operand, dtype="bfloat16", layout="plain")
+    return replace(a, operand=dense, data=pointers["out"], scales=NULL, steps=a.steps + steps)
+
+
+def _widen(a: Activations, p: Matmul, target: Target, scratch: Scratch, form: str) -> Activations:
+    k = round_up(a.k, 128 if form == "permuted" else 8)
+    out = scratch.take(2 * terms(p) * rows(p) * k)
+    macros = {"SOURCE": a.operand.dtype, "TERMS": terms(p), "PERMUTED": form == "permuted"}
+    launch = Launch(
+        compile_cuda("hopper/widen.cu", target, macros),
+        "hopper_widen",
+        (ceil_div(rows(p) * k // 8, 256), 1, 1),
+        256,
+        (a.data, out, i64(rows(p)), i32(a.k)),
+        dependent=True,
+    )
+    dense = replace(a.operand, dtype="bfloat16")
+    return replace(a, operand=dense, k=k, data=out, steps=(*a.steps, launch), terms=terms(p))
+
+
+def _narrow(a: Activations, p: Matmul, target: Target, scratch: Scratch) -> Activations:
+    k, blocks = round_up(a.k, 128), a.k // 32
+    out, factors = scratch.take(rows(p) * k), scratch.take(rows(p) * (blocks + 1))
+    launch = Launch(
+        compile_cuda("hopper/narrow.cu", target, {}),
+        "hopper_narrow",
+        (rows(p), 1, 1),
+        min(round_up(blocks, 32), 256),
+        (a.data, a.scales, out, factors, i32(blocks)),
+        dependent=True,
+    )
+    return replace(a, k=k, data=out, scales=factors, steps=(*a.steps, launch))

@@ -6,12 +6,12 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
-__device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // The same place in the shared memory of another block of the cluster.
 __device__ inline u32 address_in_block(const void* pointer, u32 rank) {
   u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
 
@@ -25,7 +25,8 @@ __device__ inline void sync_block() { asm volatile("barrier.sync 0;" ::: "memory
 
 __device__ inline bool elect_one() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 
@@ -33,40 +34,46 @@ struct Barrier {
   u64 state;
 
   __device__ void init(u32 arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
   }
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    if (elect_one()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   __device__ void arrive_after_copies() {  // those of this thread's `copy_bytes`
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
   __device__ void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
                  : "memory");
   }
   __device__ void wait(u32 parity) {
     asm volatile(
         "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-        "@!done bra again;\n}" ::"r"(shared_address(this)), "r"(parity)
+        "@!done bra again;\n}" ::"r"(shared_address(this)),
+        "r"(parity)
         : "memory");
   }
 };
 
 // Stores four values in another block, and counts their bytes on a barrier there.
-__device__ inline void send_to_block(u32 rank, float4* to, Barrier& done, float a, float b, float c, float d) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                   address_in_block(to, rank)),
-               "f"(a), "f"(b), "f"(c), "f"(d), "r"(address_in_block(&done, rank))
-               : "memory");
+__device__ inline void send_to_block(u32 rank, float4* to, Barrier& done, float a, float b, float c,
+                                     float d) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in_block(to, rank)),
+      "f"(a), "f"(b), "f"(c), "f"(d), "r"(address_in_block(&done, rank))
+      : "memory");
 }
 
 __device__ inline void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrier& done) {
+__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z,
+                                Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
@@ -77,8 +84,8 @@ __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, in
 // Copies the first `inside` of kBytes, and writes zeros for the rest.
 template <int kBytes>
 __device__ inline void copy_bytes(void* to, const void* from, int inside) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "n"(kBytes), "r"(inside)
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+               "l"(from), "n"(kBytes), "r"(inside)
                : "memory");
 }
 
@@ -93,15 +100,18 @@ constexpr u64 kTileLayout = u64(1024 >> 4) << 32 | u64(1) << 62;
 
 // sums (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
 // writes it out as WGMMA_TEXT and WGMMA_SUMS.
-__device__ inline void wgmma(float (&sums)[TOKENS / 2], const u32 (&weights)[4], u32 tokens, bool add) {
+__device__ inline void wgmma(float (&sums)[TOKENS / 2], const u32 (&weights)[4], u32 tokens,
+                             bool add) {
   asm volatile(WGMMA_TEXT
                : WGMMA_SUMS
-               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(kTileLayout | tokens),
-                 "r"(int(add)));
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
+                 "l"(kTileLayout | tokens), "r"(int(add)));
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending>
 __device__ inline void wgmma_wait() {

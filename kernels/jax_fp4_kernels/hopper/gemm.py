@@ -79,11 +79,13 @@ def fits(p: Matmul, target: Target, c: Config) -> bool:
     return stages(p, target, c) >= 2 * c.ways and (c.parts == 1 or inbox <= room)
 
 
-def _wgmma_macros(c: Config) -> dict[str, object]:
+def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
     count = c.tokens // 2
-    shape, options = (
-        ("k32.f32.e5m2.e4m3", "1, 1") if c.loop == "fp8" else ("k16.f32.bf16.bf16", "1, 1, 0")
-    )
+    shape, options = {
+        "dense": ("k16.f32.bf16.bf16", "1, 1, 0"),
+        "fp8": ("k32.f32.e5m2.e4m3", "1, 1"),
+        "mxfp4": ("k32.f32.e5m2.e5m2", "1, 1"),
+    }[x_format]
     sums = ", ".join(f"%{i}" for i in range(count))
     weights = ", ".join(f"%{count + i}" for i in range(4))
     return {
@@ -96,7 +98,7 @@ def _wgmma_macros(c: Config) -> dict[str, object]:
 
 def plan(p: Matmul, target: Target, c: Config) -> Plan:
     scratch = Scratch()
-    a = activations.stage(p, target, scratch, as_stored=c.loop == "fp8")
+    a = activations.stage(p, target, scratch, c.loop)
     registers = _REGISTERS.get(c.row_groups * c.ways, (0, 0))
     macros = product.product_macros(p, a, c.tokens) | {
         "LOOP": _LOOPS.index(c.loop),
@@ -114,7 +116,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
     }
 
     itemsize = 1 if c.loop == "fp8" else 2
-    x_shape = (a.k, p.m, a.terms * (p.batch if p.a.batched else 1))
+    x_shape = (a.k, p.m, a.terms * activations.rows(p) // p.m)
     x_box = (128 // itemsize, c.tokens, 1)
     x = TensorMap(a.data, itemsize, x_shape, (a.k * itemsize, a.k * itemsize * p.m), x_box, 128)
     row_bytes = product.blocks(p) * BLOCK[p.b.dtype] // 2
@@ -126,7 +128,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
     if c.parts == 1:
         clusters = min(clusters, target.processors)
     launch = Launch(
-        compile_cuda("hopper/gemm.cu", target, macros | _wgmma_macros(c)),
+        compile_cuda("hopper/gemm.cu", target, macros | _wgmma_macros(c, a.format)),
         "hopper_gemm",
         (clusters * c.splits, 1, 1),
         128 * (c.row_groups * c.ways + 1),

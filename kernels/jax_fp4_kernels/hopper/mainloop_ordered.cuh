@@ -1,4 +1,4 @@
-// The GEMM's main loop for wide tiles of tokens, which leave time to decode K in its own order.
+// The GEMM's main loop for activations in their own order, which need no launch before it.
 //
 // Activations stay as the copy engine left them, so a lane must decode byte `lane % 4` of every
 // word of its rows, and needs all their scales, which the helpers convert. One unit of K is decoded
@@ -9,7 +9,7 @@
 static_assert(STAGE_K == 128 || STAGE_K == 256);
 static_assert(DERIVED_WORDS == kStageBlocks / 2);
 
-constexpr float kShortfall = FORMAT == nvfp4 ? kNvfp4Shortfall : 1.f;
+constexpr float kShortfall = shortfall(FORMAT);
 constexpr int kUnitChunks = UNIT_K / 32;
 constexpr int kUnits = STAGE_K / UNIT_K;
 
@@ -23,8 +23,8 @@ __device__ inline u32 marked_multiplier(u32 byte) {
   return byte > kLargestFoldedE8m0 ? e8m0_value(byte) | 0x8000 : e8m0_multiplier(byte);
 }
 
-__device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product, const Work& work,
-                                     int, int helper) {
+__device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
+                                     const Work& work, int, int helper) {
   Stage& stage = pipeline.stages[index];
   u32 marks = 0;
   for (int row = helper; row < kRows; row += kHelpers) {
@@ -34,18 +34,21 @@ __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Produc
 #pragma unroll
     for (int i = 0; i < DERIVED_WORDS; ++i) {
       const u16 bytes = words[i / 2] >> i % 2 * 16;
-      marks |= multipliers.pairs[i] = FORMAT == nvfp4 ? e4m3_multipliers(bytes)
-                                                      : marked_multiplier(bytes & 0xFF) | marked_multiplier(bytes >> 8) << 16;
+      marks |= multipliers.pairs[i] =
+          FORMAT == nvfp4 ? e4m3_multipliers(bytes)
+                          : marked_multiplier(bytes & 0xFF) | marked_multiplier(bytes >> 8) << 16;
     }
     reinterpret_cast<Multipliers*>(stage.derived)[row] = multipliers;
   }
   if (FORMAT == mxfp4) pipeline.set_unusual(index, helper, marks & 0x80008000);
 }
 
-__device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& stage, int row, int unit) {
+__device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& stage, int row,
+                                 int unit) {
 #pragma unroll
   for (int i = 0; i < 2 * kUnitChunks; ++i)
-    codes[i % 2][i / 2] = *reinterpret_cast<const uint4*>(stage.codes(row + i % 2, unit * kUnitChunks + i / 2));
+    codes[i % 2][i / 2] =
+        *reinterpret_cast<const uint4*>(stage.codes(row + i % 2, unit * kUnitChunks + i / 2));
 }
 
 // A stage that holds a marked scale. This is rare, so it is a small loop that overlaps nothing.
@@ -56,9 +59,11 @@ __device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, int
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 byte = stage.codes(row + i % 2, k / 32)[k % 32 / 2 + i / 2 * 4 + threadIdx.x % 4];
-      const u16* multipliers = reinterpret_cast<const u16*>(stage.derived) + (row + i % 2) * kStageBlocks;
+      const u16* multipliers =
+          reinterpret_cast<const u16*>(stage.derived) + (row + i % 2) * kStageBlocks;
       const u32 multiplier = both_halves(multipliers[k / kBlock], 0);
-      weights[i] = multiply(multiply(decode_byte(byte), multiplier), int(multiplier) < 0 ? kTwoTo126 | 0x80008000 : kOne);
+      weights[i] = multiply(multiply(decode_byte(byte), multiplier),
+                            int(multiplier) < 0 ? kTwoTo126 | 0x80008000 : kOne);
     }
     pin(weights);
     wgmma_fence();
@@ -69,13 +74,13 @@ __device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, int
 }
 
 // Multiplies stages until `count` is used up or one holds a marked scale.
-__device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor, int& count, int row) {
+__device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+                                             int& count, int row) {
   const u32 my_byte = keep(0x4440 + threadIdx.x % 4);
   const bool never = __shfl_sync(~0u, my_byte, 0) == 0;
   int previous = -1;
   for (; count > 0; --count, cursor.advance(WAYS)) {
-    const Stage& stage = pipeline.stages[cursor.index];
-    pipeline.ready[cursor.index].wait(cursor.parity);
+    const Stage& stage = pipeline.acquire(cursor);
     uint4 codes[2][kUnitChunks];
     load_unit(codes, stage, row, 0);
     const Multipliers* derived = reinterpret_cast<const Multipliers*>(stage.derived) + row;
@@ -92,8 +97,8 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
         for (int word = 0; word < 4 * kUnitChunks; ++word) {
           const int block = (unit * UNIT_K + 8 * word) / kBlock;
           const u32 byte = permute(reinterpret_cast<const u32*>(codes[half])[word], 0, my_byte);
-          weights[word / 2][word % 2 * 2 + half] =
-              multiply(decode_byte(byte), both_halves(multipliers[half].pairs[block / 2], block % 2));
+          weights[word / 2][word % 2 * 2 + half] = multiply(
+              decode_byte(byte), both_halves(multipliers[half].pairs[block / 2], block % 2));
         }
       if (unit + 1 < kUnits) load_unit(codes, stage, row, unit + 1);
 
@@ -114,12 +119,12 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
   if (previous >= 0) pipeline.release(previous);
 }
 
-__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor, int count, int row,
-                                       const u32 (&)[2]) {
-  for (;; --count, cursor.advance(WAYS)) {
-    multiply_usual_stages(sums, pipeline, cursor, count, row);
+__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+                                       const Share& share) {
+  for (int count = share.stages;; --count, cursor.advance(WAYS)) {
+    multiply_usual_stages(sums, pipeline, cursor, count, share.row);
     if (FORMAT == nvfp4 || count == 0) return;
-    multiply_large_scales(sums, pipeline.stages[cursor.index], row);
+    multiply_large_scales(sums, pipeline.stages[cursor.index], share.row);
     pipeline.release(cursor.index);
   }
 }

@@ -21,6 +21,19 @@ constexpr float kNvfp4Shortfall = 128.f;
 // The largest E8M0 byte whose scale times 2^126 is finite. Larger ones take two multiplications.
 constexpr u32 kLargestFoldedE8m0 = 128;
 
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+__device__ inline void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Hides where a value came from, so that it stays in a register and is not worked out in every
+// turn.
+__device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
 __device__ inline u32 multiply(u32 a, u32 b) {
   u32 product;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
@@ -90,6 +103,8 @@ __device__ inline u32 e4m3_multipliers(u16 bytes) {
 
 // An E8M0 scale as bfloat16 bits. Byte 0, which is below 2^-126, flushes to zero.
 __device__ inline u32 e8m0_value(u32 byte) { return byte == 255 ? 0x7FC0 : byte << 7; }
+
+__device__ inline float e8m0_float(u32 byte) { return __uint_as_float(e8m0_value(byte) << 16); }
 
 // The multiplier of codes whose scale byte is at most kLargestFoldedE8m0.
 __device__ inline u32 e8m0_multiplier(u32 byte) { return (byte + 126) << 7; }

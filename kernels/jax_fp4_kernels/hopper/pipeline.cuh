@@ -1,7 +1,8 @@
 // The ring of stages in shared memory that the GEMM's warps pass round.
 //
-// The loader fills a stage, the helpers put it in the form that the main loop wants, and the
-// consumers multiply it. Each main loop defines `prepare_stage` and `multiply_stages`.
+// The loader fills a stage, the helpers derive from its scales what the main loop wants, and the
+// consumers multiply it. Each main loop defines `multiply_stages`, and `prepare_stage` if it needs
+// the helpers.
 #pragma once
 #include "hopper/async.cuh"
 #include "hopper/product.cuh"
@@ -9,10 +10,10 @@
 constexpr int kRows = 64 * ROW_GROUPS;
 constexpr int kRowBytes = STAGE_K / 2;
 constexpr int kStageBlocks = STAGE_K / kBlock;
-constexpr int kBoxK = X_FORMAT == fp8 ? 128 : 64;  // one swizzled row of 128 bytes
+constexpr int kBoxK = X_FORMAT == dense ? 64 : 128;  // one swizzled row of 128 bytes
 constexpr int kBoxes = STAGE_K / kBoxK;
 constexpr int kBoxBytes = TOKENS * 128;
-constexpr int kHelpers = 96;
+constexpr int kHelpers = DERIVED_WORDS ? 96 : 0;
 
 // Scales are copied as aligned words, so a row that starts inside one takes a word more.
 constexpr bool kSkewedScales = LAYOUT == plain && SCALE_ALIGNMENT < 4;
@@ -27,6 +28,15 @@ struct alignas(1024) Stage {
   // The 16 bytes that hold codes 32 * chunk onwards of a row, after the copy engine's swizzle.
   __device__ const u8* codes(u32 row, u32 chunk) const {
     return w + row * kRowBytes + 16 * (chunk ^ row * kRowBytes / 128 % (kRowBytes / 16));
+  }
+};
+
+struct Cursor {
+  int index = 0;
+  u32 parity = 0;
+
+  __device__ void advance(int stages = 1) {
+    if ((index += stages) >= STAGES) index -= STAGES, parity ^= 1;
   }
 };
 
@@ -46,21 +56,17 @@ struct Pipeline {
     return FORMAT == mxfp4 && __any_sync(~0u, flags.x | flags.y | flags.z);
   }
 
-  __device__ void release(int index) { empty[index].arrive_as_warp(); }
+  __device__ const Stage& acquire(const Cursor& cursor) {
+    (kHelpers ? ready : loaded)[cursor.index].wait(cursor.parity);
+    return stages[cursor.index];
+  }
+
+  __device__ void release(int index) { empty[index].arrive(); }
 
   // Ends a unit of K. After a stage's first, the tensor cores are done with the stage before it.
   // ptxas serialises every wgmma unless a branch parts the units, so the others branch on `never`.
   __device__ void end_unit(int unit, int previous, bool never) {
     if (unit + 1 < STAGE_K / UNIT_K && (unit ? never : previous >= 0)) release(previous);
-  }
-};
-
-struct Cursor {
-  int index = 0;
-  u32 parity = 0;
-
-  __device__ void advance(int stages = 1) {
-    if ((index += stages) >= STAGES) index -= STAGES, parity ^= 1;
   }
 };
 
@@ -81,15 +87,23 @@ struct Work {
   }
 };
 
+// A consumer thread's part of a block's work.
+struct Share {
+  const Product& product;
+  const Tokens& tokens;
+  int first_stage, stages;  // every WAYS-th
+  int row;                  // the first of its two
+  u32 skews[2];
+};
+
 // A row's scale bytes in a stage, without their skew.
-__device__ inline void read_scales(u32 (&words)[kStageBlocks / 4], const Stage& stage, int row, u32 skew) {
+__device__ inline void read_scales(u32 (&words)[kStageBlocks / 4], const Stage& stage, int row,
+                                   u32 skew) {
 #pragma unroll
   for (int i = 0; i < kStageBlocks / 4; ++i)
-    words[i] = __funnelshift_r(stage.scales[row][i], stage.scales[row][i + kSkewedScales], 8 * skew);
+    words[i] =
+        __funnelshift_r(stage.scales[row][i], stage.scales[row][i + kSkewedScales], 8 * skew);
 }
-
-// Hides where a value came from, so that it stays in a register and is not worked out every stage.
-__device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
 // The first of a consumer thread's two rows. They are adjacent, not 8 apart as wgmma numbers them,
 // so that their results are stored together.
@@ -101,5 +115,6 @@ using Sums = float[TOKENS / 2];
 __device__ inline void multiply_step(Sums& sums, const u32 (&weights)[4], u32 tokens, int k) {
 #pragma unroll
   for (int term = 0; term < TERMS; ++term)
-    wgmma(sums, weights, tokens + ((term * kBoxes + k / kBoxK) * kBoxBytes + k % kBoxK * 2) / 16, true);
+    wgmma(sums, weights, tokens + ((term * kBoxes + k / kBoxK) * kBoxBytes + k % kBoxK * 2) / 16,
+          true);
 }

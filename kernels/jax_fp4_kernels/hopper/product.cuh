@@ -1,4 +1,4 @@
-// What both matmul kernels share: which tokens a tile covers, where scales lie, and the epilogue.
+// What the matmul kernels share: which tokens a tile covers, where scales lie, and the epilogue.
 //
 // Weights are the tensor cores' A operand and tokens their B operand, so that a few tokens fill a
 // tile. "Row" means a row of the weights, which is a column of the result.
@@ -11,18 +11,22 @@ enum Layout { plain, blocked, aiter };
 
 constexpr int kBlock = FORMAT == nvfp4 ? 16 : 32;
 
-// Every kernel's last parameters, in the order of `product_arguments` in product.py.
+// Every kernel's parameters after `x`, in the order of `product_arguments` in product.py. Those
+// that the first loads need come first, in the line of the constant cache that holds `x`.
 #define PRODUCT_PARAMETERS                                                                       \
-  void *out, const u8 *w_scales, const float *x_global, const float *w_global, const void *bias, \
-      const int *group_sizes, i64 w_scales_stride, int x_global_batch, int x_global_row,         \
-      int w_global_batch, int w_global_row, int x_batched, int w_batched, int batch, int m,      \
-      int n, int blocks, int slots
+  const u8 *w, const u8 *w_scales, const float *w_global, const void *bias, void *out,           \
+      const u8 *x_scales, const float *x_global, const int *group_sizes, i64 w_scales_stride,    \
+      int x_global_batch, int x_global_row, int w_global_batch, int w_global_row, int x_batched, \
+      int w_batched, int batch, int m, int n, int blocks, int slots
 #define PRODUCT                                                                                  \
   Product {                                                                                      \
-    out, w_scales, x_global, w_global, bias, group_sizes, w_scales_stride, x_global_batch,       \
-        x_global_row, w_global_batch, w_global_row, x_batched, w_batched, batch, m, n, blocks,   \
-        slots                                                                                    \
+    out, w_scales, x_scales, x_global, w_global, bias, group_sizes, w_scales_stride,             \
+        x_global_batch, x_global_row, w_global_batch, w_global_row, x_batched, w_batched, batch, \
+        m, n, blocks, slots                                                                      \
   }
+
+// How much too small values of a format are, once decoded with their scales.
+__device__ constexpr float shortfall(int format) { return format == nvfp4 ? kNvfp4Shortfall : 1.f; }
 
 constexpr int kOutBytes = OUT_DTYPE == float32 ? 4 : 2;
 
@@ -40,14 +44,9 @@ struct RowPair {
   float bias[2];
 };
 
-__device__ inline void wait_for_earlier_kernels() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-
 struct Product {
   void* out;
-  const u8* w_scales;
+  const u8 *w_scales, *x_scales;
   const float *x_global, *w_global;
   const void* bias;
   const int* group_sizes;
@@ -86,14 +85,16 @@ struct Product {
     return {-1, 0, 0};
   }
 
-  __device__ int x_matrix(const Tokens& tokens) const { return x_batched ? tokens.matrix : 0; }
+  __device__ int x_matrix(const Tokens& tokens) const {
+    return GROUPED ? 0 : x_batched * tokens.matrix;
+  }
   __device__ int w_matrix(const Tokens& tokens) const {
-    return w_batched ? max(tokens.matrix, 0) : 0;
+    return GROUPED ? max(tokens.matrix, 0) : w_batched * tokens.matrix;
   }
 
   // A scale lies at scales_of(...) + scale_row(row) + scale_column(block).
   __device__ const u8* scales_of(const Tokens& tokens) const {
-    return w_scales + w_matrix(tokens) * w_scales_stride;
+    return w_scales + u32(w_matrix(tokens)) * w_scales_stride;
   }
   __device__ i64 scale_row(int row) const {
     if (LAYOUT == blocked)
@@ -115,7 +116,8 @@ struct Product {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const i64 row = min(first + i, n - 1);
-      if (W_GLOBAL) rows.scale[i] = w_global[i64(tokens.matrix) * w_global_batch + row * w_global_row];
+      if (W_GLOBAL)
+        rows.scale[i] = w_global[i64(tokens.matrix) * w_global_batch + row * w_global_row];
       if (BIAS_DTYPE != none) rows.bias[i] = bias_at((GROUPED ? i64(tokens.matrix) * n : 0) + row);
     }
     return rows;
@@ -133,7 +135,8 @@ struct Product {
   }
 
   // Stores one token's results for a pair of rows, if `inside` the result.
-  __device__ void store(u8* at, bool inside, float token_scale, const RowPair& rows, float sum0, float sum1) const {
+  __device__ void store(u8* at, bool inside, float token_scale, const RowPair& rows, float sum0,
+                        float sum1) const {
     float y[2] = {sum0, sum1};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -142,8 +145,10 @@ struct Product {
       if (BIAS_DTYPE != none) y[i] += rows.bias[i];
     }
     u32 pair;
-    if (OUT_DTYPE == bfloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y[1]), "f"(y[0]));
-    if (OUT_DTYPE == float16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y[1]), "f"(y[0]));
+    if (OUT_DTYPE == bfloat16)
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y[1]), "f"(y[0]));
+    if (OUT_DTYPE == float16)
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y[1]), "f"(y[0]));
     if (!inside) return;
     if (OUT_DTYPE == float32) {
       store_pair(reinterpret_cast<float*>(at), make_float2(y[0], y[1]), y[0], y[1], rows.first);

@@ -1,4 +1,4 @@
-"""The macros and arguments that product.cuh asks of both Hopper matmul kernels."""
+"""The macros and arguments that product.cuh asks of every Hopper matmul kernel."""
 
 import math
 
@@ -63,11 +63,13 @@ def product_arguments(p: Matmul, a: Activations, tokens: int) -> tuple[Argument,
         slots(p, tokens),
     )
     return (
-        Pointer("out"),
+        Pointer("b"),
         Pointer("b_scales"),
-        a.global_scale,
         Pointer("b_global") if p.b.global_scale else NULL,
         Pointer("bias") if p.bias_dtype else NULL,
+        Pointer("out"),
+        a.scales,
+        a.global_scale,
         Pointer("group_sizes") if p.grouped else NULL,
         i64(matrix_bytes(p)[1]),
         *map(i32, numbers),

@@ -1,7 +1,10 @@
 // hopper_widen: dense or FP8 activations to the bfloat16 rows that the matmul kernels read.
 //
-// Rows are padded with zeros to a multiple of 8. float16 and float32 become TERMS = 2 matrices whose
-// sum is the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11.
+// Rows are padded with zeros to a multiple of 8. float16 and float32 become TERMS = 2 matrices
+// whose sum is the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11.
+//
+// If PERMUTED, rows are padded to a multiple of 128. In each 128, element 32 t + 8 word + j + 4 i,
+// which lane t of a quad decodes as half i of pair j of a word, moves to 32 word + 8 j + 2 t + i.
 #include "hopper/numbers.cuh"
 
 enum Source { bfloat16, float16, float32, fp8 };
@@ -19,21 +22,26 @@ __device__ inline float value_at(const u8* bytes) {
   return SOURCE == float16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
 }
 
-extern "C" __global__ void __launch_bounds__(256) hopper_widen(const u8* x, uint4* out, i64 rows, int k) {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-  const i64 across = (i64(k) + 7) / 8, index = i64(blockIdx.x) * 256 + threadIdx.x;
+extern "C" __global__ void __launch_bounds__(256)
+    hopper_widen(const u8* x, uint4* out, i64 rows, int k) {
+  wait_for_earlier_kernels();
+  const u32 across = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
+  const u64 index = u64(blockIdx.x) * 256 + threadIdx.x;
   if (index >= rows * across) return;
+  const u64 row = index / across;
+  const u32 place = index - row * across, t = place % 4;
+  const u32 first = PERMUTED ? place / 16 * 128 + 32 * t + place / 4 % 4 * 8 : 8 * place;
+  x += (row * k + first) * kBytes;
 
-  float values[8];
-  if (k % 8 == 0) {
-    const Eight eight = reinterpret_cast<const Eight*>(x)[index];
+  float values[8] = {};
+  if (k % 8 == 0 && first < k) {
+    const Eight eight = *reinterpret_cast<const Eight*>(x);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = value_at(eight.bytes + i * kBytes);
-  } else {
-    const i64 row = index / across, first = index % across * 8;
+  } else if (first < k) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = first + i < k ? value_at(x + (row * k + first + i) * kBytes) : 0.f;
+    for (int i = 0; i < 8; ++i)
+      if (first + i < k) values[i] = value_at(x + i * kBytes);
   }
 
 #pragma unroll
@@ -41,13 +49,16 @@ extern "C" __global__ void __launch_bounds__(256) hopper_widen(const u8* x, uint
     u32 pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float &low = values[2 * i], &high = values[2 * i + 1];
+      float &low = values[PERMUTED ? i : 2 * i], &high = values[PERMUTED ? i + 4 : 2 * i + 1];
       // The first term rounds towards zero, so that no finite value becomes infinite.
       if (term == 0) asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
       if (term == 1) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
       low = isfinite(low) ? low - __uint_as_float(pairs[i] << 16) : 0.f;
       high = isfinite(high) ? high - __uint_as_float(pairs[i] & 0xFFFF0000) : 0.f;
     }
-    out[term * rows * across + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    uint4* to = out + term * rows * across + index;
+    if (!PERMUTED) *to = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+#pragma unroll
+    for (int j = 0; PERMUTED && j < 4; ++j) reinterpret_cast<u32*>(to - t + j)[t] = pairs[j];
   }
 }

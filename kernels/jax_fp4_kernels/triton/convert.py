@@ -165,6 +165,7 @@ QUANTIZE = Kernel(
     why_not=_why_not_quantize,
     configs=lambda problem, target: [Config()],
     plan=_plan_quantize,
+    ran_on=frozenset({"sm_90"}),
 )
 DEQUANTIZE = Kernel(
     name="triton_dequantize",
@@ -173,4 +174,5 @@ DEQUANTIZE = Kernel(
     why_not=lambda problem, target: why_too_large(problem),
     configs=lambda problem, target: [Config()],
     plan=_plan_dequantize,
+    ran_on=frozenset({"sm_90"}),
 )

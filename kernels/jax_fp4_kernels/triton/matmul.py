@@ -162,5 +162,11 @@ def _gemm(
 
 
 GEMM = Kernel(
-    name="triton_gemm", family="triton", solves=Matmul, why_not=why_not, configs=configs, plan=plan
+    name="triton_gemm",
+    family="triton",
+    solves=Matmul,
+    why_not=why_not,
+    configs=configs,
+    plan=plan,
+    ran_on=frozenset({"sm_90"}),
 )

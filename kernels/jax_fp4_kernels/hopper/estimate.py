@@ -1,0 +1,115 @@
+"""How long a configuration takes, in clocks, from constants fitted to timings on an H200.
+
+An estimate counts steps, each 16 along K for 64 rows, on the busiest multiprocessor. It moves
+smoothly with M, so no M stands on a cliff.
+"""
+
+from jax_fp4_kernels.hopper import activations, gemm, product, streaming
+from jax_fp4_kernels.problem import Matmul, ceil_div
+from jax_fp4_kernels.target import Target
+
+# The clocks of one step, by (loop, tokens, row_groups, ways, stage_k, unit_k).
+GEMM_STEP = {
+    ("permuted", 8, 1, 4, 256, 64): 36,
+    ("permuted", 16, 1, 4, 256, 64): 38,
+    ("permuted", 16, 1, 2, 256, 64): 41,
+    ("permuted", 16, 2, 1, 256, 64): 44,
+    ("permuted", 32, 1, 2, 256, 64): 46,
+    ("permuted", 32, 1, 4, 256, 64): 46,
+    ("permuted", 32, 2, 1, 256, 64): 45,
+    ("permuted", 64, 2, 1, 256, 64): 54,
+    ("permuted", 64, 1, 2, 128, 64): 56,
+    ("permuted", 64, 1, 2, 256, 64): 54,
+    ("permuted", 96, 2, 1, 128, 64): 64,
+    ("permuted", 96, 1, 2, 128, 64): 70,
+    ("permuted", 128, 1, 2, 128, 64): 84,
+    ("permuted", 128, 2, 1, 128, 64): 76,
+    ("permuted", 128, 3, 1, 128, 32): 74,
+    ("permuted", 192, 2, 1, 128, 64): 107,
+    ("ordered", 32, 1, 2, 256, 64): 57,
+    ("ordered", 64, 1, 2, 256, 64): 68,
+    ("ordered", 128, 1, 2, 128, 64): 99,
+    ("ordered", 128, 2, 1, 128, 64): 85,
+    ("ordered", 160, 2, 1, 128, 64): 95,
+    ("ordered", 192, 2, 1, 128, 64): 110,
+    ("ordered", 256, 2, 1, 128, 32): 137,
+    ("fp8", 16, 1, 4, 256, 64): 41,
+    ("fp8", 32, 1, 2, 256, 64): 44,
+    ("fp8", 64, 1, 2, 256, 64): 52,
+    ("fp8", 64, 2, 1, 256, 64): 50,
+    ("fp8", 128, 1, 2, 256, 64): 63,
+    ("fp8", 128, 2, 1, 256, 64): 62,
+    ("fp8", 160, 2, 1, 256, 64): 67,
+}
+# A cluster stays within one group of multiprocessors, which leaves some of them over.
+USABLE_BY_SPLITS = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78}
+
+_GEMM_START = 4100
+_STORE = 11  # for each token of each row group
+_REDUCE = 240
+_REDUCE_TOKEN = 4.1
+_CLUSTER = 1200
+_CLUSTER_TOKEN = 5.7
+_RESTART = 2700  # A block that reduces cannot start its next tile meanwhile.
+
+_GEMV_START = 2800
+_GEMV_STEP = 32
+_GEMV_WARP = 59
+_GEMV_LATENCY = 1900
+
+_DECODE_START = 3100
+_DECODE_WAVE = 1600
+_DECODE_STEP = 34
+_DECODE_TILE = 4.4  # to permute and multiply 8 tokens
+_DECODE_TOKEN = 1.5  # to load one from L1
+_DECODE_LATENCY = 780
+
+_CONVERT_START = 1700
+_CONVERT_THOUSAND = 67  # elements on each multiprocessor
+
+
+def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> float:
+    step: float = GEMM_STEP[c.loop, c.tokens, c.row_groups, c.ways, c.stage_k, c.unit_k]
+    if activations.terms(p) == 2:  # The tensor cores take half a clock for each token.
+        step = max(step + c.tokens / 2, 1.1 * c.tokens)
+    at_once = max(1, int(target.processors * USABLE_BY_SPLITS[c.splits] / c.splits))
+    waves = ceil_div(_busy_tiles(p, c.rows, c.tokens), at_once)
+    stages = ceil_div(ceil_div(p.k, c.stage_k), c.parts) * c.ways
+    tile = c.row_groups * (stages * c.stage_k / 16 * step + _STORE * c.tokens / c.splits)
+    start = _GEMM_START + _converting(p, target, c.loop)
+    if c.parts == 1:
+        return start + waves * tile
+    tile += _REDUCE + _REDUCE_TOKEN * c.tokens * c.row_groups
+    if c.splits > 1:
+        tile += _CLUSTER + _CLUSTER_TOKEN * c.tokens * c.row_groups
+    return start + waves * tile + (waves - 1) * _RESTART
+
+
+def of_streaming(p: Matmul, target: Target, c: streaming.Config) -> float:
+    blocks = ceil_div(_busy_tiles(p, c.rows, c.tokens), target.processors)
+    waves = ceil_div(blocks, streaming.resident(p, c))
+    if c.tokens == 1:
+        fixed = _GEMV_START
+        working = blocks * (p.k / 64 * _GEMV_STEP + _GEMV_WARP * c.warps)
+        waiting = waves * ceil_div(p.k, 256 * c.warps) * _GEMV_LATENCY
+    else:
+        loaded = min(c.tokens, product.typical_tokens(p)) * activations.terms(p)
+        step = _DECODE_STEP + (_DECODE_TILE * c.tokens / 8 + _DECODE_TOKEN * loaded) / c.row_tiles
+        fixed = _DECODE_START + _DECODE_WAVE * waves
+        working = blocks * c.row_tiles * p.k / 64 * step
+        waiting = waves * ceil_div(p.k, 128 * c.warps) * _DECODE_LATENCY
+    # With few warps on a multiprocessor, each of a warp's loads is waited for.
+    return fixed + (working**3 + waiting**3) ** (1 / 3) + _converting(p, target, "packed")
+
+
+def _busy_tiles(p: Matmul, rows: int, tokens: int) -> int:
+    """Tiles with work in them. Rows are taken to pick their groups at random."""
+    if p.grouped:
+        used = round(p.batch * (1 - (1 - 1 / p.batch) ** p.m))
+        return ceil_div(p.n, rows) * min(p.m, max(used, p.m // tokens + used // 2))
+    return ceil_div(p.n, rows) * product.token_tiles(p, tokens)
+
+
+def _converting(p: Matmul, target: Target, form: str) -> float:
+    each = _CONVERT_START + _CONVERT_THOUSAND * activations.rows(p) * p.k / target.processors / 1000
+    return each * len(activations.conversions(p, form))
