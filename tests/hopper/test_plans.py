@@ -39,6 +39,14 @@ def test_a_thousand_sizes_share_a_few_configurations():
     assert len({chosen(problem("mxfp4", m))[1] for m in range(1, 1001)}) <= 16
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("a", ["bfloat16", "float32"])
+def test_a_long_batch_has_a_configuration_that_needs_no_permuted_copy(format, a):
+    for k in 2880, 16384:
+        kernel, config = chosen(problem(format, 1 << 17, 128256, k, a))
+        assert (kernel.name, config.loop) == ("hopper_gemm", "ordered")
+
+
 @pytest.mark.parametrize(
     "p, instruction",
     [

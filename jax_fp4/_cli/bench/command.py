@@ -118,7 +118,10 @@ def _prepare(
     jobs: list[Job], args: argparse.Namespace, on: timing.Machine, stack: contextlib.ExitStack
 ) -> dict[Job, Measure]:
     """Compiles everything, on all cores, and returns once the device is quiet."""
-    empty_cache = {"JAX_FP4_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
+    empty_cache = {
+        "JAX_FP4_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory()),
+        "CUDA_CACHE_DISABLE": "1",  # NVRTC keeps its results in the driver's cache too.
+    }
     workers = [
         stack.enter_context(Worker(f"{__package__}.{module}", theirs, environment))
         for module, names, environment in (

@@ -6,6 +6,7 @@ from jax_fp4_kernels.target import Target
 
 _WORTH_TIMING = 6
 _MOST_GRID_ROWS = 65535
+_MOST_PERMUTED = 32 << 20  # Activations; a copy of more is not worth its scratch memory.
 
 
 def why_not_decode(p: Matmul, target: Target) -> str | None:
@@ -58,11 +59,15 @@ def decode_configs(p: Matmul, target: Target) -> list[streaming.Config]:
 
 
 def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
-    has_fp8 = p.b.dtype == "mxfp4" and activations.has_fp8_form(p)
+    usable = {
+        "ordered": True,
+        "permuted": activations.rows(p) * p.k <= _MOST_PERMUTED,
+        "fp8": p.b.dtype == "mxfp4" and activations.has_fp8_form(p),
+    }
     found = [
         gemm.Config(loop, tokens, row_groups, ways, splits, stage_k, unit_k)
         for loop, tokens, row_groups, ways, stage_k, unit_k in estimate.GEMM_STEP
-        if has_fp8 or loop != "fp8"
+        if usable[loop]
         for splits in estimate.USABLE_BY_SPLITS
     ]
     found = [c for c in found if gemm.fits(p, target, c)]

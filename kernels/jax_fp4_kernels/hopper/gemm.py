@@ -65,7 +65,8 @@ def _stage_bytes(p: Matmul, c: Config) -> int:
 
 
 def stages(p: Matmul, target: Target, c: Config) -> int:
-    return min((target.shared_bytes - _BARRIER_BYTES) // _stage_bytes(p, c), _MOST_STAGES)
+    count = min((target.shared_bytes - _BARRIER_BYTES) // _stage_bytes(p, c), _MOST_STAGES)
+    return count if _derived_words(p, c) else count // c.ways * c.ways  # See `Pipeline::acquire`.
 
 
 def shared_bytes(p: Matmul, target: Target, c: Config) -> int:

@@ -56,7 +56,11 @@ struct Pipeline {
     return FORMAT == mxfp4 && __any_sync(~0u, flags.x | flags.y | flags.z);
   }
 
+  // A parity tells a stage only from the one before it in the same place, which must be complete.
+  // Helpers finish stages in order, but copies do not, so without helpers each way keeps its
+  // places.
   __device__ const Stage& acquire(const Cursor& cursor) {
+    static_assert(kHelpers || STAGES % WAYS == 0);
     (kHelpers ? ready : loaded)[cursor.index].wait(cursor.parity);
     return stages[cursor.index];
   }
