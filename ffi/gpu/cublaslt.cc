@@ -1,5 +1,6 @@
 // cuBLASLt is column-major, so our row-major out = a @ b.T is its D = A.T @ B with our `b` as its A
-// and our `a` as its B. That is also the only order that its FP4 and FP8 kernels take.
+// and our `a` as its B. That is also the only order that its FP4 and FP8 kernels take. In bfloat16
+// our out = a @ b is its D = A @ B.
 #include "ffi/gpu/cublaslt.h"
 
 #include <map>
@@ -44,6 +45,7 @@ void* HandleFor(Device device) {
 }
 
 int TypeOf(CublasMatmul::Input input) {
+  if (input == CublasMatmul::Input::kBfloat16) return lt::kBfloat16;
   return input == CublasMatmul::Input::kNvfp4 ? lt::kE2M1 : lt::kE4M3;
 }
 
@@ -51,6 +53,8 @@ int TypeOf(CublasMatmul::Output output) {
   if (output == CublasMatmul::Output::kBfloat16) return lt::kBfloat16;
   return output == CublasMatmul::Output::kFloat16 ? lt::kFloat16 : lt::kFloat32;
 }
+
+bool TransposesB(const CublasMatmul& step) { return step.input != CublasMatmul::Input::kBfloat16; }
 
 void* At(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
@@ -81,9 +85,10 @@ CublasCall::CublasCall(const CublasMatmul& step, Device device)
       handle_(HandleFor(device)),
       operation_(Operation()),
       a_(Layout(TypeOf(step.input), step.k, step.m)),
-      b_(Layout(TypeOf(step.input), step.k, step.n)),
+      b_(TransposesB(step) ? Layout(TypeOf(step.input), step.k, step.n)
+                           : Layout(TypeOf(step.input), step.n, step.k)),
       out_(Layout(TypeOf(step.output), step.n, step.m)) {
-  Set(lt::kDescTransposeA, lt::kTranspose);
+  if (TransposesB(step)) Set(lt::kDescTransposeA, lt::kTranspose);
   if (!step.alpha.start.null()) Set(lt::kDescPointerMode, lt::kPointerModeDevice);
   if (!step.a_scales.start.null()) {
     const bool fp4 = step.input == CublasMatmul::Input::kNvfp4;
@@ -118,8 +123,8 @@ void CublasCall::ChooseAlgorithm() {
                                            out_.get(), out_.get(), created, 1, &best, &found);
   if (status != lt::kStatusNotSupported) Check(status, "cublasLtMatmulAlgoGetHeuristic");
   if (status != 0 || found == 0) {
-    Throw<std::runtime_error>("cuBLASLt has no ",
-                              step_.input == CublasMatmul::Input::kNvfp4 ? "NVFP4" : "FP8",
+    constexpr const char* kNames[] = {"NVFP4", "FP8", "bfloat16"};
+    Throw<std::runtime_error>("cuBLASLt has no ", kNames[static_cast<int>(step_.input)],
                               " algorithm on this GPU for M=", step_.m, ", N=", step_.n,
                               ", K=", step_.k, ". Choose another kernel");
   }

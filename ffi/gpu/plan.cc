@@ -192,7 +192,7 @@ class Decoder {
     for (uint64_t* size : {&step.batch, &step.m, &step.n, &step.k}) {
       *size = Number("cuBLASLt size", 1, kMaxInt);
     }
-    step.input = static_cast<CublasMatmul::Input>(Number("cuBLASLt operand type", 0, 1));
+    step.input = static_cast<CublasMatmul::Input>(Number("cuBLASLt operand type", 0, 2));
     step.output = static_cast<CublasMatmul::Output>(Number("cuBLASLt result type", 0, 2));
     for (Strided* s : {&step.a, &step.b, &step.out, &step.a_scales, &step.b_scales, &step.alpha}) {
       *s = {ReadPointer(), Number("batch stride", 0, kMaxBytes)};
@@ -208,13 +208,15 @@ class Decoder {
     };
     const bool fp4 = step.input == CublasMatmul::Input::kNvfp4;
     const uint64_t out_row = step.n * (step.output == CublasMatmul::Output::kFloat32 ? 4 : 2);
-    Require(step.k % (fp4 ? 32 : 16) == 0 && out_row % 16 == 0,
+    const bool dense = step.input == CublasMatmul::Input::kBfloat16;
+    const uint64_t row = fp4 ? step.k / 2 : dense ? 2 * step.k : step.k;
+    Require(step.k % 2 == 0 && row % 16 == 0 && out_row % 16 == 0 && (!dense || step.n % 8 == 0),
             "cuBLASLt needs rows of a multiple of 16 bytes, got N=", step.n, " and K=", step.k);
-    const uint64_t row = fp4 ? step.k / 2 : step.k;
     check("cuBLASLt's `a`", step.a, Times(step.m, row), 16);
     check("cuBLASLt's `b`", step.b, Times(step.n, row), 16);
     check("cuBLASLt's `out`", step.out, Times(step.m, out_row), 16);
     if (fp4 || !step.a_scales.start.null() || !step.b_scales.start.null()) {
+      Require(!dense, "the plan gives cuBLASLt scales for bfloat16 operands");
       const auto bytes = [&](uint64_t rows) {
         return fp4 ? Times(RoundUp(rows, 128), RoundUp(step.k / 16, 4)) : rows * sizeof(float);
       };

@@ -74,7 +74,7 @@ struct Strided {
 };
 
 struct CublasMatmul {
-  enum class Input { kNvfp4, kFp8 };
+  enum class Input { kNvfp4, kFp8, kBfloat16 };  // With the last, `b` is [k, n].
   enum class Output { kBfloat16, kFloat16, kFloat32 };
   // The start of the workspace: room for a zero, and to align the rest to 256 bytes.
   static constexpr uint64_t kReservedBytes = 512;

@@ -1,6 +1,7 @@
 """Emits the custom call that runs a plan on a GPU."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,21 @@ import jax.numpy as jnp
 from jax_fp4._backend import native
 from jax_fp4_kernels.encoding import encode
 from jax_fp4_kernels.plan import Plan
-from jax_fp4_kernels.problem import Problem
+from jax_fp4_kernels.problem import Buffer
+
+
+class Buffers(Protocol):
+    """A problem, as far as the launcher knows it."""
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]: ...
 
 
 def launch(
-    plan: Plan, problem: Problem, inputs: Mapping[str, jax.Array], name: str
+    plan: Plan, problem: Buffers, inputs: Mapping[str, jax.Array], name: str
 ) -> dict[str, jax.Array]:
     """The problem's outputs by name, from its inputs by name, as kernel `name` plans them.
 

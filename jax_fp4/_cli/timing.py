@@ -105,7 +105,7 @@ def summary(spans: Sequence[float], calls: int, copies: int) -> dict[str, Any]:
     return {"us": median / calls, "spread": (high - low) / median, "calls": calls, "copies": copies}
 
 
-def run_probe(probe: Any, name: str, **inputs: jax.Array) -> jax.Array:
+def run_probe(probe: probes.Probe, name: str, **inputs: jax.Array) -> jax.Array:
     return gpu.launch(probe.plan, probe, inputs, name)["out"]
 
 

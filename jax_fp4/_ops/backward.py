@@ -5,6 +5,7 @@ the narrowest type that holds them exactly, without their global scale, for a de
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._backend import dispatch
+from jax_fp4._backend import dispatch, gpu
 from jax_fp4._ops import dequantize
 from jax_fp4._ops.stacking import Axes, Names, arrange
+from jax_fp4_kernels.cublaslt import scaled_dot
 from jax_fp4_kernels.problem import Quantization
 
 
@@ -70,10 +72,16 @@ def pull_back(
     if not on_gpu or (narrow, b.format) == ("float16", "mxfp4"):  # E8M0 outranges float16.
         narrow = "float32"
     unscaled = dataclasses.replace(b, global_scale=None)
+    weights = dequantize.on_one_device(unscaled, narrow, platform, kernel_for_tangents(kernel))
+    is_one_matmul = axes.out == axes.a + axes.b and scale is not None and scale.size == 1
+    if is_one_matmul and dtype == narrow == "bfloat16" and kernel != "reference":
+        fused = _dot_with_factor(cotangent, weights, scale, platform)
+        if fused is not None:
+            return fused.reshape(*(sizes[label] for label in axes.a), b.shape[-1])
     out = dense_dot(
         cotangent.astype(narrow),
         axes.out,
-        dequantize.on_one_device(unscaled, narrow, platform, kernel_for_tangents(kernel)),
+        weights,
         (*axes.b, "k"),
         (*axes.a, "k"),
         precision=None if on_gpu else lax.Precision.HIGHEST,
@@ -84,3 +92,17 @@ def pull_back(
         scale = scale.reshape([sizes[label] for label in kept])
         out *= arrange(scale, kept, (*axes.a, "k"), sizes | {"k": b.shape[-1]})
     return out.astype(dtype)
+
+
+def _dot_with_factor(x: jax.Array, w: jax.Array, factor: Any, platform: str) -> jax.Array | None:
+    """`x @ w * factor` as matrices in one call, or None where that does not pay."""
+    target, summed = dispatch.target_of(platform), math.prod(w.shape[:-1])
+    if target is None or not isinstance(x.size, int) or not isinstance(w.size, int):
+        return None
+    problem = scaled_dot.ScaledDot(x.size // summed, w.shape[-1], summed)
+    if not scaled_dot.pays(problem, target):
+        return None
+    inputs = {
+        b.name: v.reshape(b.shape) for b, v in zip(problem.inputs, (x, w, factor), strict=True)
+    }
+    return gpu.launch(scaled_dot.plan(problem), problem, inputs, scaled_dot.NAME)["out"]

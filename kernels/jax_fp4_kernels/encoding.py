@@ -36,7 +36,7 @@ from jax_fp4_kernels.problem import Buffer, round_up
 
 VERSION = 1
 _ALIGNMENT = 16
-_CUBLAS_DTYPES = ("nvfp4", "fp8")
+_CUBLAS_DTYPES = ("nvfp4", "fp8", "bfloat16")
 _CUBLAS_OUT_DTYPES = ("bfloat16", "float16", "float32")
 
 

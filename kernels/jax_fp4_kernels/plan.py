@@ -138,7 +138,8 @@ class CublasMatmul:
     entry of theirs and of the scales, start at multiples of 16 bytes.
 
     Attributes:
-        dtype: of both operands: "nvfp4" (packed, Blackwell only) or "fp8" (E4M3).
+        dtype: of both operands: "nvfp4" (packed, Blackwell only), "fp8" (E4M3) or "bfloat16".
+            With the last, `b` is given as `[k, n]`, and there are no scales.
         out_dtype: "bfloat16", "float16" or "float32".
         workspace_bytes: at least 512, which the launcher keeps for itself.
         a_scales, b_scales: for "nvfp4", E4M3 in the blocked layout, with finite padding. For

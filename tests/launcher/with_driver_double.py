@@ -139,6 +139,21 @@ def test_cublas_without_scales_or_alpha_uses_constants_on_the_host():
     assert matmuls[0][7]["0"] == 28
 
 
+def test_cublas_takes_bfloat16_weights_untransposed():
+    none = {"a_scales": Strided(), "b_scales": Strided()}
+    sizes = {"batch": 1, "m": 2, "n": 16, "k": 8}
+    run(
+        program(
+            dataclasses.replace(EVERYTHING.steps[-1], dtype="bfloat16", **sizes, **none),
+            scratch=2048,
+        )
+    )
+    (matmul,) = calls("lt_matmul")
+    assert "3" not in matmul[3]  # The attribute that transposes cuBLASLt's A, which is our `b`.
+    assert matmul[7] == {"0": 14, "2": 16, "3": 8, "4": 16}  # Type, rows, columns and pitch.
+    assert matmul[9] == {"0": 14, "2": 8, "3": 2, "4": 8}
+
+
 def test_hip_gets_one_block_with_each_argument_aligned(monkeypatch):
     monkeypatch.setattr(native, "GPU_LAUNCH", TARGETS["rocm"])
     arguments = (i32(5), Pointer("x", 4), f32(2), i32(6), NULL, i32(7))

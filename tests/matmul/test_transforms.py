@@ -9,6 +9,8 @@ import pytest
 
 import jax_fp4
 import oracle
+from jax_fp4._backend import devices
+from jax_fp4_kernels.target import TARGETS
 
 matmul32 = functools.partial(jax_fp4.matmul, out_dtype=jnp.float32)
 TF32 = 1e-5 if jax.default_backend() == "cpu" else 2e-3
@@ -40,6 +42,27 @@ def test_gradient_through_frozen_weights(format, scale, layout, dtype, tolerance
     assert dx.dtype == dtype
     oracle.assert_product(dx, gv, wv, tolerance)
     oracle.assert_product(dbias, np.ones(6), gv.reshape(6, 7))
+
+
+def pull_through(w, g):
+    x = jnp.ones((*g.shape[:-1], w.shape[0]), g.dtype)
+    return jax.vjp(lambda x: x @ w, x)[1](g)[0]
+
+
+@pytest.mark.parametrize("n", [8, 200])
+def test_a_large_gradient_is_rounded_once_after_the_global_scale(n):
+    w, wv = oracle.random_fp4(1, (n, 1048), "nvfp4")
+    g, gv = oracle.random_dense(2, (2, 515, n))
+    oracle.assert_product(jax.jit(pull_through)(w.T, g), gv, wv, 2**-8)
+
+
+@pytest.mark.parametrize("rows, n, fused", [(1030, 200, True), (8, 200, False), (1030, 201, False)])
+def test_on_hopper_cublas_applies_a_large_gradients_global_scale(rows, n, fused, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr(devices, "target_for", lambda _: TARGETS["sm_90"])
+    w, g = oracle.random_fp4(1, (n, 1048), "nvfp4")[0], jnp.ones((rows, n), jnp.bfloat16)
+    text = jax.jit(pull_through).trace(w.T, g).lower(lowering_platforms=("cuda",)).as_text()
+    assert ("cublaslt_scaled_dot" in text, "dot_general" in text) == (fused, not fused)
 
 
 def test_gradients_sum_over_broadcast_axes_and_reach_a_dense_b():

@@ -26,6 +26,9 @@ from jax_fp4._ops.quantize import quantize
 from jax_fp4_kernels import probes
 from jax_fp4_kernels.problem import BLOCK, ceil_div
 
+# Each of the 32 layers grows its input 2.5 times, so a chain that starts here ends near 1.
+_SCAN_START = 2.0**-43
+
 
 @dataclass(frozen=True)
 class Program:
@@ -131,12 +134,12 @@ class Programs:
 
         def error(out: jax.Array) -> float:
             (pool, rows), (w, layers) = data.activations(case, "dense", 1), data.weights(case)
-            expected = pool.values[rows[0]]
+            expected = pool.values[rows[0]] * _SCAN_START
             for columns in layers:
                 expected = (expected @ w.values.T)[:, columns]
             return relative_error(np.asarray(out), expected)
 
-        a = self._activations(dataclasses.replace(case, batch=1), "dense")
+        a = self._activations(dataclasses.replace(case, batch=1), "dense") * _SCAN_START
         if style:
             call = Call(scanned, a, stacked, 1)
         else:

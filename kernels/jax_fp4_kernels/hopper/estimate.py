@@ -19,7 +19,6 @@ GEMM_STEP = {
     ("permuted", 32, 2, 1, 256, 64): 45,
     ("permuted", 64, 2, 1, 256, 64): 54,
     ("permuted", 64, 1, 2, 128, 64): 56,
-    ("permuted", 64, 1, 2, 256, 64): 54,
     ("permuted", 96, 2, 1, 128, 64): 64,
     ("permuted", 96, 1, 2, 128, 64): 70,
     ("permuted", 128, 1, 2, 128, 64): 84,
@@ -64,7 +63,7 @@ _DECODE_TILE = 4.4  # to permute and multiply 8 tokens
 _DECODE_TOKEN = 1.5  # to load one from L1
 _DECODE_LATENCY = 780
 
-_CONVERT_START = 1700
+_CONVERT_START = 2400
 _CONVERT_THOUSAND = 67  # elements on each multiprocessor
 
 

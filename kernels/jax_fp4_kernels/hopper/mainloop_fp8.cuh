@@ -146,7 +146,7 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
       codes[i / 2][i % 2] = *reinterpret_cast<const uint4*>(stage.codes(share.row + i % 2, block));
       scales[i / 2][i % 2] = scale_byte(stage, share, i % 2, block);
     }
-    if (pipeline.is_unusual(cursor.index) || token_scales.restored) {
+    if (__builtin_expect(pipeline.is_unusual(cursor.index) || token_scales.restored, false)) {
       token_scales.restore(sums);
       multiply_by_blocks(sums, partial, stage, share, token_scales,
                          (share.first_stage + done * WAYS) * kStageBlocks);
