@@ -47,8 +47,11 @@ struct Places {
     const u32 mine = shared_address(columns.pairs[0][0] + column);
     to = keep(mine + 128 * t);
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      from[half] = keep(mine + (column == 4 * half + t ? 0 : sizeof columns.pairs));
+    for (int half = 0; half < 2; ++half) {
+      // All the other lanes read one zero, in banks that this half's columns leave free.
+      const u32 zero = shared_address(columns.zeros[0][0] + 4 * (1 - half));
+      from[half] = keep(column == 4 * half + t ? mine : zero);
+    }
 #pragma unroll
     for (int term = 0; term < TERMS; ++term) put(TERMS + term, {});
   }

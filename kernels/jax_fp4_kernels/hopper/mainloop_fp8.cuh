@@ -131,11 +131,10 @@ __device__ inline void multiply_by_blocks(Sums& sums, Sums& partial, const Stage
   }
 }
 
-__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
-                                       const Share& share) {
-  Sums partial;
-  TokenScales token_scales(share.product, share.tokens);
-  for (int done = 0; done < share.stages; ++done, cursor.advance(WAYS)) {
+// Multiplies stages until all are `done` or one must go block by block.
+__device__ inline void multiply_usual_stages(Sums& sums, Sums& partial, Pipeline& pipeline,
+                                             Cursor& cursor, const Share& share, int& done) {
+  for (; done < share.stages; ++done, cursor.advance(WAYS)) {
     const Stage& stage = pipeline.acquire(cursor);
     const u32 largest[2] = {stage.derived[share.row], stage.derived[share.row + 1]};
     uint4 codes[kRuns][2];
@@ -146,13 +145,7 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
       codes[i / 2][i % 2] = *reinterpret_cast<const uint4*>(stage.codes(share.row + i % 2, block));
       scales[i / 2][i % 2] = scale_byte(stage, share, i % 2, block);
     }
-    if (__builtin_expect(pipeline.is_unusual(cursor.index) || token_scales.restored, false)) {
-      token_scales.restore(sums);
-      multiply_by_blocks(sums, partial, stage, share, token_scales,
-                         (share.first_stage + done * WAYS) * kStageBlocks);
-      pipeline.release(cursor.index);
-      continue;
-    }
+    if (pipeline.is_unusual(cursor.index)) return;
 
     const u32 tokens = tile_descriptor(stage.x);
 #pragma unroll
@@ -182,5 +175,18 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; ++i) sums[i] += partial[i] * factors[i / 2 % 2];
   }
-  token_scales.restore(sums);
+}
+
+__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+                                       const Share& share) {
+  Sums partial;
+  TokenScales token_scales(share.product, share.tokens);
+  for (int done = 0;; ++done, cursor.advance(WAYS)) {
+    if (!token_scales.restored) multiply_usual_stages(sums, partial, pipeline, cursor, share, done);
+    token_scales.restore(sums);
+    if (done == share.stages) return;
+    const int first_block = (share.first_stage + done * WAYS) * kStageBlocks;
+    multiply_by_blocks(sums, partial, pipeline.acquire(cursor), share, token_scales, first_block);
+    pipeline.release(cursor.index);
+  }
 }
