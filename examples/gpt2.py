@@ -3,8 +3,8 @@
     python examples/gpt2.py
     python examples/gpt2.py mxfp4:floor mxfp4:rceil mxfp4:mse nvfp4:nearest nvfp4:mse
 
-Needs the `huggingface_hub` and `tokenizers` packages, and downloads 550 MB once. The model is
-written once: `x @ w` serves dense and FP4 weights alike.
+Needs `pip install '.[examples]'`, and downloads 550 MB once. The model is written once: `x @ w`
+serves dense and FP4 weights alike.
 """
 
 import argparse
@@ -19,7 +19,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors.numpy import load_file
 from tabulate import tabulate
 
 import jax_fp4
@@ -46,8 +45,8 @@ def load(name: str) -> tuple[Config, Params, Any]:
 
     config = json.loads(Path(path("config.json")).read_bytes())
     params = {
-        key.removeprefix("transformer."): jnp.asarray(value, jnp.float32)
-        for key, value in load_file(path("model.safetensors")).items()
+        key.removeprefix("transformer."): value.astype(jnp.float32)
+        for key, value in jax_fp4.load(name).items()
         if not key.endswith(".attn.bias")  # The causal mask, which is no parameter.
     }
     tokenizer = Tokenizer.from_file(path("tokenizer.json"))

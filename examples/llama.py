@@ -4,10 +4,10 @@
     python examples/llama.py smol-nvfp4 --prompt "The capital of France is"
     python examples/llama.py smol-nvfp4 --perplexity /usr/share/common-licenses/GPL-3
 
-Needs the `tokenizers` package. With FP4 weights a token takes so little time that the small kernels
-between the products count, so the model keeps them few: q, k and v are one weight, as are gate and
-up; keys and values share one cache, updated in place; and the layers are a Python list, because a
-`scan` over stacked weights would copy each one before a custom call reads it.
+Needs `pip install '.[examples]'`. With FP4 weights a token takes so little time that the small
+kernels between the products count, so the model keeps them few: q, k and v are one weight, as are
+gate and up; keys and values share one cache, updated in place; and the layers are a Python list,
+because a `scan` adds its own launches to each layer.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python examples/lora.py
 
 A small transformer learns to count upwards, is quantised, and then learns to count downwards with
-only its adapters. Needs the `flax` and `optax` packages.
+only its adapters. Needs `pip install '.[examples]'`.
 """
 
 import argparse
