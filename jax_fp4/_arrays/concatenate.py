@@ -21,6 +21,10 @@ def concatenate(arrays: Sequence[FP4Array], axis: int = 0) -> FP4Array:
         >>> jax_fp4.concatenate([q, k], axis=1)
         FP4Array(nvfp4[32, 8], axis=-2)
     """
+    if isinstance(arrays, FP4Array):
+        raise TypeError(
+            f"concatenate: `arrays` must be a sequence; got {arrays}. Pass a list, as in [q, k, v]."
+        )
     arrays = list(arrays)
     axis = _checked_axis(arrays, axis)
     first = arrays[0]

@@ -1,5 +1,7 @@
 """The bit patterns of MXFP4 and NVFP4, and their values."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,15 +20,30 @@ def check_format(caller: str, format: object) -> None:
         raise ValueError(f"{caller}: `format` must be 'mxfp4' or 'nvfp4'; got {format!r}.")
 
 
-def dense_dtype(caller: str, argument: str, dtype: DTypeLike) -> str:
+def dense_dtype(
+    caller: str, argument: str, dtype: DTypeLike, fix: str = "Cast the result afterwards."
+) -> str:
     """The name of `dtype`, which must be one that kernels read and write."""
     name = np.dtype(dtype).name
     if name not in DENSE_DTYPES:
         raise TypeError(
-            f"{caller}: `{argument}` must be bfloat16, float16 or float32; got {name}. "
-            "Cast with .astype(jnp.float32)."
+            f"{caller}: `{argument}` must be bfloat16, float16 or float32; got {name}. {fix}"
         )
     return name
+
+
+def dense_array(caller: str, argument: str, x: Any) -> Any:
+    """`x` as a JAX or NumPy array of a dtype that kernels read."""
+    if not isinstance(x, jax.Array | np.ndarray):
+        try:
+            x = jnp.asarray(x)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{caller}: `{argument}` must be an array; got {type(x).__name__}."
+            ) from error
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    dense_dtype(caller, argument, dtype, fix="Cast with .astype(jnp.float32).")
+    return x
 
 
 def pad_to(x: jax.Array, *sizes: int, fill: int = 0) -> jax.Array:
@@ -53,9 +70,8 @@ def element_values(codes: jax.Array) -> jax.Array:
     """Unpacked E2M1 codes as float32. Built from bits, which fuses where a table look-up won't."""
     codes = codes.astype(jnp.uint32)
     size = codes & 7
-    half = (
-        0x3F000000  # From 1.0 up, a code is a float32's low exponent bits and first fraction bit.
-    )
+    # From 1.0 up, a code is a float32's low exponent bits and first fraction bit.
+    half = 0x3F000000
     bits = jnp.where(size < 2, size * half, (size << 22) + half)
     return lax.bitcast_convert_type(bits | ((codes & 8) << 28), jnp.float32)
 

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._arrays.formats import dense_dtype
+from jax_fp4._arrays.formats import dense_array, dense_dtype
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._ops.quantize import Quantizer
 from jax_fp4._ops.serve import check_sizes
@@ -65,15 +64,7 @@ def checked(
 def _dense(caller: str, name: str, x: Any) -> Any:
     if isinstance(x, FP4Array):
         raise TypeError(f"{caller}: `{name}` must be dense; got {x}. Pass its .dequantize().")
-    if not isinstance(x, jax.Array | np.ndarray):
-        try:
-            x = jnp.asarray(x)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"{caller}: `{name}` must be an array; got {type(x).__name__}."
-            ) from error
-    dense_dtype(caller, name, jax.dtypes.canonicalize_dtype(x.dtype))
-    return x
+    return dense_array(caller, name, x)
 
 
 def _quantizer(

@@ -4,19 +4,18 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jax_fp4._arrays import parts
 from jax_fp4._arrays.array import FP4Array, assemble
-from jax_fp4._arrays.formats import check_format, dense_dtype
+from jax_fp4._arrays.formats import check_format, dense_array
 from jax_fp4._ops import primitive
 from jax_fp4._ops.quantize_primitive import QuantizeOperation, quantize_p
 
@@ -107,9 +106,12 @@ def quantize(
     _check_options("quantize", format, scale_rule, global_scale, key)
     if isinstance(x, FP4Array):
         raise TypeError(f"quantize: `x` is already {x}. To requantize, pass x.dequantize().")
-    if not isinstance(x, jax.Array | np.ndarray):
-        x = jnp.asarray(x)
-    dense_dtype("quantize", "x", jax.dtypes.canonicalize_dtype(x.dtype))
+    if isinstance(x, Mapping):
+        raise TypeError(
+            f"quantize: `x` must be an array; got {type(x).__name__}. For a tree of parameters, "
+            "use jax_fp4.quantize_tree."
+        )
+    x = dense_array("quantize", "x", x)
     axes = _block_axes(axis, x.shape)
     outer = tuple(size for i, size in enumerate(x.shape, -x.ndim) if i not in axes)
     batch_rank = max(len(outer) - max(-1 - axes[-1], 1), 0)

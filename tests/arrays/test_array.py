@@ -312,6 +312,7 @@ def test_concatenate_names_the_mistake():
         ([mx, short], 0, "differ only along"),
         ([mx, np.ones((4, 64))], 0, "ndarray"),
         ([], 0, "one or more"),
+        (mx, 0, "must be a sequence"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             jax_fp4.concatenate(arrays, axis)

@@ -257,6 +257,8 @@ def test_a_quantizer_is_a_pytree():
         ("mxfp4", {"key": np.zeros(2, np.uint32), "scale_rule": "floor"}, "can clip"),
         ("nvfp4", {"key": np.zeros(2, np.uint32), "scale_rule": "mse"}, "can clip"),
         ("mxfp4", {"x": np.ones((2, 32), np.int32)}, "got int32"),
+        ("mxfp4", {"x": {"w": np.ones((2, 32))}}, "got dict.*quantize_tree"),
+        ("mxfp4", {"x": None}, "`x` must be an array; got NoneType"),
     ],
 )
 def test_mistakes_are_named(format, options, message):

@@ -210,7 +210,7 @@ W = oracle.random_fp4(0, (8, 64), "mxfp4")[0].T
         (lambda: jax_fp4.matmul(X, X.T), TypeError, "both dense.*quantize_b"),
         (lambda: jax_fp4.matmul(X, W, bias=X), ValueError, r"`bias` must have shape \(8,\)"),
         (lambda: jax_fp4.matmul(X, W, bias=np.arange(8)), TypeError, "`bias` must be"),
-        (lambda: jax_fp4.matmul(X, W, out_dtype=jnp.int8), TypeError, "`out_dtype`.*int8"),
+        (lambda: jax_fp4.matmul(X, W, out_dtype=jnp.int8), TypeError, "`out_dtype`.*int8.*result"),
         (lambda: jax_fp4.matmul(X, W, kernel="fast"), ValueError, "`kernel` 'fast'.*'hopper'"),
         (lambda: jax_fp4.matmul(X, W, quantize_a="int4"), ValueError, "`quantize_a`.*'int4'"),
         (lambda: jax_fp4.matmul(X, X.T, quantize_b="fp8"), ValueError, "`quantize_b`.*'fp8'"),
