@@ -53,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if a kernel failed, or none ran."""
-    dispatch.check_kernel_name("check", args.kernel)
+    # The family of NVIDIA's quantisers is in the report, though `matmul` cannot be asked for it.
+    if all(args.kernel != kernel.family for kernel in select.KERNELS):
+        dispatch.check_kernel_name("check", args.kernel)
     print(*(f"{key}: {value}" for key, value in about().items()), "", sep="\n", flush=True)
     passed = failed = 0
     for name, verdicts in _results(args.kernel):

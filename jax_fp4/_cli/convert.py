@@ -38,18 +38,15 @@ def run(args: argparse.Namespace) -> int:
             outcome = f"error {layer.error:.2%}"
         tqdm.write(f"{layer.name:<48} {list(layer.shape)!s:>16}  {outcome}")
 
-    try:
-        convert(
-            args.source,
-            args.output,
-            args.format,
-            scale_rule=args.scale_rule,
-            skip=args.skip,
-            revision=args.revision,
-            report=report,
-        )
-    except ImportError as error:  # Its message names the optional package to install.
-        raise SystemExit(str(error)) from None
+    convert(
+        args.source,
+        args.output,
+        args.format,
+        scale_rule=args.scale_rule,
+        skip=args.skip,
+        revision=args.revision,
+        report=report,
+    )
     worst = max(errors, key=errors.__getitem__)
     print(
         f"Wrote {args.output}: {len(errors)} {args.format} layers, mean error "

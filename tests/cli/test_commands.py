@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 
 import jax
 import pytest
@@ -46,6 +47,18 @@ def test_tune_needs_a_gpu(capsys):
         pytest.skip("has a GPU")
     assert main(["tune", "1,8,8", "--format", "nvfp4"]) == 2
     assert "needs a GPU" in capsys.readouterr().err
+
+
+def test_a_missing_package_is_named(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert main(["convert", "owner/model", str(tmp_path / "out")]) == 2
+    assert "pip install huggingface_hub" in capsys.readouterr().err
+
+
+def test_check_takes_every_family_that_it_reports(monkeypatch):
+    monkeypatch.setattr(check, "_results", lambda only: [(only, [])])
+    for family in {kernel.family for kernel in select.KERNELS}:
+        assert main(["check", "--kernel", family]) == 0
 
 
 def test_check_names_the_variant_that_is_wrong(monkeypatch, capsys):
