@@ -24,12 +24,14 @@ def test_other_versions_are_refused(version):
 
 
 FIRST = """
+import sys
 import jax_fp4
 from jax_fp4._backend import native
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized()
 mapped = open("/proc/self/maps").read()
 assert not any(name in mapped for name in ("libcuda.", "libamdhip64", "libcublas", "libtorch"))
+assert not {"torch", "triton", "cutlass", "flax", "huggingface_hub"} & set(sys.modules)
 """
 LAST = "import jax; jax.devices(); import jax_fp4"
 PRODUCT = """
