@@ -60,6 +60,11 @@ def multiply_as_aiter_does(step, memory):
         tiles = memory.at(pointer, -(-rows // 256) * 8 * k).reshape(-1, k // 256, 4, 16, 2, 2)
         return tiles.transpose(0, 5, 3, 1, 4, 2).reshape(-1, k // 32)[:rows]
 
+    if (tile_m, tile_n, k // splits) == (256, 256, 256) and m <= 32:
+        # Its buffers' limits wrap round, so it fetches whole tiles two steps past the end of K.
+        memory.at(field[272], 256 * k // 32 + 512)
+        memory.at(field[32], 256 * k // 2 + 256 if m == 1 else 0)
+
     a = memory.at(field[32], m * k // 2).reshape(m, -1)
     b = memory.at(field[48], n * k // 2).reshape(n // 16, -1, 16, 16).swapaxes(1, 2).reshape(n, -1)
     a = oracle.decode(a, scales(field[272], m), "mxfp4")
@@ -68,7 +73,9 @@ def multiply_as_aiter_does(step, memory):
     out[:m], out[m:] = a @ b.T + (out[:m].astype(np.float64) if splits > 1 else 0), np.nan
 
 
-@pytest.mark.parametrize("kernel,m,n", [(GEMM, 32, 96), (GEMM, 5, 160), (SPLIT_K, 5, 256)])
+@pytest.mark.parametrize(
+    "kernel,m,n", [(GEMM, 32, 96), (GEMM, 5, 160), (SPLIT_K, 1, 256), (SPLIT_K, 32, 256)]
+)
 def test_plan_computes_the_product(run_on_interpreter, folder, kernel, m, n):
     p = task(m, n, 512)
     inputs, check = random_product(p)

@@ -83,7 +83,11 @@ def plan(p: Matmul, target: Target, config: Config) -> Plan:
     tile = config.tile_m, config.tile_n
     binary = code_objects.load(tile)
     scratch, rows = Scratch(), round_up(p.m, 32)
-    a, a_scales = scratch.take(p.m * p.k // 2), scratch.take(round_up(p.m, 256) * p.k // 32)
+    # With few rows and a single step of K, the 256x256 kernel's own bounds wrap round, and it
+    # fetches a whole tile from two steps ahead. It uses none of that, but the memory must exist.
+    tall = round_up(p.m, 256)
+    a = scratch.take((tall * p.k + 2 * _STEP) // 2)
+    a_scales = scratch.take(tall * p.k // 32 + 2 * _STEP)  # A step of 32 rows is _STEP bytes.
     out = Pointer("out") if rows == p.m else scratch.take(2 * rows * p.n)
 
     x, places = Typed(Pointer("a"), "bfloat16"), ((a, "plain"), (a_scales, "aiter"))
