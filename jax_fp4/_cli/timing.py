@@ -28,6 +28,7 @@ REPEATS = 9
 _GPU_CACHE = 256 << 20
 _CPU_CACHE = 32 << 20
 _MOST_COPIES = 512
+_MOST_WARM_UP = 32
 _ROOM = 2 << 30  # Bytes, for copies beyond those that keep the weights cold.
 
 # XLA leaves short programs out of graphs, and may run a graph's independent nodes side by side.
@@ -129,7 +130,9 @@ class Timer:
         weights = jax.device_put([self._call.w] * self._copies, may_alias=False)
         jax.block_until_ready(weights)
         spans = []
-        for repeat in range(REPEATS + 2):  # The first runs load code and record the graph.
+        # The first runs load code, record the graph and meet each copy for the first time.
+        warm_up = max(2, min(self._copies // self._calls, _MOST_WARM_UP))
+        for repeat in range(warm_up + REPEATS):
             first = repeat * self._calls % self._copies
             results: Any = None  # Freed first, so that XLA gets the same addresses and graph again.
             start = time.perf_counter()
@@ -138,7 +141,7 @@ class Timer:
             spans.append((time.perf_counter() - start) * 1e6)
             if nanoseconds is not None:
                 spans[-1] = np.asarray(nanoseconds).view(np.uint32).item() / 1e3
-        figures = summary(spans[2:], self._calls, self._copies)
+        figures = summary(spans[warm_up:], self._calls, self._copies)
         if (memory := self.compiled.memory_analysis()) is not None:
             figures["scratch_bytes"] = memory.temp_size_in_bytes
         return figures, results[-1]
