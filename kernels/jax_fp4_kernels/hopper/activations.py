@@ -31,7 +31,6 @@ class Activations:
 
     Attributes:
         k: the elements stored in each row.
-        terms: how many bfloat16 stacks, one after another, add up to the values.
     """
 
     operand: Operand
@@ -40,7 +39,6 @@ class Activations:
     scales: Pointer
     global_scale: Pointer
     steps: tuple[Step, ...] = ()
-    terms: int = 1
 
     @property
     def format(self) -> str:
@@ -53,11 +51,16 @@ def value_dtype(p: Matmul) -> str:
 
 
 def terms(p: Matmul) -> int:
+    """How many bfloat16 stacks, one after another, add up to the values."""
     return 2 if value_dtype(p) in ("float16", "float32") else 1
 
 
+def matrices(p: Matmul) -> int:
+    return p.batch if p.a.batched else 1
+
+
 def rows(p: Matmul) -> int:
-    return p.m * (p.batch if p.a.batched else 1)
+    return matrices(p) * p.m
 
 
 def has_fp8_form(p: Matmul) -> bool:
@@ -103,7 +106,7 @@ def _quantize(
     interleaved = form == request.format == "fp8"
     q = Operand(request.format, "interleaved" if interleaved else "plain", True, extent)
     is_given = request.global_scale is not None
-    problem = Quantize(rows(p) // p.m, p.m, p.k, p.a.dtype, q, request.rule, global_given=is_given)
+    problem = Quantize(matrices(p), p.m, p.k, p.a.dtype, q, request.rule, global_given=is_given)
     pointers = {"x": a.data, "q_scales": NULL, "q_global": a.global_scale}
     pointers |= {buffer.name: scratch.take(buffer.nbytes) for buffer in problem.outputs}
     return Activations(
@@ -119,7 +122,7 @@ def _quantize(
 def _dequantize(a: Activations, p: Matmul, target: Target, scratch: Scratch) -> Activations:
     # Without its global scale, which the epilogue applies, FP4 is exact in bfloat16.
     codes = replace(a.operand, batched=True, global_scale=None)
-    problem = Dequantize(rows(p) // p.m, p.m, a.k, codes, "bfloat16")
+    problem = Dequantize(matrices(p), p.m, a.k, codes, "bfloat16")
     pointers = {"q": a.data, "q_scales": a.scales, "out": scratch.take(2 * rows(p) * a.k)}
     steps = convert.dequantize_steps(problem, target, pointers, scratch)
     dense = replace(a.operand, dtype="bfloat16", layout="plain")
@@ -139,7 +142,7 @@ def _widen(a: Activations, p: Matmul, target: Target, scratch: Scratch, form: st
         dependent=True,
     )
     dense = replace(a.operand, dtype="bfloat16")
-    return replace(a, operand=dense, k=k, data=out, steps=(*a.steps, launch), terms=terms(p))
+    return replace(a, operand=dense, k=k, data=out, steps=(*a.steps, launch))
 
 
 def _narrow(a: Activations, p: Matmul, target: Target, scratch: Scratch) -> Activations:

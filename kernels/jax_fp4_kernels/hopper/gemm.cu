@@ -202,9 +202,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
 
   Cursor cursor;
   if (warp >= kConsumerWarps) {
-#if CONSUMER_REGISTERS
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-#endif
     each_tile(product, [&](const Work& work) {
       warp == kConsumerWarps ? load_tile(pipeline, cursor, product, work, x_map, w_map)
                              : prepare_tile(pipeline, cursor, product, work);
@@ -212,9 +210,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
       if (kParts > 1 && SPLITS == 1) sync_block();
     });
   } else {
-#if CONSUMER_REGISTERS
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-#endif
     const int row = consumer_row(), way = WAYS > 1 ? warp / kRowWarps : 0;
     cursor.advance(way);
     each_tile(product, [&](const Work& work) {

@@ -100,7 +100,7 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
 def plan(p: Matmul, target: Target, c: Config) -> Plan:
     scratch = Scratch()
     a = activations.stage(p, target, scratch, c.loop)
-    registers = _REGISTERS.get(c.row_groups * c.ways, (0, 0))
+    registers = _REGISTERS[c.row_groups * c.ways]
     macros = product.product_macros(p, a, c.tokens) | {
         "LOOP": _LOOPS.index(c.loop),
         "ROW_GROUPS": c.row_groups,
@@ -117,7 +117,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
     }
 
     itemsize = 1 if c.loop == "fp8" else 2
-    x_shape = (a.k, p.m, a.terms * activations.rows(p) // p.m)
+    x_shape = (a.k, p.m, activations.terms(p) * activations.matrices(p))
     x_box = (128 // itemsize, c.tokens, 1)
     x = TensorMap(a.data, itemsize, x_shape, (a.k * itemsize, a.k * itemsize * p.m), x_box, 128)
     row_bytes = product.blocks(p) * BLOCK[p.b.dtype] // 2

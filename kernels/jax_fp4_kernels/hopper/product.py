@@ -2,7 +2,7 @@
 
 import math
 
-from jax_fp4_kernels.hopper.activations import Activations
+from jax_fp4_kernels.hopper.activations import Activations, terms
 from jax_fp4_kernels.plan import NULL, Argument, Pointer, i32, i64
 from jax_fp4_kernels.problem import BLOCK, Matmul, ceil_div
 
@@ -39,7 +39,7 @@ def product_macros(p: Matmul, a: Activations, tokens: int) -> dict[str, object]:
         "FORMAT": p.b.dtype,
         "LAYOUT": p.b.layout,
         "X_FORMAT": a.format,
-        "TERMS": a.terms,
+        "TERMS": terms(p),
         "TOKENS": tokens,
         "GROUPED": p.grouped,
         "OUT_DTYPE": p.out_dtype,
