@@ -24,7 +24,8 @@ GEMV = streaming.Config(1, 1, 3)
 DECODE = streaming.Config(8, 2, 4)
 ORDERED = gemm.Config("ordered", 64, 2, 1, 1, 128, 64)
 PERMUTED = gemm.Config("permuted", 16, 2, 2, 2, 256, 64)
-FP8 = gemm.Config("fp8", 128, 2, 1, 1, 256, 64)
+FP8 = gemm.Config("fp8", 128, 2, 1, 1, 256, 256)
+FP8_PIECES = gemm.Config("fp8", 256, 2, 1, 1, 256, 256)
 BF16_CONFIGS = [
     DECODE,
     streaming.Config(16, 2, 8),
@@ -35,7 +36,12 @@ BF16_CONFIGS = [
     gemm.Config("permuted", 16, 1, 4, 1, 256, 64),
     gemm.Config("permuted", 64, 1, 2, 3, 128, 64),
 ]
-FP8_CONFIGS = [FP8, gemm.Config("fp8", 32, 1, 2, 2, 256, 64)]
+FP8_CONFIGS = [
+    FP8,
+    FP8_PIECES,
+    dataclasses.replace(FP8_PIECES, splits=2),
+    gemm.Config("fp8", 32, 1, 2, 2, 256, 256),
+]
 FP8_SUMS = 1e-3
 
 
@@ -128,11 +134,26 @@ def test_rows_that_only_the_decode_kernel_reads(run, format, layout, k):
     oracle.assert_product(run(x, w.T), xv, wv.T)
 
 
-@each(ORDERED)
-def test_more_tiles_than_multiprocessors(run):
-    x, xv = oracle.random_dense(0, (330, 160))
-    w, wv = oracle.random_fp4(1, (3000, 160), "mxfp4")
-    oracle.assert_product(run(x, w.T), xv, wv.T)
+@each(
+    ORDERED,
+    gemm.Config("ordered", 256, 2, 1, 1, 128, 32),
+    gemm.Config("permuted", 160, 2, 1, 1, 128, 64),
+    FP8,
+    FP8_PIECES,
+)
+@pytest.mark.parametrize("k, dtype", [(160, ml_dtypes.bfloat16), (864, np.float16)])
+def test_more_tiles_than_multiprocessors_in_either_way_of_storing(run, config, k, dtype):
+    x, xv = oracle.random_dense(0, (2, 530, k))
+    w, wv = oracle.random_fp4(1, (2, 3000, k), "mxfp4")
+    options = {"bias": np.random.default_rng(2).standard_normal(3000).astype(np.float32)}
+    tolerance = 1e-5
+    if config in FP8_CONFIGS:
+        options["quantize_a"], tolerance, xv = "fp8", FP8_SUMS, fp8_values(x)
+    wide = run(x, w.mT, **options)
+    oracle.assert_product(wide, xv, wv.swapaxes(1, 2), tolerance, options["bias"])
+    with np.errstate(over="ignore"):  # 16-bit results leave through the copy engine.
+        want = wide.astype(dtype).view(np.uint16)
+    np.testing.assert_array_equal(run(x, w.mT, out_dtype=dtype, **options).view(np.uint16), want)
 
 
 @each(*FP8_CONFIGS)
@@ -164,7 +185,10 @@ def test_mxfp4_activations_on_fp8_tensor_cores(run, m, n, k):
 )
 def test_each_product_of_mxfp4_blocks_is_exact(run, a_scales, w_scales):
     rng = np.random.default_rng(0)
-    a = oracle.random_parts(0, (40, 1280), "mxfp4")[0], rng.integers(*a_scales, (40, 40), np.uint8)
+    a = (
+        oracle.random_parts(0, (140, 1280), "mxfp4")[0],
+        rng.integers(*a_scales, (140, 40), np.uint8),
+    )
     a[1][3, 7] = 255
     data = oracle.random_parts(1, (80, 1280), "mxfp4")[0]
     data *= np.arange(640) // 16 == np.arange(80)[:, None] % 40  # one block in each row
@@ -174,25 +198,25 @@ def test_each_product_of_mxfp4_blocks_is_exact(run, a_scales, w_scales):
     np.testing.assert_array_equal(run(a_array, w_array.T), want)
 
 
-@each(GEMV, DECODE, ORDERED, PERMUTED, FP8)
+@each(GEMV, DECODE, ORDERED, PERMUTED, FP8, FP8_PIECES)
 def test_each_block_is_exact_whatever_its_neighbours_scales(run, config):
     data, scales, _ = oracle.random_parts(0, (130, 1024), "mxfp4")
     scales[::7, 9:14] = np.random.default_rng(1).integers(30, 220, scales[::7, 9:14].shape)
     scales[5, 20] = 255
     x = np.kron(np.eye(32), np.full(32, 448)).astype(ml_dtypes.bfloat16)  # a row for each block
     w = jax_fp4.FP4Array.from_parts(data, scales, "mxfp4")
-    y = run(x, w.T, quantize_a="fp8" if config is FP8 else None)
+    y = run(x, w.T, quantize_a="fp8" if config in FP8_CONFIGS else None)
     np.testing.assert_array_equal(y, x.astype(np.float64) @ oracle.decode(data, scales, "mxfp4").T)
 
 
-@each(GEMV, DECODE, ORDERED, PERMUTED, FP8)
+@each(GEMV, DECODE, ORDERED, PERMUTED, FP8, FP8_PIECES)
 def test_groups(run, config):
     m, experts, k = 300, 37, 320 if config is GEMV else 352
     x, xv = oracle.random_dense(0, (m, k))
     w, wv = oracle.random_fp4(1, (experts, 140, k), "mxfp4")
     bias = np.random.default_rng(2).standard_normal((experts, 140)).astype(np.float32)
     options, tolerance = {}, 1e-5
-    if config is FP8:
+    if config in FP8_CONFIGS:
         options, tolerance, xv = {"quantize_a": "fp8"}, FP8_SUMS, fp8_values(x)
     some = np.zeros(experts, np.int32)
     some[[0, 3, 4, 31, 32, 36]] = 1, 140, -5, 17, 64, 9

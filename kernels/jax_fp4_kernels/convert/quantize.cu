@@ -55,13 +55,7 @@ __device__ inline uint4 encode_fp8(const Unit<DTYPE>& x, Divider divide) {
 
 __device__ inline void store_fp8(u8* row, u32 unit, u32 k, uint4 codes) {
   const u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
-  if (LAYOUT == interleaved) {  // In each 128 bytes, word 8 t + i lies at 4 i + t.
-    u32* to = reinterpret_cast<u32*>(row) + unit / 8 * 32 + unit % 2 * 16 + unit % 8 / 2;
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) to[4 * i] = words[i];
-    return;
-  }
-  if (k % kUnit == 0) {
+  if (LAYOUT == interleaved || k % kUnit == 0) {
     reinterpret_cast<uint4*>(row)[unit] = codes;
     return;
   }
@@ -102,8 +96,8 @@ __device__ inline u32 least_error_scale(const Unit<DTYPE>& x, u32 start, float i
     // Ties go to the first: 0, 1, -1 for MXFP4, and 0, -2, -1, 1, ..., 6 for NVFP4.
     const int offset = i == 0 ? 0 : FORMAT == mxfp4 ? 3 - 2 * i : i - 2 - (i <= 2);
     const int byte = min(max(int(start) + offset, lowest), highest);
-    const float size = FORMAT == mxfp4 ? __uint_as_float(u32(127 + byte - int(start)) << 23)
-                                       : normal_e4m3(byte);
+    const float size =
+        FORMAT == mxfp4 ? __uint_as_float(u32(127 + byte - int(start)) << 23) : normal_e4m3(byte);
     const float cost = float(squared_error(x, multiplier_of(byte, inverse))) * (size * size);
     if (cost < least) least = cost, best = byte;
   }
@@ -140,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
   follow_previous_launch(x);
 
   u32 unit = at.first_unit;
-  Unit<DTYPE> next(x, unit, length);
+  Unit<DTYPE> next(x, unit, length, LAYOUT);
   float factor = 1.0f;
   if (ROW_SCALE) {
     factor = row_scale(x, at, lanes, length);
@@ -154,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
 #pragma unroll 1
   for (u32 step = 1; step <= steps; ++step, unit += lanes) {
     const Unit<DTYPE> values = next;
-    next = Unit<DTYPE>(x, unit + lanes, step < steps ? length : 0);
+    next = Unit<DTYPE>(x, unit + lanes, step < steps ? length : 0, LAYOUT);
     const u32 block = unit / (kBlock / kUnit);
     if constexpr (FORMAT == fp8) {
       if (block < own_blocks) store_fp8(data, unit, k, encode_fp8(values, divide));

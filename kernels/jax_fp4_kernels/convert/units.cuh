@@ -12,25 +12,41 @@ struct Unit {
   static constexpr u32 kWords = kUnit * kItemsize / 4;
   u32 words[kWords];
 
-  // Elements from `k` on read as zero, and their addresses are not touched.
-  __device__ Unit(const u8* row, u32 unit, u32 k) : words{} {
-    const u8* from = row + u64(unit) * (kUnit * kItemsize);
-    if (ALIGNED) {
+  // Elements from `k` on read as zero, and their addresses are not touched. An `interleaved` unit
+  // holds what that layout stores together: four elements of every 32 in its run of 128.
+  __device__ Unit(const u8* row, u32 unit, u32 k, Layout layout = plain) : words{} {
+    const auto element = [&](u32 i) {
+      return layout == interleaved ? unit / 8 * 128 + i / 4 * 32 + unit % 8 * 4 + i % 4
+                                   : unit * kUnit + i;
+    };
+    const u8* first = row + u64(element(0)) * kItemsize;
+    const auto at = [&](u32 i) {
+      return first + (layout == interleaved ? i / 4 * 32 + i % 4 : i) * kItemsize;
+    };
+    if (ALIGNED && layout == interleaved && kItemsize == 2) {
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        uint2 v{};
+        if (element(4 * i) < k) v = *reinterpret_cast<const uint2*>(at(4 * i));
+        words[2 * i] = v.x, words[2 * i + 1] = v.y;
+      }
+    } else if (ALIGNED) {
 #pragma unroll
       for (u32 i = 0; i < kWords; i += 4) {
         uint4 v{};
-        if (unit * kUnit + i * 4 / kItemsize < k) v = reinterpret_cast<const uint4*>(from)[i / 4];
+        if (element(i * 4 / kItemsize) < k)
+          v = *reinterpret_cast<const uint4*>(at(i * 4 / kItemsize));
         words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
       }
-      return;
-    }
+    } else {
 #pragma unroll
-    for (u32 i = 0; i < kUnit; ++i) {
-      if (unit * kUnit + i >= k) continue;
-      if constexpr (dtype == float32) {
-        words[i] = reinterpret_cast<const u32*>(from)[i];
-      } else {
-        words[i / 2] |= u32(reinterpret_cast<const u16*>(from)[i]) << i % 2 * 16;
+      for (u32 i = 0; i < kUnit; ++i) {
+        if (element(i) >= k) continue;
+        if constexpr (dtype == float32) {
+          words[i] = *reinterpret_cast<const u32*>(at(i));
+        } else {
+          words[i / 2] |= u32(*reinterpret_cast<const u16*>(at(i))) << i % 2 * 16;
+        }
       }
     }
   }

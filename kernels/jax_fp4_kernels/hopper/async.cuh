@@ -81,6 +81,23 @@ __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, in
       : "memory");
 }
 
+// Starts to copy a box out. What lies outside the tensor is left out.
+__device__ inline void store_box(const void* from, const TensorMap& map, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
+          shared_address(from)),
+      "l"(&map), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+__device__ inline void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void show_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Copies the first `inside` of kBytes, and writes zeros for the rest.
 template <int kBytes>
 __device__ inline void copy_bytes(void* to, const void* from, int inside) {
@@ -100,8 +117,8 @@ constexpr u64 kTileLayout = u64(1024 >> 4) << 32 | u64(1) << 62;
 
 // sums (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
 // writes it out as WGMMA_TEXT and WGMMA_SUMS.
-__device__ inline void wgmma(float (&sums)[TOKENS / 2], const u32 (&weights)[4], u32 tokens,
-                             bool add) {
+__device__ inline void wgmma(float (&sums)[TOKENS / PIECES / 2], const u32 (&weights)[4],
+                             u32 tokens, bool add) {
   asm volatile(WGMMA_TEXT
                : WGMMA_SUMS
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),

@@ -17,11 +17,13 @@ struct Table {
 
   // Eight codes of one row, into its two registers of a fragment.
   __device__ void decode(u32 word, u32 (&fragment)[4], int half) const {
-    const u32 sizes = word & 0x77777777,
-              even = word << 4;  // selectors 8 to F spread a byte's top bit
+    const u32 sizes = word & 0x77777777;
+    const u32 even = word << 4;  // selectors 8 to F spread a byte's top bit
+    u32 later;                   // sizes >> 16, off the pipe that prmt keeps busy
+    asm("dp2a.lo.u32.u32 %0, %1, 0x100, 0;" : "=r"(later) : "r"(sizes));
     fragment[half] =
         select_bits(0x80808080, permute(even, word, 0xD9C8), permute(small, large, sizes));
     fragment[2 + half] =
-        select_bits(0x80808080, permute(even, word, 0xFBEA), permute(small, large, sizes >> 16));
+        select_bits(0x80808080, permute(even, word, 0xFBEA), permute(small, large, later));
   }
 };

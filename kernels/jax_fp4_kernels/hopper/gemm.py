@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from jax_fp4_kernels.hopper import activations, product
 from jax_fp4_kernels.nvrtc import compile_cuda
 from jax_fp4_kernels.plan import Launch, Plan, Pointer, Scratch, TensorMap
-from jax_fp4_kernels.problem import BLOCK, Matmul, ceil_div, round_up
+from jax_fp4_kernels.problem import BLOCK, ITEMSIZE, Matmul, ceil_div, round_up
 from jax_fp4_kernels.target import Target
 
 # Registers of a consumer and of a producer thread, by consumer warpgroups.
-_REGISTERS = {2: (224, 56), 3: (152, 56), 4: (104, 64)}
+_REGISTERS = {2: (232, 40), 3: (152, 56), 4: (104, 64)}
+_REGISTERS_FOR_PIECES = (240, 24)
 _BARRIER_BYTES = 1024
-_MOST_STAGES = 16
+_MOST_STAGES = 12
 _LOOPS = ("ordered", "permuted", "fp8")
 
 
@@ -46,6 +47,11 @@ class Config:
     def parts(self) -> int:
         return self.ways * self.splits
 
+    @property
+    def pieces(self) -> int:
+        """How many batches of wgmma a tile's tokens are cut into. See mainloop_fp8.cuh."""
+        return 2 if self.loop == "fp8" and self.tokens > 160 else 1
+
 
 def _scale_alignment(p: Matmul) -> int:
     return math.gcd(product.blocks(p), 16)
@@ -53,35 +59,50 @@ def _scale_alignment(p: Matmul) -> int:
 
 def _derived_words(p: Matmul, c: Config) -> int:
     """What the main loop's helpers add to each row of a stage."""
-    return {"ordered": c.stage_k // BLOCK[p.b.dtype] // 2, "permuted": 0, "fp8": 1}[c.loop]
+    return {"ordered": c.stage_k // BLOCK[p.b.dtype] // 2, "permuted": 0, "fp8": 2}[c.loop]
 
 
-def _stage_bytes(p: Matmul, c: Config) -> int:
-    """`sizeof(Stage)` in pipeline.cuh."""
-    x = c.tokens * c.stage_k * (1 if c.loop == "fp8" else 2 * activations.terms(p))
+def _stage_bytes(p: Matmul, c: Config) -> tuple[int, int]:
+    """`sizeof(Stage)` in pipeline.cuh, and the size of one piece of its tokens."""
+    itemsize = 1 if c.loop == "fp8" else 2 * activations.terms(p)
     skewed = p.b.layout == "plain" and _scale_alignment(p) < 4
     row = c.stage_k // 2 + c.stage_k // BLOCK[p.b.dtype] + 4 * skewed
-    return round_up(x + c.rows * row + 4 * max(1, c.rows * _derived_words(p, c)), 1024)
+    weights = round_up(c.rows * row + 4 * max(1, c.rows * _derived_words(p, c)), 1024)
+    return weights, c.tokens // c.pieces * c.stage_k * itemsize
 
 
-def stages(p: Matmul, target: Target, c: Config) -> int:
-    count = min((target.shared_bytes - _BARRIER_BYTES) // _stage_bytes(p, c), _MOST_STAGES)
-    return count if _derived_words(p, c) else count // c.ways * c.ways  # See `Pipeline::acquire`.
+def stages(p: Matmul, target: Target, c: Config) -> tuple[int, int]:
+    """The lengths of the rings of weights and of tokens. Each way keeps its own places in both."""
+    room = target.shared_bytes - _BARRIER_BYTES
+    weights, tokens = _stage_bytes(p, c)
+
+    def places(nbytes: int, each: int) -> int:
+        return min(nbytes // each, _MOST_STAGES) // c.ways * c.ways
+
+    for_tokens = places(room, weights // c.pieces + tokens)
+    return places(room - for_tokens * tokens, weights), for_tokens
 
 
 def shared_bytes(p: Matmul, target: Target, c: Config) -> int:
-    return stages(p, target, c) * _stage_bytes(p, c) + _BARRIER_BYTES
+    rings = zip(stages(p, target, c), _stage_bytes(p, c), strict=True)
+    return sum(count * size for count, size in rings) + _BARRIER_BYTES
 
 
 def fits(p: Matmul, target: Target, c: Config) -> bool:
     """Whether there is room for a pipeline, and for the parts' sums in its place."""
     inbox = 4 * c.row_groups * c.ways * round_up(c.tokens // 8, c.parts) * 512
     room = shared_bytes(p, target, c) - _BARRIER_BYTES
-    return stages(p, target, c) >= 2 * c.ways and (c.parts == 1 or inbox <= room)
+    return min(stages(p, target, c)) >= 2 * c.ways and (c.parts == 1 or inbox <= room)
+
+
+def is_staged(p: Matmul, c: Config) -> bool:
+    """Whether results leave through the copy engine. It would overwrite the next group's rows."""
+    fitting = c.parts == 1 and c.row_groups == 2 and ITEMSIZE[p.out_dtype] == 2
+    return fitting and p.n % 8 == 0 and not p.grouped
 
 
 def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
-    count = c.tokens // 2
+    count = c.tokens // c.pieces // 2
     shape, options = {
         "dense": ("k16.f32.bf16.bf16", "1, 1, 0"),
         "fp8": ("k32.f32.e5m2.e4m3", "1, 1"),
@@ -91,7 +112,7 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
     weights = ", ".join(f"%{count + i}" for i in range(4))
     return {
         "WGMMA_TEXT": f'"{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{c.tokens}{shape} "
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}{shape} "
         f'{{{sums}}}, {{{weights}}}, %{count + 4}, add, {options}; }}"',
         "WGMMA_SUMS": ",".join(f'"+f"(sums[{i}])' for i in range(count)),
     }
@@ -100,7 +121,8 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
 def plan(p: Matmul, target: Target, c: Config) -> Plan:
     scratch = Scratch()
     a = activations.stage(p, target, scratch, c.loop)
-    registers = _REGISTERS[c.row_groups * c.ways]
+    weight_stages, token_stages = stages(p, target, c)
+    registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.ways]
     macros = product.product_macros(p, a, c.tokens) | {
         "LOOP": _LOOPS.index(c.loop),
         "ROW_GROUPS": c.row_groups,
@@ -108,7 +130,11 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
         "DERIVED_WORDS": _derived_words(p, c),
         "STAGE_K": c.stage_k,
         "UNIT_K": c.unit_k,
-        "STAGES": stages(p, target, c),
+        "PIECES": c.pieces,
+        "STAGES": weight_stages,
+        "TOKEN_STAGES": token_stages,
+        "STAGED": is_staged(p, c),
+        "CONVERTED": bool(a.steps),
         "SHARED_BYTES": shared_bytes(p, target, c),
         "SPLITS": c.splits,
         "CONSUMER_REGISTERS": registers[0],
@@ -118,12 +144,18 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
 
     itemsize = 1 if c.loop == "fp8" else 2
     x_shape = (a.k, p.m, activations.terms(p) * activations.matrices(p))
-    x_box = (128 // itemsize, c.tokens, 1)
+    x_box = (128 // itemsize, c.tokens // c.pieces, 1)
     x = TensorMap(a.data, itemsize, x_shape, (a.k * itemsize, a.k * itemsize * p.m), x_box, 128)
     row_bytes = product.blocks(p) * BLOCK[p.b.dtype] // 2
     w_shape = (row_bytes, p.n, p.batch if p.b.batched else 1)
     w_box = (c.stage_k // 2, c.rows, 1)
     w = TensorMap(Pointer("b"), 1, w_shape, (row_bytes, row_bytes * p.n), w_box, c.stage_k // 2)
+    maps = [x, w]
+    if is_staged(p, c):
+        strides = (2 * p.n, 2 * p.n * p.m)
+        maps.append(
+            TensorMap(Pointer("out"), 2, (p.n, p.m, p.batch), strides, (64, *x_box[1:]), 128)
+        )
 
     clusters = ceil_div(p.n, c.rows) * product.token_tiles(p, c.tokens)
     if c.parts == 1:
@@ -133,7 +165,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
         "hopper_gemm",
         (clusters * c.splits, 1, 1),
         128 * (c.row_groups * c.ways + 1),
-        (x, w, *product.product_arguments(p, a, c.tokens)),
+        (*maps, *product.product_arguments(p, a, c.tokens)),
         shared_bytes(p, target, c),
         cluster=(c.splits, 1, 1),
         dependent=True,

@@ -122,13 +122,6 @@ __device__ inline void select_activations(Pairs& x, const Step& step, int pass) 
   }
 }
 
-// Read anew each time, so that nothing derived from it holds a register across the main loop.
-__device__ inline u32 fresh_lane() {
-  u32 lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
-
 // A lane's place in its rows and its token.
 struct Sources {
   const u8 *w, *w_scales, *x, *x_scales;

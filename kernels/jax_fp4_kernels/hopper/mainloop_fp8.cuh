@@ -5,20 +5,38 @@
 // These tensor cores sum with fewer bits than float32, so every stage's sums are added to float32
 // totals, times the scale taken out. A stage in which some row spans too many binades does that
 // after every block instead, which is exact for any scales.
+// The widest tile has no registers for a second set of sums, so it keeps a stage's decoded weights
+// and takes its tokens in two pieces.
 #pragma once
 #include "hopper/e5m2.cuh"
 #include "hopper/pipeline.cuh"
 
-static_assert(FORMAT == mxfp4 && TERMS == 1 && DERIVED_WORDS == 1);
+static_assert(FORMAT == mxfp4 && TERMS == 1 && DERIVED_WORDS == 2 && STAGE_K == UNIT_K);
 
 constexpr float kShortfall = 1.f;
 constexpr int kRuns = STAGE_K / 128;
-constexpr int kUnitWords = UNIT_K / 32;
+constexpr int kPieceSums = kPieceTokens / 2;
+
+using Partial = float[kPieceSums];
 
 // Weights with scales in this range cannot leave float32's while narrow.cu's scales are left out.
 constexpr u32 kLeastUsual = 32, kMostUsual = 210;
 
-__device__ inline float factor_of(u32 scale) { return e8m0_float(scale) * kUndoTopShift; }
+// What moves a row's scales into E5M2's range, and what moves its sums back.
+struct Shift {
+  u32 binades;
+  float factor;
+};
+
+// The assembler would sink an ordinary read to its first use.
+__device__ inline uint4 read_now(const void* from) {
+  uint4 words;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(from))
+               : "memory");
+  return words;
+}
 
 // Finds each row's largest scale, and whether any row's smallest is too far below it.
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
@@ -37,7 +55,8 @@ __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Produc
     }
     wide |= largest - smallest > kTopShift;
     if (X_FORMAT == mxfp4) wide |= largest && largest - kLeastUsual > kMostUsual - kLeastUsual;
-    stage.derived[row] = largest;
+    reinterpret_cast<Shift*>(stage.derived)[row] = {kTopShift - largest,
+                                                    e8m0_float(largest) * kUndoTopShift};
   }
   pipeline.set_unusual(index, helper, wide);
 }
@@ -50,11 +69,11 @@ struct TokenScales {
 
   const Product& product;
   const Tokens& tokens;
-  Spread common;
   bool restored = false;
 
   __device__ TokenScales(const Product& product, const Tokens& tokens)
       : product(product), tokens(tokens) {
+    Spread common;
     load(common, product.blocks);
 #pragma unroll
     for (u32 byte : common)
@@ -65,23 +84,25 @@ struct TokenScales {
     const i64 first = i64(product.x_matrix(tokens)) * product.m + tokens.first;
 #pragma unroll
     for (int i = 0; X_FORMAT == mxfp4 && 32 * i < TOKENS; ++i) {
-      const i64 token = first + min(32 * i + threadIdx.x % 32, tokens.count - 1);
+      const i64 token = first + min(32 * i + fresh_lane(), tokens.count - 1);
       bytes[i] = product.x_scales[token * (product.blocks + 1) + block];
     }
   }
 
   // The scale of the token that sums `sum` and `sum + 2` belong to.
-  __device__ static float at(const Spread& bytes, int sum) {
+  __device__ static float at(const Spread& bytes, int sum, u32 lane) {
     if (X_FORMAT != mxfp4) return 1.f;
-    return __shfl_sync(~0u, e8m0_float(bytes[sum / 16]),
-                       sum / 4 % 4 * 8 + threadIdx.x % 4 * 2 + sum % 2);
+    return __shfl_sync(~0u, e8m0_float(bytes[sum / 16]), sum / 4 % 4 * 8 + lane % 4 * 2 + sum % 2);
   }
 
   __device__ void restore(Sums& sums) {
     if (X_FORMAT != mxfp4 || restored) return;
     restored = true;
+    Spread common;
+    load(common, product.blocks);
+    const u32 lane = fresh_lane();
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) sums[i] *= at(common, i & ~2) * kUndoTopShift;
+    for (int i = 0; i < TOKENS / 2; ++i) sums[i] *= at(common, i & ~2, lane) * kUndoTopShift;
   }
 };
 
@@ -89,30 +110,31 @@ __device__ inline u32 step_of(u32 tokens, int run, int word) {
   return tokens + (run * kBoxBytes + word * 32) / 16;
 }
 
-__device__ inline u32 scale_byte(const Stage& stage, const Share& share, int half, int block) {
-  return reinterpret_cast<const u8*>(stage.scales[share.row + half])[share.skews[half] + block];
+__device__ inline u32 scale_byte(const Stage& stage, const Share& share, int row, int half,
+                                 int block) {
+  return reinterpret_cast<const volatile u8*>(stage.scales[row + half])[share.skews[half] + block];
 }
 
 // One block at a time: the lanes that hold the other three of its run give zeros.
-__device__ inline void multiply_by_blocks(Sums& sums, Sums& partial, const Stage& stage,
-                                          const Share& share, const TokenScales& token_scales,
-                                          int first_block) {
+__device__ inline void multiply_by_blocks(Sums& sums, Partial& partial, int piece,
+                                          const Stage& stage, u32 tokens, const Share& share,
+                                          const TokenScales& token_scales, int first_block) {
 #pragma unroll 1
   for (int block = 0; block < min(kStageBlocks, share.product.blocks - first_block); ++block) {
+    const u32 lane = fresh_lane(), row = consumer_row(share.warp, lane);
     u32 weights[4][4];
     float scales[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      scales[half] = e8m0_float(scale_byte(stage, share, half, block));
-      const u32* words = reinterpret_cast<const u32*>(stage.codes(share.row + half, block));
+      scales[half] = e8m0_float(scale_byte(stage, share, row, half, block));
+      const u32* words = reinterpret_cast<const u32*>(stage.codes(row + half, block));
 #pragma unroll
       for (int word = 0; word < 4; ++word)
-        Table::shifted(kTopShift).decode(threadIdx.x % 4 == block % 4 ? words[word] : 0,
-                                         weights[word], half);
+        Table::shifted(kTopShift).decode(lane % 4 == block % 4 ? words[word] : 0, weights[word],
+                                         half);
     }
 #pragma unroll
     for (auto& fragment : weights) pin(fragment);
-    const u32 tokens = tile_descriptor(stage.x);
     wgmma_fence();
 #pragma unroll
     for (int word = 0; word < 4; ++word)
@@ -123,70 +145,95 @@ __device__ inline void multiply_by_blocks(Sums& sums, Sums& partial, const Stage
     TokenScales::Spread bytes;
     token_scales.load(bytes, first_block + block);
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) {
-      const float sum = partial[i] * kUndoTopShift * (X_FORMAT == mxfp4 ? kUndoTopShift : 1.f);
-      const float a = scales[i / 2 % 2], b = TokenScales::at(bytes, i & ~2);
+    for (int i = piece * kPieceSums; i < (piece + 1) * kPieceSums; ++i) {
+      const float sum =
+          partial[i % kPieceSums] * kUndoTopShift * (X_FORMAT == mxfp4 ? kUndoTopShift : 1.f);
+      const float a = scales[i / 2 % 2], b = TokenScales::at(bytes, i & ~2, lane);
       sums[i] += a < b ? sum * a * b : sum * b * a;  // The smaller first, against overflow.
     }
   }
 }
 
-// Multiplies stages until all are `done` or one must go block by block.
-__device__ inline void multiply_usual_stages(Sums& sums, Sums& partial, Pipeline& pipeline,
+__device__ inline void promote(Sums& sums, Partial& partial, int piece, const float (&factors)[2]) {
+  pin(partial);
+#pragma unroll
+  for (int i = 0; i < kPieceSums; ++i)
+    sums[piece * kPieceSums + i] += partial[i] * factors[i / 2 % 2];
+  pin(sums);
+}
+
+// Multiplies stages until all are `done` or one must go block by block. A stage's last piece is
+// promoted while the next stage's codes are read.
+__device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipeline& pipeline,
                                              Cursor& cursor, const Share& share, int& done) {
-  for (; done < share.stages; ++done, cursor.advance(WAYS)) {
-    const Stage& stage = pipeline.acquire(cursor);
-    const u32 largest[2] = {stage.derived[share.row], stage.derived[share.row + 1]};
-    uint4 codes[kRuns][2];
-    u32 scales[kRuns][2];
+  float factors[2] = {};
+#pragma unroll
+  for (float& sum : partial) sum = 0;
+  for (; done < share.stages; ++done) {
+    const Stage& stage = pipeline.acquire(cursor.weights);
+    const bool unusual = pipeline.is_unusual(cursor.weights.index);
+    const uint4 shifts = read_now(stage.derived + 2 * share.row);
+    uint4 codes[2 * kRuns];
+    u32 scales[2 * kRuns];
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
       const int block = i / 2 * 4 + threadIdx.x % 4;
-      codes[i / 2][i % 2] = *reinterpret_cast<const uint4*>(stage.codes(share.row + i % 2, block));
-      scales[i / 2][i % 2] = scale_byte(stage, share, i % 2, block);
+      codes[i] = read_now(stage.codes(share.row + i % 2, block));
+      scales[i] = scale_byte(stage, share, share.row, i % 2, block);
     }
-    if (pipeline.is_unusual(cursor.index)) return;
+    promote(sums, partial, PIECES - 1, factors);
+    if (unusual) return;
 
-    const u32 tokens = tile_descriptor(stage.x);
+    u32 weights[4 * kRuns][4];
 #pragma unroll
-    for (int unit = 0; unit < STAGE_K / UNIT_K; ++unit) {
-      const int run = unit * kUnitWords / 4, first = unit * kUnitWords % 4;
-      u32 weights[kUnitWords][4];
-      if (unit >= 2) wgmma_wait<1>();
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const Table table = Table::shifted(scales[i] + (i % 2 ? shifts.z : shifts.x));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Table table = Table::shifted(scales[run][half] + kTopShift - largest[half]);
+      for (int word = 0; word < 4; ++word)
+        table.decode((&codes[i].x)[word], weights[i / 2 * 4 + word], i % 2);
+    }
 #pragma unroll
-        for (int i = 0; i < kUnitWords; ++i)
-          table.decode((&codes[run][half].x)[first + i], weights[i], half);
-      }
+    for (auto& fragment : weights) pin(fragment);
+    pipeline.release(cursor.weights.index);
+    cursor.weights.advance(WAYS);
+    factors[0] = __uint_as_float(shifts.y), factors[1] = __uint_as_float(shifts.w);
+
 #pragma unroll
-      for (auto& fragment : weights) pin(fragment);
+    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(WAYS)) {
+      if (piece > 0) promote(sums, partial, piece - 1, factors);
+      const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
+      share.turns.take();
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kUnitWords; ++i)
-        wgmma(partial, weights[i], step_of(tokens, run, first + i), unit + i > 0);
+      for (int i = 0; i < 4 * kRuns; ++i)
+        wgmma(partial, weights[i], step_of(tokens, i / 4, i % 4), i > 0);
       wgmma_commit();
+      share.turns.pass();
+      wgmma_wait<0>();
+      pin(partial);
+      pipeline.release_tokens(cursor.tokens.index);
     }
-    const float factors[2] = {factor_of(largest[0]), factor_of(largest[1])};
-    wgmma_wait<0>();
-    pipeline.release(cursor.index);
-    pin(partial);
-#pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) sums[i] += partial[i] * factors[i / 2 % 2];
   }
+  promote(sums, partial, PIECES - 1, factors);
 }
 
 __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
                                        const Share& share) {
-  Sums partial;
+  Partial partial;
   TokenScales token_scales(share.product, share.tokens);
-  for (int done = 0;; ++done, cursor.advance(WAYS)) {
+  for (int done = 0;; ++done, cursor.weights.advance(WAYS)) {
     if (!token_scales.restored) multiply_usual_stages(sums, partial, pipeline, cursor, share, done);
     token_scales.restore(sums);
     if (done == share.stages) return;
     const int first_block = (share.first_stage + done * WAYS) * kStageBlocks;
-    multiply_by_blocks(sums, partial, pipeline.acquire(cursor), share, token_scales, first_block);
-    pipeline.release(cursor.index);
+    const Stage& stage = pipeline.acquire(cursor.weights);
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(WAYS)) {
+      const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
+      share.turns.take(), share.turns.pass();
+      multiply_by_blocks(sums, partial, piece, stage, tokens, share, token_scales, first_block);
+      pipeline.release_tokens(cursor.tokens.index);
+    }
+    pipeline.release(cursor.weights.index);
   }
 }

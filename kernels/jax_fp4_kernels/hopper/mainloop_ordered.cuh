@@ -52,7 +52,7 @@ __device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& st
 }
 
 // A stage that holds a marked scale. This is rare, so it is a small loop that overlaps nothing.
-__device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, int row) {
+__device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32 tokens, int row) {
 #pragma unroll 1
   for (int k = 0; k < STAGE_K; k += 16) {
     u32 weights[4];
@@ -67,26 +67,34 @@ __device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, int
     }
     pin(weights);
     wgmma_fence();
-    multiply_step(sums, weights, tile_descriptor(stage.x), k);
+    multiply_step(sums, weights, tokens, k);
     wgmma_commit();
     wgmma_wait<0>();
   }
 }
 
-// Multiplies stages until `count` is used up or one holds a marked scale.
+// Multiplies stages until `count` is used up or one holds a marked scale. If K `ends_halfway`
+// through the last, its second half is skipped.
 __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
-                                             int& count, int row) {
+                                             int& count, int row, bool ends_halfway) {
   const u32 my_byte = keep(0x4440 + threadIdx.x % 4);
   const bool never = __shfl_sync(~0u, my_byte, 0) == 0;
   int previous = -1;
-  for (; count > 0; --count, cursor.advance(WAYS)) {
-    const Stage& stage = pipeline.acquire(cursor);
-    uint4 codes[2][kUnitChunks];
+  uint4 codes[2][kUnitChunks];
+  Multipliers multipliers[2];
+  bool unusual;
+  const auto begin_stage = [&] {
+    const Stage& stage = pipeline.acquire(cursor.weights);
     load_unit(codes, stage, row, 0);
     const Multipliers* derived = reinterpret_cast<const Multipliers*>(stage.derived) + row;
-    const Multipliers multipliers[2] = {derived[0], derived[1]};
-    if (pipeline.is_unusual(cursor.index)) break;
-    const u32 tokens = tile_descriptor(stage.x);
+    multipliers[0] = derived[0], multipliers[1] = derived[1];
+    unusual = pipeline.is_unusual(cursor.weights.index);
+  };
+  if (count > 0) begin_stage();
+  for (; count > 0; --count) {
+    const Stage& stage = pipeline.stages[cursor.weights.index];
+    if (unusual) break;
+    const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
 
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
@@ -104,6 +112,11 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
 
 #pragma unroll
       for (auto& fragment : weights) pin(fragment);
+      if (unit + 1 == kUnits) {
+        pipeline.release(cursor.weights.index);
+        cursor.weights.advance(WAYS);
+        if (count > 1) begin_stage();
+      }
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 2 * kUnitChunks; ++step)
@@ -111,20 +124,32 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
       wgmma_commit();
       wgmma_wait<1>();
       pipeline.end_unit(unit, previous, never);
+      if (2 * (unit + 1) == kUnits && ends_halfway && count == 1) {
+        wgmma_wait<0>();
+        pin(sums);
+        pipeline.release(cursor.weights.index), pipeline.release_tokens(cursor.tokens.index);
+        cursor.advance(WAYS), count = 0;
+        return;
+      }
     }
-    previous = cursor.index;
+    previous = cursor.tokens.index;
+    cursor.tokens.advance(WAYS);
   }
   wgmma_wait<0>();
   pin(sums);
-  if (previous >= 0) pipeline.release(previous);
+  if (previous >= 0) pipeline.release_tokens(previous);
 }
 
 __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
                                        const Share& share) {
+  const int last_stage = share.first_stage + (share.stages - 1) * WAYS;
+  const bool ends_halfway = SCALE_ALIGNMENT < kStageBlocks &&
+                            2 * (share.product.blocks - last_stage * kStageBlocks) <= kStageBlocks;
   for (int count = share.stages;; --count, cursor.advance(WAYS)) {
-    multiply_usual_stages(sums, pipeline, cursor, count, share.row);
+    multiply_usual_stages(sums, pipeline, cursor, count, share.row, ends_halfway);
     if (FORMAT == nvfp4 || count == 0) return;
-    multiply_large_scales(sums, pipeline.stages[cursor.index], share.row);
-    pipeline.release(cursor.index);
+    multiply_large_scales(sums, pipeline.stages[cursor.weights.index],
+                          pipeline.acquire_tokens(cursor.tokens), share.row);
+    pipeline.release(cursor.weights.index), pipeline.release_tokens(cursor.tokens.index);
   }
 }

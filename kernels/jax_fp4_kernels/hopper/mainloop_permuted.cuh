@@ -10,12 +10,16 @@ constexpr float kShortfall = shortfall(FORMAT);
 constexpr int kRuns = STAGE_K / 128;
 constexpr int kUnitWords = UNIT_K / 32;
 
+// Shared memory answers a warp only after the wgmma that it has issued. Unless other warpgroups
+// fill that time, a stage's first codes are read before the last batch of the stage before it.
+constexpr bool kReadAhead = ROW_GROUPS * WAYS == 2;
+
 // A lane's 32 codes of each of its rows, with their one or two scale bytes.
 struct Run {
   uint4 codes[2];
   u32 scales[2];
 
-  __device__ Run(const Stage& stage, const Share& share, int run) {
+  __device__ void load(const Stage& stage, const Share& share, int run) {
     const u32 chunk = 4 * run + threadIdx.x % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -31,10 +35,12 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
                                        const Share& share) {
   const bool never = __shfl_sync(~0u, share.row, 0) < 0;
   int previous = -1;
-  for (int count = share.stages; count > 0; --count, cursor.advance(WAYS)) {
-    const Stage& stage = pipeline.acquire(cursor);
-    Run next(stage, share, 0);
-    const u32 tokens = tile_descriptor(stage.x);
+  Run next;
+  if (kReadAhead && share.stages > 0) next.load(pipeline.acquire(cursor.weights), share, 0);
+  for (int count = share.stages; count > 0; --count) {
+    const Stage& stage = pipeline.stages[cursor.weights.index];
+    if (!kReadAhead) next.load(pipeline.acquire(cursor.weights), share, 0);
+    const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
 
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -70,10 +76,15 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
                 weights[i / 4][i % 4], both_halves(e8m0_value(byte == 255 ? byte : byte - 1), 0));
           }
         }
-        if (first + kUnitWords == 4 && run + 1 < kRuns) next = Run(stage, share, run + 1);
+        if (first + kUnitWords == 4 && run + 1 < kRuns) next.load(stage, share, run + 1);
 
 #pragma unroll
         for (auto& fragment : weights) pin(fragment);
+        if (first + kUnitWords == 4 && run + 1 == kRuns) {
+          pipeline.release(cursor.weights.index);
+          cursor.weights.advance(WAYS);
+          if (kReadAhead && count > 1) next.load(pipeline.acquire(cursor.weights), share, 0);
+        }
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < 2 * kUnitWords; ++step)
@@ -83,9 +94,10 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
         pipeline.end_unit((4 * run + first) / kUnitWords, previous, never);
       }
     }
-    previous = cursor.index;
+    previous = cursor.tokens.index;
+    cursor.tokens.advance(WAYS);
   }
   wgmma_wait<0>();
   pin(sums);
-  if (previous >= 0) pipeline.release(previous);
+  if (previous >= 0) pipeline.release_tokens(previous);
 }

@@ -11,6 +11,7 @@ constexpr int kWarps = 8;
 extern "C" __global__ void __launch_bounds__(32 * kWarps)
     hopper_narrow(const uint4* codes, const u8* scales, uint4* out, u8* factors, int blocks) {
   wait_for_earlier_kernels();
+  start_next_kernel();
   const int runs = (blocks + 3) / 4;
   codes += u64(blockIdx.x) * blocks, scales += u64(blockIdx.x) * blocks;
   out += u64(blockIdx.x) * runs * 8, factors += u64(blockIdx.x) * (blocks + 1);

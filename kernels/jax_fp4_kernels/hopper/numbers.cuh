@@ -27,12 +27,22 @@ __device__ inline u32 shared_address(const void* pointer) {
 
 __device__ inline void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 }
+
+// Only for a kernel that another of its plan follows, and only after the wait: the next kernel may
+// then read the plan's inputs at once. See `Launch.dependent`.
+__device__ inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Hides where a value came from, so that it stays in a register and is not worked out in every
 // turn.
 __device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
+// The reverse: read anew each time, so that nothing derived from it holds a register meanwhile.
+__device__ inline u32 fresh_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
 
 __device__ inline u32 multiply(u32 a, u32 b) {
   u32 product;

@@ -60,8 +60,9 @@ struct Product {
   // The whole warp must call this together.
   __device__ Tokens tokens(int slot) const {
     if (!GROUPED) {
-      const int first = u32(slot) % slots * TOKENS;
-      return {int(u32(slot) / slots), first, min(TOKENS, m - first)};
+      const int matrix = batch > 1 ? u32(slot) / slots : 0;
+      const int first = (slot - matrix * slots) * TOKENS;
+      return {matrix, first, min(TOKENS, m - first)};
     }
     const int lane = threadIdx.x % 32;
     u32 tokens_before = 0, slots_before = 0;
@@ -134,9 +135,8 @@ struct Product {
     return static_cast<u8*>(out) + ((first + token) * n + row) * kOutBytes;
   }
 
-  // Stores one token's results for a pair of rows, if `inside` the result.
-  __device__ void store(u8* at, bool inside, float token_scale, const RowPair& rows, float sum0,
-                        float sum1) const {
+  // One token's results for a pair of rows.
+  __device__ static float2 finish(float token_scale, const RowPair& rows, float sum0, float sum1) {
     float y[2] = {sum0, sum1};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -144,14 +144,26 @@ struct Product {
       if (X_GLOBAL) y[i] *= token_scale;
       if (BIAS_DTYPE != none) y[i] += rows.bias[i];
     }
-    u32 pair;
+    return {y[0], y[1]};
+  }
+
+  // For results of 16 bits.
+  __device__ static u32 rounded(float2 y) {
+    u32 pair = 0;
     if (OUT_DTYPE == bfloat16)
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y[1]), "f"(y[0]));
-    if (OUT_DTYPE == float16)
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y[1]), "f"(y[0]));
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y.y), "f"(y.x));
+    if (OUT_DTYPE == float16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y.y), "f"(y.x));
+    return pair;
+  }
+
+  // Finishes and stores them, if `inside` the result.
+  __device__ void store(u8* at, bool inside, float token_scale, const RowPair& rows, float sum0,
+                        float sum1) const {
+    const float2 y = finish(token_scale, rows, sum0, sum1);
+    const u32 pair = rounded(y);
     if (!inside) return;
     if (OUT_DTYPE == float32) {
-      store_pair(reinterpret_cast<float*>(at), make_float2(y[0], y[1]), y[0], y[1], rows.first);
+      store_pair(reinterpret_cast<float*>(at), y, y.x, y.y, rows.first);
     } else {
       store_pair(reinterpret_cast<u16*>(at), pair, u16(pair), u16(pair >> 16), rows.first);
     }

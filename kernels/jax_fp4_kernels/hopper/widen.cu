@@ -22,9 +22,21 @@ __device__ inline float value_at(const u8* bytes) {
   return SOURCE == float16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
 }
 
+// Word j of lane t of a quad becomes word t of lane j, so that stores fill whole sectors.
+__device__ inline void transpose_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int bit = 1 + i / 2, low = i % 2 * (3 - bit);
+    const bool upper = threadIdx.x & bit;
+    const u32 got = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
+    words[low] = upper ? got : words[low], words[low + bit] = upper ? words[low + bit] : got;
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(256)
     hopper_widen(const u8* x, uint4* out, i64 rows, int k) {
   wait_for_earlier_kernels();
+  start_next_kernel();
   const u32 across = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
   const u64 index = u64(blockIdx.x) * 256 + threadIdx.x;
   if (index >= rows * across) return;
@@ -56,9 +68,7 @@ extern "C" __global__ void __launch_bounds__(256)
       low = isfinite(low) ? low - __uint_as_float(pairs[i] << 16) : 0.f;
       high = isfinite(high) ? high - __uint_as_float(pairs[i] & 0xFFFF0000) : 0.f;
     }
-    uint4* to = out + term * rows * across + index;
-    if (!PERMUTED) *to = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-#pragma unroll
-    for (int j = 0; PERMUTED && j < 4; ++j) reinterpret_cast<u32*>(to - t + j)[t] = pairs[j];
+    if (PERMUTED) transpose_quad(pairs);
+    out[term * rows * across + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
   }
 }

@@ -1,0 +1,101 @@
+// The GEMM's last warpgroup: a warp for the weights, one for the tokens, and two helpers.
+// Include it after the main loop.
+#pragma once
+#include "hopper/pipeline.cuh"
+
+// One row's scales for a stage. Their rows are too loosely aligned for the copy engine. Scales past
+// the end of K become zero.
+__device__ inline void copy_scales(u32* to, const u8* row, int first, int blocks) {
+  constexpr int kBytes = LAYOUT == plain && SCALE_ALIGNMENT >= kStageBlocks ? kStageBlocks : 4;
+  const int skew = kSkewedScales ? reinterpret_cast<u64>(row) % 4 : 0;
+#pragma unroll
+  for (int i = 0; i < 4 * kScaleWords; i += kBytes) {
+    const int inside =
+        SCALE_ALIGNMENT >= kStageBlocks ? kBytes : min(max(blocks + skew - first - i, 0), kBytes);
+    copy_bytes<kBytes>(to + i / 4, row - skew + Product::scale_column(inside ? first + i : 0),
+                       inside);
+  }
+}
+
+__device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
+                                    const Product& product, const Work& work, const TensorMap& w) {
+  const int lane = threadIdx.x % 32;
+  const u8* scales[kRows / 32];
+#pragma unroll
+  for (int i = 0; i < kRows / 32; ++i) scales[i] = work.scales(product, 32 * i + lane);
+#pragma unroll 1
+  for (int step = work.first_stage; step < work.end_stage; ++step, place.advance()) {
+    Stage& stage = pipeline.stages[place.index];
+    Barrier& loaded = pipeline.loaded[place.index];
+    pipeline.empty[place.index].wait(place.parity ^ 1);
+    if (elect_one()) {
+      loaded.arrive_expecting(sizeof stage.w);
+      copy_box(stage.w, w, step * kRowBytes, work.first_row, product.w_matrix(work.tokens), loaded);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kRows / 32; ++i)
+      copy_scales(stage.scales[32 * i + lane], scales[i], step * kStageBlocks, product.blocks);
+    loaded.arrive_after_copies();
+  }
+}
+
+__device__ inline void prepare_weights(Pipeline& pipeline, Place<STAGES>& place,
+                                       const Product& product, const Work& work) {
+#if DERIVED_WORDS
+#pragma unroll 1
+  for (int step = work.first_stage; step < work.end_stage; ++step, place.advance()) {
+    pipeline.loaded[place.index].wait(place.parity);
+    prepare_stage(pipeline, place.index, product, work, step, threadIdx.x % kHelpers);
+    pipeline.ready[place.index].arrive();
+  }
+#endif
+}
+
+// Run by one thread. If results are STAGED, it lends places to the consumers at the end of a tile,
+// and copies them out when it next needs them.
+struct TokenLoader {
+  Pipeline& pipeline;
+  const TensorMap &x, &out;
+  Place<TOKEN_STAGES> place;
+
+  __device__ void load(const Product& product, const Work& work) {
+    const int matrices = product.x_batched ? product.batch : 1;
+#pragma unroll 1
+    for (u32 step = PIECES * work.first_stage; step < PIECES * work.end_stage;
+         ++step, place.advance()) {
+      Barrier& loaded = claim();
+      loaded.arrive_expecting(sizeof pipeline.tokens[0]);
+#pragma unroll
+      for (int i = 0; i < TERMS * kBoxes; ++i)
+        copy_box(pipeline.tokens[place.index][i], x, step / PIECES * STAGE_K + i % kBoxes * kBoxK,
+                 work.tokens.first + step % PIECES * kPieceTokens,
+                 i / kBoxes * matrices + product.x_matrix(work.tokens), loaded);
+    }
+#pragma unroll 1
+    for (int piece = 0; STAGED && piece < PIECES; ++piece, place.advance()) {
+      claim().arrive();
+      pipeline.results_at[place.index] = {work.first_row, work.tokens.first + piece * kPieceTokens,
+                                          work.tokens.matrix};
+    }
+  }
+
+  __device__ void finish() {
+#pragma unroll 1
+    for (int i = 0; STAGED && i < TOKEN_STAGES; ++i, place.advance()) claim();
+  }
+
+ private:
+  // Waits until the place is free, and returns the barrier that says when it is filled.
+  __device__ Barrier& claim() {
+    pipeline.tokens_empty[place.index].wait(place.parity ^ 1);
+    if (int4& at = pipeline.results_at[place.index]; STAGED && at.x >= 0) {
+#pragma unroll
+      for (int i = 0; i < ROW_GROUPS; ++i)
+        store_box(pipeline.tokens[place.index][i], out, at.x + 64 * i, at.y, at.z);
+      at.x = -1;
+      wait_until_boxes_are_read();
+    }
+    return pipeline.tokens_loaded[place.index];
+  }
+};
