@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
   const float inverse = __fdiv_rn(1.0f, factor);
   const Divider divide(factor);
 
-#pragma unroll 1
+#pragma unroll 2
   for (u32 step = 1; step <= steps; ++step, unit += lanes) {
     const Unit<DTYPE> values = next;
     next = Unit<DTYPE>(x, unit + lanes, step < steps ? length : 0, LAYOUT);

@@ -15,15 +15,15 @@ __device__ inline u32 pack_e2m1(const float (&y)[8]) {
       : "=r"(word)
       : "f"(y[0]), "f"(y[1]), "f"(y[2]), "f"(y[3]), "f"(y[4]), "f"(y[5]), "f"(y[6]), "f"(y[7]));
 #else
-  // A magnitude's code is the least of 2a, a + 2 and 6 + clamp(a / 2 - 2, 0, 1), rounded. Adding
-  // 2^23 rounds it into the low bits; the eight copies of 2^23's own bits come off at the end.
+  // A magnitude's code is the least of 2a, a + 2 and a / 2 + 4, rounded. Adding 2^23 rounds it
+  // into the low bits; the eight copies of 2^23's own bits come off at the end.
   constexpr float kRound = 0x1p23f;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
-    const float a = fabsf(y[i]);
-    const float top = __saturatef(fmaf(a, 0.5f, -2.0f)) + (kRound + 6.0f);
-    const float code = fminf(fminf(fmaf(a, 2.0f, kRound), a + (kRound + 2.0f)), top);
-    word = __funnelshift_l(__float_as_uint(y[i]), word, 1) * 8 + __float_as_uint(code);
+    const float a = fminf(fabsf(y[i]), 6.0f);
+    const u32 code = min(min(__float_as_uint(fmaf(a, 2.0f, kRound)), __float_as_uint(a + (kRound + 2.0f))),
+                         __float_as_uint(fmaf(a, 0.5f, kRound + 4.0f)));
+    word = __funnelshift_l(__float_as_uint(y[i]), word, 1) * 8 + code;
   }
   word -= 0x4B000000u * 0x11111111u;
 #endif
