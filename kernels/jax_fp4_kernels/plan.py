@@ -86,7 +86,9 @@ class Launch:
         grid: blocks along each axis, a multiple of `cluster`.
         threads: threads in a block.
         dependent: allow the kernel to start before the one ahead of it ends. It must then run
-            `griddepcontrol.wait` before it reads or writes any buffer.
+            `griddepcontrol.wait` before it touches a buffer that an unfinished kernel may use. A
+            plan's last launch must never run `griddepcontrol.launch_dependents`: XLA's next kernel
+            may be a dependent launch too, whose read-only loads are free to rise above its wait.
         slot_bytes: every argument starts at a multiple of this, for AMD code objects that take
             one padded struct.
     """

@@ -1,6 +1,6 @@
 // dequantize: FP4 [batch, rows, K] in any layout to a dense array, as element * (scale * global).
 //
-// Macros: FORMAT, LAYOUT, DTYPE (the result's), ALIGNED (rows of the result start on 16 bytes).
+// Macros: FORMAT, LAYOUT, FOLLOWED, DTYPE and ALIGNED (the result's rows start on 16 bytes).
 // Ownership: a unit is 16 bytes of the result, so that a warp's stores are contiguous.
 // Why fast: stores dominate. A thread loads all its codes and scales before it decodes any.
 #include "convert/device.cuh"
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(256)
   scales += at.matrix * scales_per_matrix<LAYOUT>(rows, blocks);
   scales += scale_row_offset<LAYOUT>(at.row, blocks);
   out += (u64(at.matrix) * rows + at.row) * k * (16 / kUnit);
-  follow_previous_launch(data);
+  follow_previous_launch(data, FOLLOWED);
   if (at.row >= rows || at.first_unit >= units) return;
 
   const float factor =

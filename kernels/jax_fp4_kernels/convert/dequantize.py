@@ -27,13 +27,18 @@ def why_not(problem: Dequantize, target: Target) -> str | None:
 
 
 def dequantize_steps(
-    problem: Dequantize, target: Target, pointers: Mapping[str, Pointer], scratch: Scratch
+    problem: Dequantize,
+    target: Target,
+    pointers: Mapping[str, Pointer],
+    scratch: Scratch,
+    followed: bool = True,
 ) -> tuple[Step, ...]:
-    """The launch that solves `problem`, whose buffers are at `pointers`, by name."""
+    """The launch that solves `problem`. The arguments are those of `quantize_steps`."""
     q = problem.q
     macros = {
         "FORMAT": q.dtype,
         "LAYOUT": q.layout,
+        "FOLLOWED": followed,
         "DTYPE": problem.out_dtype,
         "ALIGNED": is_aligned(problem.k, problem.out_dtype),
     }

@@ -17,14 +17,15 @@ enum Layout { plain, blocked, aiter, interleaved };
 constexpr u32 kInfinityBits = 0x7F800000;
 constexpr u32 kNanBits = 0x7FC00000;
 
-// Waits for the launch ahead, then lets the next one start loading. `first` is the first address
-// that the thread will use, never null. Testing it makes the assembler compute it before the wait.
-__device__ inline void follow_previous_launch(const void* first) {
+// Waits for the launch ahead. If this one is `followed` by another of its plan, lets that start
+// loading; see `Launch.dependent`. `first` is the first address that the thread will use, never
+// null. Testing it makes the assembler compute it before the wait.
+__device__ inline void follow_previous_launch(const void* first, bool followed) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
-      "{\n.reg .pred known;\nsetp.ne.u64 known, %0, 0;\n@known griddepcontrol.wait;\n}\n"
-      "griddepcontrol.launch_dependents;" ::"l"(first)
+      "{\n.reg .pred known;\nsetp.ne.u64 known, %0, 0;\n@known griddepcontrol.wait;\n}" ::"l"(first)
       : "memory");
+  if (followed) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

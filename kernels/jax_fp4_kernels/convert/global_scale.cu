@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(256, 4)
   const u32 tile = gridDim.x - 1 - blockIdx.x;
   const Place at(tile, row_groups, slices, lanes, steps);
   x += (u64(at.matrix) * rows + at.row) * k * Unit<DTYPE>::kItemsize;
-  follow_previous_launch(x);
+  follow_previous_launch(x, true);
   const u32 own = scan_units<true>(x, at.first_unit, lanes, steps, at.row < rows ? k : 0);
   const u32 top = group_max(own, blockDim.x);
   if (threadIdx.x == 0) maxima[tile] = top;
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(256, 4)
 extern "C" __global__ void __launch_bounds__(1024)
     cuda_global_scale(const u32* maxima, float* global, u32 tiles) {
   maxima += u64(blockIdx.x) * tiles;
-  follow_previous_launch(maxima);
+  follow_previous_launch(maxima, true);
   u32 top = 0;
 #pragma unroll 8
   for (u32 tile = threadIdx.x; tile < tiles; tile += blockDim.x) top = max(top, maxima[tile]);

@@ -1,6 +1,7 @@
 // quantize: dense [batch, rows, K] to MXFP4, NVFP4 or row-scaled FP8, in one pass.
 //
-// Macros: FORMAT, RULE, STOCHASTIC, LAYOUT, DTYPE, ALIGNED, and ROW_SCALE (compute a float32 scale
+// Macros: FORMAT, RULE, STOCHASTIC, LAYOUT, DTYPE, ALIGNED, FOLLOWED, and ROW_SCALE (compute a
+// float32 scale
 //   for each row and write it to `global`; otherwise read `global`, if there is one).
 // Ownership: a unit is 16 elements, so an MXFP4 block belongs to two neighbouring threads. Every
 //   thread takes every step, on zeros where it is out of bounds, so shuffles see whole warps.
@@ -131,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
     scales += scale_row_offset<LAYOUT>(at.row, blocks);
   }
   const u64 global_index = u64(at.matrix) * global_per_matrix + at.row * global_per_row;
-  follow_previous_launch(x);
+  follow_previous_launch(x, FOLLOWED);
 
   u32 unit = at.first_unit;
   Unit<DTYPE> next(x, unit, length, LAYOUT);

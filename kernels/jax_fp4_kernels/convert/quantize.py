@@ -33,11 +33,16 @@ def why_not(problem: Quantize, target: Target) -> str | None:
 
 
 def quantize_steps(
-    problem: Quantize, target: Target, pointers: Mapping[str, Pointer], scratch: Scratch
+    problem: Quantize,
+    target: Target,
+    pointers: Mapping[str, Pointer],
+    scratch: Scratch,
+    followed: bool = True,
 ) -> tuple[Step, ...]:
     """The launches that solve `problem`, whose buffers are at `pointers`, by name.
 
     There is one, unless a global scale has to be computed over a matrix or the whole tensor.
+    `followed` says that they do not end their plan.
     """
     q = problem.q
     computed = None if problem.global_given else q.global_scale
@@ -47,6 +52,7 @@ def quantize_steps(
         "STOCHASTIC": problem.stochastic,
         "ROW_SCALE": computed == "row",
         "LAYOUT": q.layout,
+        "FOLLOWED": followed,
         **_input_macros(problem),
     }
     tiling = _tiling(problem, target, whole_rows=computed == "row")

@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const u32 strip = index / spans, tile = index % spans * 8 + threadIdx.x % 8;
   const u32 line = threadIdx.x / 8;
   const u8* matrix = (second ? b : a) + u64(strip / down) * rows * columns;
-  follow_previous_launch(matrix);
+  follow_previous_launch(matrix, true);
   if (tile >= across) return;
 
   u32 words[4];

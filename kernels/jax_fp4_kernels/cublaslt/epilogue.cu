@@ -12,7 +12,7 @@ __device__ inline float factor(const float* global, u64 index) {
 extern "C" __global__ void cuda_alpha(const float* a, const float* b, float* alpha,
                                       u32 a_per_matrix, u32 b_per_matrix, u32 batch) {
   const u32 matrix = blockIdx.x * blockDim.x + threadIdx.x;
-  follow_previous_launch(alpha);
+  follow_previous_launch(alpha, true);
   if (matrix >= batch) return;
   alpha[4 * matrix] = factor(a, matrix * a_per_matrix) * factor(b, matrix * b_per_matrix);
 }
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(256)
                 u32 row_groups, u32 slices, u32 lanes) {
   const Place at(blockIdx.x, row_groups, slices, lanes, 1);
   const u64 index = (u64(at.matrix) * m + at.row) * (n / 4) + at.first_unit;
-  follow_previous_launch(sums + index);
+  follow_previous_launch(sums + index, false);
   if (at.row >= m || at.first_unit >= n / 4) return;
 
   const uint4 loaded = sums[index];

@@ -180,7 +180,6 @@ def _gemv(
     sums = cute.make_rmem_tensor(v.rows, Float32)
     sums.fill(0.0)
     cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
 
     # Chunks past the end repeat the last one too, with a factor of zero.
     own, stride, last = thread * v.chunk, threads * v.chunk, blocks - v.chunk
