@@ -116,9 +116,10 @@ def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str
             if failure is not None:
                 failures[kernel.family] = f"{kernel.name} cannot be used: {failure}"
                 continue
+            slow = None if name == kernel.name else kernel.why_slow(problem, target)
             warning = None
-            if failures:
-                reason = "; ".join(failures.values())
+            if failures or slow:
+                reason = "; ".join(filter(None, (*failures.values(), slow)))
                 warning = f"jax_fp4 is using {kernel.name} on {target.name}, because {reason}"
             return Choice(problem, kernel.family, reason, kernel, plan, warning)
 

@@ -29,6 +29,7 @@ class Kernel:
         plan: compiles what one of those configurations needs. Raises `Unavailable` or
             `CompileError`.
         ran_on: the targets on whose hardware it has passed its tests.
+        why_slow: a sentence saying why it stands in for a much faster kernel, if it does.
     """
 
     name: str
@@ -38,3 +39,4 @@ class Kernel:
     configs: Callable[[Any, Target], Sequence[Any]]
     plan: Callable[[Any, Target, Any], Plan]
     ran_on: frozenset[str] = frozenset()
+    why_slow: Callable[[Any, Target], str | None] = lambda *_: None

@@ -1,10 +1,12 @@
 """What Hopper's kernels choose and compile to, which needs no GPU."""
 
+import dataclasses
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from jax_fp4._backend import dispatch
 from jax_fp4_kernels import select
 from jax_fp4_kernels.encoding import encode
 from jax_fp4_kernels.problem import Matmul, Operand, Quantization, round_up
@@ -35,6 +37,24 @@ def test_few_rows_decode_and_many_use_wgmma():
     assert chosen(problem("mxfp4", 512, a="mxfp4"))[1].loop == "fp8"
 
 
+@pytest.mark.parametrize(
+    "format, layout, k, advice",
+    [("nvfp4", "plain", 4112, "pad K with zeros"), ("mxfp4", "aiter", 4096, "jax_fp4.prepare")],
+)
+def test_many_rows_in_the_kernel_for_few_give_a_warning(format, layout, k, advice):
+    pytest.importorskip("cuda.bindings")
+
+    def warning(m, kernel=None):
+        p = dataclasses.replace(problem(format, m, 4096, k), b=Operand(format, layout))
+        choice = dispatch.choose([[p]], "cuda", HOPPER, kernel)
+        assert choice.kernel.name == "hopper_decode"
+        return choice.warning
+
+    assert advice in warning(512)
+    assert warning(4) is None
+    assert warning(512, "hopper_decode") is None
+
+
 def test_a_thousand_sizes_share_a_few_configurations():
     assert len({chosen(problem("mxfp4", m))[1] for m in range(1, 1001)}) <= 16
 
@@ -58,6 +78,7 @@ def test_a_long_batch_has_a_configuration_that_needs_no_permuted_copy(format, a)
         (problem("mxfp4", 128, 4096, 2880, a="float32", bias_dtype="float32"), "HGMMA"),
         (problem("nvfp4", 256), "HGMMA"),
         (problem("mxfp4", 8192, 5760, 2880, experts=32), "HGMMA"),
+        (problem("mxfp4", 64, quantize_a=Quantization("fp8")), "QGMMA"),
         (problem("mxfp4", 1024, quantize_a=Quantization("fp8")), "QGMMA"),
         (problem("mxfp4", 1024, a="mxfp4"), "QGMMA"),
     ],

@@ -5,7 +5,7 @@ from jax_fp4_kernels.kernel import Kernel
 from jax_fp4_kernels.problem import Matmul
 
 KERNELS = tuple(
-    Kernel(name, "hopper", Matmul, why_not, configs, plan, ran_on=frozenset({"sm_90"}))
+    Kernel(name, "hopper", Matmul, why_not, configs, plan, frozenset({"sm_90"}), choice.why_slow)
     for name, why_not, configs, plan in (
         ("hopper_gemm", choice.why_not_gemm, choice.gemm_configs, gemm.plan),
         ("hopper_gemv", choice.why_not_gemv, choice.gemv_configs, streaming.plan),

@@ -27,16 +27,31 @@ def why_not_gemv(p: Matmul, target: Target) -> str | None:
 
 
 def why_not_gemm(p: Matmul, target: Target) -> str | None:
-    if reason := _why_not_rows(p, target):
+    if reason := _why_not_tiles(p, target):
         return reason
-    if product.blocks(p) * BLOCK[p.b.dtype] % 32:
-        return f"needs NVFP4 rows of a multiple of 32 elements, got K={p.k}"
     name, configs = (
         ("decode", decode_configs) if why_not_gemv(p, target) else ("gemv", gemv_configs)
     )
     rival = estimate.of_streaming(p, target, configs(p, target)[0])
     if rival <= estimate.of_gemm(p, target, gemm_configs(p, target)[0]):
         return f"hopper_{name} is faster for so few rows"
+    return None
+
+
+def why_slow(p: Matmul, target: Target) -> str | None:
+    """Why hopper_gemm leaves to the other kernels a product that it would do twice as fast."""
+    if reason := _why_not_tiles(p, target):
+        decode = estimate.of_streaming(p, target, decode_configs(p, target)[0])
+        if decode > 2 * estimate.of_gemm(p, target, gemm_configs(p, target)[0]):
+            return f"hopper_gemm, which is much faster for so many rows, {reason}"
+    return None
+
+
+def _why_not_tiles(p: Matmul, target: Target) -> str | None:
+    if reason := _why_not_rows(p, target):
+        return reason
+    if product.blocks(p) * BLOCK[p.b.dtype] % 32:
+        return f"needs NVFP4 rows of a multiple of 32 elements, got K={p.k}; pad K with zeros"
     return None
 
 
