@@ -81,8 +81,14 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
     return ("dequantize", "widen") if form == "permuted" else ("dequantize",)
 
 
-def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Activations:
-    """Quantises `a` if asked to, and converts it to `form`."""
+def stage(
+    p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool = False
+) -> Activations:
+    """Quantises `a` if asked to, and converts it to `form`.
+
+    Args:
+        head_start: let widen.cu fetch the start of every row of plain weights into L2.
+    """
     given = {buffer.name: Pointer(buffer.name) for buffer in p.inputs}
     a = Activations(p.a, p.k, given["a"], given.get("a_scales", NULL), given.get("a_global", NULL))
     if p.quantize_a is not None:
@@ -93,7 +99,7 @@ def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Activations
     if "dequantize" in needed:
         a = _dequantize(a, p, target, scratch)
     if "widen" in needed:
-        a = _widen(a, p, target, scratch, form)
+        a = _widen(a, p, target, scratch, form, head_start)
     return _narrow(a, p, target, scratch) if "narrow" in needed else a
 
 
@@ -129,16 +135,28 @@ def _dequantize(a: Activations, p: Matmul, target: Target, scratch: Scratch) -> 
     return replace(a, operand=dense, data=pointers["out"], scales=NULL, steps=a.steps + steps)
 
 
-def _widen(a: Activations, p: Matmul, target: Target, scratch: Scratch, form: str) -> Activations:
+def _widen(
+    a: Activations, p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool
+) -> Activations:
     k = round_up(a.k, 128 if form == "permuted" else 8)
     out = scratch.take(2 * terms(p) * rows(p) * k)
     macros = {"SOURCE": a.operand.dtype, "TERMS": terms(p), "PERMUTED": form == "permuted"}
+    blocks = ceil_div(p.k, BLOCK[p.b.dtype])
+    weights = (p.n if head_start else 0, blocks * BLOCK[p.b.dtype] // 2, blocks)
     launch = Launch(
         compile_cuda("hopper/widen.cu", target, macros),
         "hopper_widen",
         (ceil_div(rows(p) * k // 8, 256), 1, 1),
         256,
-        (a.data, out, i64(rows(p)), i32(a.k)),
+        (
+            a.data,
+            out,
+            i64(rows(p)),
+            i32(a.k),
+            Pointer("b"),
+            Pointer("b_scales"),
+            *map(i32, weights),
+        ),
         dependent=True,
     )
     dense = replace(a.operand, dtype="bfloat16")

@@ -10,63 +10,62 @@ from jax_fp4_kernels.target import Target
 
 # The clocks of one step, by (loop, tokens, row_groups, ways, stage_k, unit_k).
 GEMM_STEP = {
-    ("permuted", 8, 1, 4, 256, 64): 36,
-    ("permuted", 16, 1, 4, 256, 64): 38,
-    ("permuted", 16, 1, 2, 256, 64): 41,
-    ("permuted", 16, 2, 1, 256, 64): 44,
-    ("permuted", 32, 1, 2, 256, 64): 46,
-    ("permuted", 32, 1, 4, 256, 64): 46,
-    ("permuted", 32, 2, 1, 256, 64): 45,
-    ("permuted", 64, 2, 1, 256, 64): 54,
+    ("permuted", 8, 1, 4, 256, 64): 39,
+    ("permuted", 16, 1, 4, 256, 64): 41,
+    ("permuted", 16, 1, 2, 256, 64): 44,
+    ("permuted", 16, 2, 1, 256, 64): 46,
+    ("permuted", 32, 1, 4, 256, 64): 47,
+    ("permuted", 32, 2, 1, 256, 64): 49,
+    ("permuted", 64, 2, 1, 256, 64): 55,
     ("permuted", 64, 1, 2, 128, 64): 56,
-    ("permuted", 96, 2, 1, 128, 64): 64,
+    ("permuted", 96, 2, 1, 128, 64): 65,
     ("permuted", 96, 1, 2, 128, 64): 70,
-    ("permuted", 128, 1, 2, 128, 64): 84,
-    ("permuted", 128, 2, 1, 128, 64): 76,
-    ("permuted", 128, 3, 1, 128, 32): 74,
-    ("permuted", 192, 2, 1, 128, 64): 107,
-    ("ordered", 32, 1, 2, 256, 64): 57,
-    ("ordered", 64, 1, 2, 256, 64): 68,
-    ("ordered", 128, 1, 2, 128, 64): 99,
+    ("permuted", 128, 1, 2, 128, 64): 80,
+    ("permuted", 128, 2, 1, 128, 64): 75,
+    ("permuted", 128, 3, 1, 128, 32): 75,
+    ("permuted", 160, 2, 1, 128, 64): 88,
+    ("ordered", 32, 1, 2, 256, 64): 60,
+    ("ordered", 64, 1, 2, 256, 64): 70,
+    ("ordered", 128, 1, 2, 128, 64): 96,
     ("ordered", 128, 2, 1, 128, 64): 85,
-    ("ordered", 160, 2, 1, 128, 64): 95,
-    ("ordered", 192, 2, 1, 128, 64): 110,
-    ("ordered", 256, 2, 1, 128, 32): 137,
+    ("ordered", 160, 2, 1, 128, 64): 94,
+    ("ordered", 192, 2, 1, 128, 64): 104,
+    ("ordered", 256, 2, 1, 128, 32): 136,
     ("fp8", 16, 1, 4, 256, 256): 41,
-    ("fp8", 32, 1, 2, 256, 256): 44,
-    ("fp8", 64, 1, 2, 256, 256): 50,
-    ("fp8", 64, 2, 1, 256, 256): 50,
-    ("fp8", 128, 1, 2, 256, 256): 62,
-    ("fp8", 128, 2, 1, 256, 256): 62,
-    ("fp8", 160, 2, 1, 256, 256): 67,
-    ("fp8", 208, 2, 1, 256, 256): 78,
-    ("fp8", 256, 2, 1, 256, 256): 89,
+    ("fp8", 32, 1, 2, 256, 256): 45,
+    ("fp8", 64, 1, 2, 256, 256): 53,
+    ("fp8", 64, 2, 1, 256, 256): 52,
+    ("fp8", 128, 1, 2, 256, 256): 66,
+    ("fp8", 128, 2, 1, 256, 256): 60,
+    ("fp8", 160, 2, 1, 256, 256): 69,
+    ("fp8", 192, 2, 1, 256, 256): 78,
+    ("fp8", 256, 2, 1, 256, 256): 94,
 }
 # A cluster stays within one group of multiprocessors, which leaves some of them over.
 USABLE_BY_SPLITS = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78}
 
-_GEMM_START = 4100
-_STORE = 11  # for each token of each row group
-_REDUCE = 240
-_REDUCE_TOKEN = 4.1
-_CLUSTER = 1200
-_CLUSTER_TOKEN = 5.7
-_RESTART = 2700  # A block that reduces cannot start its next tile meanwhile.
+_GEMM_START = 4300
+_STORE = 12  # for each token of each row group
+_REDUCE = 110
+_REDUCE_TOKEN = 7.8
+_CLUSTER = 1400
+_CLUSTER_TOKEN = 3.4
+_RESTART = 2600  # A block that reduces cannot start its next tile meanwhile.
 
-_GEMV_START = 2800
-_GEMV_STEP = 32
-_GEMV_WARP = 59
+_GEMV_START = 2700
+_GEMV_STEP = 31
+_GEMV_WARP = 61
 _GEMV_LATENCY = 1900
 
-_DECODE_START = 3100
-_DECODE_WAVE = 1600
+_DECODE_START = 2700
+_DECODE_WAVE = 1700
 _DECODE_STEP = 34
-_DECODE_TILE = 4.4  # to permute and multiply 8 tokens
+_DECODE_TILE = 3.9  # to permute and multiply 8 tokens
 _DECODE_TOKEN = 1.5  # to load one from L1
-_DECODE_LATENCY = 780
+_DECODE_LATENCY = 830
 
-_CONVERT_START = 2400
-_CONVERT_THOUSAND = 67  # elements on each multiprocessor
+_CONVERT_START = 1700
+_CONVERT_THOUSAND = 65  # elements on each multiprocessor
 
 
 def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> float:

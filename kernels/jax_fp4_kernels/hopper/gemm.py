@@ -120,7 +120,9 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
 
 def plan(p: Matmul, target: Target, c: Config) -> Plan:
     scratch = Scratch()
-    a = activations.stage(p, target, scratch, c.loop)
+    tiles = ceil_div(p.n, c.rows) * product.token_tiles(p, c.tokens)
+    all_start_at_once = tiles <= target.processors and c.splits == p.batch == 1
+    a = activations.stage(p, target, scratch, c.loop, all_start_at_once and p.b.layout == "plain")
     weight_stages, token_stages = stages(p, target, c)
     registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.ways]
     macros = product.product_macros(p, a, c.tokens) | {
@@ -157,9 +159,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
             TensorMap(Pointer("out"), 2, (p.n, p.m, p.batch), strides, (64, *x_box[1:]), 128)
         )
 
-    clusters = ceil_div(p.n, c.rows) * product.token_tiles(p, c.tokens)
-    if c.parts == 1:
-        clusters = min(clusters, target.processors)
+    clusters = min(tiles, target.processors) if c.parts == 1 else tiles
     launch = Launch(
         compile_cuda("hopper/gemm.cu", target, macros | _wgmma_macros(c, a.format)),
         "hopper_gemm",

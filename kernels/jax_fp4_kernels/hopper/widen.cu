@@ -5,6 +5,9 @@
 //
 // If PERMUTED, rows are padded to a multiple of 128. In each 128, element 32 t + 8 word + j + 4 i,
 // which lane t of a quad decodes as half i of pair j of a word, moves to 32 word + 8 j + 2 t + i.
+//
+// The matmul kernel has no room beside this one, so memory would idle. The starts of `w_rows` rows
+// of its weights are therefore fetched into L2 meanwhile.
 #include "hopper/numbers.cuh"
 
 enum Source { bfloat16, float16, float32, fp8 };
@@ -34,27 +37,35 @@ __device__ inline void transpose_quad(u32 (&words)[4]) {
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    hopper_widen(const u8* x, uint4* out, i64 rows, int k) {
+    hopper_widen(const u8* x, uint4* out, i64 rows, int k, const u8* w, const u8* w_scales,
+                 u32 w_rows, u32 row_bytes, u32 scale_bytes) {
   wait_for_earlier_kernels();
   start_next_kernel();
   const u32 across = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
   const u64 index = u64(blockIdx.x) * 256 + threadIdx.x;
-  if (index >= rows * across) return;
+  const u32 inside = index < rows * across ? k : 0;
   const u64 row = index / across;
   const u32 place = index - row * across, t = place % 4;
   const u32 first = PERMUTED ? place / 16 * 128 + 32 * t + place / 4 % 4 * 8 : 8 * place;
   x += (row * k + first) * kBytes;
 
   float values[8] = {};
-  if (k % 8 == 0 && first < k) {
+  if (k % 8 == 0 && first < inside) {
     const Eight eight = *reinterpret_cast<const Eight*>(x);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = value_at(eight.bytes + i * kBytes);
-  } else if (first < k) {
+  } else if (first < inside) {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       if (first + i < k) values[i] = value_at(x + i * kBytes);
   }
+
+  for (u32 i = index; i < 3 * w_rows; i += gridDim.x * 256) {
+    const u8* codes = w + u64(i / 3) * row_bytes + min(i % 3 * 128, row_bytes - 1);
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(i % 3 < 2 ? codes : w_scales + u64(i / 3) * scale_bytes));
+  }
+  if (!inside) return;
 
 #pragma unroll
   for (int term = 0; term < TERMS; ++term) {
