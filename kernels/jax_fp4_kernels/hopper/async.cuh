@@ -59,12 +59,11 @@ struct Barrier {
 };
 
 // Stores four values in another block, and counts their bytes on a barrier there.
-__device__ inline void send_to_block(u32 rank, float4* to, Barrier& done, float a, float b, float c,
-                                     float d) {
+__device__ inline void send_to_block(u32 to, u32 done, float4 four) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(address_in_block(to, rank)),
-      "f"(a), "f"(b), "f"(c), "f"(d), "r"(address_in_block(&done, rank))
+      "[%5];" ::"r"(to),
+      "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(done)
       : "memory");
 }
 

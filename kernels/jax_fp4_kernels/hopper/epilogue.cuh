@@ -2,23 +2,31 @@
 #pragma once
 #include "hopper/pipeline.cuh"
 
-// A consumer thread's sums come in groups of four: two rows by two tokens, every eighth token.
+// A consumer thread's sums come in groups of four: two rows by two tokens, every eighth token. The
+// groups are cut into shares, and the warps with the same rows in each part finish one each.
+constexpr int kGroups = TOKENS / 8;
+constexpr int kShare = (kGroups + kParts - 1) / kParts;
+
+__device__ inline u32 part_of(u32 warp) { return blockIdx.x % SPLITS * WAYS + warp / kRowWarps; }
+
+// Groups count from the start of the warp's share.
 struct Epilogue {
   const Product& product;
   RowPair rows;
-  float token_scales[(TOKENS + 31) / 32];  // spread over the lanes
+  float token_scales[(kShare + 3) / 4];  // spread over the lanes
   u8* first_result;
   int tokens_left;
   u32 lane;
 
   __device__ void load(const Work& work, int warp) {
     lane = fresh_lane();
+    const int first = kParts > 1 ? part_of(warp) * kShare * 8 : 0;
     rows = product.row_pair(work.tokens, work.first_row + consumer_row(warp, lane));
 #pragma unroll
-    for (int i = 0; 32 * i < TOKENS; ++i)
-      token_scales[i] = product.token_scale(work.tokens, 32 * i + lane);
-    first_result = product.result_at(work.tokens, lane % 4 * 2, rows.first);
-    tokens_left = rows.first < product.n ? work.tokens.count - lane % 4 * 2 : 0;
+    for (int i = 0; 4 * i < kShare; ++i)
+      token_scales[i] = product.token_scale(work.tokens, first + 32 * i + lane);
+    first_result = product.result_at(work.tokens, first + lane % 4 * 2, rows.first);
+    tokens_left = rows.first < product.n ? work.tokens.count - first - lane % 4 * 2 : 0;
   }
 
   __device__ float token_scale(int group, int i) const {
@@ -66,47 +74,47 @@ __device__ inline void stage_results(Pipeline& pipeline, Place<TOKEN_STAGES>& pl
 
 __device__ inline void sync_parts() { SPLITS > 1 ? sync_cluster() : sync_block(); }
 
-// Each warp deals its groups of sums round the parts; the warp with the same rows there adds and
-// stores them.
+// Each warp sends the other parts their shares, and adds what they send to its own.
 __device__ inline void reduce_and_store(Pipeline& pipeline, int warp, const Epilogue& epilogue,
                                         const Sums& sums) {
-  constexpr int kGroups = TOKENS / 8, kShare = (kGroups + kParts - 1) / kParts;
-  const u32 row_warp = warp % kRowWarps, me = blockIdx.x % SPLITS * WAYS + warp / kRowWarps;
-  const auto inbox = [&](u32 owner, int group, u32 from) {
-    const u32 slot =
-        ((owner % WAYS * kRowWarps + row_warp) * kShare + group % kShare) * kParts + from;
-    return reinterpret_cast<float4*>(&pipeline) + 32 * slot + threadIdx.x % 32;
+  const u32 me = part_of(warp);
+  const auto warp_of = [&](u32 part) { return part % WAYS * kRowWarps + warp % kRowWarps; };
+  const auto inbox = [&](u32 owner) {
+    return reinterpret_cast<float4*>(&pipeline) + warp_of(owner) * ((kParts - 1) * kShare * 32) +
+           epilogue.lane;
   };
-
-  const int my_first = (me + kParts - row_warp % kParts) % kParts * kShare;
   if (SPLITS > 1 && elect_one())
-    pipeline.delivered[warp].arrive_expecting(max(min(kGroups - my_first, kShare), 0) *
+    pipeline.delivered[warp].arrive_expecting(max(min(kGroups - int(me) * kShare, kShare), 0) *
                                               (kParts - 1) * 512);
 
   sync_parts();  // every part has drained its pipeline
+  float totals[kShare][4] = {};
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    const u32 owner = (row_warp + group / kShare) % kParts;
-    const float a = sums[4 * group], b = sums[4 * group + 1], c = sums[4 * group + 2],
-                d = sums[4 * group + 3];
-    if (owner == me) continue;
-    if (SPLITS == 1) *inbox(owner, group, me) = make_float4(a, b, c, d);
-    if (SPLITS > 1)
-      send_to_block(owner / WAYS, inbox(owner, group, me),
-                    pipeline.delivered[owner % WAYS * kRowWarps + row_warp], a, b, c, d);
+  for (int owner = 0; owner * kShare < kGroups; ++owner) {
+    const int groups = min(kShare, kGroups - owner * kShare);
+    const float* share = sums + 4 * kShare * owner;
+    if (owner == me) {
+#pragma unroll
+      for (int i = 0; i < 4 * groups; ++i) totals[i / 4][i % 4] = share[i];
+      continue;
+    }
+    float4* to = inbox(owner) + (me - (me > owner)) * (kShare * 32);
+    const u32 there = address_in_block(to, owner / WAYS);
+    const u32 done = address_in_block(pipeline.delivered + warp_of(owner), owner / WAYS);
+#pragma unroll
+    for (int i = 0; i < groups; ++i) {
+      const float4 four = {share[4 * i], share[4 * i + 1], share[4 * i + 2], share[4 * i + 3]};
+      SPLITS > 1 ? send_to_block(there + 512 * i, done, four) : void(to[32 * i] = four);
+    }
   }
   SPLITS > 1 ? pipeline.delivered[warp].wait(0) : sync_block();
 
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    if (group / kShare * kShare != my_first) continue;
-    float total[4] = {sums[4 * group], sums[4 * group + 1], sums[4 * group + 2],
-                      sums[4 * group + 3]};
-#pragma unroll
-    for (int other = 1; other < kParts; ++other) {
-      const float4 part = *inbox(me, group, (me + other) % kParts);
-      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
-    }
-    epilogue.store(group, total);
+  for (int i = 0; i < (kParts - 1) * kShare; ++i) {
+    const float4 four = inbox(me)[32 * i];
+    float (&total)[4] = totals[i % kShare];
+    total[0] += four.x, total[1] += four.y, total[2] += four.z, total[3] += four.w;
   }
+#pragma unroll
+  for (int group = 0; group < kShare; ++group) epilogue.store(group, totals[group]);
 }

@@ -18,7 +18,7 @@
 #include "hopper/loaders.cuh"
 
 // Tiles run through bands of kBand token tiles, so that a wave shares both operands in L2.
-template <class Visit>
+template <bool kOnlyFirst = false, class Visit>
 __device__ inline void each_tile(const Product& product, Visit visit) {
   constexpr u32 kBand = 4;
   const u32 columns = (product.n + kRows - 1) / kRows;
@@ -37,7 +37,7 @@ __device__ inline void each_tile(const Product& product, Visit visit) {
     if (!GROUPED || work.tokens.matrix >= 0)
       work.first_stage = stages * split / SPLITS, work.end_stage = stages * (split + 1) / SPLITS;
     visit(work);
-    if (kParts > 1) return;
+    if (kParts > 1 || kOnlyFirst) return;
   }
 }
 
@@ -66,6 +66,8 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   const Product product = PRODUCT;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
+  if (!GROUPED && !HEAD_START && warp < kConsumerWarps)
+    each_tile<true>(product, [&](const Work& work) { fetch_first_weights(product, work, w); });
   if (elect_one()) {
     if (warp < kConsumerWarps) pipeline.init(warp);
     if (warp == kConsumerWarps) prefetch_descriptor(w_map);
@@ -116,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
       stage_results(pipeline, cursor.tokens, warp, epilogue, sums);
     } else {
 #pragma unroll
-      for (int group = 0; group < TOKENS / 8; ++group) epilogue.store(group, sums + 4 * group);
+      for (int group = 0; group < kGroups; ++group) epilogue.store(group, sums + 4 * group);
     }
   });
 }

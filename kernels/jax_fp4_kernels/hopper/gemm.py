@@ -90,7 +90,7 @@ def shared_bytes(p: Matmul, target: Target, c: Config) -> int:
 
 def fits(p: Matmul, target: Target, c: Config) -> bool:
     """Whether there is room for a pipeline, and for the parts' sums in its place."""
-    inbox = 4 * c.row_groups * c.ways * round_up(c.tokens // 8, c.parts) * 512
+    inbox = 4 * c.row_groups * c.ways * (c.parts - 1) * ceil_div(c.tokens // 8, c.parts) * 512
     room = shared_bytes(p, target, c) - _BARRIER_BYTES
     return min(stages(p, target, c)) >= 2 * c.ways and (c.parts == 1 or inbox <= room)
 
@@ -99,6 +99,16 @@ def is_staged(p: Matmul, c: Config) -> bool:
     """Whether results leave through the copy engine. It would overwrite the next group's rows."""
     fitting = c.parts == 1 and c.row_groups == 2 and ITEMSIZE[p.out_dtype] == 2
     return fitting and p.n % 8 == 0 and not p.grouped
+
+
+def _tiles(p: Matmul, c: Config) -> int:
+    return ceil_div(p.n, c.rows) * product.token_tiles(p, c.tokens)
+
+
+def _has_head_start(p: Matmul, target: Target, c: Config) -> bool:
+    """Whether widen.cu can fetch what every block reads first."""
+    at_once = _tiles(p, c) <= target.processors and c.splits == p.batch == 1
+    return at_once and p.b.layout == "plain" and "widen" in activations.conversions(p, c.loop)
 
 
 def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
@@ -120,9 +130,8 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
 
 def plan(p: Matmul, target: Target, c: Config) -> Plan:
     scratch = Scratch()
-    tiles = ceil_div(p.n, c.rows) * product.token_tiles(p, c.tokens)
-    all_start_at_once = tiles <= target.processors and c.splits == p.batch == 1
-    a = activations.stage(p, target, scratch, c.loop, all_start_at_once and p.b.layout == "plain")
+    head_start = _has_head_start(p, target, c)
+    a = activations.stage(p, target, scratch, c.loop, head_start)
     weight_stages, token_stages = stages(p, target, c)
     registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.ways]
     macros = product.product_macros(p, a, c.tokens) | {
@@ -136,6 +145,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
         "STAGES": weight_stages,
         "TOKEN_STAGES": token_stages,
         "STAGED": is_staged(p, c),
+        "HEAD_START": head_start,
         "CONVERTED": bool(a.steps),
         "SHARED_BYTES": shared_bytes(p, target, c),
         "SPLITS": c.splits,
@@ -159,6 +169,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
             TensorMap(Pointer("out"), 2, (p.n, p.m, p.batch), strides, (64, *x_box[1:]), 128)
         )
 
+    tiles = _tiles(p, c)
     clusters = min(tiles, target.processors) if c.parts == 1 else tiles
     launch = Launch(
         compile_cuda("hopper/gemm.cu", target, macros | _wgmma_macros(c, a.format)),

@@ -17,6 +17,18 @@ __device__ inline void copy_scales(u32* to, const u8* row, int first, int blocks
   }
 }
 
+// The first copies wait for the barriers to be set up and for their descriptor to arrive. Meanwhile
+// the consumers fetch each row's first codes and scales. That is safe while earlier kernels write.
+__device__ inline void fetch_first_weights(const Product& product, const Work& work, const u8* w) {
+  if (threadIdx.x >= 2 * kRows) return;
+  const u32 row = threadIdx.x % kRows, row_bytes = product.blocks * (kBlock / 2);
+  const u64 w_row =
+      u64(product.w_matrix(work.tokens)) * product.n + min(work.first_row + row, product.n - 1);
+  fetch_into_l2(threadIdx.x < kRows ? w + w_row * row_bytes + work.first_stage * kRowBytes
+                                    : work.scales(product, row) +
+                                          Product::scale_column(work.first_stage * kStageBlocks));
+}
+
 __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
                                     const Product& product, const Work& work, const TensorMap& w) {
   const int lane = threadIdx.x % 32;

@@ -194,8 +194,6 @@ __device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipel
     }
 #pragma unroll
     for (auto& fragment : weights) pin(fragment);
-    pipeline.release(cursor.weights.index);
-    cursor.weights.advance(WAYS);
     factors[0] = __uint_as_float(shifts.y), factors[1] = __uint_as_float(shifts.w);
 
 #pragma unroll
@@ -212,6 +210,7 @@ __device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipel
       wgmma_wait<0>();
       pin(partial);
       pipeline.release_tokens(cursor.tokens.index);
+      if (piece == 0) pipeline.release(cursor.weights.index), cursor.weights.advance(WAYS);
     }
   }
   promote(sums, partial, PIECES - 1, factors);

@@ -92,7 +92,8 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
   };
   if (count > 0) begin_stage();
   for (; count > 0; --count) {
-    const Stage& stage = pipeline.stages[cursor.weights.index];
+    const int index = cursor.weights.index;
+    const Stage& stage = pipeline.stages[index];
     if (unusual) break;
     const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
 
@@ -113,7 +114,6 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
 #pragma unroll
       for (auto& fragment : weights) pin(fragment);
       if (unit + 1 == kUnits) {
-        pipeline.release(cursor.weights.index);
         cursor.weights.advance(WAYS);
         if (count > 1) begin_stage();
       }
@@ -127,11 +127,12 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
       if (2 * (unit + 1) == kUnits && ends_halfway && count == 1) {
         wgmma_wait<0>();
         pin(sums);
-        pipeline.release(cursor.weights.index), pipeline.release_tokens(cursor.tokens.index);
+        pipeline.release(index), pipeline.release_tokens(cursor.tokens.index);
         cursor.advance(WAYS), count = 0;
         return;
       }
     }
+    pipeline.release(index);
     previous = cursor.tokens.index;
     cursor.tokens.advance(WAYS);
   }

@@ -38,7 +38,8 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
   Run next;
   if (kReadAhead && share.stages > 0) next.load(pipeline.acquire(cursor.weights), share, 0);
   for (int count = share.stages; count > 0; --count) {
-    const Stage& stage = pipeline.stages[cursor.weights.index];
+    const int index = cursor.weights.index;
+    const Stage& stage = pipeline.stages[index];
     if (!kReadAhead) next.load(pipeline.acquire(cursor.weights), share, 0);
     const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
 
@@ -81,7 +82,6 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
 #pragma unroll
         for (auto& fragment : weights) pin(fragment);
         if (first + kUnitWords == 4 && run + 1 == kRuns) {
-          pipeline.release(cursor.weights.index);
           cursor.weights.advance(WAYS);
           if (kReadAhead && count > 1) next.load(pipeline.acquire(cursor.weights), share, 0);
         }
@@ -94,6 +94,7 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
         pipeline.end_unit((4 * run + first) / kUnitWords, previous, never);
       }
     }
+    pipeline.release(index);
     previous = cursor.tokens.index;
     cursor.tokens.advance(WAYS);
   }

@@ -33,6 +33,10 @@ __device__ inline void wait_for_earlier_kernels() {
 // then read the plan's inputs at once. See `Launch.dependent`.
 __device__ inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+__device__ inline void fetch_into_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Hides where a value came from, so that it stays in a register and is not worked out in every
 // turn.
 __device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }

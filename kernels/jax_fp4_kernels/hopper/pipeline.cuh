@@ -103,6 +103,8 @@ struct Pipeline {
     return descriptor;
   }
 
+  // An arrival can overtake the thread's own reads, and so can the copy that it allows. Release
+  // weights only after the wgmma that took them.
   __device__ void release(int index) { empty[index].arrive(); }
   __device__ void release_tokens(int index) { tokens_empty[index].arrive(); }
 

@@ -62,8 +62,7 @@ extern "C" __global__ void __launch_bounds__(256)
 
   for (u32 i = index; i < 3 * w_rows; i += gridDim.x * 256) {
     const u8* codes = w + u64(i / 3) * row_bytes + min(i % 3 * 128, row_bytes - 1);
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(i % 3 < 2 ? codes : w_scales + u64(i / 3) * scale_bytes));
+    fetch_into_l2(i % 3 < 2 ? codes : w_scales + u64(i / 3) * scale_bytes);
   }
   if (!inside) return;
 
