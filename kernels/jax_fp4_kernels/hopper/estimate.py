@@ -44,7 +44,7 @@ GEMM_STEP = {
 # A cluster stays within one group of multiprocessors, which leaves some of them over.
 USABLE_BY_SPLITS = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78}
 
-_GEMM_START = 4300
+_GEMM_START = 3800
 _STORE = 12  # for each token of each row group
 _REDUCE = 110
 _REDUCE_TOKEN = 7.8
@@ -64,7 +64,7 @@ _DECODE_TILE = 3.9  # to permute and multiply 8 tokens
 _DECODE_TOKEN = 1.5  # to load one from L1
 _DECODE_LATENCY = 830
 
-_CONVERT_START = 1700
+_CONVERT_START = 2200
 _CONVERT_THOUSAND = 65  # elements on each multiprocessor
 
 

@@ -5,15 +5,14 @@
 
 // One row's scales for a stage. Their rows are too loosely aligned for the copy engine. Scales past
 // the end of K become zero.
-__device__ inline void copy_scales(u32* to, const u8* row, int first, int blocks) {
+template <bool kNearEnd>
+__device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
   constexpr int kBytes = LAYOUT == plain && SCALE_ALIGNMENT >= kStageBlocks ? kStageBlocks : 4;
-  const int skew = kSkewedScales ? reinterpret_cast<u64>(row) % 4 : 0;
+  const int skew = kSkewedScales ? reinterpret_cast<u64>(from) % 4 : 0;
 #pragma unroll
   for (int i = 0; i < 4 * kScaleWords; i += kBytes) {
-    const int inside =
-        SCALE_ALIGNMENT >= kStageBlocks ? kBytes : min(max(blocks + skew - first - i, 0), kBytes);
-    copy_bytes<kBytes>(to + i / 4, row - skew + Product::scale_column(inside ? first + i : 0),
-                       inside);
+    const int inside = kNearEnd ? min(max(blocks_left + skew - i, 0), kBytes) : kBytes;
+    copy_bytes<kBytes>(to + i / 4, from - skew + (inside ? Product::scale_column(i) : 0), inside);
   }
 }
 
@@ -34,7 +33,9 @@ __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
   const int lane = threadIdx.x % 32;
   const u8* scales[kRows / 32];
 #pragma unroll
-  for (int i = 0; i < kRows / 32; ++i) scales[i] = work.scales(product, 32 * i + lane);
+  for (int i = 0; i < kRows / 32; ++i)
+    scales[i] = work.scales(product, 32 * i + lane) +
+                Product::scale_column(work.first_stage * kStageBlocks);
 #pragma unroll 1
   for (int step = work.first_stage; step < work.end_stage; ++step, place.advance()) {
     Stage& stage = pipeline.stages[place.index];
@@ -45,9 +46,21 @@ __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
       copy_box(stage.w, w, step * kRowBytes, work.first_row, product.w_matrix(work.tokens), loaded);
     }
     __syncwarp();
+    const int left = product.blocks - step * kStageBlocks;
+    if (SCALE_ALIGNMENT < kStageBlocks && left < 4 * kScaleWords) {
 #pragma unroll
-    for (int i = 0; i < kRows / 32; ++i)
-      copy_scales(stage.scales[32 * i + lane], scales[i], step * kStageBlocks, product.blocks);
+      for (int i = 0; i < kRows / 32; ++i)
+        copy_scales<true>(stage.scales[32 * i + lane], scales[i], left);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRows / 32; ++i)
+        copy_scales<false>(stage.scales[32 * i + lane], scales[i], left);
+    }
+#pragma unroll
+    for (const u8*& row : scales) {
+      row += Product::scale_column(kStageBlocks);
+      asm volatile("" : "+l"(row));  // Or the compiler keeps more of each row than registers hold.
+    }
     loaded.arrive_after_copies();
   }
 }

@@ -38,25 +38,33 @@ __device__ inline uint4 read_now(const void* from) {
   return words;
 }
 
+// The largest or the least of eight bytes. Of two halves, the upper bytes decide which wins.
+template <bool kLargest>
+__device__ inline u32 extreme_byte(u32 first, u32 second) {
+  const auto pick = [](u32 a, u32 b) { return kLargest ? __vmaxu2(a, b) : __vminu2(a, b); };
+  const u32 two = pick(pick(pick(first, second), first << 8), second << 8);
+  return pick(two, two << 16) >> 24;
+}
+
 // Finds each row's largest scale, and whether any row's smallest is too far below it.
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
                                      const Work& work, int step, int helper) {
+  static_assert(kStageBlocks == 8);
   Stage& stage = pipeline.stages[index];
   const int blocks_left = product.blocks - step * kStageBlocks;
+  const u64 past_end = SCALE_ALIGNMENT < 8 && blocks_left < 8 ? ~0ull << 8 * blocks_left : 0;
   bool wide = false;
-  for (int row = helper; row < kRows; row += kHelpers) {
-    u32 words[kStageBlocks / 4], largest = 0, smallest = 255;
-    read_scales(words, stage, row, work.skew(product, row));
 #pragma unroll
-    for (int i = 0; i < kStageBlocks; ++i) {
-      const u32 byte = words[i / 4] >> i % 4 * 8 & 0xFF;
-      largest = max(largest, byte);
-      if (SCALE_ALIGNMENT >= kStageBlocks || i < blocks_left) smallest = min(smallest, byte);
-    }
-    wide |= largest - smallest > kTopShift;
+  for (int first = 0; first < kRows; first += kHelpers) {
+    const int row = first + helper;
+    u32 words[2];
+    read_scales(words, stage, row, work.skew(product, row));
+    const u32 largest = extreme_byte<true>(words[0], words[1]);
+    const u32 smallest = extreme_byte<false>(words[0] | past_end, words[1] | past_end >> 32);
+    wide |= largest - smallest > kTopShift || largest == 255;
     if (X_FORMAT == mxfp4) wide |= largest && largest - kLeastUsual > kMostUsual - kLeastUsual;
     reinterpret_cast<Shift*>(stage.derived)[row] = {kTopShift - largest,
-                                                    e8m0_float(largest) * kUndoTopShift};
+                                                    __uint_as_float(largest << 23) * kUndoTopShift};
   }
   pipeline.set_unusual(index, helper, wide);
 }
@@ -112,7 +120,7 @@ __device__ inline u32 step_of(u32 tokens, int run, int word) {
 
 __device__ inline u32 scale_byte(const Stage& stage, const Share& share, int row, int half,
                                  int block) {
-  return reinterpret_cast<const volatile u8*>(stage.scales[row + half])[share.skews[half] + block];
+  return static_cast<const volatile u8*>(stage.scale_bytes(row + half, share.skews[half]))[block];
 }
 
 // One block at a time: the lanes that hold the other three of its run give zeros.
@@ -210,8 +218,9 @@ __device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipel
       wgmma_wait<0>();
       pin(partial);
       pipeline.release_tokens(cursor.tokens.index);
-      if (piece == 0) pipeline.release(cursor.weights.index), cursor.weights.advance(WAYS);
     }
+    pipeline.release(cursor.weights.index);
+    cursor.weights.advance(WAYS);
   }
   promote(sums, partial, PIECES - 1, factors);
 }

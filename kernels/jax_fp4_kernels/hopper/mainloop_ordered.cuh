@@ -13,34 +13,34 @@ constexpr float kShortfall = shortfall(FORMAT);
 constexpr int kUnitChunks = UNIT_K / 32;
 constexpr int kUnits = STAGE_K / UNIT_K;
 
-// A bfloat16 multiplier for each block of a row. An E8M0 scale too large to fold 2^126 into is
-// stored as it is, negated as a mark.
+// A bfloat16 multiplier for each block of a row. They are of no use in a stage that has an E8M0
+// scale too large to fold 2^126 into.
 struct alignas(DERIVED_WORDS < 4 ? 8 : 16) Multipliers {
   u32 pairs[DERIVED_WORDS];
 };
 
-__device__ inline u32 marked_multiplier(u32 byte) {
-  return byte > kLargestFoldedE8m0 ? e8m0_value(byte) | 0x8000 : e8m0_multiplier(byte);
-}
-
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
                                      const Work& work, int, int helper) {
   Stage& stage = pipeline.stages[index];
-  u32 marks = 0;
-  for (int row = helper; row < kRows; row += kHelpers) {
+  static_assert(kLargestFoldedE8m0 == 128);
+  u32 large = 0;  // the top bit of each byte above it
+#pragma unroll
+  for (int first = 0; first < kRows; first += kHelpers) {
+    const int row = first + helper;
     u32 words[kStageBlocks / 4];
     read_scales(words, stage, row, work.skew(product, row));
     Multipliers multipliers;
 #pragma unroll
     for (int i = 0; i < DERIVED_WORDS; ++i) {
-      const u16 bytes = words[i / 2] >> i % 2 * 16;
-      marks |= multipliers.pairs[i] =
-          FORMAT == nvfp4 ? e4m3_multipliers(bytes)
-                          : marked_multiplier(bytes & 0xFF) | marked_multiplier(bytes >> 8) << 16;
+      const u32 word = words[i / 2];
+      multipliers.pairs[i] = FORMAT == nvfp4 ? e4m3_multipliers(word >> i % 2 * 16)
+                                             : (permute(word, 0, i % 2 ? 0x4342 : 0x4140) << 7) +
+                                                   0x10001 * e8m0_multiplier(0);
+      large |= word & (word & 0x7F7F7F7F) + 0x7F7F7F7F;
     }
     reinterpret_cast<Multipliers*>(stage.derived)[row] = multipliers;
   }
-  if (FORMAT == mxfp4) pipeline.set_unusual(index, helper, marks & 0x80008000);
+  if (FORMAT == mxfp4) pipeline.set_unusual(index, helper, large & 0x80808080);
 }
 
 __device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& stage, int row,
@@ -51,19 +51,19 @@ __device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& st
         *reinterpret_cast<const uint4*>(stage.codes(row + i % 2, unit * kUnitChunks + i / 2));
 }
 
-// A stage that holds a marked scale. This is rare, so it is a small loop that overlaps nothing.
-__device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32 tokens, int row) {
+// A stage that holds such a scale. This is rare, so it is a small loop that overlaps nothing.
+__device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32 tokens,
+                                             const Share& share) {
 #pragma unroll 1
   for (int k = 0; k < STAGE_K; k += 16) {
     u32 weights[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 byte = stage.codes(row + i % 2, k / 32)[k % 32 / 2 + i / 2 * 4 + threadIdx.x % 4];
-      const u16* multipliers =
-          reinterpret_cast<const u16*>(stage.derived) + (row + i % 2) * kStageBlocks;
-      const u32 multiplier = both_halves(multipliers[k / kBlock], 0);
-      weights[i] = multiply(multiply(decode_byte(byte), multiplier),
-                            int(multiplier) < 0 ? kTwoTo126 | 0x80008000 : kOne);
+      const u32 byte =
+          stage.codes(share.row + i % 2, k / 32)[k % 32 / 2 + i / 2 * 4 + threadIdx.x % 4];
+      const u32 scale = stage.scale_bytes(share.row + i % 2, share.skews[i % 2])[k / kBlock];
+      weights[i] =
+          multiply(multiply(decode_byte(byte), kTwoTo126), both_halves(e8m0_value(scale), 0));
     }
     pin(weights);
     wgmma_fence();
@@ -73,7 +73,7 @@ __device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32
   }
 }
 
-// Multiplies stages until `count` is used up or one holds a marked scale. If K `ends_halfway`
+// Multiplies stages until `count` is used up or one holds a large scale. If K `ends_halfway`
 // through the last, its second half is skipped.
 __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
                                              int& count, int row, bool ends_halfway) {
@@ -150,7 +150,7 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
     multiply_usual_stages(sums, pipeline, cursor, count, share.row, ends_halfway);
     if (FORMAT == nvfp4 || count == 0) return;
     multiply_large_scales(sums, pipeline.stages[cursor.weights.index],
-                          pipeline.acquire_tokens(cursor.tokens), share.row);
+                          pipeline.acquire_tokens(cursor.tokens), share);
     pipeline.release(cursor.weights.index), pipeline.release_tokens(cursor.tokens.index);
   }
 }

@@ -24,8 +24,7 @@ struct Run {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       codes[half] = *reinterpret_cast<const uint4*>(stage.codes(share.row + half, chunk));
-      const u8* bytes =
-          reinterpret_cast<const u8*>(stage.scales[share.row + half]) + share.skews[half];
+      const u8* bytes = stage.scale_bytes(share.row + half, share.skews[half]);
       scales[half] = FORMAT == nvfp4 ? reinterpret_cast<const u16*>(bytes)[chunk] : bytes[chunk];
     }
   }

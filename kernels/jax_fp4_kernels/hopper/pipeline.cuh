@@ -33,6 +33,11 @@ struct alignas(1024) Stage {
   __device__ const u8* codes(u32 row, u32 chunk) const {
     return w + row * kRowBytes + 16 * (chunk ^ row * kRowBytes / 128 % (kRowBytes / 16));
   }
+
+  // See `Work::skew`.
+  __device__ const u8* scale_bytes(u32 row, u32 skew) const {
+    return reinterpret_cast<const u8*>(scales[row]) + skew;
+  }
 };
 
 template <int kPlaces>
@@ -170,9 +175,10 @@ __device__ inline void read_scales(u32 (&words)[kStageBlocks / 4], const Stage& 
 }
 
 // The first of a consumer thread's two rows. They are adjacent, not 8 apart as wgmma numbers them,
-// so that their results are stored together.
+// so that their results are stored together. Neighbouring quads are 4 rows apart, which the swizzle
+// puts in different banks.
 __device__ inline int consumer_row(u32 warp, u32 lane) {
-  return warp % kRowWarps * 16 + lane / 4 * 2;
+  return warp % kRowWarps * 16 + (lane & 4) + (lane & 8) / 4 + (lane & 16) / 2;
 }
 
 using Sums = float[TOKENS / 2];
