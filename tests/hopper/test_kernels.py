@@ -41,6 +41,7 @@ FP8_CONFIGS = [
     FP8_PIECES,
     dataclasses.replace(FP8_PIECES, splits=2),
     gemm.Config("fp8", 32, 1, 2, 2, 256, 256),
+    gemm.Config("fp8", 16, 4, 1, 1, 256, 256),
 ]
 FP8_SUMS = 1e-3
 
