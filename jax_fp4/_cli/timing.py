@@ -29,6 +29,7 @@ _GPU_CACHE = 256 << 20
 _CPU_CACHE = 32 << 20
 _MOST_COPIES = 512
 _MOST_WARM_UP = 32
+_REST = 3  # times as long as the card worked
 _ROOM = 2 << 30  # Bytes, for copies beyond those that keep the weights cold.
 
 # XLA leaves short programs out of graphs, and may run a graph's independent nodes side by side.
@@ -100,6 +101,11 @@ def calls_in_span(copies: int, wanted: int, nbytes: int) -> int:
     return max(copies, min(wanted, _ROOM // nbytes))
 
 
+def rest(span: float) -> None:
+    """Idles after a span of so many microseconds, or the power limit would set in partway."""
+    time.sleep(_REST * span / 1e6)
+
+
 def summary(spans: Sequence[float], calls: int, copies: int) -> dict[str, Any]:
     """From spans in microseconds, the median per call and its relative interquartile range."""
     low, median, high = statistics.quantiles(spans, n=4)
@@ -141,6 +147,7 @@ class Timer:
             spans.append((time.perf_counter() - start) * 1e6)
             if nanoseconds is not None:
                 spans[-1] = np.asarray(nanoseconds).view(np.uint32).item() / 1e3
+                rest(spans[-1])
         figures = summary(spans[warm_up:], self._calls, self._copies)
         if (memory := self.compiled.memory_analysis()) is not None:
             figures["scratch_bytes"] = memory.temp_size_in_bytes

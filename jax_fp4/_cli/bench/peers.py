@@ -135,6 +135,7 @@ def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, 
     for _ in range(timing.REPEATS + 2):
         graph.replay()
         spans.append(span.item() / 1e3)
+        timing.rest(spans[-1])
 
     out = results[-1][..., data.checked_rows(case.m).tolist(), :].float().cpu().numpy()
     if contender == "cublas":
