@@ -31,7 +31,7 @@ BF16_CONFIGS = [
     streaming.Config(16, 2, 8),
     ORDERED,
     gemm.Config("ordered", 256, 2, 1, 3, 128, 32),
-    gemm.Config("ordered", 128, 1, 2, 1, 128, 64),
+    gemm.Config("ordered", 128, 1, 2, 1, 128, 32),
     PERMUTED,
     gemm.Config("permuted", 16, 1, 4, 1, 256, 64),
     gemm.Config("permuted", 64, 1, 2, 3, 128, 64),
