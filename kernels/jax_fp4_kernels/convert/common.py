@@ -1,6 +1,6 @@
 """How the conversion kernels share out rows among threads, and how they are launched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,13 +78,14 @@ def conversion_kernel(
     name: str,
     solves: type,
     why_not: Callable[[Any, Target], str | None],
-    steps: Callable[..., tuple[Step, ...]],
+    steps: Callable[[Any, Target, Mapping[str, Pointer], Scratch, bool], tuple[Step, ...]],
 ) -> Kernel:
     """The kernel that runs `steps` on the problem's own buffers. It has nothing to tune."""
 
     def plan(problem: Quantize | Dequantize, target: Target, config: None) -> Plan:
         pointers = {b.name: Pointer(b.name) for b in (*problem.inputs, *problem.outputs)}
         scratch = Scratch()
-        return Plan(steps(problem, target, pointers, scratch, followed=False), scratch.nbytes)
+        followed = False  # They are the whole plan.
+        return Plan(steps(problem, target, pointers, scratch, followed), scratch.nbytes)
 
     return Kernel(name, "cuda", solves, why_not, lambda *_: (None,), plan, frozenset({"sm_90"}))

@@ -1,8 +1,7 @@
 // quantize: dense [batch, rows, K] to MXFP4, NVFP4 or row-scaled FP8, in one pass.
 //
 // Macros: FORMAT, RULE, STOCHASTIC, LAYOUT, DTYPE, ALIGNED, FOLLOWED, and ROW_SCALE (compute a
-// float32 scale
-//   for each row and write it to `global`; otherwise read `global`, if there is one).
+//   float32 scale for each row and write it to `global`; otherwise read `global`, if there is one).
 // Ownership: a unit is 16 elements, so an MXFP4 block belongs to two neighbouring threads. Every
 //   thread takes every step, on zeros where it is out of bounds, so shuffles see whole warps.
 // Why fast: the next unit loads while this one is rounded. Under ROW_SCALE each slice of a row

@@ -21,8 +21,9 @@ __device__ inline u32 pack_e2m1(const float (&y)[8]) {
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
     const float a = fminf(fabsf(y[i]), 6.0f);
-    const u32 code = min(min(__float_as_uint(fmaf(a, 2.0f, kRound)), __float_as_uint(a + (kRound + 2.0f))),
-                         __float_as_uint(fmaf(a, 0.5f, kRound + 4.0f)));
+    const u32 code =
+        min(min(__float_as_uint(fmaf(a, 2.0f, kRound)), __float_as_uint(a + (kRound + 2.0f))),
+            __float_as_uint(fmaf(a, 0.5f, kRound + 4.0f)));
     word = __funnelshift_l(__float_as_uint(y[i]), word, 1) * 8 + code;
   }
   word -= 0x4B000000u * 0x11111111u;

@@ -141,8 +141,8 @@ def _widen(
     k = round_up(a.k, 128 if form == "permuted" else 8)
     out = scratch.take(2 * terms(p) * rows(p) * k)
     macros = {"SOURCE": a.operand.dtype, "TERMS": terms(p), "PERMUTED": form == "permuted"}
-    blocks = ceil_div(p.k, BLOCK[p.b.dtype])
-    weights = (p.n if head_start else 0, blocks * BLOCK[p.b.dtype] // 2, blocks)
+    codes, scales, *_ = p.b.buffers("b", p.batch, p.n, p.k)
+    weights = (p.n if head_start else 0, codes.shape[-1], scales.shape[-1])
     launch = Launch(
         compile_cuda("hopper/widen.cu", target, macros),
         "hopper_widen",

@@ -110,7 +110,7 @@ def _busy_tiles(p: Matmul, rows: int, tokens: int) -> int:
     if p.grouped:
         used = round(p.batch * (1 - (1 - 1 / p.batch) ** p.m))
         return ceil_div(p.n, rows) * min(p.m, max(used, p.m // tokens + used // 2))
-    return ceil_div(p.n, rows) * product.token_tiles(p, tokens)
+    return product.tiles(p, rows, tokens)
 
 
 def _converting(p: Matmul, target: Target, form: str) -> float:

@@ -95,19 +95,15 @@ def fits(p: Matmul, target: Target, c: Config) -> bool:
     return min(stages(p, target, c)) >= 2 * c.ways and (c.parts == 1 or inbox <= room)
 
 
-def is_staged(p: Matmul, c: Config) -> bool:
+def _is_staged(p: Matmul, c: Config) -> bool:
     """Whether results leave through the copy engine. It would overwrite the next group's rows."""
     fitting = c.parts == 1 and c.row_groups == 2 and ITEMSIZE[p.out_dtype] == 2
     return fitting and p.n % 8 == 0 and not p.grouped
 
 
-def _tiles(p: Matmul, c: Config) -> int:
-    return ceil_div(p.n, c.rows) * product.token_tiles(p, c.tokens)
-
-
 def _has_head_start(p: Matmul, target: Target, c: Config) -> bool:
     """Whether widen.cu can fetch what every block reads first."""
-    at_once = _tiles(p, c) <= target.processors and c.splits == p.batch == 1
+    at_once = product.tiles(p, c.rows, c.tokens) <= target.processors and c.splits == p.batch == 1
     return at_once and p.b.layout == "plain" and "widen" in activations.conversions(p, c.loop)
 
 
@@ -144,7 +140,7 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
         "PIECES": c.pieces,
         "STAGES": weight_stages,
         "TOKEN_STAGES": token_stages,
-        "STAGED": is_staged(p, c),
+        "STAGED": _is_staged(p, c),
         "HEAD_START": head_start,
         "CONVERTED": bool(a.steps),
         "SHARED_BYTES": shared_bytes(p, target, c),
@@ -163,13 +159,13 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
     w_box = (c.stage_k // 2, c.rows, 1)
     w = TensorMap(Pointer("b"), 1, w_shape, (row_bytes, row_bytes * p.n), w_box, c.stage_k // 2)
     maps = [x, w]
-    if is_staged(p, c):
+    if _is_staged(p, c):
         strides = (2 * p.n, 2 * p.n * p.m)
         maps.append(
             TensorMap(Pointer("out"), 2, (p.n, p.m, p.batch), strides, (64, *x_box[1:]), 128)
         )
 
-    tiles = _tiles(p, c)
+    tiles = product.tiles(p, c.rows, c.tokens)
     clusters = min(tiles, target.processors) if c.parts == 1 else tiles
     launch = Launch(
         compile_cuda("hopper/gemm.cu", target, macros | _wgmma_macros(c, a.format)),

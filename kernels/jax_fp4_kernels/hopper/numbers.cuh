@@ -12,7 +12,6 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 constexpr u32 kCodeBits = 0x81C081C0;
-constexpr u32 kOne = 0x3F803F80;
 constexpr u32 kTwoTo126 = 0x7E807E80;
 
 // An E4M3 scale times 2^126 overflows, so decoded NVFP4 stays this much too small until the end.

@@ -19,8 +19,9 @@ def slots(p: Matmul, tokens: int) -> int:
     return ceil_div(p.m, tokens)
 
 
-def token_tiles(p: Matmul, tokens: int) -> int:
-    return slots(p, tokens) * (1 if p.grouped else p.batch)
+def tiles(p: Matmul, rows: int, tokens: int) -> int:
+    """The tiles of so many rows and tokens that cover the whole product."""
+    return ceil_div(p.n, rows) * slots(p, tokens) * (1 if p.grouped else p.batch)
 
 
 def typical_tokens(p: Matmul) -> int:

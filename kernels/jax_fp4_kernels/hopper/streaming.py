@@ -54,11 +54,10 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
         "X_BATCHED": a.operand.batched,
         "X_K": a.k,
     }
-    row_tiles = ceil_div(p.n, c.rows)
     if c.tokens == 1:
-        name, grid = "gemv", (row_tiles, p.m, 1 if p.grouped else p.batch)
+        name, grid = "gemv", (ceil_div(p.n, c.rows), p.m, 1 if p.grouped else p.batch)
     else:
-        name, grid = "decode", (row_tiles * product.token_tiles(p, c.tokens), 1, 1)
+        name, grid = "decode", (product.tiles(p, c.rows, c.tokens), 1, 1)
     term_bytes = 2 * activations.rows(p) * a.k
     arguments = (a.data, *product.product_arguments(p, a, c.tokens), i64(term_bytes))
     binary = compile_cuda(f"hopper/{name}.cu", target, macros)
