@@ -18,12 +18,12 @@ from jax_fp4._backend.fallback import FallbackWarning
 from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
 from jax_fp4._models.tree import combine, partition, quantize_tree
-from jax_fp4._ops.einsum import dot_general, einsum
-from jax_fp4._ops.explain import Plan, explain
-from jax_fp4._ops.grouped import grouped_matmul
-from jax_fp4._ops.matmul import matmul
-from jax_fp4._ops.prepare import prepare
-from jax_fp4._ops.quantize import Quantizer, quantize
+from jax_fp4._ops.matmul.dense import matmul
+from jax_fp4._ops.matmul.einsum import dot_general, einsum
+from jax_fp4._ops.matmul.explain import Plan, explain
+from jax_fp4._ops.matmul.grouped import grouped_matmul
+from jax_fp4._ops.quantize.prepare import prepare
+from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 
 __all__ = [
     "FP4Array",

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_fp4._arrays import tiles
 from jax_fp4._arrays.parts import split_tiles
-from jax_fp4_kernels.problem import ceil_div, round_up
+from jax_fp4_kernels.core.problem import ceil_div, round_up
 
 __all__ = [
     "from_blocked",

@@ -22,7 +22,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._models import low_rank, paths
 from jax_fp4._models.paths import Filter
-from jax_fp4._ops.matmul import matmul
+from jax_fp4._ops.matmul.dense import matmul
 
 __all__ = ["Adapted", "add", "merge"]
 

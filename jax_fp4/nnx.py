@@ -26,7 +26,7 @@ from jax_fp4._models import low_rank, paths
 from jax_fp4._models.nnx_layers import FP4Einsum, FP4Layer, FP4Linear, FP4Param
 from jax_fp4._models.paths import Filter
 from jax_fp4._models.tree import quantize_in_place_of
-from jax_fp4._ops.quantize import Quantizer
+from jax_fp4._ops.quantize.quantize import Quantizer
 
 __all__ = ["FP4Einsum", "FP4Linear", "FP4Param", "add_lora", "quantize_model"]
 

@@ -11,7 +11,7 @@ import jax
 
 from jax_fp4._arrays.array import FP4Array, with_layout
 from jax_fp4.layouts import from_blocked
-from jax_fp4_kernels.problem import BLOCK
+from jax_fp4_kernels.core.problem import BLOCK
 
 try:
     import torch

@@ -1,4 +1,4 @@
-// A product and its buffers, as `jax_fp4_kernels.problem.Matmul` defines them. Knows no XLA.
+// A product and its buffers, as `jax_fp4_kernels.core.problem.Matmul` defines them. Knows no XLA.
 
 #ifndef JAX_FP4_FFI_CPU_PROBLEM_H_
 #define JAX_FP4_FFI_CPU_PROBLEM_H_

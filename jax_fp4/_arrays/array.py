@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fp4._arrays import parts, tiles
-from jax_fp4_kernels.problem import BLOCK
+from jax_fp4_kernels.core.problem import BLOCK
 
 _NOT_DENSE = (
     "an FP4Array is not a dense array. Multiply with `x @ w`, jax_fp4.matmul or jax_fp4.einsum, "
@@ -129,17 +129,17 @@ class FP4Array:
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The values, as a dense array of bfloat16, float16 or float32."""
-        from jax_fp4._ops.dequantize import dequantize
+        from jax_fp4._ops.quantize.dequantize import dequantize
 
         return dequantize(self, dtype)
 
     def __matmul__(self, other: "ArrayLike | FP4Array") -> jax.Array:
-        from jax_fp4._ops.matmul import matmul
+        from jax_fp4._ops.matmul.dense import matmul
 
         return matmul(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        from jax_fp4._ops.matmul import matmul
+        from jax_fp4._ops.matmul.dense import matmul
 
         return matmul(other, self)
 

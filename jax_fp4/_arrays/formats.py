@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_fp4_kernels.problem import BLOCK
+from jax_fp4_kernels.core.problem import BLOCK
 
 DENSE_DTYPES = ("bfloat16", "float16", "float32")
 SCALE_DTYPE = {"mxfp4": np.dtype(jnp.float8_e8m0fnu), "nvfp4": np.dtype(jnp.float8_e4m3fn)}

@@ -11,7 +11,7 @@ from jax_fp4._arrays import tiles
 from jax_fp4._arrays.array import FP4Array, stored_shape
 from jax_fp4._arrays.formats import element_values, scale_values, unpack
 from jax_fp4._arrays.parts import extend
-from jax_fp4_kernels.problem import BLOCK, Operand
+from jax_fp4_kernels.core.problem import BLOCK, Operand
 
 
 def as_operand(

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_fp4._arrays import tiles
 from jax_fp4._arrays.formats import SCALE_DTYPE, check_format, pack, pad_to
-from jax_fp4_kernels.problem import BLOCK, ceil_div, round_up
+from jax_fp4_kernels.core.problem import BLOCK, ceil_div, round_up
 
 
 def leaves_from_parts(

@@ -5,7 +5,7 @@ import math
 import jax
 
 from jax_fp4._arrays.formats import pad_to
-from jax_fp4_kernels.problem import BLOCK, Operand, ceil_div, round_up
+from jax_fp4_kernels.core.problem import BLOCK, Operand, ceil_div, round_up
 
 LAYOUTS = ("plain", "blocked", "aiter")
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fp4._backend import native
-from jax_fp4_kernels.problem import Matmul
+from jax_fp4_kernels.core.problem import Matmul
+
+FUSES = frozenset({"bias"})
 
 _VERSION = 1  # Of the attributes and buffers; `ffi/cpu/handler.cc` refuses any other.
 _LAYOUTS = ("plain", "blocked", "aiter")
@@ -46,7 +48,7 @@ def attributes(problem: Matmul) -> dict[str, object]:
     return found | {
         "version": np.int64(_VERSION),
         "isa": requested_isa(),
-        "has_bias": problem.bias_dtype is not None,
+        "has_bias": problem.epilogue.bias is not None,
         "grouped": problem.grouped,
     }
 

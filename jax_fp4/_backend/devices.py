@@ -1,11 +1,12 @@
 """Which GPU to lower for."""
 
+import dataclasses
 import os
 from typing import Any
 
 import jax
 
-from jax_fp4_kernels.target import TARGETS, Target
+from jax_fp4_kernels.core.target import TARGETS, Target
 
 _LEAST_SHARED_BYTES = 48 * 1024  # What every GPU gives a block.
 
@@ -39,14 +40,17 @@ def named_target(name: str, source: str = "`target`") -> Target:
 
 
 def target_of(device: Any) -> Target:
-    """A JAX GPU device's architecture and size. It may be one that no kernel knows."""
+    """A JAX GPU device's architecture, model and size. It may be one that no kernel knows."""
     capability = str(device.compute_capability)  # Such as "9.0" or "gfx942:sramecc+".
     if capability.startswith("gfx"):
         name = capability.partition(":")[0]
     else:
         name = "sm_" + capability.replace(".", "")
+    own: dict[str, Any] = {"device": device.device_kind, "sm_count": int(device.core_count)}
     if name in TARGETS:
-        shared_bytes = TARGETS[name].shared_bytes
-    else:
-        shared_bytes = getattr(device, "shared_memory_per_block_optin", _LEAST_SHARED_BYTES)
-    return Target(name, int(device.core_count), int(shared_bytes))
+        return dataclasses.replace(TARGETS[name], **own)
+    # Every NVIDIA GPU after the A100 has its instructions. Nothing is assumed of any other.
+    is_later = name.startswith("sm_") and int(name.removeprefix("sm_")) > 80
+    shared_bytes = int(getattr(device, "shared_memory_per_block_optin", _LEAST_SHARED_BYTES))
+    like = TARGETS["sm_80" if is_later else "sm_75"]
+    return dataclasses.replace(like, name=name, shared_bytes=shared_bytes, **own)

@@ -8,17 +8,17 @@ from typing import Any
 import jax
 
 from jax_fp4._backend import cpu, devices, fallback, first_use, gpu
-from jax_fp4_kernels import select, tuning
-from jax_fp4_kernels.kernel import CompileError, Kernel, Unavailable
-from jax_fp4_kernels.plan import Plan
-from jax_fp4_kernels.problem import Matmul, Problem
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
+from jax_fp4_kernels.core.plan import Plan
+from jax_fp4_kernels.core.problem import Matmul, Problem, ScaledDot
+from jax_fp4_kernels.core.target import Target
 
 Arrays = Mapping[str, jax.Array]
 Reference = Callable[[Any, Arrays], Arrays]
 
 GPU_PLATFORMS = ("cuda", "rocm")
-FAMILIES = ("reference", "cpu", "hopper", "triton", "cute", "cublaslt", "aiter")
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,12 @@ class Choice:
 
 def check_kernel_name(caller: str, kernel: str | None) -> None:
     """Raises unless `kernel` is None, a family or the name of one kernel."""
-    if kernel is None or kernel in FAMILIES or any(kernel == k.name for k in select.KERNELS):
+    families = ("reference", "cpu", *select.families())
+    if kernel is None or kernel in families or any(kernel == k.name for k in select.KERNELS):
         return
     raise ValueError(
         f"{caller}: unknown `kernel` {kernel!r}. Leave it out, or pass one of "
-        f"{', '.join(map(repr, FAMILIES))}."
+        f"{', '.join(map(repr, families))}."
     )
 
 
@@ -79,7 +80,7 @@ def choose(
 
     Args:
         tiers: the forms. A later tier is tried only if no kernel serves an earlier one; within a
-            tier the better family wins, then the earlier form. The reference gets the last form.
+            tier `select.rank` decides. The reference gets the last form.
         kernel: the family or kernel that the caller asked for.
     """
     last = tiers[-1][-1]
@@ -98,7 +99,7 @@ def choose(
     for problem in (p for tier in tiers for p in tier if isinstance(p, Matmul)):
         refusal = cpu.why_not(problem)
         if refusal is None and kernel in (None, "cpu"):
-            return Choice(problem, "cpu", "it is the SIMD kernel of the CPU")
+            return Choice(problem.fusing(cpu.FUSES), "cpu", "it is the SIMD kernel of the CPU")
         if refusal is None:
             return _unserved(last, kernel, ["cpu"], "it needs a GPU, and this call is for the CPU")
     return _unserved(last, kernel, [], f"cpu: {refusal}")
@@ -107,7 +108,7 @@ def choose(
 def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str | None) -> Choice:
     failures: dict[str, str] = {}
     for tier in tiers:
-        for kernel, problem, reason in _ranked(tier, target, name):
+        for kernel, problem, reason in select.rank(tier, target, name):
             try:
                 plan = kernel.plan(problem, target, tuning.config_for(kernel, problem, target))
                 failure = first_use.failure(kernel, problem, target)
@@ -116,7 +117,7 @@ def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str
             if failure is not None:
                 failures[kernel.family] = f"{kernel.name} cannot be used: {failure}"
                 continue
-            slow = None if name == kernel.name else kernel.why_slow(problem, target)
+            slow = None if name == kernel.name else select.why_slow(kernel, problem, target)
             warning = None
             if failures or slow:
                 reason = "; ".join(filter(None, (*failures.values(), slow)))
@@ -137,24 +138,6 @@ def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str
     return _unserved(last, name, able, f"on {target.name}, {why}")
 
 
-def _ranked(
-    forms: Sequence[Problem], target: Target, name: str | None
-) -> list[tuple[Kernel, Problem, str]]:
-    """Each kernel that takes one of `forms`, best first, with the reason for choosing it."""
-    families = list(dict.fromkeys(k.family for k in select.KERNELS))
-    usual = "it was asked for" if name else f"it is the first choice on {target.name} for this call"
-    tuned, found = [], []
-    for problem in forms:
-        found += [(k, problem, usual) for k in select.candidates(problem, target, name)]
-        if best := tuning.preferred(problem, target):
-            tuned += [
-                (k, problem, "it was the fastest when this problem was tuned")
-                for k in select.candidates(problem, target, best)
-                if name in (k.family, k.name) or (name is None and select.is_repeatable(k))
-            ]
-    return tuned + sorted(found, key=lambda entry: families.index(entry[0].family))
-
-
 def _unserved(problem: Problem, kernel: str | None, able: Sequence[str], why: str) -> Choice:
     """The reference with a warning, or an error if a kernel was asked for."""
     if kernel is not None:
@@ -163,6 +146,8 @@ def _unserved(problem: Problem, kernel: str | None, able: Sequence[str], why: st
             f"`kernel={kernel!r}` cannot serve this call: {why.rstrip('.')}. "
             f"Kernels that can: {options}."
         )
+    if isinstance(problem, ScaledDot):  # XLA's own dense product is no slow path.
+        return Choice(problem, "reference", why)
     step = type(problem).__name__.lower()
     warning = f"jax_fp4 is using plain XLA for {step}, which is much slower: {why}"
     return Choice(problem, "reference", why, warning=warning)

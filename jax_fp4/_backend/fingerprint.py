@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax_fp4_kernels
 from jax_fp4._backend import dispatch
-from jax_fp4_kernels import tuning
+from jax_fp4_kernels.core import tuning
 
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
 # Installing or upgrading a package with one of these in its name can change the kernel.

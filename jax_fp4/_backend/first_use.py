@@ -14,11 +14,11 @@ import threading
 from collections.abc import Sequence
 
 from jax_fp4._backend import devices
-from jax_fp4_kernels import cache, tuning
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.plan import Launch, Plan
-from jax_fp4_kernels.problem import Problem
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core import cache, tuning
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import Launch, Plan
+from jax_fp4_kernels.core.problem import Problem
+from jax_fp4_kernels.core.target import Target
 
 SWITCH = "JAX_FP4_FIRST_USE_CHECK"
 TIME_LIMIT = 120.0  # Seconds a problem, most of them for starting JAX and compiling the reference.
@@ -30,7 +30,7 @@ VERDICT = f"{_PREFIX}verdict "
 PASSED = "passed"
 NOT_TRIED = "not tried: "
 
-_CHILD = ("-m", "jax_fp4._cli.trial")
+_CHILD = ("-m", "jax_fp4._backend.trial")
 _FORMAT = "1"
 _verdicts: dict[tuple[str, ...], str] = {}
 _lock = threading.Lock()

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_fp4._backend import native
-from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.plan import Plan
-from jax_fp4_kernels.problem import Buffer
+from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.plan import Plan
+from jax_fp4_kernels.core.problem import Buffer
 
 
 class Buffers(Protocol):

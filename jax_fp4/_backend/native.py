@@ -1,6 +1,5 @@
 """Registers the handlers of the extension module with XLA. Importing this loads no driver."""
 
-import contextlib
 import re
 from types import ModuleType
 
@@ -47,17 +46,5 @@ def _register_handlers() -> None:
         jax.ffi.register_ffi_target(GPU_LAUNCH, stages, platform=platform.upper())
 
 
-def _allow_export() -> None:
-    """Tells jax.export that later releases will run these calls, which JAX has no public way to do.
-
-    Should JAX's list move, export's own error names the `disabled_checks` to pass.
-    """
-    with contextlib.suppress(ImportError):
-        from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE
-
-        _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update((CPU_MATMUL, GPU_LAUNCH))
-
-
 module = _import_module()
 _register_handlers()
-_allow_export()

@@ -22,8 +22,8 @@ from jax_fp4._checkpoints import files, safetensors_file, schemes
 from jax_fp4._checkpoints.atomic import staged
 from jax_fp4._checkpoints.load import list_entries, progress_bar
 from jax_fp4._checkpoints.stored import Entry, Stored
-from jax_fp4._ops.quantize import quantize
-from jax_fp4_kernels.problem import BLOCK
+from jax_fp4._ops.quantize.quantize import quantize
+from jax_fp4_kernels.core.problem import BLOCK
 
 # Tokenisers, templates and licences go along unchanged. Code and other weights do not.
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*")

@@ -18,7 +18,7 @@ import numpy as np
 from jax_fp4._arrays.array import FP4Array, assemble, block_axes
 from jax_fp4._checkpoints.safetensors_file import are_sizes
 from jax_fp4._checkpoints.stored import Entry, Stored, fault
-from jax_fp4_kernels.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.problem import BLOCK, ceil_div
 
 KEY = "jax_fp4"
 VERSION = 1

@@ -11,7 +11,7 @@ import numpy as np
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._checkpoints.files import read_json
 from jax_fp4._checkpoints.stored import Entry, Stored, host_array, read_global_scale
-from jax_fp4_kernels.problem import BLOCK
+from jax_fp4_kernels.core.problem import BLOCK
 
 
 @dataclass(frozen=True)

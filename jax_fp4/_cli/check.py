@@ -10,13 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from jax_fp4._backend import cpu, dispatch, first_use, native
+from jax_fp4._backend.verify import Sample, describe
 from jax_fp4._cli.environment import about
 from jax_fp4._cli.timing import machine
-from jax_fp4._cli.verify import Sample, describe
-from jax_fp4_kernels import select, tuning
-from jax_fp4_kernels.kernel import CompileError, Kernel, Unavailable
-from jax_fp4_kernels.problem import Dequantize, Matmul, Operand, Problem, Quantization, Quantize
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
+from jax_fp4_kernels.core.problem import (
+    Dequantize,
+    Epilogue,
+    Matmul,
+    Operand,
+    Problem,
+    Quantization,
+    Quantize,
+    ScaledDot,
+)
+from jax_fp4_kernels.core.target import Target
 
 Verdicts = list[tuple[Problem, str]]
 
@@ -34,17 +44,18 @@ def _problems() -> Iterator[Problem]:
         prepared = Operand(format, tiled, False, scale)
         fp4, fp8 = Quantization(format, rule), Quantization("fp8")
         yield Matmul(1, 1, 512, 2048, bf16, plain, "bfloat16")
-        yield Matmul(1, 200, 2056, 1056, bf16, plain, "bfloat16", "float32")
+        yield Matmul(1, 200, 2056, 1056, bf16, plain, "bfloat16", Epilogue("float32"))
         yield Matmul(1, 5, 77, 203, f32, plain, "float32")
         yield Matmul(1, 70, 2048, 1024, f16, prepared, "float16")
         yield Matmul(3, 1, 256, 1024, stack, stack, "float16")
         yield Matmul(1, 128, 2048, 1024, prepared, prepared, "bfloat16")
         yield Matmul(1, 40, 512, 1024, bf16, prepared, "bfloat16", quantize_a=fp4)
         yield Matmul(1, 130, 2048, 1024, bf16, plain, "bfloat16", quantize_a=fp8)
-        yield Matmul(4, 300, 1032, 512, bf16, stack, "bfloat16", "bfloat16", grouped=True)
+        yield Matmul(4, 300, 1032, 512, bf16, stack, "bfloat16", Epilogue("bfloat16"), grouped=True)
         yield Quantize(2, 67, 203, "float32", stack, rule)
         yield Quantize(1, 256, 1024, "bfloat16", Operand(format, tiled, True, scale), "mse")
         yield Dequantize(2, 67, 203, stack, "bfloat16")
+    yield ScaledDot(72, 200, 136)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +97,7 @@ def _results(only: str | None) -> Iterator[tuple[str, Verdicts | str]]:
 
 
 def _check_gpu(kernel: Kernel, target: Target) -> Verdicts | str:
-    problems = [p for p in _problems() if isinstance(p, kernel.solves)]
+    problems = [kernel.share(p) for p in _problems() if isinstance(p, kernel.solves)]
     refusals = [kernel.why_not(p, target) for p in problems]
     taken = [p for p, refusal in zip(problems, refusals, strict=True) if refusal is None]
     if not taken:

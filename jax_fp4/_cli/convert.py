@@ -6,7 +6,7 @@ import statistics
 from tqdm.auto import tqdm
 
 from jax_fp4._checkpoints.convert import Layer, convert
-from jax_fp4_kernels.problem import BLOCK
+from jax_fp4_kernels.core.problem import BLOCK
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

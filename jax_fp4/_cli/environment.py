@@ -26,7 +26,7 @@ def about() -> dict[str, Any]:
             versions.append(f"{name} {importlib.metadata.version(name)}")
     found = {"device": _cpu_name() if device.platform == "cpu" else device.device_kind}
     if target is not None:
-        found["target"] = f"{target.name}, {target.processors} processors"
+        found["target"] = f"{target.name}, {target.sm_count} SMs"
         found["runtime"] = " ".join(device.client.platform_version.split())
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     found["host"] = f"{platform.platform()}, {cores} cores, Python {platform.python_version()}"

@@ -19,8 +19,8 @@ from jax import lax
 
 from jax_fp4._backend import devices, gpu
 from jax_fp4_kernels import probes
-from jax_fp4_kernels.kernel import Unavailable
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.kernel import Unavailable
+from jax_fp4_kernels.core.target import Target
 
 REPEATS = 9
 

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from tabulate import tabulate
 from tqdm import tqdm
 
-from jax_fp4._backend import dispatch, first_use, gpu
+from jax_fp4._backend import dispatch, first_use, gpu, serve
+from jax_fp4._backend.verify import Sample, describe
 from jax_fp4._cli import options, timing
-from jax_fp4._cli.verify import Sample, describe
-from jax_fp4._ops import serve
-from jax_fp4._ops.prepare import prepare
-from jax_fp4._ops.quantize import Quantizer, quantize
-from jax_fp4_kernels import cache, select, tuning
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.problem import BLOCK, Matmul, Operand, Quantization
-from jax_fp4_kernels.target import Target
+from jax_fp4._ops.quantize.prepare import prepare
+from jax_fp4._ops.quantize.quantize import Quantizer, quantize
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core import cache, tuning
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.problem import BLOCK, Matmul, Operand, Quantization
+from jax_fp4_kernels.core.target import Target
 
 _DENSE = ("bfloat16", "float16", "float32")
 _NOISE = 1.02  # A candidate must beat the default by this factor to replace it.
@@ -81,18 +81,19 @@ def problem_of(args: argparse.Namespace, shape: tuple[int, ...]) -> Matmul:
     a = operand(args.activations, "plain", batch > 1 and not args.grouped)
     b = operand(args.format, layout, batch > 1 or args.grouped)
     out_dtype = args.out_dtype or ("bfloat16" if a.is_fp4 else a.dtype)
-    return Matmul(batch, m, n, k, a, b, out_dtype, None, request, args.grouped)
+    return Matmul(batch, m, n, k, a, b, out_dtype, quantize_a=request, grouped=args.grouped)
 
 
 def _candidates(problem: Matmul, target: Target, only: str | None) -> list[tuple[Kernel, Any]]:
-    """The default comes first."""
+    """The kernel that serves now comes first."""
     kernels = [
         kernel
         for kernel, refusal in select.verdicts(problem, target)
-        if refusal is None and select.is_repeatable(kernel)
+        if refusal is None and kernel.repeatable
         if only in (None, kernel.family, kernel.name)
     ]
-    kernels.sort(key=lambda kernel: not select.is_default(kernel, target))
+    ranked = [c.kernel for c in select.rank([problem], target, only) if c.kernel in kernels]
+    kernels = list(dict.fromkeys(ranked + kernels))
     return [(kernel, config) for kernel in kernels for config in kernel.configs(problem, target)]
 
 

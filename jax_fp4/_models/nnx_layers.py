@@ -14,8 +14,8 @@ from jax_fp4._arrays.array import FP4Array, block_axes
 from jax_fp4._arrays.formats import DENSE_DTYPES
 from jax_fp4._arrays.shardings import leaf_labels, shardings
 from jax_fp4._models import low_rank
-from jax_fp4._ops.einsum import einsum
-from jax_fp4._ops.quantize import Quantizer
+from jax_fp4._ops.matmul.einsum import einsum
+from jax_fp4._ops.quantize.quantize import Quantizer
 
 
 class FP4Param(nnx.Variable):

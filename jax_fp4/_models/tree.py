@@ -12,7 +12,7 @@ from jax_fp4._arrays.formats import check_format
 from jax_fp4._arrays.shardings import shardings
 from jax_fp4._models import paths
 from jax_fp4._models.paths import Filter
-from jax_fp4._ops.quantize import quantize
+from jax_fp4._ops.quantize.quantize import quantize
 
 Axis = int | Sequence[int]
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from jax_fp4_kernels.nvrtc import compile_cuda
-from jax_fp4_kernels.plan import NULL, Binary, Launch, Plan, Pointer, i64
-from jax_fp4_kernels.problem import Buffer, ceil_div
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import NULL, Binary, Launch, Plan, Pointer, i64
+from jax_fp4_kernels.core.problem import Buffer, ceil_div
+from jax_fp4_kernels.core.target import Target
 
 CLOCK = "bench_clock"
 READ = "bench_read"

@@ -1,13 +1,17 @@
-"""The list of GPU kernels, and which of them take a problem."""
+"""The list of GPU kernels, and the one place that ranks them for a problem."""
 
-from jax_fp4_kernels import aiter, convert, cublaslt, cute, hopper, triton
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.problem import Matmul, Problem
-from jax_fp4_kernels.target import Target
+from collections.abc import Sequence
+from typing import NamedTuple
 
-# In order of preference.
+from jax_fp4_kernels import aiter, convert, cublaslt, cute, sm90, triton
+from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.problem import Matmul, Problem
+from jax_fp4_kernels.core.target import Target
+
+# Of kernels that cost the same, the earlier one serves.
 KERNELS: tuple[Kernel, ...] = (
-    *hopper.KERNELS,
+    *sm90.KERNELS,
     *aiter.KERNELS,
     *cute.KERNELS,
     *cublaslt.KERNELS,
@@ -15,40 +19,66 @@ KERNELS: tuple[Kernel, ...] = (
     *triton.KERNELS,
 )
 
-# Other families run on Hopper, so that they can be tested there, but are not built for it.
-_HOPPER_FAMILIES = ("hopper", "triton")
+_MUCH_SLOWER = 2
 
 
-def is_repeatable(kernel: Kernel) -> bool:
-    """Whether `kernel` gives the same bits on every run. If not, it runs only when named."""
-    return kernel.name != "aiter_split_k"
+class Candidate(NamedTuple):
+    """A kernel, its share of a form of the problem, and why it stands where it does."""
+
+    kernel: Kernel
+    problem: Problem
+    reason: str
 
 
-def is_default(kernel: Kernel, target: Target) -> bool:
-    """Whether `kernel` may be chosen on `target` without being named or tuned."""
-    if target.name == "sm_90" and kernel.solves is Matmul:
-        return kernel.family in _HOPPER_FAMILIES
-    return is_repeatable(kernel)
+def families() -> tuple[str, ...]:
+    """The families that a product's `kernel=` may name."""
+    return tuple(dict.fromkeys(k.family for k in KERNELS if k.solves is Matmul))
 
 
 def verdicts(problem: Problem, target: Target) -> list[tuple[Kernel, str | None]]:
     """Every kernel for this kind of problem, with why it refuses, or None if it takes it."""
-    return [(k, k.why_not(problem, target)) for k in KERNELS if isinstance(problem, k.solves)]
+    return [(k, k.refusal(problem, target)) for k in KERNELS if isinstance(problem, k.solves)]
 
 
-def candidates(problem: Problem, target: Target, family: str | None = None) -> list[Kernel]:
-    """The kernels that take `problem` on `target`, best first.
+def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> list[Candidate]:
+    """The kernels that take a problem, best first: the tuned one, then by their predicted time.
 
     Args:
-        family: keep only this family, or the one kernel of this name. None keeps those that are
-            chosen by default.
+        forms: the same problem with more and then less of its work fused. Each kernel gets the
+            first that it takes.
+        name: keep only this family or kernel. None keeps those that may serve unasked.
     """
-    return [
-        kernel
-        for kernel in KERNELS
-        if isinstance(problem, kernel.solves)
-        and (
-            is_default(kernel, target) if family is None else family in (kernel.family, kernel.name)
-        )
-        and kernel.why_not(problem, target) is None
-    ]
+    usual = "it was asked for" if name else f"it is the first choice on {target.name} for this call"
+    tuned = []
+    found: dict[str, Candidate] = {}
+    for problem in forms:
+        winner = tuning.preferred(problem, target)
+        for kernel, refusal in verdicts(problem, target):
+            named = name in (kernel.family, kernel.name)
+            unasked = name is None and kernel.repeatable
+            if refusal is not None or not (named or unasked):
+                continue
+            if kernel.name == winner:
+                reason = "it was the fastest when this problem was tuned"
+                tuned.append(Candidate(kernel, kernel.share(problem), reason))
+            if named or kernel.is_default(problem, target):
+                found.setdefault(kernel.name, Candidate(kernel, kernel.share(problem), usual))
+    listed = [found[kernel.name] for kernel in KERNELS if kernel.name in found]
+    return tuned + sorted(listed, key=lambda c: _cost(c.kernel, c.problem, target))
+
+
+def why_slow(kernel: Kernel, problem: Problem, target: Target) -> str | None:
+    """Why a sibling of `kernel` that would be much faster does not take the problem, if so."""
+    for rival, refusal in verdicts(problem, target):
+        is_sibling = rival.family == kernel.family and rival.cost is not None
+        if refusal is None or not is_sibling:
+            continue
+        if _cost(kernel, problem, target) > _MUCH_SLOWER * _cost(rival, problem, target):
+            return f"{rival.name}, which is much faster for so many rows, {refusal}"
+    return None
+
+
+def _cost(kernel: Kernel, problem: Problem, target: Target) -> float:
+    if kernel.cost is None:
+        return 0
+    return kernel.cost(problem, target, kernel.configs(problem, target)[0])

@@ -10,9 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fp4
 import oracle
-from jax_fp4._ops.quantize_reference import reference
-from jax_fp4._ops.quantize_rounding import divide
-from jax_fp4_kernels.problem import Operand, Quantize
+from jax_fp4._reference.quantize import reference
+from jax_fp4._reference.rounding import divide
+from jax_fp4_kernels.core.problem import Operand, Quantize
 
 COLLECTIVES = re.compile(r"(all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jax_fp4_kernels import tuning
+from jax_fp4_kernels.core import tuning
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from jax_fp4.__main__ import main
 from jax_fp4._cli import timing
 from jax_fp4._cli.bench import cases, data, goals, programs, report
 from jax_fp4._cli.bench.worker import Worker
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.target import TARGETS
 
 
 @pytest.fixture(autouse=True)

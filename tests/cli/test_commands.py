@@ -7,12 +7,12 @@ import pytest
 
 from jax_fp4.__main__ import main
 from jax_fp4._backend import cpu, native
+from jax_fp4._backend.verify import Sample
 from jax_fp4._cli import check
-from jax_fp4._cli.verify import Sample
-from jax_fp4._ops import quantize_reference
+from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4_kernels import select
-from jax_fp4_kernels.problem import Operand, Quantize
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.problem import Operand, Quantize
+from jax_fp4_kernels.core.target import TARGETS
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,13 @@ import dataclasses
 
 import pytest
 
-from jax_fp4._backend import devices, dispatch, first_use, gpu
-from jax_fp4._cli import trial
-from jax_fp4._ops.reference import reference
+from jax_fp4._backend import devices, dispatch, first_use, gpu, trial
+from jax_fp4._reference.matmul import reference
 from jax_fp4_kernels import select
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.plan import Binary, Launch, Plan
-from jax_fp4_kernels.problem import Matmul, Operand
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import Binary, Launch, Plan
+from jax_fp4_kernels.core.problem import Matmul, Operand
+from jax_fp4_kernels.core.target import TARGETS
 
 TARGET = TARGETS["sm_100"]
 PROBLEM = Matmul(1, 4, 24, 96, Operand("bfloat16"), Operand("mxfp4"), "float32")

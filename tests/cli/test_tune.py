@@ -9,12 +9,13 @@ import jax_fp4
 from jax_fp4.__main__ import main
 from jax_fp4._backend import first_use, gpu
 from jax_fp4._cli import timing, tune
-from jax_fp4._ops.reference import reference
-from jax_fp4_kernels import select, tuning
-from jax_fp4_kernels.kernel import CompileError, Kernel
-from jax_fp4_kernels.plan import Plan
-from jax_fp4_kernels.problem import Matmul, Operand
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4._reference.matmul import reference
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.kernel import CompileError, Kernel
+from jax_fp4_kernels.core.plan import Plan
+from jax_fp4_kernels.core.problem import Matmul, Operand
+from jax_fp4_kernels.core.target import TARGETS
 
 TARGET = TARGETS["sm_80"]
 PROBLEM = Matmul(1, 2, 16, 64, Operand("bfloat16"), Operand("mxfp4"), "bfloat16")

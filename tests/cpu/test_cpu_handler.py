@@ -11,7 +11,7 @@ import pytest
 
 import oracle
 from jax_fp4._backend import cpu, native
-from jax_fp4_kernels.problem import Matmul, Operand, Quantization
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand, Quantization
 
 DENSE = ("bfloat16", "float16", "float32")
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
@@ -61,9 +61,9 @@ def random_inputs(problem, seed=0):
     a, a_values = random_operand(rng, "a", p.a, p.batch, p.m, p.k)
     b, b_values = random_operand(rng, "b", p.b, p.batch, p.n, p.k)
     bias, bias_values = {}, None
-    if p.bias_dtype:
+    if p.epilogue.bias:
         shape = (p.batch if p.grouped else 1, p.n)
-        bias["bias"], bias_values = oracle.random_dense(rng, shape, jnp.dtype(p.bias_dtype))
+        bias["bias"], bias_values = oracle.random_dense(rng, shape, jnp.dtype(p.epilogue.bias))
     return a | b | bias, a_values, b_values.mT, bias_values
 
 
@@ -100,7 +100,7 @@ def test_random_problems(isa, seed):
     for dtype in (*DENSE, "fp8", *oracle.FORMATS):
         m, n, k = pick(1, 2, 3, 5, 7, 13, 33), pick(1, 17, 64, 131), pick(1, 31, 128, 200, 530)
         a, b = operand(dtype), operand(pick(*oracle.FORMATS))
-        check(Matmul(pick(1, 3), m, n, k, a, b, "float32", pick(None, *DENSE)), seed)
+        check(Matmul(pick(1, 3), m, n, k, a, b, "float32", Epilogue(pick(None, *DENSE))), seed)
 
 
 @each_format
@@ -117,7 +117,9 @@ def test_sizes_beyond_a_tile_and_the_workspace(isa, format, m, n, k):
 )
 def test_groups(isa, sizes):
     b = Operand("nvfp4", batched=True, global_scale="matrix")
-    problem = Matmul(4, 40, 70, 96, Operand("bfloat16"), b, "float32", "float32", grouped=True)
+    problem = Matmul(
+        4, 40, 70, 96, Operand("bfloat16"), b, "float32", Epilogue("float32"), grouped=True
+    )
     inputs, a, b, bias = random_inputs(problem)
     (got,) = run(problem, inputs | {"group_sizes": np.array(sizes, np.int32)})
     start = 0
@@ -158,7 +160,9 @@ def test_results_round_once_to_nearest_even(isa, dtype):
     ties = (grid + np.diff(grid, prepend=0) / 2).astype(np.float32)
     near = [np.nextafter(ties, np.float32(side)) for side in (0, np.inf)]
     bias = np.concatenate([ties, -ties, *near, np.float32([2**-25, np.inf, -np.inf, np.nan])])
-    problem = Matmul(1, 1, bias.size, 32, Operand("float32"), Operand("mxfp4"), dtype, "float32")
+    problem = Matmul(
+        1, 1, bias.size, 32, Operand("float32"), Operand("mxfp4"), dtype, Epilogue("float32")
+    )
     inputs = {"a": np.zeros((1, 1, 32), np.float32), "bias": bias[None]}
     got = run(problem, inputs | constant_weights("mxfp4", [127] * bias.size, 32))
     with np.errstate(over="ignore"):

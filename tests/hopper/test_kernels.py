@@ -14,8 +14,8 @@ import pytest
 import jax_fp4
 import oracle
 from jax_fp4._backend import devices
-from jax_fp4_kernels import hopper, select
-from jax_fp4_kernels.hopper import gemm, streaming
+from jax_fp4_kernels import select, sm90
+from jax_fp4_kernels.sm90 import gemm, streaming
 
 pytestmark = pytest.mark.gpu
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
@@ -57,8 +57,8 @@ def run(config, monkeypatch):
     if devices.target_for("cuda").name != "sm_90":
         pytest.skip("needs Hopper")
     name = "gemm" if isinstance(config, gemm.Config) else "gemv" if config.tokens == 1 else "decode"
-    (kernel,) = (k for k in hopper.KERNELS if k.name == f"hopper_{name}")
-    forced = dataclasses.replace(kernel, why_not=lambda *_: None, configs=lambda *_: [config])
+    (kernel,) = (k for k in sm90.KERNELS if k.name == f"hopper_{name}")
+    forced = dataclasses.replace(kernel, cost=None, configs=lambda *_: [config])
     others = [k for k in select.KERNELS if k.family != "hopper"]
     monkeypatch.setattr(select, "KERNELS", (forced, *others))
 

@@ -8,9 +8,9 @@ import pytest
 
 from jax_fp4._backend import dispatch
 from jax_fp4_kernels import select
-from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.problem import Matmul, Operand, Quantization, round_up
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand, Quantization, round_up
+from jax_fp4_kernels.core.target import TARGETS
 
 HOPPER = TARGETS["sm_90"]
 
@@ -23,7 +23,7 @@ def problem(format, m, n=8192, k=8192, a="bfloat16", experts=None, **options):
 
 
 def chosen(p):
-    kernel = select.candidates(p, HOPPER)[0]
+    kernel = select.rank([p], HOPPER)[0].kernel
     return kernel, kernel.configs(p, HOPPER)[0]
 
 
@@ -75,7 +75,7 @@ def test_a_long_batch_has_a_configuration_that_needs_no_permuted_copy(format, a)
         (problem("nvfp4", 8, 2048, 2048), "HMMA"),
         (problem("mxfp4", 4, 5760, 2880, experts=32), "HMMA"),
         (problem("nvfp4", 32), "HGMMA"),
-        (problem("mxfp4", 128, 4096, 2880, a="float32", bias_dtype="float32"), "HGMMA"),
+        (problem("mxfp4", 128, 4096, 2880, a="float32", epilogue=Epilogue("float32")), "HGMMA"),
         (problem("nvfp4", 256), "HGMMA"),
         (problem("mxfp4", 8192, 5760, 2880, experts=32), "HGMMA"),
         (problem("mxfp4", 64, quantize_a=Quantization("fp8")), "QGMMA"),

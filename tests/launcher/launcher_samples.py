@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import jax
 
 from jax_fp4._backend import native
-from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.plan import (
+from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.plan import (
     NULL,
     Binary,
     CublasMatmul,
@@ -22,7 +22,7 @@ from jax_fp4_kernels.plan import (
     i32,
     i64,
 )
-from jax_fp4_kernels.problem import Buffer
+from jax_fp4_kernels.core.problem import Buffer
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jax_fp4_kernels import cache
-from jax_fp4_kernels.plan import Binary
+from jax_fp4_kernels.core import cache
+from jax_fp4_kernels.core.plan import Binary
 
 IMAGE = np.random.default_rng(0).bytes(10_000)
 MADE = Binary(IMAGE, "line\nline", "compiler 1.0", {"symbol": "k", "shared": 4})
 CHILD = """
 import os, resource, signal
-from jax_fp4_kernels import cache
-from jax_fp4_kernels.plan import Binary
+from jax_fp4_kernels.core import cache
+from jax_fp4_kernels.core.plan import Binary
 made = Binary(b"".join(cache._checksum("", b"%d" % i) for i in range(5000)), "text", "child")
 {}
 assert cache.cached_binary(("key",), lambda: made) == made

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import pytest
 
 from jax_fp4._backend import gpu, native
-from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.plan import NULL, Memset, Plan, Pointer, Strided, TensorMap, f32, i32
+from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.plan import NULL, Memset, Plan, Pointer, Strided, TensorMap, f32, i32
 from launcher.launcher_samples import BUFFERS, EVERYTHING, binary, simple
 
 X = jax.ShapeDtypeStruct((1024,), jnp.float32)

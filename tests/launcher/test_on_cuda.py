@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from jax_fp4._backend import devices, gpu, native
-from jax_fp4_kernels.nvrtc import compile_cuda
-from jax_fp4_kernels.plan import (
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import (
     CublasMatmul,
     Launch,
     Memset,
@@ -25,8 +25,8 @@ from jax_fp4_kernels.plan import (
     i32,
     i64,
 )
-from jax_fp4_kernels.problem import Buffer
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.problem import Buffer
+from jax_fp4_kernels.core.target import TARGETS
 from launcher.launcher_samples import Buffers, heap_bytes, one_call_each
 
 pytestmark = pytest.mark.gpu

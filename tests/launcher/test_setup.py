@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
 import pytest
 
 from jax_fp4._backend import devices, native
-from jax_fp4_kernels.target import TARGETS, Target
+from jax_fp4_kernels.core.target import TARGETS
 
 
 @pytest.mark.parametrize("version", ["0.10.2", "0.11.0rc1", "0.12.9.dev20260101+abc"])
@@ -61,16 +62,17 @@ def attach(monkeypatch, platform=None, **attributes):
 @pytest.mark.parametrize(
     ("platform", "capability", "expected"),
     [
-        ("cuda", "9.0", Target("sm_90", 114, 227 * 1024)),
-        ("cuda", "12.0", Target("sm_120", 114, 99 * 1024)),
-        ("cuda", "7.5", Target("sm_75", 114, 48 * 1024)),
-        ("rocm", "gfx950:sramecc+:xnack-", Target("gfx950", 114, 160 * 1024)),
+        ("cuda", "9.0", TARGETS["sm_90"]),
+        ("cuda", "12.0", TARGETS["sm_120"]),
+        ("cuda", "7.0", replace(TARGETS["sm_75"], name="sm_70", shared_bytes=48 * 1024)),
+        ("cuda", "13.0", replace(TARGETS["sm_80"], name="sm_130", shared_bytes=48 * 1024)),
+        ("rocm", "gfx950:sramecc+:xnack-", TARGETS["gfx950"]),
     ],
 )
 def test_an_attached_gpu_comes_first(monkeypatch, platform, capability, expected):
     monkeypatch.setenv("JAX_FP4_TARGET", "sm_80")
-    attach(monkeypatch, platform, compute_capability=capability, core_count=114)
-    assert devices.target_for(platform) == expected
+    attach(monkeypatch, platform, compute_capability=capability, core_count=114, device_kind="X")
+    assert devices.target_for(platform) == replace(expected, device="X", sm_count=114)
 
 
 def test_the_environment_names_a_gpu_for_its_own_platform(monkeypatch):

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from jax_fp4._backend import gpu, native
-from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.plan import NULL, Memset, Plan, Pointer, Strided, f32, i32
+from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.plan import NULL, Memset, Plan, Pointer, Strided, f32, i32
 from launcher.launcher_samples import BUFFERS, EVERYTHING, binary, heap_bytes, one_call_each, simple
 
 double = ctypes.CDLL("libcuda.so.1")

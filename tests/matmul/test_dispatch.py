@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fp4
-from jax_fp4._backend import devices, fallback, first_use, gpu
-from jax_fp4_kernels import select, tuning
-from jax_fp4_kernels.kernel import Kernel, Unavailable
-from jax_fp4_kernels.plan import Binary, Launch, Plan
-from jax_fp4_kernels.problem import Matmul
+from jax_fp4._backend import devices, fallback, first_use, gpu, serve
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.kernel import Kernel, Unavailable
+from jax_fp4_kernels.core.plan import Binary, Launch, Plan
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
+from jax_fp4_kernels.core.target import TARGETS
 
 X = jax.ShapeDtypeStruct((4, 64), jnp.bfloat16)
 W = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones((64, 8)), "mxfp4", axis=0))
@@ -22,9 +24,10 @@ BLOCKED = jax.eval_shape(
         ).T
     )
 )
+UNUSUAL = {"is_default": lambda *_: False}
 
 
-def kernel(family, refuses=lambda problem: False, missing=False, name=None):
+def kernel(family, refuses=lambda problem: False, missing=False, name=None, **options):
     def plan(problem, target, config):
         if missing:
             raise Unavailable(f"Run: pip install {family}")
@@ -35,7 +38,8 @@ def kernel(family, refuses=lambda problem: False, missing=False, name=None):
         return "it is fussy" if refuses(problem) else None
 
     ran_on = frozenset({"sm_90"})
-    return Kernel(name or f"{family}_a", family, Matmul, why_not, lambda *_: [0], plan, ran_on)
+    name = name or f"{family}_a"
+    return Kernel(name, family, Matmul, why_not, lambda *_: [0], plan, ran_on, **options)
 
 
 @pytest.fixture
@@ -64,11 +68,34 @@ def lower(monkeypatch):
 
 
 def test_the_first_kernel_that_takes_the_problem_serves(lower):
-    kernels = [kernel("hopper", lambda p: p.m > 2), kernel("cute"), kernel("triton")]
+    kernels = [kernel("hopper", lambda p: p.m > 2), kernel("cute", **UNUSUAL), kernel("triton")]
     assert lower(kernels, jax.ShapeDtypeStruct((2, 64), jnp.bfloat16)) == ["hopper_a"]
     assert lower(kernels) == ["triton_a"]
     assert lower(kernels, kernel="cute") == lower(kernels, kernel="cute_a") == ["cute_a"]
     assert lower(kernels, kernel="reference") == []
+
+
+def test_the_least_cost_wins_and_a_dearer_kernel_can_still_be_named(lower):
+    few = kernel("hopper", name="few", cost=lambda p, *_: p.m)
+    kernels = [kernel("hopper", name="many", cost=lambda *_: 3), few]
+    assert lower(kernels) == lower(kernels, kernel="hopper") == ["many"]
+    assert lower(kernels, jax.ShapeDtypeStruct((2, 64), jnp.bfloat16)) == ["few"]
+    assert lower(kernels, kernel="few") == ["few"]
+
+
+def test_a_step_that_the_kernel_does_not_fuse_follows_it(monkeypatch):
+    def launch(plan, problem, inputs, name):
+        assert (problem.epilogue.steps, problem.out_dtype) == ((), "float32")
+        assert "bias" not in inputs
+        return {"out": jnp.full(problem.outputs[0].shape, 257.0)}  # Not a bfloat16.
+
+    monkeypatch.setattr(gpu, "launch", launch)
+    monkeypatch.setattr(select, "KERNELS", (kernel("hopper"),))
+    monkeypatch.setattr(devices, "target_for", lambda _: TARGETS["sm_90"])
+    p = Matmul(1, 1, 2, 32, Operand("bfloat16"), Operand("mxfp4"), "bfloat16", Epilogue("float32"))
+    inputs = {b.name: jnp.ones(b.shape, b.dtype) for b in p.inputs}
+    out = serve.serve(p, inputs, "cuda", None)
+    assert (out.dtype, out.tolist()) == (jnp.bfloat16, [[[258, 258]]])
 
 
 def test_a_missing_compiler_gives_the_next_kernel_and_one_warning(lower):
@@ -102,7 +129,11 @@ def test_forcing_a_kernel_that_cannot_serve_lists_those_that_can(lower):
 
 
 def test_tuning_wins_but_never_picks_an_unrepeatable_kernel(lower, monkeypatch):
-    kernels = [kernel("hopper"), kernel("aiter", name="aiter_split_k"), kernel("cute")]
+    kernels = [
+        kernel("hopper"),
+        kernel("aiter", name="aiter_split_k", repeatable=False),
+        kernel("cute", **UNUSUAL),
+    ]
     monkeypatch.setattr(tuning, "preferred", lambda *_: "cute_a")
     assert lower(kernels) == ["cute_a"]
     assert lower(kernels, kernel="hopper") == ["hopper_a"]

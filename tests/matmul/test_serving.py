@@ -18,8 +18,8 @@ from jax.sharding import PartitionSpec as P
 import jax_fp4
 import oracle
 from jax_fp4._backend import dispatch, fingerprint
-from jax_fp4_kernels import tuning
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.target import TARGETS
 
 matmul32 = functools.partial(jax_fp4.matmul, out_dtype=jnp.float32)
 two_devices = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")

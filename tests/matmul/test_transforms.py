@@ -10,7 +10,7 @@ import pytest
 import jax_fp4
 import oracle
 from jax_fp4._backend import devices
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.target import TARGETS
 
 matmul32 = functools.partial(jax_fp4.matmul, out_dtype=jnp.float32)
 TF32 = 1e-5 if jax.default_backend() == "cpu" else 2e-3

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.target import TARGETS
 from nvidia_kernels import emulator
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_fp4_kernels
 import oracle
-from jax_fp4_kernels.plan import Binary, CublasMatmul, Pointer
+from jax_fp4_kernels.core.plan import Binary, CublasMatmul, Pointer
 
 ROOT = Path(jax_fp4_kernels.__file__).parent
 GUARD = 4096

@@ -36,8 +36,8 @@ def check_product(run, plan_for, p, tolerance=1e-5):
         scope = p.quantize_a.global_scale
         inputs["a_global"] = g = np.float32([0.01, 0.003, 0.02])[: len(a)] if scope else "row"
         a = oracle.quantized(inputs["a"], p.quantize_a.format, p.quantize_a.rule, g)
-    if p.bias_dtype is not None:
-        inputs["bias"] = bias = oracle.random_dense(2, (1, p.n), p.bias_dtype)[0]
+    if p.epilogue.bias is not None:
+        inputs["bias"] = bias = oracle.random_dense(2, (1, p.n), p.epilogue.bias)[0]
     got = run(plan_for, p, inputs)["out"]
     a = np.broadcast_to(a, (p.batch, p.m, p.k))
     if p.out_dtype != "float32":  # Rounding is relative to the result, which may be far smaller.

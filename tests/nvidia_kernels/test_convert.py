@@ -9,14 +9,14 @@ import pytest
 
 import jax_fp4
 import oracle
-from jax_fp4._ops.quantize_reference import reference
+from jax_fp4._reference.quantize import reference
 from jax_fp4_kernels.convert import Swizzle, swizzle_steps
 from jax_fp4_kernels.convert.dequantize import DEQUANTIZE
 from jax_fp4_kernels.convert.quantize import QUANTIZE
-from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.plan import Plan, Pointer
-from jax_fp4_kernels.problem import Buffer, Dequantize, Operand, Quantize
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.plan import Plan, Pointer
+from jax_fp4_kernels.core.problem import Buffer, Dequantize, Operand, Quantize
+from jax_fp4_kernels.core.target import TARGETS
 
 # One unit; several rows to a warp; a warp to a row; a block to a row, in slices; a full card.
 SHAPES = [(1, 1, 8), (3, 5, 72), (2, 131, 528), (1, 1, 16392), (2, 7, 9000)]

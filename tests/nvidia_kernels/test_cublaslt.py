@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from jax_fp4._backend import devices
+from jax_fp4_kernels.core.plan import NULL, CublasMatmul, Plan, Pointer, Scratch
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand, Quantization
+from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.cublaslt.gemm import GEMM
-from jax_fp4_kernels.cublaslt.product import Stored, product_steps
-from jax_fp4_kernels.plan import NULL, CublasMatmul, Plan, Pointer, Scratch
-from jax_fp4_kernels.problem import Matmul, Operand, Quantization
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.cublaslt.steps import Stored, product_steps
 from nvidia_kernels.products import check_product
 
 
@@ -30,7 +30,9 @@ PROBLEMS = {
     "rows": replace(
         PREPARED, n=400, a=nvfp4("plain", True, "row"), b=nvfp4("blocked", True, "row")
     ),
-    "bias": replace(PLAIN, b=nvfp4(scope="tensor"), out_dtype="float32", bias_dtype="float16"),
+    "bias": replace(
+        PLAIN, b=nvfp4(scope="tensor"), out_dtype="float32", epilogue=Epilogue("float16")
+    ),
     "quantized": replace(QUANTIZED, k=96, b=nvfp4(scope="tensor")),
     "given": replace(QUANTIZED, quantize_a=Quantization("nvfp4", "nearest", "matrix")),
 }
@@ -92,7 +94,7 @@ def test_the_same_steps_with_fp8_operands(on_gpu, shape, scopes, out_dtype, bias
     if devices.target_for("cuda").name in ("sm_80", "sm_86"):
         pytest.skip("needs FP8 tensor cores")
     a, b = (Operand("fp8", "plain", True, scope) for scope in scopes)
-    p = Matmul(*shape, a, b, out_dtype, bias_dtype)
+    p = Matmul(*shape, a, b, out_dtype, Epilogue(bias_dtype))
 
     def plan_for(target):
         scratch = Scratch()

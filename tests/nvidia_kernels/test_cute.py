@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 
 from jax_fp4._backend import devices
-from jax_fp4_kernels import cache
+from jax_fp4_kernels.core import cache
+from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.kernel import Unavailable
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
+from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.cute.gemv import GEMV, Config
-from jax_fp4_kernels.encoding import encode
-from jax_fp4_kernels.kernel import Unavailable
-from jax_fp4_kernels.problem import Matmul, Operand
-from jax_fp4_kernels.target import TARGETS
 from nvidia_kernels.products import check_product
 
 needs_dsl = pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason="needs the CuTe DSL")
@@ -41,7 +41,7 @@ PROBLEMS = [
         Operand("nvfp4", "plain", False, "tensor"),
         Operand("nvfp4", "blocked", True, "row"),
         "bfloat16",
-        "float32",
+        Epilogue("float32"),
     ),
     Matmul(
         2,
@@ -51,7 +51,7 @@ PROBLEMS = [
         Operand("nvfp4", "blocked", True, "row"),
         Operand("nvfp4", "plain", False, "matrix"),
         "float32",
-        "bfloat16",
+        Epilogue("bfloat16"),
     ),
 ]
 

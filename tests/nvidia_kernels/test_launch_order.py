@@ -5,9 +5,16 @@ import re
 import pytest
 
 from jax_fp4_kernels import select
-from jax_fp4_kernels.plan import Launch
-from jax_fp4_kernels.problem import Dequantize, Matmul, Operand, Quantization, Quantize
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.plan import Launch
+from jax_fp4_kernels.core.problem import (
+    Dequantize,
+    Epilogue,
+    Matmul,
+    Operand,
+    Quantization,
+    Quantize,
+)
+from jax_fp4_kernels.core.target import TARGETS
 
 NVFP4 = Operand("nvfp4", "plain", True, "matrix")
 DENSE = Operand("bfloat16", batched=True)
@@ -32,7 +39,7 @@ def starts_next(launch):
         ("hopper_decode", "sm_90", product(4, DENSE, quantize_a=Quantization("nvfp4", "nearest"))),
         ("hopper_gemm", "sm_90", product(512, NVFP4)),
         ("cute_nvfp4_gemv", "sm_100", product(1, NVFP4)),
-        ("cublaslt_nvfp4_gemm", "sm_100", product(128, NVFP4, bias_dtype="float32")),
+        ("cublaslt_nvfp4_gemm", "sm_100", product(128, NVFP4, epilogue=Epilogue("float32"))),
     ],
 )
 def test_all_but_the_last_launch_start_the_next(name, target, problem):

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from jax_fp4_kernels.plan import Pointer
+from jax_fp4_kernels.core.plan import Pointer
 
 
 def kernel_metadata(image):

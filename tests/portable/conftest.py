@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.target import TARGETS
 
 
 @pytest.fixture(params=["interpreter", pytest.param("device", marks=pytest.mark.gpu)])

@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 import oracle
-from jax_fp4_kernels.plan import Binary, Memset, Pointer
+from jax_fp4_kernels.core.plan import Binary, Memset, Pointer
 from jax_fp4_kernels.triton import compiler
 from portable.problems import Memory
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 import oracle
-from jax_fp4_kernels.problem import Matmul, Operand
+from jax_fp4_kernels.core.problem import Matmul, Operand
 
 ROUNDING = {"float32": 0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 POISON = 0xFF  # NaN in every floating-point type and as either kind of scale.
@@ -85,9 +85,9 @@ def random_product(p, group_sizes=None):
     inputs, bias = a_inputs | b_inputs, None
     if p.quantize_a:
         a = oracle.quantized(inputs["a"], p.quantize_a.format, p.quantize_a.rule)
-    if p.bias_dtype:
+    if p.epilogue.bias:
         shape = (p.batch if p.grouped else 1, p.n)
-        inputs["bias"], bias = oracle.random_dense(2, shape, np.dtype(p.bias_dtype))
+        inputs["bias"], bias = oracle.random_dense(2, shape, np.dtype(p.epilogue.bias))
     if p.grouped:
         inputs["group_sizes"] = np.array(group_sizes, np.int32)
     tolerance = ROUNDING[p.out_dtype] + (2e-5 if p.a.dtype == "float32" else 2e-6)

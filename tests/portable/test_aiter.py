@@ -15,10 +15,10 @@ import oracle
 from jax_fp4_kernels import select
 from jax_fp4_kernels.aiter import code_objects
 from jax_fp4_kernels.aiter.gemm import GEMM, SPLIT_K, Config
-from jax_fp4_kernels.kernel import Unavailable
-from jax_fp4_kernels.plan import NULL, Plan, Pointer
-from jax_fp4_kernels.problem import Operand, Quantization, Quantize
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.kernel import Unavailable
+from jax_fp4_kernels.core.plan import NULL, Plan, Pointer
+from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization, Quantize
+from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.triton import QUANTIZE, convert
 from jax_fp4_kernels.triton.compiler import Typed
 from portable.code_object import assert_arguments_match
@@ -122,19 +122,19 @@ def test_tiles_that_store_past_n_are_not_offered(folder, n):
         ({"k": 2880}, "K % 256"),
         ({"b": Operand("mxfp4")}, "prepare"),
         ({"out_dtype": "float32"}, "bfloat16"),
-        ({"bias_dtype": "float32"}, "bias"),
+        ({"epilogue": Epilogue("float32")}, "bias"),
         ({"quantize_a": None}, "quantize_a"),
         ({"m": 2**16, "n": 2**16}, "too large"),
     ],
 )
 def test_refusals(folder, change, reason):
-    assert reason in GEMM.why_not(replace(task(4, 512, 512), **change), GFX950)
+    assert reason in GEMM.refusal(replace(task(4, 512, 512), **change), GFX950)
 
 
 def test_split_k_must_be_asked_for(folder):
     p = task(4, 512, 8192)
-    assert [k.name for k in select.candidates(p, GFX950)] == ["aiter_gemm", "triton_gemm"]
-    assert select.candidates(p, GFX950, "aiter") == [GEMM, SPLIT_K]
+    assert [c.kernel.name for c in select.rank([p], GFX950)] == ["aiter_gemm", "triton_gemm"]
+    assert [c.kernel for c in select.rank([p], GFX950, "aiter")] == [GEMM, SPLIT_K]
 
 
 def test_an_installation_is_found_and_not_imported(folder, tmp_path, monkeypatch):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from jax_fp4_kernels.kernel import CompileError, Unavailable
-from jax_fp4_kernels.problem import Operand, Quantization
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.kernel import CompileError, Unavailable
+from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization
+from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.triton import GEMM
 from portable.code_object import assert_arguments_match, kernel_metadata
 from portable.problems import product
@@ -85,7 +85,7 @@ def test_gfx950_quantizes_few_rows_inside_the_gemm(tmp_path):
 )
 def test_experts_compile(name, a, tmp_path):
     b = Operand("mxfp4", batched=True)
-    p = product(8192, 5760, 2880, a, b, "bfloat16", 32, bias_dtype="bfloat16", grouped=True)
+    p = product(8192, 5760, 2880, a, b, "bfloat16", 32, epilogue=Epilogue("bfloat16"), grouped=True)
     assert re.search(NATIVE.get((name, a), BFLOAT16_MMA), checked_gemm(p, name, tmp_path))
 
 
@@ -94,7 +94,7 @@ def test_sizes_and_epilogues_share_a_binary():
     others = [
         *(replace(p, m=m) for m in (1, 7, 16)),
         replace(p, n=1000, k=14336, batch=3),
-        replace(p, b=Operand("nvfp4", global_scale="row"), bias_dtype="float16"),
+        replace(p, b=Operand("nvfp4", global_scale="row"), epilogue=Epilogue("float16")),
     ]
     assert len({default_plan(q, "sm_80").steps[0].binary.image for q in (p, *others)}) == 1
 
@@ -104,8 +104,8 @@ def test_a_filled_cache_serves_without_triton():
     script = """
 import sys
 sys.modules["triton"] = None
-from jax_fp4_kernels.problem import Matmul, Operand
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.problem import Matmul, Operand
+from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.triton import GEMM
 p = Matmul(1, 8, 4096, 4096, Operand("bfloat16"), Operand("nvfp4"), "float32")
 target = TARGETS["sm_80"]

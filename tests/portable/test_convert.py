@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oracle
-from jax_fp4_kernels.problem import Dequantize, Operand, Quantize
+from jax_fp4_kernels.core.problem import Dequantize, Operand, Quantize
 from jax_fp4_kernels.triton import DEQUANTIZE, QUANTIZE
 from portable.problems import random_operand
 

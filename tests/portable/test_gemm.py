@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import oracle
-from jax_fp4_kernels.problem import Operand, Quantization
-from jax_fp4_kernels.target import TARGETS
+from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization
+from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.triton import GEMM
 from portable.problems import product, random_product
 
@@ -58,7 +58,7 @@ def test_layouts_are_read_in_place_without_their_padding(run, target, format, la
 )
 def test_batches_global_scales_and_bias(run, a, b, out, bias, splits):
     a, b = Operand("nvfp4", "plain", *a), Operand("nvfp4", "plain", *b)
-    p = product(3, 72, 1280, a, b, out, batch=2, bias_dtype=bias)
+    p = product(3, 72, 1280, a, b, out, batch=2, epilogue=Epilogue(bias))
     inputs, check = random_product(p)
     config = replace(GEMM.configs(p, TARGETS["sm_80"])[0], splits=splits)
     check(run(GEMM, p, "sm_80", inputs, config))
@@ -87,7 +87,7 @@ def test_gfx950_quantizes_activations(run, m, rule):
 def test_groups(run, target, a, sizes):
     a = Operand(a, global_scale="row" if a == "nvfp4" else None)
     b = Operand("nvfp4", batched=True, global_scale="matrix")
-    p = product(40, 72, 96, a, b, batch=4, bias_dtype="float32", grouped=True)
+    p = product(40, 72, 96, a, b, batch=4, epilogue=Epilogue("float32"), grouped=True)
     check_product(run, target, p, sizes)
 
 
@@ -98,7 +98,9 @@ def multiply(run, target, x, code, scales, format, out="float32", bias=None):
     inputs = {"a": x[None], "b": np.full((1, n, k // 2), 17 * code, np.uint8), "b_scales": scales}
     if bias is not None:
         inputs["bias"] = np.full((1, n), bias, np.float32)
-    p = product(m, n, k, x.dtype.name, format, out, bias_dtype=None if bias is None else "float32")
+    p = product(
+        m, n, k, x.dtype.name, format, out, epilogue=Epilogue(None if bias is None else "float32")
+    )
     return run(GEMM, p, target, inputs)["out"][0].astype(np.float64)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from jax_fp4_kernels.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.problem import BLOCK, ceil_div
 
 PEERS = ("cublas", "humming", "humming:fp8")
 _PRODUCT = (

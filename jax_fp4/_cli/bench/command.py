@@ -14,14 +14,14 @@ from typing import Any
 from tqdm import tqdm
 
 from jax_fp4._backend import dispatch
+from jax_fp4._backend.verify import describe
 from jax_fp4._cli import options, timing
 from jax_fp4._cli.bench import cases, data, goals, report
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.bench.programs import Program, Programs
 from jax_fp4._cli.bench.worker import Job, Measure, Worker
 from jax_fp4._cli.environment import about
-from jax_fp4._cli.verify import describe
-from jax_fp4_kernels.problem import BLOCK
+from jax_fp4_kernels.core.problem import BLOCK
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 
 from jax_fp4._cli.bench.cases import Case
-from jax_fp4_kernels.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.problem import BLOCK, ceil_div
 
 TOLERANCE = 0.02  # Of `relative_error`. Rounding a result to bfloat16 gives up to 0.004.
 GLOBAL_SCALE = 2.0**-14  # NVFP4's. Like MXFP4's exponents, it makes weights of about 0.02.

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fp4._backend.verify import relative_error
 from jax_fp4._cli.bench import data, worker
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.bench.programs import operand
-from jax_fp4._cli.verify import relative_error
-from jax_fp4._ops.matmul import matmul
+from jax_fp4._ops.matmul.dense import matmul
 
 
 def _prepare(jobs: list[worker.Job]) -> list[worker.Measure]:

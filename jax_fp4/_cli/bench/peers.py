@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from cuda.bindings import driver
 
+from jax_fp4._backend.verify import relative_error
 from jax_fp4._cli import timing
 from jax_fp4._cli.bench import data, worker
 from jax_fp4._cli.bench.cases import Case
-from jax_fp4._cli.verify import relative_error
 from jax_fp4_kernels import probes
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.target import TARGETS
 
 # A function of the weights' tensors, and those tensors.
 Peer = tuple[Callable[[list[torch.Tensor]], torch.Tensor], list[torch.Tensor]]
@@ -156,7 +156,7 @@ def _stream() -> torch.cuda.Stream:
 def _clock() -> Any:
     torch.cuda.synchronize()  # Makes torch's context current.
     major, minor = torch.cuda.get_device_capability()
-    image = probes.binary(Target(f"sm_{major}{minor}", 1, 0)).image
+    image = probes.binary(TARGETS[f"sm_{major}{minor}"]).image
     _, module = driver.cuModuleLoadData(image)
     return driver.cuModuleGetFunction(module, probes.CLOCK.encode())[1]
 

@@ -14,17 +14,17 @@ import numpy as np
 from jax import lax
 
 from jax_fp4._arrays.array import FP4Array
+from jax_fp4._backend.verify import relative_error
 from jax_fp4._cli.bench import data
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.timing import Call, Machine, run_probe
-from jax_fp4._cli.verify import relative_error
-from jax_fp4._ops.explain import explain
-from jax_fp4._ops.grouped import grouped_matmul
-from jax_fp4._ops.matmul import matmul
-from jax_fp4._ops.prepare import prepare
-from jax_fp4._ops.quantize import quantize
+from jax_fp4._ops.matmul.dense import matmul
+from jax_fp4._ops.matmul.explain import explain
+from jax_fp4._ops.matmul.grouped import grouped_matmul
+from jax_fp4._ops.quantize.prepare import prepare
+from jax_fp4._ops.quantize.quantize import quantize
 from jax_fp4_kernels import probes
-from jax_fp4_kernels.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.problem import BLOCK, ceil_div
 
 # Each of the 32 layers grows its input 2.5 times, so a chain that starts here ends near 1.
 _SCAN_START = 2.0**-43

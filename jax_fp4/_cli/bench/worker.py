@@ -16,8 +16,8 @@ from dataclasses import asdict
 from typing import Any
 
 from jax_fp4._backend.first_use import child_environment
+from jax_fp4._backend.verify import describe
 from jax_fp4._cli.bench.cases import Case
-from jax_fp4._cli.verify import describe
 
 Job = tuple[Case, str]
 Measure = Callable[[], dict[str, Any]]

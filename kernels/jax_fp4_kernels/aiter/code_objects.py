@@ -5,8 +5,8 @@ import importlib.util
 import os
 from pathlib import Path
 
-from jax_fp4_kernels.kernel import Unavailable
-from jax_fp4_kernels.plan import Binary
+from jax_fp4_kernels.core.kernel import Unavailable
+from jax_fp4_kernels.core.plan import Binary
 
 VARIABLE = "JAX_FP4_AITER_DIR"
 _RELEASE = "amd-aiter 0.1.7.post2.dev18 or ROCm/aiter e4048607a5"

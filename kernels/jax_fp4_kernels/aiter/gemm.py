@@ -10,10 +10,10 @@ Source of the argument block, grid and padding: aiter's `asm_gemm_a4w4.cu` and `
 from dataclasses import dataclass
 
 from jax_fp4_kernels.aiter import code_objects
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.plan import NULL, Launch, Memset, Plan, Pointer, Scratch, Step, f32, i32
-from jax_fp4_kernels.problem import Matmul, ceil_div, round_up
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import NULL, Launch, Memset, Plan, Pointer, Scratch, Step, f32, i32
+from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
+from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton import convert
 from jax_fp4_kernels.triton.arguments import CARRY
 from jax_fp4_kernels.triton.compiler import Typed
@@ -41,8 +41,8 @@ def why_not(p: Matmul, target: Target) -> str | None:
         return "needs quantize_a to be MXFP4 by the rule 'even', 'floor' or 'rceil'"
     if (p.a.dtype, p.out_dtype) != ("bfloat16", "bfloat16"):
         return f"needs bfloat16 activations and results, got {p.a.dtype} and {p.out_dtype}"
-    if p.batch > 1 or p.grouped or p.bias_dtype or p.b.global_scale:
-        return "takes no batch, groups, bias or global scale"
+    if p.batch > 1 or p.grouped or p.b.global_scale:
+        return "takes no batch, groups or global scale"
     if p.n % 32 or p.k % _STEP:  # A shorter step would meet the scales' padding, which may be NaN.
         return f"needs N % 32 == 0 and K % {_STEP} == 0, got N={p.n}, K={p.k}"
     rows, columns = round_up(p.m, 256), round_up(p.n, 512)
@@ -58,7 +58,7 @@ def _ranked(p: Matmul, target: Target, choices: list[Config]) -> list[Config]:
 
     def cost(c: Config) -> float:
         tiles = ceil_div(p.m, c.tile_m) * ceil_div(p.n, c.tile_n) * c.splits
-        return ceil_div(tiles, target.processors) * (c.tile_m + c.tile_n) / c.splits
+        return ceil_div(tiles, target.sm_count) * (c.tile_m + c.tile_n) / c.splits
 
     fitting = [c for c in choices if (c.tile_m, c.tile_n) not in _WHOLE_TILES or not p.n % c.tile_n]
     return sorted(fitting, key=cost)[:4]
@@ -116,4 +116,6 @@ def plan(p: Matmul, target: Target, config: Config) -> Plan:
 
 
 GEMM = Kernel("aiter_gemm", "aiter", Matmul, why_not, _configs, plan)
-SPLIT_K = Kernel("aiter_split_k", "aiter", Matmul, _why_not_split, _split_configs, plan)
+SPLIT_K = Kernel(
+    "aiter_split_k", "aiter", Matmul, _why_not_split, _split_configs, plan, repeatable=False
+)

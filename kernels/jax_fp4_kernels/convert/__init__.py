@@ -3,7 +3,7 @@
 from jax_fp4_kernels.convert.dequantize import DEQUANTIZE, dequantize_steps
 from jax_fp4_kernels.convert.quantize import QUANTIZE, quantize_steps
 from jax_fp4_kernels.convert.swizzle import Swizzle, swizzle_steps
-from jax_fp4_kernels.kernel import Kernel
+from jax_fp4_kernels.core.kernel import Kernel
 
 __all__ = ["KERNELS", "Swizzle", "dequantize_steps", "quantize_steps", "swizzle_steps"]
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.plan import Argument, Binary, Launch, Plan, Pointer, Scratch, Step, i32
-from jax_fp4_kernels.problem import ITEMSIZE, Dequantize, Quantize, ceil_div, round_up
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import Argument, Binary, Launch, Plan, Pointer, Scratch, Step, i32
+from jax_fp4_kernels.core.problem import ITEMSIZE, Dequantize, Quantize, ceil_div, round_up
+from jax_fp4_kernels.core.target import Feature, Target
 
 # Rows, K and the number of thread blocks are 32-bit arguments; only addresses take 64 bits.
 MAX_EXTENT = 2**31 - 256
@@ -61,7 +61,7 @@ def is_aligned(k: int, dtype: str) -> bool:
 def launch(
     binary: Binary, symbol: str, target: Target, blocks: int, threads: int, *arguments: Argument
 ) -> Launch:
-    dependent = int(target.name.removeprefix("sm_")) >= 90
+    dependent = target.has(Feature.PDL)
     return Launch(binary, symbol, (blocks, 1, 1), threads, arguments, dependent=dependent)
 
 

@@ -10,10 +10,10 @@ from jax_fp4_kernels.convert.common import (
     launch,
     why_not_any,
 )
-from jax_fp4_kernels.nvrtc import compile_cuda
-from jax_fp4_kernels.plan import NULL, Pointer, Scratch, Step, i32
-from jax_fp4_kernels.problem import ITEMSIZE, Dequantize, ceil_div
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import NULL, Pointer, Scratch, Step, i32
+from jax_fp4_kernels.core.problem import ITEMSIZE, Dequantize, ceil_div
+from jax_fp4_kernels.core.target import Target
 
 _STEPS = 4  # kSteps in the source.
 

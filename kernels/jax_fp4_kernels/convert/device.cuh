@@ -1,18 +1,9 @@
-// What the conversion kernels share: launch order, dense element types and scale layouts.
+// What the conversion kernels share: launch order, dense element types and thread placement.
 //
 // Every instruction that only some GPUs have sits behind a test of __CUDA_ARCH__ with plain C++
 // beside it, so the same source also builds for a CPU, where its logic is tested.
 #pragma once
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-
-enum Dtype { bfloat16, float16, float32 };
-enum Format { mxfp4, nvfp4, fp8 };
-enum Layout { plain, blocked, aiter, interleaved };
+#include "common/layouts.cuh"
 
 constexpr u32 kInfinityBits = 0x7F800000;
 constexpr u32 kNanBits = 0x7FC00000;
@@ -58,33 +49,6 @@ __device__ inline u32 narrow_pair(float low, float high) {
   };
   return narrow(low) | narrow(high) << 16;
 #endif
-}
-
-// Bytes from one matrix's scales to the next one's.
-template <Layout layout>
-__device__ inline u64 scales_per_matrix(u32 rows, u32 columns) {
-  if (layout == blocked) return u64((rows + 127) / 128) * ((columns + 3) / 4) * 512;
-  if (layout == aiter) return u64((rows + 255) / 256 * 8) * ((columns + 7) / 8) * 256;
-  return u64(rows) * columns;
-}
-
-// A scale's offset in its matrix is the sum of a part for its row and a part for its column.
-template <Layout layout>
-__device__ inline u64 scale_row_offset(u32 row, u32 columns) {
-  if (layout == blocked) {
-    return u64(row / 128) * ((columns + 3) / 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4;
-  }
-  if (layout == aiter) {
-    return u64(row / 32) * ((columns + 7) / 8) * 256 + row % 16 * 4 + row / 16 % 2;
-  }
-  return u64(row) * columns;
-}
-
-template <Layout layout>
-__device__ inline u64 scale_column_offset(u32 column) {
-  if (layout == blocked) return u64(column / 4) * 512 + column % 4;
-  if (layout == aiter) return u64(column / 8) * 256 + column % 4 * 64 + column / 4 % 2 * 2;
-  return column;
 }
 
 // Where a thread works. A row is a run of units; `lanes` threads share it and take `steps` units

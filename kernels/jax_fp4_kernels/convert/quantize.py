@@ -10,10 +10,10 @@ from jax_fp4_kernels.convert.common import (
     launch,
     why_not_any,
 )
-from jax_fp4_kernels.nvrtc import compile_cuda
-from jax_fp4_kernels.plan import NULL, Pointer, Scratch, Step, i32
-from jax_fp4_kernels.problem import BLOCK, Quantize, ceil_div, round_up
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import NULL, Pointer, Scratch, Step, i32
+from jax_fp4_kernels.core.problem import BLOCK, Quantize, ceil_div, round_up
+from jax_fp4_kernels.core.target import Target
 
 _UNIT = 16  # kUnit in the source.
 _RULES = {"mxfp4": ("floor", "rceil", "even", "mse"), "nvfp4": ("nearest", "mse"), "fp8": (None,)}
@@ -88,10 +88,10 @@ def _tiling(problem: Quantize, target: Target, whole_rows: bool) -> Tiling:
     units = blocks * block // _UNIT
     all_rows = problem.batch * problem.rows
     # Latency wants one unit to a thread. Once the GPU is full, more share the cost of starting.
-    steps = min(4, ceil_div(all_rows * units, 1024 * target.processors))
+    steps = min(4, ceil_div(all_rows * units, 1024 * target.sm_count))
     if whole_rows:
         # Idle processors take slices of long rows, though each must read the row for its scale.
-        slices = max(1, min(ceil_div(units, 256), target.processors // all_rows))
+        slices = max(1, min(ceil_div(units, 256), target.sm_count // all_rows))
         lanes = lanes_for(min(ceil_div(units, slices), 512 * steps), steps, 512)
     else:
         lanes = max(lanes_for(units, steps, 256), block // _UNIT)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from jax_fp4_kernels.convert.common import launch
-from jax_fp4_kernels.nvrtc import compile_cuda
-from jax_fp4_kernels.plan import NULL, Argument, Pointer, Step, i32
-from jax_fp4_kernels.problem import ceil_div
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import NULL, Argument, Pointer, Step, i32
+from jax_fp4_kernels.core.problem import ceil_div
+from jax_fp4_kernels.core.target import Target
 
 
 @dataclass(frozen=True)

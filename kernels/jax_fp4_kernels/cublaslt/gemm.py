@@ -7,11 +7,11 @@ one launch swizzles those of either operand that arrive plain.
 from dataclasses import replace
 
 from jax_fp4_kernels.convert import Swizzle, quantize_steps, swizzle_steps
-from jax_fp4_kernels.cublaslt.product import Stored, needs_finish, product_steps
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.plan import NULL, Plan, Pointer, Scratch, Step
-from jax_fp4_kernels.problem import Matmul, Operand, Quantize, ceil_div
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import NULL, Plan, Pointer, Scratch, Step
+from jax_fp4_kernels.core.problem import Matmul, Operand, Quantize, ceil_div
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.cublaslt.steps import Stored, needs_finish, product_steps
 
 _MAX_BATCH = 64  # Each entry is a call of its own.
 _MAX_SUMS_BYTES = 192 << 20
@@ -26,7 +26,7 @@ def _activations(p: Matmul) -> Operand:
 
 def why_not(p: Matmul, target: Target) -> str | None:
     a, blocks = _activations(p), ceil_div(p.k, 16)
-    if target.platform != "cuda" or int(target.name.removeprefix("sm_")) < 100:
+    if target.platform != "cuda" or not target.has(Feature.SCALED_MMA):
         return f"needs Blackwell, got {target.name}"
     if a.dtype != "nvfp4" or p.b.dtype != "nvfp4":
         return f"needs two NVFP4 operands, got {a.dtype} and {p.b.dtype}"
@@ -86,4 +86,12 @@ def _quantize(
     return Stored(q, at["q"], at["q_scales"], at["q_global"]), steps
 
 
-GEMM = Kernel("cublaslt_nvfp4_gemm", "cublaslt", Matmul, why_not, lambda *_: (None,), plan)
+GEMM = Kernel(
+    "cublaslt_nvfp4_gemm",
+    "cublaslt",
+    Matmul,
+    why_not,
+    lambda *_: (None,),
+    plan,
+    fuses=frozenset({"bias"}),
+)

@@ -6,12 +6,12 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from jax_fp4_kernels.cache import cached_binary
+from jax_fp4_kernels.core.cache import cached_binary
+from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
+from jax_fp4_kernels.core.plan import NULL, Argument, Binary, Launch, Plan, Pointer, i32, i64
+from jax_fp4_kernels.core.problem import Matmul, Operand, ceil_div
+from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cute.variant import MAX_WARPS, Variant
-from jax_fp4_kernels.kernel import CompileError, Kernel, Unavailable
-from jax_fp4_kernels.plan import NULL, Argument, Binary, Launch, Plan, Pointer, i32, i64
-from jax_fp4_kernels.problem import Matmul, Operand, ceil_div
-from jax_fp4_kernels.target import Target
 
 _SOURCE = Path(__file__).with_name("gemv_kernel.py")
 _MISSING = (
@@ -28,12 +28,8 @@ class Config:
     rows: int
 
 
-def _generation(target: Target) -> int:
-    return int(target.name.removeprefix("sm_")) if target.platform == "cuda" else 0
-
-
 def why_not(p: Matmul, target: Target) -> str | None:
-    if _generation(target) < 90:
+    if not target.has(Feature.PDL):
         return f"needs Hopper or Blackwell, got {target.name}"
     if p.a.dtype != "nvfp4" or p.b.dtype != "nvfp4":
         return f"needs two NVFP4 operands, got {p.a.dtype} and {p.b.dtype}"
@@ -71,8 +67,8 @@ def _strides(operand: Operand, rows: int, k: int) -> tuple[int, int]:
 
 
 def plan(p: Matmul, target: Target, config: Config) -> Plan:
-    hardware = _generation(target) >= 100
-    variant = Variant(hardware, config.rows, _chunk(p), p.out_dtype, p.bias_dtype)
+    hardware = target.has(Feature.CVT_E2M1)
+    variant = Variant(hardware, config.rows, _chunk(p), p.out_dtype, p.epilogue.bias)
     key = ("cute", _SOURCE.read_text(encoding="utf-8"), repr(variant), str(MAX_WARPS), target.name)
     binary = cached_binary(key, lambda: _compile(variant, target))
     given = {buffer.name for buffer in (*p.inputs, *p.outputs)}
@@ -112,4 +108,15 @@ def _compile(variant: Variant, target: Target) -> Binary:
     return Binary(image, ptx, compiler, {"symbol": symbol})
 
 
-GEMV = Kernel("cute_nvfp4_gemv", "cute", Matmul, why_not, configs, plan, frozenset({"sm_90"}))
+GEMV = Kernel(
+    name="cute_nvfp4_gemv",
+    family="cute",
+    solves=Matmul,
+    why_not=why_not,
+    configs=configs,
+    plan=plan,
+    ran_on=frozenset({"sm_90"}),
+    fuses=frozenset({"bias"}),
+    # It also runs on Hopper, so that it can be tested there.
+    is_default=lambda _, target: target.has(Feature.CVT_E2M1),
+)

@@ -1,6 +1,6 @@
 """Kernels for every GPU, written in Triton and compiled ahead of time."""
 
-from jax_fp4_kernels.kernel import Kernel
+from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.triton.convert import DEQUANTIZE, QUANTIZE
 from jax_fp4_kernels.triton.matmul import GEMM
 

@@ -2,8 +2,8 @@
 
 import math
 
-from jax_fp4_kernels.plan import NULL, Pointer
-from jax_fp4_kernels.problem import BLOCK, Operand, Problem, ceil_div
+from jax_fp4_kernels.core.plan import NULL, Pointer
+from jax_fp4_kernels.core.problem import BLOCK, Operand, Problem, ceil_div
 from jax_fp4_kernels.triton.compiler import Size, Typed
 
 # What each MXFP4 rule adds to the mantissa of a block's amax before taking its exponent: it carries

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jax_fp4_kernels.cache import cached_binary
-from jax_fp4_kernels.kernel import CompileError, Unavailable
-from jax_fp4_kernels.plan import NULL, Argument, Binary, Launch, Pointer, i32
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.cache import cached_binary
+from jax_fp4_kernels.core.kernel import CompileError, Unavailable
+from jax_fp4_kernels.core.plan import NULL, Argument, Binary, Launch, Pointer, i32
+from jax_fp4_kernels.core.target import Target
 
 _TYPES = {"uint8": "u8", "int32": "i32", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _INSTALL = "Install it with: pip install 'triton>=3.9,<3.10' (jax_fp4's `cuda` or `rocm` extra)"

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.plan import Launch, Plan, Pointer, Scratch
-from jax_fp4_kernels.problem import BLOCK, Dequantize, Operand, Quantize, ceil_div, round_up
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import Launch, Plan, Pointer, Scratch
+from jax_fp4_kernels.core.problem import BLOCK, Dequantize, Operand, Quantize, ceil_div, round_up
+from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton.arguments import (
     CARRY,
     NO_GLOBAL_SCALE,

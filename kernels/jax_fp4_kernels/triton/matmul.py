@@ -7,10 +7,10 @@ scratch as bfloat16: FP4 and FP8 as one matrix, float16 and float32 as two that 
 
 from dataclasses import dataclass
 
-from jax_fp4_kernels.kernel import Kernel
-from jax_fp4_kernels.plan import NULL, Launch, Plan, Pointer, Scratch
-from jax_fp4_kernels.problem import BLOCK, Matmul, ceil_div, round_up
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.kernel import Kernel, last_resort
+from jax_fp4_kernels.core.plan import NULL, Launch, Plan, Pointer, Scratch
+from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
+from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton import convert
 from jax_fp4_kernels.triton.arguments import (
     CARRY,
@@ -100,7 +100,7 @@ def _activations(p: Matmul, target: Target, config: Config, scratch: Scratch) ->
 
 def _epilogue(p: Matmul | None) -> dict[str, Value]:
     """The global scales and the bias of `p`. Partial sums take none."""
-    bias_dtype = p.bias_dtype if p else None
+    bias_dtype = p.epilogue.bias if p else None
     return {
         "a_global": global_scale(p.a, "a", p.m) if p else NO_GLOBAL_SCALE,
         "b_global": global_scale(p.b, "b", p.n) if p else NO_GLOBAL_SCALE,
@@ -169,4 +169,6 @@ GEMM = Kernel(
     configs=configs,
     plan=plan,
     ran_on=frozenset({"sm_90"}),
+    fuses=frozenset({"bias"}),
+    cost=last_resort,
 )

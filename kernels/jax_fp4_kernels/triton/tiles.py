@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from jax_fp4_kernels.problem import Matmul, ceil_div
-from jax_fp4_kernels.target import Target
+from jax_fp4_kernels.core.problem import Matmul, ceil_div
+from jax_fp4_kernels.core.target import Target
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,6 @@ def _split(p: Matmul, target: Target, tile: Config, wanted: int | None = None) -
     if wanted is None:
         tiles = p.batch * ceil_div(p.m, tile.tile_m) * ceil_div(p.n, tile.tile_n)
         resident = 1 if tile.tile_m >= 128 else 4  # Short tiles hide latency behind each other.
-        wanted = min(resident * target.processors // tiles, p.k // _SHORTEST_SPLIT, 16)
+        wanted = min(resident * target.sm_count // tiles, p.k // _SHORTEST_SPLIT, 16)
     steps = ceil_div(p.k, tile.tile_k)
     return replace(tile, splits=ceil_div(steps, ceil_div(steps, max(wanted, 1))))

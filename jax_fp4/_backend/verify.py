@@ -1,0 +1,141 @@
+"""Random inputs for any problem, and the comparison of a kernel's outputs with the reference's."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fp4._arrays import tiles
+from jax_fp4._reference import dequantize
+from jax_fp4._reference import quantize as quantize_reference
+from jax_fp4._reference.matmul import reference as matmul_reference
+from jax_fp4._reference.matmul import scaled_dot
+from jax_fp4_kernels.core.problem import (
+    BLOCK,
+    Matmul,
+    Operand,
+    Problem,
+    Quantize,
+    ScaledDot,
+    ceil_div,
+)
+
+Arrays = Mapping[str, Any]
+
+# Of `relative_error`: twice the rounding of a bfloat16 result, and about a tenth of what one wrong
+# weight does at K = 1024. aiter's split-K rounds each partial sum as well.
+_TOLERANCE = 2**-7
+_AITER_TOLERANCE = 2**-5
+
+_NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference, over the element's size plus the typical size. NaN if any is."""
+    typical = np.sqrt(np.mean(np.square(expected, dtype=np.float64))) or 1.0
+    difference = np.abs(got.astype(np.float32).reshape(expected.shape) - expected)
+    return float(np.max(difference / (np.abs(expected) + np.float32(typical))))
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+
+
+class Sample:
+    """Seeded random `inputs` of a problem, on the default device, and the reference's answer."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.inputs = jax.device_put(_random_inputs(problem))
+        self._expected = jax.device_get(_run(_reference(problem), self.inputs))
+
+    def mismatch(self, outputs: Arrays, family: str) -> str | None:
+        """How the outputs of a kernel of this family are wrong, or None if they are right."""
+        got, expected = jax.device_get(dict(outputs)), self._expected
+        if isinstance(self._problem, Matmul | ScaledDot):
+            error = relative_error(got["out"], expected["out"].astype(np.float32))
+            tolerance = _AITER_TOLERANCE if family == "aiter" else _TOLERANCE
+            return (
+                None if error <= tolerance else f"wrong result, with a relative error {error:.2g}"
+            )
+        got, expected = (_without_padding(self._problem, x) for x in (got, expected))
+        wrong = {name: int(np.sum(got[name] != expected[name])) for name in expected}
+        return ", ".join(f"{n} wrong elements in {name}" for name, n in wrong.items() if n) or None
+
+
+def _run(function: Callable[[Arrays], Any], inputs: Arrays) -> Any:
+    return jax.jit(function).lower(inputs).compile(compiler_options=_NO_TUNING)(inputs)
+
+
+def _reference(problem: Problem) -> Callable[[Arrays], Arrays]:
+    if isinstance(problem, Matmul):
+        return functools.partial(
+            matmul_reference, dataclasses.replace(problem, out_dtype="float32")
+        )
+    if isinstance(problem, ScaledDot):
+        return functools.partial(scaled_dot, problem)
+    if isinstance(problem, Quantize):
+        return functools.partial(quantize_reference.reference, problem)
+    return functools.partial(dequantize.reference, problem)
+
+
+def _without_padding(problem: Any, outputs: Arrays) -> Arrays:
+    if "q_scales" not in outputs or problem.q.layout == "plain":
+        return outputs
+    q = problem.q
+    plain = jax.jit(tiles.to_plain, static_argnums=(2, 3, 4, 5))(
+        outputs["q"], outputs["q_scales"], q.dtype, q.layout, problem.rows, problem.k
+    )
+    return {**outputs, "q": np.asarray(plain[0]), "q_scales": np.asarray(plain[1])}
+
+
+def _random_inputs(problem: Problem) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    if isinstance(problem, Matmul):
+        operands = {"a": (problem.a, problem.m), "b": (problem.b, problem.n)}
+    elif isinstance(problem, ScaledDot):
+        operands = {}
+    else:
+        operands = {"q": (problem.q, problem.rows)}
+    found: dict[str, Any] = {}
+    for buffer in problem.inputs:
+        name, shape = buffer.name, buffer.shape
+        if name in found:
+            continue
+        if name in operands and operands[name][0].is_fp4:
+            parts = _random_fp4(rng, operands[name][0], shape[0], operands[name][1], problem.k)
+            found[name], found[f"{name}_scales"] = parts
+        elif name == "group_sizes":  # Uneven, with an empty group and rows left over.
+            assert isinstance(problem, Matmul)
+            ends = np.sort(rng.integers(0, problem.m + 1, shape[0]))
+            found[name] = np.diff(ends, prepend=ends[0] * (len(ends) > 2)).astype(np.int32)
+        elif name == "noise":
+            found[name] = rng.random(shape, np.float32)
+        elif name.endswith("_global"):
+            found[name] = rng.uniform(0.02, 0.04, shape).astype(np.float32)
+        else:
+            values = rng.standard_normal(shape, np.float32)
+            fp8 = buffer.dtype == "uint8"
+            found[name] = values.astype(jnp.float8_e4m3fn if fp8 else jnp.dtype(buffer.dtype))
+            found[name] = found[name].view(jnp.dtype(buffer.dtype))
+    return found
+
+
+def _random_fp4(
+    rng: np.random.Generator, operand: Operand, count: int, rows: int, k: int
+) -> tuple[Any, Any]:
+    block = BLOCK[operand.dtype]
+    blocks = ceil_div(k, block)
+    data = rng.integers(0, 256, (count, rows, blocks * block // 2), np.uint8)
+    data[..., ceil_div(k, 2) :] = 0
+    data[..., (k - 1) // 2] &= 0x0F if k % 2 else 0xFF
+    low, high = (124, 129) if operand.dtype == "mxfp4" else (0x20, 0x48)
+    scales = rng.integers(low, high, (count, rows, blocks), np.uint8)
+    if operand.layout == "plain":
+        return data, scales
+    return jax.jit(tiles.from_plain, static_argnums=2)(data, scales, operand.layout)

@@ -1,0 +1,1 @@
+"""The products and their derivatives."""

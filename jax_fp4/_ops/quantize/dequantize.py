@@ -1,0 +1,87 @@
+"""The primitive behind `FP4Array.dequantize`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
+
+from jax_fp4._arrays.array import FP4Array, block_axes, stored_shape
+from jax_fp4._arrays.formats import dense_dtype
+from jax_fp4._arrays.operand import as_operand
+from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
+from jax_fp4._backend import dispatch
+from jax_fp4._ops.quantize.quantize_primitive import mapped_first
+from jax_fp4._primitive import operation as primitive
+from jax_fp4._primitive.signature import Result, Signature, Split
+from jax_fp4._reference.dequantize import reference
+from jax_fp4_kernels.core.problem import Dequantize
+
+
+def dequantize(w: FP4Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """`element * (scale * global scale)` in float32, rounded once to `dtype`."""
+    stored_shape(w)  # Refuses bad leaves before `jit` does, with a better message.
+    return _dequantize(w, dense_dtype("dequantize", "dtype", dtype))
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _dequantize(w: FP4Array, dtype: str) -> jax.Array:
+    leaves, structure = jax.tree.flatten(dataclasses.replace(w, axis=-1, _inner=()))
+    (values,) = primitive.bind(dequantize_p, DequantizeOperation(structure, dtype), *leaves)
+    axes = block_axes(w)
+    values = values.reshape(*values.shape[:-1], *(w.shape[i] for i in axes))
+    return jnp.moveaxis(values, range(-len(axes), 0), axes)
+
+
+def on_one_device(w: FP4Array, dtype: str, platform: str, kernel: str | None = None) -> jax.Array:
+    """The values of an array whose blocks run along its last axis. Call it from a lowering rule."""
+    if w.size == 0:
+        return jnp.zeros(w.shape, dtype)
+    *outer, k = w.shape
+    batch_rank = max(len(outer) - 1, 0)
+    if w.layout == "plain":  # As few and as tall matrices as the global scale allows.
+        batch_rank = 0 if w.global_scale is None else min(w.global_scale.ndim, batch_rank)
+    q, inputs = as_operand(w, "q", batch_rank, batched=True)
+    problem = Dequantize(math.prod(outer[:batch_rank]), math.prod(outer[batch_rank:]), k, q, dtype)
+    return dispatch.run(problem, inputs, platform, reference, kernel)["out"].reshape(w.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class DequantizeOperation(primitive.Operation):
+    """Takes the leaves of an array with this `structure`, and gives its values `[..., rows, K]`."""
+
+    structure: PyTreeDef
+    dtype: str
+
+    def signature(self, *operands: Any) -> Signature:
+        w = jax.tree.unflatten(self.structure, operands)
+        outer = tuple(f"row{i}" for i in range(w.ndim - 1))
+        result = Result(w.shape, self.dtype, (*outer, "k"))
+        return Signature(tuple(leaf_labels(w, outer)), (result,), leaf_pieces(w, outer))
+
+    def compute(self, platform: str, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
+        return [on_one_device(jax.tree.unflatten(self.structure, operands), self.dtype, platform)]
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, operation: DequantizeOperation
+) -> tuple[list[jax.Array], list[int]]:
+    return primitive.bind(dequantize_p, operation, *mapped_first(operands, axes)), [0]
+
+
+def _frozen(
+    primals: Sequence[jax.Array], tangents: Any, *, operation: DequantizeOperation
+) -> tuple[list[jax.Array], list[ad.Zero]]:
+    (values,) = primitive.bind(dequantize_p, operation, *primals)
+    return [values], [ad.Zero(jax.typeof(values).to_tangent_aval())]
+
+
+dequantize_p = primitive.define("fp4_dequantize")
+batching.primitive_batchers[dequantize_p] = _batch
+ad.primitive_jvps[dequantize_p] = _frozen

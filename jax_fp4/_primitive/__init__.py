@@ -1,0 +1,1 @@
+"""What every primitive shares: signatures, partitioning, and JAX's private names."""

@@ -1,0 +1,134 @@
+"""What all our primitives share: types, eager calls, lowering by platform, and sharding.
+
+A primitive has one parameter, an `Operation`, which states its axes and computes one shard. The
+three ways to shard then reduce to one:
+
+- Inside `shard_map` the operands are shards already. Only their varying axes are kept track of.
+- With explicit mesh axes the cut follows from the types, and the lowering is a `shard_map`.
+- With automatic axes XLA picks the cut while it compiles, through `custom_partitioning`.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
+
+from jax_fp4._backend import native
+from jax_fp4._backend.dispatch import GPU_PLATFORMS
+from jax_fp4._backend.fingerprint import fingerprint
+from jax_fp4._primitive import partitioning, private_jax
+from jax_fp4._primitive.signature import Signature, Split, spec_of
+
+private_jax.allow_export((native.CPU_MATMUL, native.GPU_LAUNCH))
+
+
+class Operation(abc.ABC):
+    """The static part of a call. Subclasses are frozen dataclasses that hold no shard's sizes."""
+
+    @abc.abstractmethod
+    def signature(self, *operands: Any) -> Signature:
+        """The axes and result types, given anything with the operands' shapes and dtypes."""
+
+    @abc.abstractmethod
+    def compute(self, platform: str, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
+        """One shard of the results from one shard of the operands, traced while lowering.
+
+        Args:
+            platform: "cpu", "cuda", "rocm" or "other", to be passed to `dispatch.run`.
+            split: the mesh axes of each label that is cut, for collectives such as
+                `lax.psum(x, split["k"])`. It is empty on one device and inside `shard_map`.
+        """
+
+
+def define(name: str) -> Primitive:
+    """A primitive that runs an `Operation`. Batching and differentiation are left to the caller."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(
+        lambda *types, operation: result_types(operation.signature(*types), *types)
+    )
+    primitive.def_impl(functools.partial(_run_eagerly, primitive))
+    mlir.register_lowering(primitive, functools.partial(_lower, "other"))
+    for platform in ("cpu", *GPU_PLATFORMS):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
+    return primitive
+
+
+def bind(primitive: Primitive, operation: Operation, *operands: Any) -> list[jax.Array]:
+    """Applies a primitive from `define`. Its rules get `operation` as a keyword argument."""
+    results = primitive.bind(*vary_alike(*operands), operation=operation)
+    return partitioning.ask_for_devices(results)
+
+
+def vary_alike(*operands: Any) -> list[Any]:
+    """Marks each operand as varying over every manual mesh axis that any of them varies over."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    union = frozenset().union(*own)
+    return [
+        x if axes == union else jax.lax.pcast(x, tuple(sorted(union - axes)), to="varying")
+        for x, axes in zip(operands, own, strict=True)
+    ]
+
+
+def _run_eagerly(primitive: Primitive, *operands: Any, operation: Operation) -> list[jax.Array]:
+    if not jax.config.jax_disable_jit:
+        return _jitted(primitive, operation)(*operands)
+    with jax.disable_jit(False):
+        return _jitted(primitive, operation)(*operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(primitive: Primitive, operation: Operation) -> Callable[..., list[jax.Array]]:
+    def call(*operands: jax.Array) -> list[jax.Array]:
+        return bind(primitive, operation, *operands)
+
+    call.__name__ = primitive.name
+    return jax.jit(call)
+
+
+def _mesh_of(types: Sequence[Any]) -> AbstractMesh:
+    meshes = (t.sharding.mesh for t in types if not t.sharding.mesh.empty)
+    return next(meshes, jax.sharding.get_abstract_mesh())
+
+
+def _explicit_split(signature: Signature, types: Sequence[Any]) -> Split:
+    specs = [t.sharding.spec for t in types]
+    if not any(any(spec) for spec in specs):
+        return {}
+    return signature.split([t.shape for t in types], specs, _mesh_of(types).shape)
+
+
+def result_types(signature: Signature, *types: Any) -> list[ShapedArray]:
+    """The results' types, with their explicit shardings and varying axes."""
+    mesh = _mesh_of(types)
+    split = _explicit_split(signature, types)
+    varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
+    return [
+        ShapedArray(
+            result.shape,
+            jax.numpy.dtype(result.dtype),
+            sharding=NamedSharding(mesh, spec_of(result.labels, split)),
+            manual_axis_type=ManualAxisType(varying=varying),
+        )
+        for result in signature.results
+    ]
+
+
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation: Operation) -> Any:
+    signature = operation.signature(*ctx.avals_in)
+    compute = functools.partial(operation.compute, platform)
+    return partitioning.lower(
+        ctx,
+        values,
+        compute,
+        signature,
+        _mesh_of(ctx.avals_in),
+        _explicit_split(signature, ctx.avals_in),
+        functools.partial(fingerprint, platform, operation),
+    )

@@ -1,0 +1,157 @@
+"""Lowers a computation on shards to the whole mesh."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from jax_fp4._backend import fallback
+from jax_fp4._primitive import private_jax
+from jax_fp4._primitive.signature import Labels, Signature, Split, spec_of
+
+# Takes a `Split` and a shard of each operand, and gives a shard of each result.
+Compute = Callable[..., Sequence[jax.Array]]
+
+# `custom_partitioning` needs the devices, which JAX passes to the lowering only if the program has
+# a primitive from a private list. Such a program can have just one mesh, and no abstract one. So
+# the list gets this identity, which is left out where no axis can be automatic.
+_devices_p = Primitive("fp4_needs_devices")
+_devices_p.def_impl(lambda x: x)
+_devices_p.def_abstract_eval(lambda kind: kind)
+ad.deflinear2(_devices_p, lambda cotangent, _: [cotangent])
+batching.defvectorized(_devices_p)
+mlir.register_lowering(_devices_p, lambda _, x: [x])
+private_jax.require_devices_during_lowering(_devices_p)
+
+
+def ask_for_devices(results: Sequence[jax.Array]) -> list[jax.Array]:
+    """`results`, marked so that `lower` can shard them along automatic axes."""
+    mesh = jax.typeof(results[0]).sharding.mesh
+    if mesh.empty or (mesh.auto_axes and not mesh.manual_axes):
+        return [_devices_p.bind(result) for result in results]
+    return list(results)
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    values: Sequence[Any],
+    compute: Compute,
+    signature: Signature,
+    mesh: AbstractMesh,
+    split: Split,
+    fingerprint: Callable[[], str],
+) -> Any:
+    """Emits `compute` for every device of `mesh`.
+
+    Args:
+        split: the cut along explicit mesh axes.
+        fingerprint: identifies all that `compute` may emit.
+    """
+    context = ctx.module_context.axis_context
+    manual = getattr(context, "manual_axes", ())
+    free = [axis for axis, size in mesh.shape.items() if size > 1 and axis not in manual]
+    explicit = tuple(axis for axis in free if axis in mesh.explicit_axes)
+    automatic = [axis for axis in free if axis not in explicit]
+    if mesh.empty:
+        automatic = ["any"] if getattr(context, "num_devices", 1) > 1 else []
+
+    if automatic and (obstacle := _obstacle(ctx)):
+        fallback.warn(
+            f"jax_fp4 cannot shard along automatic mesh axes {obstacle}, so every device gathers "
+            "the operands. Use explicit mesh axes, or a shard_map over all axes."
+        )
+    elif automatic:
+        run = _automatic(compute, signature, fingerprint())
+        if explicit:
+            specs = [spec_of(result.labels, split) for result in signature.results]
+            run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return mlir.lower_fun(run)(ctx, *values)
+    if explicit:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return mlir.lower_fun(_explicit(compute, signature, mesh, split))(ctx, *values)
+    # Types without a mesh, so that `compute` need not care about varying axes.
+    types: Sequence[Any] = ctx.avals_in
+    bare = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in types])
+    return mlir.lower_fun(functools.partial(compute, {}))(bare, *values)
+
+
+def _obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
+    """Where `custom_partitioning` does not work, if this is such a place."""
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.ShardingContext):
+        return "inside a shard_map over other axes"
+    if ctx.module_context.lowering_parameters.for_export:
+        return "in an exported function"
+    return "without a NamedSharding" if context.abstract_mesh is None else None
+
+
+def _explicit(compute: Compute, signature: Signature, mesh: AbstractMesh, split: Split) -> Compute:
+    specs = tuple(spec_of(labels, split) for labels in signature.operands)
+    on_shards = jax.shard_map(
+        lambda *shards: list(compute(split, *shards)),
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=specs,
+        out_specs=[spec_of(result.labels, split) for result in signature.results],
+        check_vma=False,
+    )
+    return lambda *operands: on_shards(*jax.sharding.reshard(operands, specs))
+
+
+def _automatic(compute: Compute, signature: Signature, fingerprint: str) -> Compute:
+    def on_shards(split: Split, *shards: jax.Array) -> list[jax.Array]:
+        # The caller's mesh may still be set, and its explicit axes do not apply to a shard.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return list(compute(split, *shards))
+
+    def partition(mesh: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
+        split = signature.split(
+            [x.shape for x in operands],
+            [x.sharding.spec for x in operands],
+            mesh.shape,
+            [x.sharding.spec for x in results],
+        )
+        return (
+            mesh,
+            functools.partial(on_shards, split),
+            [NamedSharding(mesh, spec_of(result.labels, split)) for result in signature.results],
+            tuple(NamedSharding(mesh, spec_of(labels, split)) for labels in signature.operands),
+        )
+
+    def whole(*operands: jax.Array) -> list[jax.Array]:
+        # Only the types are used. Tracing `compute` here would compile for sizes that never run.
+        return [jax.numpy.zeros(result.shape, result.dtype) for result in signature.results]
+
+    partitioned = custom_partitioning(whole)
+    partitioned.def_partition(partition, sharding_rule=_shardy_rule(signature))
+
+    def run(*operands: jax.Array) -> list[jax.Array]:
+        # `partition` runs after the compilation cache's key is made, so the key must stand for it.
+        with set_xla_metadata(jax_fp4_fingerprint=fingerprint):
+            return partitioned(*operands)
+
+    return run
+
+
+def _shardy_rule(signature: Signature) -> SdyShardingRule:
+    whole: list[str] = []
+
+    def mapping(labels: Labels) -> ArrayMapping:
+        factors = []
+        for label in labels:
+            if label is None:
+                whole.append(f"whole{len(whole)}")
+            factors.append(whole[-1] if label is None else f"axis_{label}")
+        return ArrayMapping(*factors)
+
+    operands = tuple(map(mapping, signature.operands))
+    results = tuple(mapping(result.labels) for result in signature.results)
+    return SdyShardingRule(operands, results, need_replication_factors=tuple(whole))

@@ -1,0 +1,29 @@
+"""Every private name of JAX that jax_fp4 uses. Each stands for something with no public way."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+
+
+def _private(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"jax_fp4 needs {module}.{name}, which jax {jax.__version__} does not have. Upgrade "
+            "jax_fp4, or install an earlier jax."
+        ) from error
+
+
+def require_devices_during_lowering(primitive: Primitive) -> None:
+    """Makes JAX pass the devices to the lowering of any program that holds `primitive`."""
+    _private("jax._src.dispatch", "prim_requires_devices_during_lowering").add(primitive)
+
+
+def allow_export(custom_calls: Iterable[str]) -> None:
+    """Tells `jax.export` that later releases will run these calls."""
+    stable = _private("jax._src.export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE")
+    stable.update(custom_calls)

@@ -1,0 +1,67 @@
+"""Pieces that the batching and differentiation rules of the products share."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+from jax.sharding import NamedSharding
+
+from jax_fp4._primitive import operation as primitive
+
+
+def is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero | jax.custom_derivatives.SymbolicZero)
+
+
+def add_tangents(terms: Sequence[jax.Array], out: jax.Array) -> Any:
+    """The sum of `terms` as the tangent of `out`."""
+    kind = jax.typeof(out)
+    if not terms:
+        return ad.Zero(kind.to_tangent_aval())
+    return functools.reduce(operator.add, (place_like(term, kind) for term in terms))
+
+
+def linear_jvp(linear_p: Primitive, primals: Any, tangents: Any, *, operation: Any) -> Any:
+    """The JVP rule of a primitive that is linear in its first operand, and frozen in the others."""
+    (out,) = linear_p.bind(*primals, operation=operation)
+    terms = []
+    if not is_zero(tangents[0]):
+        terms = primitive.bind(linear_p, operation, tangents[0], *primals[1:])
+    return [out], [add_tangents(terms, out)]
+
+
+def explicit_sharding(x: jax.Array) -> NamedSharding | None:
+    """The sharding in the type of `x`, for an `out_sharding` argument."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def place_like(x: jax.Array, kind: Any) -> jax.Array:
+    """`x` with the explicit sharding and the varying axes of the type `kind`."""
+    own = jax.typeof(x)
+    if missing := kind.manual_axis_type.varying - own.manual_axis_type.varying:
+        x = lax.pcast(x, tuple(sorted(missing)), to="varying")
+    if own.sharding.spec == kind.sharding.spec:
+        return x
+    mesh = own.sharding.mesh if kind.sharding.mesh.empty else kind.sharding.mesh
+    return jax.sharding.reshard(x, NamedSharding(mesh, kind.sharding.spec))
+
+
+def lift(tree: Any, dims: Any, size: int) -> Any:
+    """Gives every leaf the mapped axis first. `dims` has -1 where a leaf has none.
+
+    A scalar stays one: it is a global scale, which covers any number of axes.
+    """
+
+    def one(x: jax.Array, dim: int) -> jax.Array:
+        if dim >= 0:
+            return jnp.moveaxis(x, dim, 0)
+        return lax.broadcast(x, (size,)) if jnp.ndim(x) else x
+
+    return jax.tree.map(one, tree, dims)

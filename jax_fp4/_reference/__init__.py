@@ -1,0 +1,1 @@
+"""Every problem in plain XLA: what kernels must equal, and what runs where none does."""

@@ -1,0 +1,89 @@
+"""The product in plain XLA: what every kernel must equal, and what runs where none does."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_fp4._arrays.operand import decode
+from jax_fp4._reference import epilogue
+from jax_fp4._reference import quantize as quantize_reference
+from jax_fp4._reference.groups import by_expert, of_expert
+from jax_fp4_kernels.core.problem import Matmul, Operand, Quantize, ScaledDot
+
+Arrays = Mapping[str, jax.Array]
+
+_OF_B = ("b", "b_scales", "b_global")
+
+
+def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
+    """The outputs of `problem`, from inputs keyed and shaped as it says."""
+    if problem.quantize_a is not None:
+        inputs = with_quantized_a(problem, inputs, quantize_reference.reference)
+        problem = unfused(problem)
+    a = decode(problem.a, inputs, "a", problem.m, problem.k)
+    a_global = inputs.get("a_global")
+    if not problem.grouped:
+        return {"out": epilogue.apply(problem, _product(problem, a, a_global, inputs), inputs)}
+
+    rows = [a[0]] if a_global is None else [a[0], jnp.broadcast_to(a_global, (1, problem.m))[0]]
+
+    def tile_product(expert: jax.Array, a: jax.Array, g: jax.Array | None = None) -> jax.Array:
+        own = {name: of_expert(x, expert) for name, x in inputs.items() if name in _OF_B}
+        return _product(problem, a[None], None if g is None else g[None], own)[0]
+
+    out = jnp.zeros((problem.m, problem.n), jnp.float32)
+    out = by_expert(tile_product, inputs["group_sizes"], rows, out)
+    return {"out": epilogue.apply(problem, out[None], inputs)}
+
+
+def scaled_dot(problem: ScaledDot, inputs: Arrays) -> dict[str, jax.Array]:
+    product = jnp.dot(inputs["a"], inputs["b"], preferred_element_type=jnp.float32)
+    return {"out": (product * inputs["factor"][0]).astype(jnp.bfloat16)}
+
+
+def _product(problem: Matmul, a: jax.Array, a_global: jax.Array | None, rest: Arrays) -> jax.Array:
+    b = decode(problem.b, rest, "b", problem.n, problem.k)
+    # The default precision would round float32 activations to TF32 or bfloat16.
+    out = jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST)
+    factor = None if a_global is None else a_global[:, :, None]
+    if "b_global" in rest:
+        b_global = rest["b_global"][:, None, :]
+        factor = b_global if factor is None else factor * b_global
+    if factor is not None:
+        # Hidden from XLA, which would move a scalar factor onto an operand, where it is not exact.
+        out = lax.optimization_barrier(out) * factor
+    count = 1 if problem.grouped else problem.batch
+    return jnp.broadcast_to(out, (count, *out.shape[1:]))
+
+
+def unfused(problem: Matmul) -> Matmul:
+    """The product that is left once `a` has been quantised."""
+    request = problem.quantize_a
+    if request is None:
+        return problem
+    covers = None if request.format == "mxfp4" else request.global_scale or "row"
+    a = Operand(request.format, "plain", problem.a.batched, covers)
+    return dataclasses.replace(problem, a=a, quantize_a=None)
+
+
+def with_quantized_a(
+    problem: Matmul, inputs: Arrays, quantize: Callable[[Quantize, Arrays], Arrays]
+) -> dict[str, jax.Array]:
+    """The inputs of `unfused(problem)`."""
+    assert problem.quantize_a is not None
+    q = dataclasses.replace(unfused(problem).a, batched=True)
+    given = {"q_global": inputs["a_global"]} if "a_global" in inputs else {}
+    step = Quantize(
+        inputs["a"].shape[0],
+        problem.m,
+        problem.k,
+        problem.a.dtype,
+        q,
+        problem.quantize_a.rule,
+        global_given=bool(given),
+    )
+    made = quantize(step, {"x": inputs["a"], **given})
+    return {**inputs, **{"a" + name.removeprefix("q"): x for name, x in made.items()}}

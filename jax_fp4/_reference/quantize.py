@@ -1,0 +1,139 @@
+"""The quantisers in plain XLA. Kernels must give the same bits."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_fp4._arrays import tiles
+from jax_fp4._arrays.formats import NAN_SCALE, element_values, pack, pad_to, scale_values
+from jax_fp4._reference.rounding import (
+    INFINITY_BITS,
+    bits_of,
+    divide,
+    e2m1_code,
+    e4m3_code,
+    from_bits,
+    widened_bits,
+)
+from jax_fp4_kernels.core.problem import BLOCK, Quantize, ceil_div
+
+_MAGNITUDE = 0x7FFFFFFF
+# What each MXFP4 rule adds to the bits of a block's maximum before it reads the exponent: from a
+# fraction of 1.75 ("even"), or above 1.5 ("rceil"), that carries into the next exponent.
+_CARRY = {"floor": 0, "mse": 0, "even": 0x200000, "rceil": 0x3FFFFF}
+# The scale codes that "mse" tries, relative to the usual one, and the range that it keeps them in.
+_SEARCH = {"mxfp4": ((0, 1, -1), 0, 0xFE), "nvfp4": ((0, -2, -1, 1, 2, 3, 4, 5, 6), 0x08, 0x7E)}
+
+
+def reference(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """The buffers `problem.outputs`, from `problem.inputs`."""
+    x, q = inputs["x"], problem.q
+    outputs = {}
+    factor = inputs.get("q_global")
+    if q.global_scale is not None and factor is None:
+        rank = ("tensor", "matrix", "row").index(q.global_scale)
+        factor = global_scale(x, q.dtype, rank).reshape(problem.outputs[-1].shape)
+        outputs["q_global"] = factor
+    factor = jnp.ones((1, 1, 1), jnp.float32) if factor is None else factor[..., None]
+    if q.dtype == "fp8":
+        return {"q": _fp8(x, factor), **outputs}
+    data, scales = _fp4(x, q.dtype, problem.rule, factor, inputs.get("noise"))
+    data, scales = tiles.from_plain(data, scales, q.layout)
+    return {"q": data, "q_scales": scales, **outputs}
+
+
+def global_scale(
+    x: jax.Array, format: str, rank: int, mesh_axes: tuple[str, ...] = ()
+) -> jax.Array:
+    """The "nvfp4" or "fp8" global scale of `x [..., K]`, of shape `x.shape[:rank]`.
+
+    `mesh_axes` are those along which the other axes of `x` are cut, if it is a shard.
+    """
+    if format == "fp8":
+        largest = widened_bits(x) & _MAGNITUDE
+    else:
+        largest = (widened_bits(_blocks(x, format)) & _MAGNITUDE).max(-1)
+        largest = jnp.where(largest < INFINITY_BITS, largest, 0)
+    largest = largest.max(tuple(range(rank, x.ndim)), initial=0)
+    if mesh_axes:
+        largest = lax.pmax(largest, mesh_axes)
+    # The lower limits keep the quantiser's reciprocals finite.
+    top, least = (448, 2.0**-126) if format == "fp8" else (6 * 448, 2.0**-120)
+    scale = jnp.maximum(divide(from_bits(largest), top), least)
+    return jnp.where(largest == 0, 1, jnp.where(largest < INFINITY_BITS, scale, jnp.nan))
+
+
+def _blocks(x: jax.Array, format: str) -> jax.Array:
+    block = BLOCK[format]
+    count = ceil_div(x.shape[-1], block)
+    return pad_to(x, count * block).reshape(*x.shape[:-1], count, block)
+
+
+def _fp8(x: jax.Array, factor: jax.Array) -> jax.Array:
+    bits = widened_bits(x)
+    codes = e4m3_code(divide(from_bits(bits & _MAGNITUDE), factor)) | ((bits >> 24) & 0x80)
+    return jnp.where(jnp.isnan(factor), 0, codes).astype(jnp.uint8)
+
+
+def _fp4(
+    x: jax.Array, format: str, rule: str | None, factor: jax.Array, noise: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    bits = widened_bits(_blocks(x, format))
+    sizes = from_bits(bits & _MAGNITUDE)
+    largest = (bits & _MAGNITUDE).max(-1, keepdims=True)
+    factor = factor[..., None]
+
+    multiplier: Callable[[jax.Array], jax.Array]
+    if format == "mxfp4":
+        scales = jnp.maximum(((largest + _CARRY[rule or "floor"]) >> 23) - 2, 0)
+        if rule == "rceil":  # Here amax / 6 is subnormal, and rounds down onto 2^-127.
+            scales = jnp.where(largest == 0x01400001, 0, scales)
+        multiplier = _e8m0_multiplier
+    else:
+        wanted = divide(divide(from_bits(largest), 6), factor)
+        scales = e4m3_code(jnp.maximum(wanted, 2**-6), up=noise is not None)
+        multiplier = functools.partial(_e4m3_multiplier, divide(1, factor))
+    if rule == "mse":
+        scales = _least_error(sizes, scales, format, multiplier)
+
+    noise = None if noise is None else _blocks(noise, format)
+    codes = e2m1_code(sizes * multiplier(scales), noise) | ((bits >> 28) & 8)
+    finite = largest < INFINITY_BITS
+    data = pack(jnp.where(finite, codes, 0).astype(jnp.uint8))
+    scales = jnp.where(finite, scales, NAN_SCALE[format]).astype(jnp.uint8)
+    return data.reshape(*x.shape[:-1], data.shape[-2] * data.shape[-1]), scales[..., 0]
+
+
+def _e8m0_multiplier(scales: jax.Array) -> jax.Array:
+    return from_bits((254 - scales) << 23)
+
+
+def _e4m3_multiplier(reciprocal: jax.Array, scales: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(divide(reciprocal, _e4m3_value(scales)))
+
+
+def _e4m3_value(scales: jax.Array) -> jax.Array:
+    return scale_values(scales.astype(jnp.uint8), "nvfp4")
+
+
+def _least_error(
+    sizes: jax.Array, usual: jax.Array, format: str, multiplier: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """The scale near `usual` with the least squared error in each block; of equals, the first."""
+
+    steps, low, high = _SEARCH[format]
+    tried = jnp.clip(usual + np.array(steps, np.int32, ndmin=usual.ndim), low, high)
+    # In fixed point, so that neither the order of the sum nor fused multiply-adds matter.
+    scaled = jnp.minimum(sizes[..., None, :] * multiplier(tried)[..., None], 16)
+    rounded = element_values(e2m1_code(scaled))
+    miss = (scaled * 1024).astype(jnp.int32) - (rounded * 1024).astype(jnp.int32)
+    errors = (miss * miss).astype(jnp.uint32).sum(-1, dtype=jnp.uint32).astype(jnp.float32)
+    if format == "nvfp4":
+        errors *= jnp.square(_e4m3_value(tried))
+    else:
+        errors *= from_bits(bits_of(1) + ((tried - usual) << 24))
+    return jnp.take_along_axis(tried, errors.argmin(-1, keepdims=True), -1, mode="clip")

@@ -1,0 +1,158 @@
+"""Writes a plan as the bytes that the launcher reads (`ffi/gpu/plan.cc`).
+
+Exported programs hold these bytes, so a released version never changes: a new field or kind of
+step takes a new version, and the launcher goes on reading the old ones. In version 1 a number is
+an unsigned little-endian 64-bit word, and a text or a list starts with its length:
+
+    plan       "JFP4PLAN" version binary_count [input buffer] [output buffer] [step]
+    buffer     name bytes alignment
+    pointer    buffer offset                 0 is null, then the inputs, then the outputs
+    step       0 binary symbol grid*3 cluster*3 threads shared dependent block [argument]
+             | 1 pointer bytes value
+             | 2 batch m n k dtype out_dtype (pointer stride)*6 pointer workspace_bytes
+    argument   offset 0 | offset 1 pointer
+             | offset 2 pointer itemsize swizzle l2_promotion [extent] [stride] [box]
+
+`block` is the argument block with its scalars filled in. Binaries travel beside the plan, so that
+calls with different plans share one copy of a binary.
+"""
+
+import functools
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax_fp4_kernels.core.plan import (
+    CublasMatmul,
+    Launch,
+    Memset,
+    Plan,
+    Pointer,
+    Scalar,
+    TensorMap,
+)
+from jax_fp4_kernels.core.problem import Buffer, round_up
+
+VERSION = 1
+_ALIGNMENT = 16
+_CUBLAS_DTYPES = ("nvfp4", "fp8", "bfloat16")
+_CUBLAS_OUT_DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A plan's bytes, the images that they index, and the results to ask XLA for."""
+
+    plan: bytes
+    images: tuple[bytes, ...]
+    results: tuple[Buffer, ...]
+
+
+def encode(plan: Plan, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Encoded:
+    """`plan` for a call with these buffers. Scratch, if there is any, is one more result."""
+    results = tuple(outputs)
+    if plan.scratch_bytes:
+        results += (Buffer("scratch", "uint8", (plan.scratch_bytes,)),)
+    images = tuple(dict.fromkeys(s.binary.image for s in plan.steps if isinstance(s, Launch)))
+
+    out = _Writer([buffer.name for buffer in (*inputs, *results)])
+    out.words(VERSION, len(images))
+    for buffers in (inputs, results):
+        out.words(len(buffers))
+        for buffer in buffers:
+            out.text(buffer.name.encode())
+            out.words(buffer.nbytes, _ALIGNMENT)
+    out.words(len(plan.steps))
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            _write_launch(out, step, images.index(step.binary.image))
+        elif isinstance(step, Memset):
+            out.words(1)
+            out.pointer(step.start)
+            out.words(step.nbytes, step.byte)
+        else:
+            _write_cublas(out, step)
+    return Encoded(bytes(out.data), images, results)
+
+
+class _Writer:
+    def __init__(self, names: Sequence[str]) -> None:
+        self.data = bytearray(b"JFP4PLAN")
+        self.names = [None, *names]
+
+    def words(self, *values: int) -> None:
+        if min(values) < 0:
+            raise ValueError(f"The plan has a negative size or offset among {values}.")
+        self.data += struct.pack(f"<{len(values)}Q", *values)
+
+    def text(self, value: bytes) -> None:
+        self.words(len(value))
+        self.data += value
+
+    def pointer(self, pointer: Pointer) -> None:
+        if pointer.buffer not in self.names:
+            raise ValueError(
+                f"The plan points into {pointer.buffer!r}, but the call's buffers are "
+                f"{self.names[1:]}. Scratch exists only if `Plan.scratch_bytes` asks for it."
+            )
+        self.words(self.names.index(pointer.buffer), pointer.offset)
+
+
+def _write_launch(out: _Writer, launch: Launch, binary: int) -> None:
+    layout = launch.layout()
+    sizes = tuple(size for _, size in layout)
+    declared = _ptx_parameter_sizes(launch.binary.assembly, launch.symbol)
+    if declared is not None and declared != sizes:
+        # The driver reads as many arguments as the kernel declares, whatever it was given.
+        raise ValueError(
+            f"{launch.symbol} takes arguments of {declared} bytes, but its plan passes {sizes}."
+        )
+    block = bytearray(round_up(sum(layout[-1]) if layout else 0, max(8, launch.slot_bytes)))
+    for argument, (offset, size) in zip(launch.arguments, layout, strict=True):
+        if isinstance(argument, Scalar):
+            block[offset : offset + size] = argument.value
+
+    out.words(0, binary)
+    out.text(launch.symbol.encode())
+    out.words(*launch.grid, *launch.cluster, launch.threads, launch.shared_bytes, launch.dependent)
+    out.text(bytes(block))
+    out.words(len(layout))
+    for argument, (offset, _) in zip(launch.arguments, layout, strict=True):
+        if isinstance(argument, TensorMap):
+            out.words(offset, 2)
+            out.pointer(argument.base)
+            out.words(argument.itemsize, argument.swizzle, argument.l2_promotion)
+            for values in (argument.shape, argument.strides, argument.box):
+                out.words(len(values), *values)
+        elif isinstance(argument, Pointer):
+            out.words(offset, 1)
+            out.pointer(argument)
+        else:
+            out.words(offset, 0)
+
+
+def _write_cublas(out: _Writer, step: CublasMatmul) -> None:
+    out.words(2, step.batch, step.m, step.n, step.k)
+    out.words(_CUBLAS_DTYPES.index(step.dtype), _CUBLAS_OUT_DTYPES.index(step.out_dtype))
+    for strided in (step.a, step.b, step.out, step.a_scales, step.b_scales, step.alpha):
+        out.pointer(strided.start)
+        out.words(strided.stride)
+    out.pointer(step.workspace)
+    out.words(step.workspace_bytes)
+
+
+@functools.lru_cache(maxsize=256)
+def _ptx_parameter_sizes(assembly: str, symbol: str) -> tuple[int, ...] | None:
+    """The size of each parameter of `symbol`, or None if `assembly` is not PTX."""
+    entries = dict(re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", assembly))
+    if not entries:
+        return None
+    if symbol not in entries:
+        raise ValueError(f"The plan launches {symbol}, but its binary holds {list(entries)}.")
+    sizes = []
+    for parameter in entries[symbol].split(".param")[1:]:
+        bits = re.findall(r"\.[bfsu](\d+)\b", parameter)[0]
+        count = re.search(r"\[(\d+)\]", parameter)
+        sizes.append(int(bits) // 8 * (int(count[1]) if count else 1))
+    return tuple(sizes)

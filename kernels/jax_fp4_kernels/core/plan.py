@@ -1,0 +1,188 @@
+"""A plan: the steps that compute a problem, as data that the generic launcher runs."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax_fp4_kernels.core.problem import round_up
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A cubin or an AMD code object, with its PTX or AMDGCN text and the compiler that made it.
+
+    `metadata` is what a plan needs to know from the compiler, such as a symbol or a count of
+    shared bytes. It is cached with the image.
+    """
+
+    image: bytes = field(repr=False)
+    assembly: str = field(repr=False)
+    compiler: str
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address `offset` bytes into a buffer of the problem, or into "scratch". None is null."""
+
+    buffer: str | None
+    offset: int = 0
+
+
+NULL = Pointer(None)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An argument known when planning, as its little-endian bytes, aligned to its own size."""
+
+    value: bytes
+
+
+def i32(value: int) -> Scalar:
+    return Scalar(struct.pack("<i", value))
+
+
+def i64(value: int) -> Scalar:
+    return Scalar(struct.pack("<q", value))
+
+
+def f32(value: float) -> Scalar:
+    return Scalar(struct.pack("<f", value))
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A recipe for a tiled TMA descriptor, passed by value. Elements out of bounds read as zero.
+
+    Attributes:
+        base: where the tensor starts.
+        itemsize: 1, 2 or 4; elements are moved as unsigned integers.
+        shape: extents, innermost first.
+        strides: in bytes, for every axis but the innermost.
+        box: the extents of one copy, innermost first.
+        swizzle: 0, 32, 64 or 128 bytes.
+        l2_promotion: 0, 64, 128 or 256 bytes.
+    """
+
+    base: Pointer
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int = 0
+    l2_promotion: int = 128
+
+
+Argument = Pointer | Scalar | TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch.
+
+    Attributes:
+        grid: blocks along each axis, a multiple of `cluster`.
+        threads: threads in a block.
+        dependent: allow the kernel to start before the one ahead of it ends. It must then run
+            `griddepcontrol.wait` before it touches a buffer that an unfinished kernel may use. A
+            plan's last launch must never run `griddepcontrol.launch_dependents`: XLA's next kernel
+            may be a dependent launch too, whose read-only loads are free to rise above its wait.
+        slot_bytes: every argument starts at a multiple of this, for AMD code objects that take
+            one padded struct.
+    """
+
+    binary: Binary
+    symbol: str
+    grid: tuple[int, int, int]
+    threads: int
+    arguments: tuple[Argument, ...]
+    shared_bytes: int = 0
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    dependent: bool = False
+    slot_bytes: int = 1
+
+    def layout(self) -> tuple[tuple[int, int], ...]:
+        """Each argument's offset and size in the argument block. The gaps hold zeros."""
+        places, end = [], 0
+        for argument in self.arguments:
+            if isinstance(argument, Scalar):
+                size = len(argument.value)
+            else:
+                size = 8 if isinstance(argument, Pointer) else 128
+            start = round_up(end, max(size, self.slot_bytes))
+            places.append((start, size))
+            end = start + size
+        return tuple(places)
+
+
+@dataclass(frozen=True)
+class Memset:
+    start: Pointer
+    nbytes: int
+    byte: int = 0
+
+
+@dataclass(frozen=True)
+class Strided:
+    """An address for each batch entry, `stride` bytes apart. With 0 they share one."""
+
+    start: Pointer = NULL
+    stride: int = 0
+
+
+@dataclass(frozen=True)
+class CublasMatmul:
+    """cuBLASLt's `out[l] = alpha[l] * a[l] @ b[l].T`, summed in float32 in a fixed order.
+
+    `a [m, k]`, `b [n, k]` and `out [m, n]` are row-major without gaps. Their rows, and every batch
+    entry of theirs and of the scales, start at multiples of 16 bytes.
+
+    Attributes:
+        dtype: of both operands: "nvfp4" (packed, Blackwell only), "fp8" (E4M3) or "bfloat16".
+            With the last, `b` is given as `[k, n]`, and there are no scales.
+        out_dtype: "bfloat16", "float16" or "float32".
+        workspace_bytes: at least 512, which the launcher keeps for itself.
+        a_scales, b_scales: for "nvfp4", E4M3 in the blocked layout, with finite padding. For
+            "fp8", both null, or both a float32 for each row (Hopper only).
+        alpha: one float32 on the device, or null for 1.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+    out_dtype: str
+    a: Strided
+    b: Strided
+    out: Strided
+    workspace: Pointer
+    workspace_bytes: int
+    a_scales: Strided = Strided()
+    b_scales: Strided = Strided()
+    alpha: Strided = Strided()
+
+
+Step = Launch | Memset | CublasMatmul
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps that run in order on one stream. Scratch comes from XLA, uninitialised."""
+
+    steps: tuple[Step, ...]
+    scratch_bytes: int = 0
+
+
+class Scratch:
+    """Hands out regions of a plan's scratch buffer."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def take(self, nbytes: int) -> Pointer:
+        start = round_up(self.nbytes, 256)
+        self.nbytes = start + nbytes
+        return Pointer("scratch", start)

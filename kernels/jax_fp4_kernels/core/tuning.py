@@ -1,0 +1,66 @@
+"""The winners that `python -m jax_fp4 tune` found, kept in the cache by device and version.
+
+A winner is stored as names, and is looked up among what its kernel offers today. So a stale one
+can cost speed but never selects code that does not fit the problem.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+from dataclasses import replace
+from typing import Any
+
+from jax_fp4_kernels.core import cache
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Problem
+from jax_fp4_kernels.core.target import Target
+
+_KIND = "tuning1"  # With the version of these records.
+
+
+def preferred(problem: Problem, target: Target) -> str | None:
+    """The name of the kernel that won for this problem and device, if it was tuned."""
+    return _table().get(_row(problem, target), {}).get("kernel")
+
+
+def config_for(kernel: Kernel, problem: Problem, target: Target) -> Any:
+    """The configuration that won, or else the kernel's default."""
+    configs = kernel.configs(problem, target)
+    winner = _table().get(_row(problem, target), {})
+    if winner.get("kernel") == kernel.name:
+        return next((c for c in configs if repr(c) == winner.get("config")), configs[0])
+    return configs[0]
+
+
+def record(kernel: Kernel, config: Any, problem: Problem, target: Target) -> bool:
+    """Makes `kernel` and `config` the winner, and says whether that reached the disk."""
+    row = _row(problem, target)
+    _table()[row] = {"row": row, "kernel": kernel.name, "config": repr(config)}
+    return cache.write_record(_KIND, (row,), _table()[row])
+
+
+def fingerprint() -> str:
+    """A digest that changes whenever a tuned choice does."""
+    return hashlib.sha256(json.dumps(_table(), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _row(problem: Problem, target: Target) -> str:
+    if isinstance(problem, Matmul):  # The epilogue does not move the winner.
+        a, b = (replace(x, global_scale=None) for x in (problem.a, problem.b))
+        problem = replace(problem, a=a, b=b, epilogue=Epilogue())
+    return f"{_version()} {target!r} {problem!r}"
+
+
+@functools.cache
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jax_fp4")
+    except importlib.metadata.PackageNotFoundError:
+        return "source"
+
+
+@functools.cache
+def _table() -> dict[str, dict[str, str]]:
+    """Read once, so that a process keeps to the choices that its fingerprint names."""
+    return {winner["row"]: winner for winner in cache.read_records(_KIND)}

@@ -1,0 +1,92 @@
+"""The call to cuBLASLt, with the launches that apply global scales and a bias around it."""
+
+from dataclasses import dataclass, replace
+
+from jax_fp4_kernels.convert.common import Tiling, lanes_for, launch
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import (
+    NULL,
+    Binary,
+    CublasMatmul,
+    Pointer,
+    Scratch,
+    Step,
+    Strided,
+    i32,
+)
+from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, Operand, ceil_div, round_up
+from jax_fp4_kernels.core.target import Target
+
+WORKSPACE_BYTES = 32 << 20  # What NVIDIA recommends for Hopper and Blackwell.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An operand and where its parts lie."""
+
+    operand: Operand
+    data: Pointer
+    scales: Pointer = NULL
+    global_scale: Pointer = NULL
+
+    def strided(self, rows: int, k: int) -> tuple[Strided, Strided]:
+        """The data and the block scales of each batch entry."""
+        sizes = [b.nbytes * self.operand.batched for b in self.operand.buffers("", 1, rows, k)]
+        scales = Strided(self.scales, sizes[1]) if self.operand.is_fp4 else Strided()
+        return Strided(self.data, sizes[0]), scales
+
+
+def needs_finish(p: Matmul, a: Operand) -> bool:
+    """Whether the sums must leave cuBLASLt in float32, for the result to be rounded only once."""
+    return p.epilogue.bias is not None or "row" in (a.global_scale, p.b.global_scale)
+
+
+def product_steps(
+    p: Matmul, target: Target, a: Stored, b: Stored, scratch: Scratch
+) -> tuple[Step, ...]:
+    """Solves `p` from two NVFP4 operands with blocked scales, or from two FP8 ones."""
+    (a_data, a_scales), (b_data, b_scales) = a.strided(p.m, p.k), b.strided(p.n, p.k)
+    out = Pointer("out")
+    call = CublasMatmul(
+        batch=p.batch,
+        m=p.m,
+        n=p.n,
+        k=round_up(p.k, 16),
+        dtype=b.operand.dtype,
+        out_dtype=p.out_dtype,
+        a=a_data,
+        b=b_data,
+        out=Strided(out, p.m * p.n * ITEMSIZE[p.out_dtype]),
+        workspace=scratch.take(WORKSPACE_BYTES),
+        workspace_bytes=WORKSPACE_BYTES,
+        a_scales=a_scales,
+        b_scales=b_scales,
+    )
+    factors = (a.global_scale, b.global_scale)
+    a_strides, b_strides = a.operand.global_strides(p.m), b.operand.global_strides(p.n)
+
+    if needs_finish(p, a.operand):
+        sums = out if p.out_dtype == "float32" else scratch.take(4 * p.batch * p.m * p.n)
+        tiling = Tiling(p.batch, p.m, p.n // 4, lanes_for(p.n // 4, 1, 256), steps=1)
+        bias = Pointer("bias") if p.epilogue.bias else NULL
+        sizes = map(i32, (*a_strides, *b_strides, p.m, p.n))
+        arguments = (sums, *factors, bias, out, *sizes, *tiling.arguments)
+        binary = _epilogue(target, p.out_dtype, p.epilogue.bias)
+        return (
+            replace(call, out_dtype="float32", out=Strided(sums, 4 * p.m * p.n)),
+            launch(binary, "cuda_finish", target, tiling.blocks, tiling.threads, *arguments),
+        )
+    if factors == (NULL, NULL):
+        return (call,)
+    alpha = scratch.take(16 * p.batch)
+    arguments = (*factors, alpha, *map(i32, (a_strides[0], b_strides[0], p.batch)))
+    binary = _epilogue(target, "float32", None)
+    return (
+        launch(binary, "cuda_alpha", target, ceil_div(p.batch, 32), 32, *arguments),
+        replace(call, alpha=Strided(alpha, 16)),
+    )
+
+
+def _epilogue(target: Target, out_dtype: str, bias_dtype: str | None) -> Binary:
+    macros = {"OUT_DTYPE": out_dtype, "BIAS_DTYPE": bias_dtype or "float32"}
+    return compile_cuda("cublaslt/epilogue.cu", target, macros)

@@ -1,0 +1,77 @@
+"""The macros and arguments that product.cuh asks of every Hopper matmul kernel."""
+
+import math
+
+from jax_fp4_kernels.core.plan import NULL, Argument, Pointer, i32, i64
+from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
+from jax_fp4_kernels.sm90.activations import Activations, terms
+
+
+def blocks(p: Matmul) -> int:
+    """The scale blocks in a row of the weights."""
+    return ceil_div(p.k, BLOCK[p.b.dtype])
+
+
+def slots(p: Matmul, tokens: int) -> int:
+    """The token tiles of one batch entry, or the most that any group sizes need."""
+    if p.grouped:  # Each group, and the rows beyond them, may end in a partial tile.
+        return min(p.m, (p.m + (p.batch + 1) * (tokens - 1)) // tokens)
+    return ceil_div(p.m, tokens)
+
+
+def tiles(p: Matmul, rows: int, tokens: int) -> int:
+    """The tiles of so many rows and tokens that cover the whole product."""
+    return ceil_div(p.n, rows) * slots(p, tokens) * (1 if p.grouped else p.batch)
+
+
+def typical_tokens(p: Matmul) -> int:
+    """The tokens that one weight matrix meets, if groups are about even."""
+    return ceil_div(p.m, p.batch) if p.grouped else p.m
+
+
+def matrix_bytes(p: Matmul) -> tuple[int, int]:
+    """The bytes of one weight matrix's codes and of its scales."""
+    data, scales, *_ = p.b.buffers("b", p.batch, p.n, p.k)
+    return math.prod(data.shape[1:]), math.prod(scales.shape[1:])
+
+
+def product_macros(p: Matmul, a: Activations, tokens: int) -> dict[str, object]:
+    return {
+        "FORMAT": p.b.dtype,
+        "LAYOUT": p.b.layout,
+        "X_FORMAT": a.operand.dtype,
+        "TERMS": terms(p),
+        "TOKENS": tokens,
+        "GROUPED": p.grouped,
+        "OUT_DTYPE": p.out_dtype,
+        "BIAS_DTYPE": p.epilogue.bias or "none",
+        "X_GLOBAL": a.operand.global_scale is not None,
+        "W_GLOBAL": p.b.global_scale is not None,
+        "EVEN_N": p.n % 2 == 0,
+    }
+
+
+def product_arguments(p: Matmul, a: Activations, tokens: int) -> tuple[Argument, ...]:
+    numbers = (
+        *a.operand.global_strides(p.m),
+        *p.b.global_strides(p.n),
+        a.operand.batched,
+        p.b.batched,
+        p.batch,
+        p.m,
+        p.n,
+        blocks(p),
+        slots(p, tokens),
+    )
+    return (
+        Pointer("b"),
+        Pointer("b_scales"),
+        Pointer("b_global") if p.b.global_scale else NULL,
+        Pointer("bias") if p.epilogue.bias else NULL,
+        Pointer("out"),
+        a.scales,
+        a.global_scale,
+        Pointer("group_sizes") if p.grouped else NULL,
+        i64(matrix_bytes(p)[1]),
+        *map(i32, numbers),
+    )

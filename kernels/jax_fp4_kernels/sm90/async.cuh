@@ -1,0 +1,147 @@
+// Hopper's asynchronous instructions: barriers, tensor copies, clusters and wgmma.
+#pragma once
+#include "sm90/numbers.cuh"
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline u32 address_in_block(const void* pointer, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Orders no memory, which would cost a fence across the whole GPU.
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// Unlike __syncthreads, warps may reach this from different places.
+__device__ inline void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+struct Barrier {
+  u64 state;
+
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_after_copies() {  // those of this thread's `copy_bytes`
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  __device__ void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  __device__ void wait(u32 parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Stores four values in another block, and counts their bytes on a barrier there.
+__device__ inline void send_to_block(u32 to, u32 done, float4 four) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(to),
+      "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(done)
+      : "memory");
+}
+
+__device__ inline void prefetch_descriptor(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z,
+                                Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done))
+      : "memory");
+}
+
+// Starts to copy a box out. What lies outside the tensor is left out.
+__device__ inline void store_box(const void* from, const TensorMap& map, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
+          shared_address(from)),
+      "l"(&map), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+__device__ inline void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void show_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Copies the first `inside` of kBytes, and writes zeros for the rest.
+template <int kBytes>
+__device__ inline void copy_bytes(void* to, const void* from, int inside) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+               "l"(from), "n"(kBytes), "r"(inside)
+               : "memory");
+}
+
+// The low word of the descriptor of a K-major tile; adding b / 16 moves it b bytes on. The shuffle
+// lets the compiler keep it in a uniform register.
+__device__ inline u32 tile_descriptor(const void* tile) {
+  return __shfl_sync(~0u, (shared_address(tile) & 0x3FFFF) >> 4 | 1 << 16, 0);
+}
+
+// The high word: groups of eight rows are 1024 bytes apart, with the 128-byte swizzle.
+constexpr u64 kTileLayout = u64(1024 >> 4) << 32 | u64(1) << 62;
+
+// sums (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
+// writes it out as WGMMA_TEXT and WGMMA_SUMS.
+__device__ inline void wgmma(float (&sums)[TOKENS / PIECES / 2], const u32 (&weights)[4],
+                             u32 tokens, bool add) {
+  asm volatile(WGMMA_TEXT
+               : WGMMA_SUMS
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
+                 "l"(kTileLayout | tokens), "r"(int(add)));
+}
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving a use or a definition of these registers across this point.
+template <int kCount>
+__device__ inline void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+__device__ inline void pin(u32 (&values)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}

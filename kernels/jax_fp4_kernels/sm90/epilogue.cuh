@@ -1,0 +1,120 @@
+// How the GEMM's consumers turn their sums into results. Include it after the main loop.
+#pragma once
+#include "sm90/pipeline.cuh"
+
+// A consumer thread's sums come in groups of four: two rows by two tokens, every eighth token. The
+// groups are cut into shares, and the warps with the same rows in each part finish one each.
+constexpr int kGroups = TOKENS / 8;
+constexpr int kShare = (kGroups + kParts - 1) / kParts;
+
+__device__ inline u32 part_of(u32 warp) { return blockIdx.x % SPLITS * WAYS + warp / kRowWarps; }
+
+// Groups count from the start of the warp's share.
+struct Epilogue {
+  const Product& product;
+  RowPair rows;
+  float token_scales[(kShare + 3) / 4];  // spread over the lanes
+  u8* first_result;
+  int tokens_left;
+  u32 lane;
+
+  __device__ void load(const Work& work, int warp) {
+    lane = fresh_lane();
+    const int first = kParts > 1 ? part_of(warp) * kShare * 8 : 0;
+    rows = product.row_pair(work.tokens, work.first_row + consumer_row(warp, lane));
+#pragma unroll
+    for (int i = 0; 4 * i < kShare; ++i)
+      token_scales[i] = product.token_scale(work.tokens, first + 32 * i + lane);
+    first_result = product.result_at(work.tokens, first + lane % 4 * 2, rows.first);
+    tokens_left = rows.first < product.n ? work.tokens.count - first - lane % 4 * 2 : 0;
+  }
+
+  __device__ float token_scale(int group, int i) const {
+    return X_GLOBAL ? __shfl_sync(~0u, token_scales[group / 4], group % 4 * 8 + lane % 4 * 2 + i)
+                    : 1.f;
+  }
+
+  __device__ void store(int group, const float* sums) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = 8 * group + i;
+      product.store(first_result + u64(u32(product.n)) * u32(token * kOutBytes),
+                    token < tokens_left, token_scale(group, i), rows, sums[i] * kShortfall,
+                    sums[2 + i] * kShortfall);
+    }
+  }
+};
+
+// Storing a wide tile takes thousands of clocks. This leaves it in the places that `TokenLoader`
+// lends, a swizzled box for each row group, so that the next tile can begin meanwhile.
+__device__ inline void stage_results(Pipeline& pipeline, Place<TOKEN_STAGES>& place, int warp,
+                                     const Epilogue& epilogue, const Sums& sums) {
+  static_assert(!STAGED || (kOutBytes == 2 && kParts == 1 && ROW_GROUPS <= TERMS * kBoxes));
+  const u32 lane = epilogue.lane, row = consumer_row(warp, lane);
+#pragma unroll
+  for (int piece = 0; piece < PIECES; ++piece, place.advance()) {
+    pipeline.acquire_tokens(place);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 token = lane % 4 * 2 + i;
+      u8* first =
+          pipeline.tokens[place.index][row / 64] + 128 * token + (row % 64 * 2 ^ 16 * token);
+#pragma unroll
+      for (int within = 0; within < kPieceTokens / 8; ++within) {
+        const int group = piece * kPieceTokens / 8 + within;
+        *reinterpret_cast<u32*>(first + 1024 * within) = Product::rounded(Product::finish(
+            epilogue.token_scale(group, i), epilogue.rows, sums[4 * group + i] * kShortfall,
+            sums[4 * group + 2 + i] * kShortfall));
+      }
+    }
+    show_to_copy_engine();
+    pipeline.release_tokens(place.index);
+  }
+}
+
+__device__ inline void sync_parts() { SPLITS > 1 ? sync_cluster() : sync_block(); }
+
+// Each warp sends the other parts their shares, and adds what they send to its own.
+__device__ inline void reduce_and_store(Pipeline& pipeline, int warp, const Epilogue& epilogue,
+                                        const Sums& sums) {
+  const u32 me = part_of(warp);
+  const auto warp_of = [&](u32 part) { return part % WAYS * kRowWarps + warp % kRowWarps; };
+  const auto inbox = [&](u32 owner) {
+    return reinterpret_cast<float4*>(&pipeline) + warp_of(owner) * ((kParts - 1) * kShare * 32) +
+           epilogue.lane;
+  };
+  if (SPLITS > 1 && elect_one())
+    pipeline.delivered[warp].arrive_expecting(max(min(kGroups - int(me) * kShare, kShare), 0) *
+                                              (kParts - 1) * 512);
+
+  sync_parts();  // every part has drained its pipeline
+  float totals[kShare][4] = {};
+#pragma unroll
+  for (int owner = 0; owner * kShare < kGroups; ++owner) {
+    const int groups = min(kShare, kGroups - owner * kShare);
+    const float* share = sums + 4 * kShare * owner;
+    if (owner == me) {
+#pragma unroll
+      for (int i = 0; i < 4 * groups; ++i) totals[i / 4][i % 4] = share[i];
+      continue;
+    }
+    float4* to = inbox(owner) + (me - (me > owner)) * (kShare * 32);
+    const u32 there = address_in_block(to, owner / WAYS);
+    const u32 done = address_in_block(pipeline.delivered + warp_of(owner), owner / WAYS);
+#pragma unroll
+    for (int i = 0; i < groups; ++i) {
+      const float4 four = {share[4 * i], share[4 * i + 1], share[4 * i + 2], share[4 * i + 3]};
+      SPLITS > 1 ? send_to_block(there + 512 * i, done, four) : void(to[32 * i] = four);
+    }
+  }
+  SPLITS > 1 ? pipeline.delivered[warp].wait(0) : sync_block();
+
+#pragma unroll
+  for (int i = 0; i < (kParts - 1) * kShare; ++i) {
+    const float4 four = inbox(me)[32 * i];
+    float (&total)[4] = totals[i % kShare];
+    total[0] += four.x, total[1] += four.y, total[2] += four.z, total[3] += four.w;
+  }
+#pragma unroll
+  for (int group = 0; group < kShare; ++group) epilogue.store(group, totals[group]);
+}

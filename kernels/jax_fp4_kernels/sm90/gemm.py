@@ -1,0 +1,180 @@
+"""Plans gemm.cu, the kernel for many tokens."""
+
+import math
+from dataclasses import dataclass
+
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import Launch, Plan, Pointer, Scratch, TensorMap
+from jax_fp4_kernels.core.problem import BLOCK, ITEMSIZE, Matmul, ceil_div, round_up
+from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.sm90 import activations, arguments
+
+# Registers of a consumer and of a producer thread, by consumer warpgroups.
+_REGISTERS = {2: (232, 40), 3: (152, 56), 4: (104, 64)}
+_REGISTERS_FOR_PIECES = (240, 24)
+_BARRIER_BYTES = 1024
+_MOST_STAGES = 12
+_LOOPS = ("ordered", "permuted", "fp8")
+
+
+@dataclass(frozen=True)
+class Config:
+    """How gemm.cu divides a problem.
+
+    Attributes:
+        loop: the main loop: "ordered", "permuted" or "fp8".
+        tokens: per tile, a multiple of 8.
+        row_groups: warpgroups with 64 rows each.
+        ways: how many such sets of warpgroups take a block's stages in turn.
+        splits: blocks that share a tile's K.
+        stage_k: the K of one stage of the pipeline, 128 or 256.
+        unit_k: the K that is decoded between two batches of wgmma.
+    """
+
+    loop: str
+    tokens: int
+    row_groups: int
+    ways: int
+    splits: int
+    stage_k: int
+    unit_k: int
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.row_groups
+
+    @property
+    def parts(self) -> int:
+        return self.ways * self.splits
+
+    @property
+    def pieces(self) -> int:
+        """How many batches of wgmma a tile's tokens are cut into. See mainloop_fp8.cuh."""
+        return 2 if self.loop == "fp8" and self.tokens > 160 else 1
+
+
+def _scale_alignment(p: Matmul) -> int:
+    return math.gcd(arguments.blocks(p), 16)
+
+
+def _derived_words(p: Matmul, c: Config) -> int:
+    """What the main loop's helpers add to each row of a stage."""
+    return {"ordered": c.stage_k // BLOCK[p.b.dtype] // 2, "permuted": 0, "fp8": 2}[c.loop]
+
+
+def _stage_bytes(p: Matmul, c: Config) -> tuple[int, int]:
+    """`sizeof(Stage)` in pipeline.cuh, and the size of one piece of its tokens."""
+    itemsize = 1 if c.loop == "fp8" else 2 * activations.terms(p)
+    skewed = p.b.layout == "plain" and _scale_alignment(p) < 4
+    row = c.stage_k // 2 + c.stage_k // BLOCK[p.b.dtype] + 4 * skewed
+    weights = round_up(c.rows * row + 4 * max(1, c.rows * _derived_words(p, c)), 1024)
+    return weights, c.tokens // c.pieces * c.stage_k * itemsize
+
+
+def stages(p: Matmul, target: Target, c: Config) -> tuple[int, int]:
+    """The lengths of the rings of weights and of tokens. Each way keeps its own places in both."""
+    room = target.shared_bytes - _BARRIER_BYTES
+    weights, tokens = _stage_bytes(p, c)
+
+    def places(nbytes: int, each: int) -> int:
+        return min(nbytes // each, _MOST_STAGES) // c.ways * c.ways
+
+    for_tokens = places(room, weights // c.pieces + tokens)
+    return places(room - for_tokens * tokens, weights), for_tokens
+
+
+def shared_bytes(p: Matmul, target: Target, c: Config) -> int:
+    rings = zip(stages(p, target, c), _stage_bytes(p, c), strict=True)
+    return sum(count * size for count, size in rings) + _BARRIER_BYTES
+
+
+def fits(p: Matmul, target: Target, c: Config) -> bool:
+    """Whether there is room for a pipeline, and for the parts' sums in its place."""
+    inbox = 4 * c.row_groups * c.ways * (c.parts - 1) * ceil_div(c.tokens // 8, c.parts) * 512
+    room = shared_bytes(p, target, c) - _BARRIER_BYTES
+    return min(stages(p, target, c)) >= 2 * c.ways and (c.parts == 1 or inbox <= room)
+
+
+def _is_staged(p: Matmul, c: Config) -> bool:
+    """Whether results leave through the copy engine. It would overwrite the next group's rows."""
+    fitting = c.parts == 1 and c.row_groups == 2 and ITEMSIZE[p.out_dtype] == 2
+    return fitting and p.n % 8 == 0 and not p.grouped
+
+
+def _has_head_start(p: Matmul, target: Target, c: Config) -> bool:
+    """Whether widen.cu can fetch what every block reads first."""
+    at_once = arguments.tiles(p, c.rows, c.tokens) <= target.sm_count and c.splits == p.batch == 1
+    return at_once and p.b.layout == "plain" and "widen" in activations.conversions(p, c.loop)
+
+
+def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
+    count = c.tokens // c.pieces // 2
+    shape, options = {
+        "bfloat16": ("k16.f32.bf16.bf16", "1, 1, 0"),
+        "fp8": ("k32.f32.e5m2.e4m3", "1, 1"),
+        "mxfp4": ("k32.f32.e5m2.e5m2", "1, 1"),
+    }[x_format]
+    sums = ", ".join(f"%{i}" for i in range(count))
+    weights = ", ".join(f"%{count + i}" for i in range(4))
+    return {
+        "WGMMA_TEXT": f'"{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0; '
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}{shape} "
+        f'{{{sums}}}, {{{weights}}}, %{count + 4}, add, {options}; }}"',
+        "WGMMA_SUMS": ",".join(f'"+f"(sums[{i}])' for i in range(count)),
+    }
+
+
+def plan(p: Matmul, target: Target, c: Config) -> Plan:
+    scratch = Scratch()
+    head_start = _has_head_start(p, target, c)
+    a = activations.stage(p, target, scratch, c.loop, head_start)
+    weight_stages, token_stages = stages(p, target, c)
+    registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.ways]
+    macros = arguments.product_macros(p, a, c.tokens) | {
+        "LOOP": _LOOPS.index(c.loop),
+        "ROW_GROUPS": c.row_groups,
+        "WAYS": c.ways,
+        "DERIVED_WORDS": _derived_words(p, c),
+        "STAGE_K": c.stage_k,
+        "UNIT_K": c.unit_k,
+        "PIECES": c.pieces,
+        "STAGES": weight_stages,
+        "TOKEN_STAGES": token_stages,
+        "STAGED": _is_staged(p, c),
+        "HEAD_START": head_start,
+        "CONVERTED": bool(a.steps),
+        "SHARED_BYTES": shared_bytes(p, target, c),
+        "SPLITS": c.splits,
+        "CONSUMER_REGISTERS": registers[0],
+        "PRODUCER_REGISTERS": registers[1],
+        "SCALE_ALIGNMENT": _scale_alignment(p),
+    }
+
+    itemsize = 1 if c.loop == "fp8" else 2
+    x_shape = (a.k, p.m, activations.terms(p) * activations.matrices(p))
+    x_box = (128 // itemsize, c.tokens // c.pieces, 1)
+    x = TensorMap(a.data, itemsize, x_shape, (a.k * itemsize, a.k * itemsize * p.m), x_box, 128)
+    row_bytes = arguments.blocks(p) * BLOCK[p.b.dtype] // 2
+    w_shape = (row_bytes, p.n, p.batch if p.b.batched else 1)
+    w_box = (c.stage_k // 2, c.rows, 1)
+    w = TensorMap(Pointer("b"), 1, w_shape, (row_bytes, row_bytes * p.n), w_box, c.stage_k // 2)
+    maps = [x, w]
+    if _is_staged(p, c):
+        strides = (2 * p.n, 2 * p.n * p.m)
+        maps.append(
+            TensorMap(Pointer("out"), 2, (p.n, p.m, p.batch), strides, (64, *x_box[1:]), 128)
+        )
+
+    tiles = arguments.tiles(p, c.rows, c.tokens)
+    clusters = min(tiles, target.sm_count) if c.parts == 1 else tiles
+    launch = Launch(
+        compile_cuda("sm90/gemm.cu", target, macros | _wgmma_macros(c, a.operand.dtype)),
+        "hopper_gemm",
+        (clusters * c.splits, 1, 1),
+        128 * (c.row_groups * c.ways + 1),
+        (*maps, *arguments.product_arguments(p, a, c.tokens)),
+        shared_bytes(p, target, c),
+        cluster=(c.splits, 1, 1),
+        dependent=True,
+    )
+    return Plan((*a.steps, launch), scratch.nbytes)

@@ -1,0 +1,103 @@
+// The GEMM's main loop for narrow tiles of tokens, where decoding sets the pace.
+//
+// Of every 128 along K, a lane takes 32 consecutive codes of each of its rows and decodes them in
+// the order that is cheapest, with scales that no other lane needs. widen.cu has permuted
+// the activations to match: wgmma does not care about the order of K.
+#pragma once
+#include "sm90/pipeline.cuh"
+
+constexpr float kShortfall = shortfall(FORMAT);
+constexpr int kRuns = STAGE_K / 128;
+constexpr int kUnitWords = UNIT_K / 32;
+
+// Shared memory answers a warp only after the wgmma that it has issued. Unless other warpgroups
+// fill that time, a stage's first codes are read before the last batch of the stage before it.
+constexpr bool kReadAhead = ROW_GROUPS * WAYS == 2;
+
+// A lane's 32 codes of each of its rows, with their one or two scale bytes.
+struct Run {
+  uint4 codes[2];
+  u32 scales[2];
+
+  __device__ void load(const Stage& stage, const Share& share, int run) {
+    const u32 chunk = 4 * run + threadIdx.x % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      codes[half] = *reinterpret_cast<const uint4*>(stage.codes(share.row + half, chunk));
+      const u8* bytes = stage.scale_bytes(share.row + half, share.skews[half]);
+      scales[half] = FORMAT == nvfp4 ? reinterpret_cast<const u16*>(bytes)[chunk] : bytes[chunk];
+    }
+  }
+};
+
+__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+                                       const Share& share) {
+  const bool never = __shfl_sync(~0u, share.row, 0) < 0;
+  int previous = -1;
+  Run next;
+  if (kReadAhead && share.stages > 0) next.load(pipeline.acquire(cursor.weights), share, 0);
+  for (int count = share.stages; count > 0; --count) {
+    const int index = cursor.weights.index;
+    const Stage& stage = pipeline.stages[index];
+    if (!kReadAhead) next.load(pipeline.acquire(cursor.weights), share, 0);
+    const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
+
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const Run now = next;
+      const bool large = FORMAT == mxfp4 &&
+                         __any_sync(~0u, max(now.scales[0], now.scales[1]) > kLargestFoldedE8m0);
+      u32 multipliers[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        multipliers[half] = FORMAT == nvfp4
+                                ? e4m3_multipliers(now.scales[half])
+                                : e8m0_multiplier(min(now.scales[half], kLargestFoldedE8m0));
+
+#pragma unroll
+      for (int first = 0; first < 4; first += kUnitWords) {
+        u32 weights[2 * kUnitWords][4];
+#pragma unroll
+        for (int i = 0; i < 2 * kUnitWords; ++i) {
+          const int half = i % 2, word = first + i / 2;
+          u32 pairs[4];
+          decode_word(reinterpret_cast<const u32*>(now.codes + half)[word], pairs);
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            weights[i / 2 * 2 + j / 2][j % 2 * 2 + half] =
+                multiply(pairs[j], both_halves(multipliers[half], FORMAT == nvfp4 ? word / 2 : 0));
+        }
+        if (large) {  // multiply by the rest of the scale
+          __syncwarp();
+#pragma unroll
+          for (int i = 0; i < 8 * kUnitWords; ++i) {
+            const u32 byte = max(now.scales[i % 2], kLargestFoldedE8m0);
+            weights[i / 4][i % 4] = multiply(
+                weights[i / 4][i % 4], both_halves(e8m0_value(byte == 255 ? byte : byte - 1), 0));
+          }
+        }
+        if (first + kUnitWords == 4 && run + 1 < kRuns) next.load(stage, share, run + 1);
+
+#pragma unroll
+        for (auto& fragment : weights) pin(fragment);
+        if (first + kUnitWords == 4 && run + 1 == kRuns) {
+          cursor.weights.advance(WAYS);
+          if (kReadAhead && count > 1) next.load(pipeline.acquire(cursor.weights), share, 0);
+        }
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < 2 * kUnitWords; ++step)
+          multiply_step(sums, weights[step], tokens, 128 * run + 32 * first + 16 * step);
+        wgmma_commit();
+        wgmma_wait<1>();
+        pipeline.end_unit((4 * run + first) / kUnitWords, previous, never);
+      }
+    }
+    pipeline.release(index);
+    previous = cursor.tokens.index;
+    cursor.tokens.advance(WAYS);
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  if (previous >= 0) pipeline.release_tokens(previous);
+}

@@ -1,0 +1,65 @@
+"""Plans gemv.cu and decode.cu, the kernels for one token and for a few."""
+
+from dataclasses import dataclass
+
+from jax_fp4_kernels.core.nvrtc import compile_cuda
+from jax_fp4_kernels.core.plan import Launch, Plan, Scratch, i64
+from jax_fp4_kernels.core.problem import Matmul, ceil_div
+from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.sm90 import activations, arguments
+
+
+@dataclass(frozen=True)
+class Config:
+    """How a problem is divided among blocks.
+
+    Attributes:
+        tokens: per block: 1 for gemv.cu, and 8 or 16 for decode.cu.
+        row_tiles: tiles of 16 rows per block; 1 for gemv.cu.
+        warps: how many share a block's K.
+    """
+
+    tokens: int
+    row_tiles: int
+    warps: int
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles
+
+
+def resident(p: Matmul, c: Config) -> int:
+    """The blocks that a multiprocessor has registers for."""
+    warps = 32 if c.tokens == 1 else 16
+    roomy = activations.terms(p) == 2 or c.tokens == 16
+    return warps // (2 if roomy else 1) // c.warps
+
+
+def plan(p: Matmul, target: Target, c: Config) -> Plan:
+    scratch = Scratch()
+    a = activations.stage(p, target, scratch, "packed")
+    w_stride, w_scales_stride = arguments.matrix_bytes(p)
+    w_global_batch, w_global_row = p.b.global_strides(p.n)
+    macros = arguments.product_macros(p, a, c.tokens) | {
+        "ROW_TILES": c.row_tiles,
+        "WARPS": c.warps,
+        "RESIDENT": resident(p, c),
+        "W_ROWS": p.n,
+        "W_BLOCKS": arguments.blocks(p),
+        "W_STRIDE": w_stride,
+        "W_SCALES_STRIDE": w_scales_stride,
+        "W_GLOBAL_BATCH": w_global_batch,
+        "W_GLOBAL_ROW": w_global_row,
+        "W_BATCHED": p.b.batched,
+        "X_BATCHED": a.operand.batched,
+        "X_K": a.k,
+    }
+    if c.tokens == 1:
+        name, grid = "gemv", (ceil_div(p.n, c.rows), p.m, 1 if p.grouped else p.batch)
+    else:
+        name, grid = "decode", (arguments.tiles(p, c.rows, c.tokens), 1, 1)
+    term_bytes = 2 * activations.rows(p) * a.k
+    given = (a.data, *arguments.product_arguments(p, a, c.tokens), i64(term_bytes))
+    binary = compile_cuda(f"sm90/{name}.cu", target, macros)
+    launch = Launch(binary, f"hopper_{name}", grid, 32 * c.warps, given, dependent=True)
+    return Plan((*a.steps, launch), scratch.nbytes)

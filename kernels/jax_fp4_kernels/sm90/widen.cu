@@ -1,0 +1,82 @@
+// hopper_widen: dense or FP8 activations to the bfloat16 rows that the matmul kernels read.
+//
+// Rows are padded with zeros to a multiple of 8. float16 and float32 become TERMS = 2 matrices
+// whose sum is the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11.
+//
+// If PERMUTED, rows are padded to a multiple of 128. In each 128, element 32 t + 8 word + j + 4 i,
+// which lane t of a quad decodes as half i of pair j of a word, moves to 32 word + 8 j + 2 t + i.
+//
+// The matmul kernel has no room beside this one, so memory would idle. The starts of `w_rows` rows
+// of its weights are therefore fetched into L2 meanwhile.
+#include "sm90/numbers.cuh"
+
+constexpr int kBytes = SOURCE == float32 ? 4 : SOURCE == fp8 ? 1 : 2;
+
+struct alignas(kBytes == 1 ? 8 : 16) Eight {
+  u8 bytes[8 * kBytes];
+};
+
+__device__ inline float value_at(const u8* bytes) {
+  if (SOURCE == float32) return *reinterpret_cast<const float*>(bytes);
+  if (SOURCE == fp8) return half_to_float(e4m3_to_halves(*bytes));
+  const u16 bits = *reinterpret_cast<const u16*>(bytes);
+  return SOURCE == float16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
+}
+
+// Word j of lane t of a quad becomes word t of lane j, so that stores fill whole sectors.
+__device__ inline void transpose_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int bit = 1 + i / 2, low = i % 2 * (3 - bit);
+    const bool upper = threadIdx.x & bit;
+    const u32 got = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
+    words[low] = upper ? got : words[low], words[low + bit] = upper ? words[low + bit] : got;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    hopper_widen(const u8* x, uint4* out, i64 rows, int k, const u8* w, const u8* w_scales,
+                 u32 w_rows, u32 row_bytes, u32 scale_bytes) {
+  wait_for_earlier_kernels();
+  start_next_kernel();
+  const u32 across = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
+  const u64 index = u64(blockIdx.x) * 256 + threadIdx.x;
+  const u32 inside = index < rows * across ? k : 0;
+  const u64 row = index / across;
+  const u32 place = index - row * across, t = place % 4;
+  const u32 first = PERMUTED ? place / 16 * 128 + 32 * t + place / 4 % 4 * 8 : 8 * place;
+  x += (row * k + first) * kBytes;
+
+  float values[8] = {};
+  if (k % 8 == 0 && first < inside) {
+    const Eight eight = *reinterpret_cast<const Eight*>(x);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = value_at(eight.bytes + i * kBytes);
+  } else if (first < inside) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      if (first + i < k) values[i] = value_at(x + i * kBytes);
+  }
+
+  for (u32 i = index; i < 3 * w_rows; i += gridDim.x * 256) {
+    const u8* codes = w + u64(i / 3) * row_bytes + min(i % 3 * 128, row_bytes - 1);
+    fetch_into_l2(i % 3 < 2 ? codes : w_scales + u64(i / 3) * scale_bytes);
+  }
+  if (!inside) return;
+
+#pragma unroll
+  for (int term = 0; term < TERMS; ++term) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float &low = values[PERMUTED ? i : 2 * i], &high = values[PERMUTED ? i + 4 : 2 * i + 1];
+      // The first term rounds towards zero, so that no finite value becomes infinite.
+      if (term == 0) asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+      if (term == 1) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+      low = isfinite(low) ? low - __uint_as_float(pairs[i] << 16) : 0.f;
+      high = isfinite(high) ? high - __uint_as_float(pairs[i] & 0xFFFF0000) : 0.f;
+    }
+    if (PERMUTED) transpose_quad(pairs);
+    out[term * rows * across + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+  }
+}
