@@ -82,5 +82,5 @@ def test_the_environment_names_a_gpu_for_its_own_platform(monkeypatch):
     monkeypatch.setenv("JAX_FP4_TARGET", "gfx942")
     assert (devices.target_for("cuda"), devices.target_for("rocm")) == (None, TARGETS["gfx942"])
     monkeypatch.setenv("JAX_FP4_TARGET", "h100")
-    with pytest.raises(ValueError, match=r"JAX_FP4_TARGET must be one of sm_80, .* got 'h100'"):
+    with pytest.raises(ValueError, match=r"JAX_FP4_TARGET must be one of sm_75, .* got 'h100'"):
         devices.target_for("cuda")

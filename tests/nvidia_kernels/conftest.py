@@ -32,13 +32,13 @@ def on_gpu():
 
 @pytest.fixture
 def emulated(monkeypatch):
-    """As `on_gpu`, on the CPU. With two processors, small problems fill the card."""
+    """As `on_gpu`, on the CPU. With two SMs, small problems fill the card."""
     if shutil.which("g++") is None:
         pytest.skip("needs g++")
-    for name in ("convert.quantize", "convert.dequantize", "convert.swizzle", "cublaslt.product"):
+    for name in ("convert.quantize", "convert.dequantize", "convert.swizzle", "cublaslt.steps"):
         module = importlib.import_module(f"jax_fp4_kernels.{name}")
         monkeypatch.setattr(module, "compile_cuda", emulator.compile_cuda)
-    target = dataclasses.replace(TARGETS["sm_100"], processors=2)
+    target = dataclasses.replace(TARGETS["sm_100"], sm_count=2)
     return lambda plan_for, problem, inputs: emulator.run(plan_for(target), problem, inputs)
 
 

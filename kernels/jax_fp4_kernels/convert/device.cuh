@@ -30,10 +30,20 @@ __device__ inline float widen_float16(u16 bits) {
 #endif
 }
 
+__device__ inline u16 narrow_float16(float value) {
+#ifdef __CUDA_ARCH__
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+#else
+  return __builtin_bit_cast(u16, _Float16(value));
+#endif
+}
+
 // Rounds two values to a 16-bit type, `low` in the low half.
 template <Dtype dtype>
 __device__ inline u32 narrow_pair(float low, float high) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
   u32 pair;
   if constexpr (dtype == bfloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -43,7 +53,7 @@ __device__ inline u32 narrow_pair(float low, float high) {
   return pair;
 #else
   auto narrow = [](float value) -> u32 {
-    if (dtype == float16) return __builtin_bit_cast(u16, _Float16(value));
+    if (dtype == float16) return narrow_float16(value);
     const u32 bits = __float_as_uint(value);
     return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   };

@@ -104,7 +104,7 @@ __device__ inline u32 scan_units(const u8* row, u32 first, u32 stride, u32 count
 }
 
 __device__ inline u32 warp_max(u32 value) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);
 #else
   for (u32 distance = 16; distance; distance /= 2) {
