@@ -177,8 +177,8 @@ ffi::Error OutOfMemory() {
 }
 
 // The caller works too, and never waits for the pool: it may be one of the pool's own threads.
-ffi::Future Matmul(ffi::ThreadPool pool, ffi::RemainingArgs inputs,
-                   ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+ffi::Future Matmul(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Result<ffi::AnyBuffer> out,
+                   ffi::Dictionary attributes) {
   ffi::Promise promise;
   ffi::Future future(promise);
   std::shared_ptr<Job> job;

@@ -73,8 +73,8 @@ Job::Job(const Problem& problem, const Variant& variant, int64_t threads)
 
   const int64_t bands = bands_.size();
   const int64_t wanted = workers_ == 1 ? 1 : CeilDiv(workers_ * kTilesPerThread, bands);
-  tile_columns_ = RoundUp(CeilDiv(p.n, std::max(wanted, CeilDiv(p.n, Tile::kMaxColumns))),
-                          Tile::kColumnStep);
+  tile_columns_ =
+      RoundUp(CeilDiv(p.n, std::max(wanted, CeilDiv(p.n, Tile::kMaxColumns))), Tile::kColumnStep);
   tiles_per_band_ = CeilDiv(p.n, tile_columns_);
   tiles_ = bands * tiles_per_band_;
   workers_ = std::clamp<int64_t>(tiles_, 1, workers_);

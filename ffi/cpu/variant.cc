@@ -10,7 +10,8 @@ const std::vector<const Variant*>& SupportedVariants() {
         &kAmx,
 #endif
 #if defined(__x86_64__)
-        &kAvx512, &kAvx2,
+        &kAvx512,
+        &kAvx2,
 #endif
         &kPortable,
     };

@@ -11,7 +11,7 @@ from jax_fp4._backend import cpu, devices, fallback, first_use, gpu
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
-from jax_fp4_kernels.core.plan import Plan
+from jax_fp4_kernels.core.plan import LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Problem, ScaledDot
 from jax_fp4_kernels.core.target import Target
 
@@ -36,7 +36,7 @@ class Choice:
     family: str
     reason: str
     kernel: Kernel | None = None
-    plan: Plan | None = None
+    plan: LaunchPlan | None = None
     warning: str | None = None
 
 

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from jax_fp4._backend import devices
 from jax_fp4_kernels.core import cache, tuning
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import Launch, Plan
+from jax_fp4_kernels.core.plan import Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Problem
 from jax_fp4_kernels.core.target import Target
 
@@ -97,7 +97,7 @@ def child_environment() -> dict[str, str]:
     }
 
 
-def _key(kernel: Kernel, problem: Problem, target: Target, plan: Plan) -> tuple[str, ...]:
+def _key(kernel: Kernel, problem: Problem, target: Target, plan: LaunchPlan) -> tuple[str, ...]:
     kind = [v for v in dataclasses.astuple(problem) if type(v) is not int]
     steps = (
         hashlib.sha256(step.binary.image).hexdigest()

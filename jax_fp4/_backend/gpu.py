@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_fp4._backend import native
 from jax_fp4_kernels.core.encoding import encode
-from jax_fp4_kernels.core.plan import Plan
+from jax_fp4_kernels.core.plan import LaunchPlan
 from jax_fp4_kernels.core.problem import Buffer
 
 
@@ -23,7 +23,7 @@ class Buffers(Protocol):
 
 
 def launch(
-    plan: Plan, problem: Buffers, inputs: Mapping[str, jax.Array], name: str
+    plan: LaunchPlan, problem: Buffers, inputs: Mapping[str, jax.Array], name: str
 ) -> dict[str, jax.Array]:
     """The problem's outputs by name, from its inputs by name, as kernel `name` plans them.
 

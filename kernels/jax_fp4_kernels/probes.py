@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.nvrtc import compile_cuda
-from jax_fp4_kernels.core.plan import NULL, Binary, Launch, Plan, Pointer, i64
+from jax_fp4_kernels.core.plan import NULL, Binary, Launch, LaunchPlan, Pointer, i64
 from jax_fp4_kernels.core.problem import Buffer, ceil_div
 from jax_fp4_kernels.core.target import Target
 
@@ -18,7 +18,7 @@ _LOADS = 4
 class Probe:
     """A plan with its buffers, which the launcher takes in place of a problem's."""
 
-    plan: Plan
+    plan: LaunchPlan
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
 
@@ -30,7 +30,7 @@ def binary(target: Target) -> Binary:
 def clock(target: Target, *, elapsed: bool) -> Probe:
     """`out` is the device's time in nanoseconds, or the time `elapsed` from `since`."""
     arguments = (Pointer("since") if elapsed else NULL, Pointer("out"))
-    plan = Plan((Launch(binary(target), CLOCK, (1, 1, 1), 1, arguments),))
+    plan = LaunchPlan((Launch(binary(target), CLOCK, (1, 1, 1), 1, arguments),))
     inputs = (Buffer("since", "int32", (1,)),) if elapsed else ()
     return Probe(plan, inputs, (Buffer("out", "int32", (1,)),))
 
@@ -40,7 +40,7 @@ def read(target: Target, vectors: int) -> Probe:
     blocks = ceil_div(vectors, _THREADS * _LOADS)
     arguments = (Pointer("data"), i64(vectors), Pointer("out"))
     return Probe(
-        Plan((Launch(binary(target), READ, (blocks, 1, 1), _THREADS, arguments),)),
+        LaunchPlan((Launch(binary(target), READ, (blocks, 1, 1), _THREADS, arguments),)),
         (Buffer("data", "int32", (4 * vectors,)),),
         (Buffer("out", "int32", (blocks * _THREADS // 32,)),),
     )

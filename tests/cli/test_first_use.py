@@ -6,7 +6,7 @@ from jax_fp4._backend import devices, dispatch, first_use, gpu, trial
 from jax_fp4._reference.matmul import reference
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import Binary, Launch, Plan
+from jax_fp4_kernels.core.plan import Binary, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Operand
 from jax_fp4_kernels.core.target import TARGETS
 
@@ -20,7 +20,7 @@ WRONG = f"{LAUNCH}; print({first_use.VERDICT + 'wrong result'!r})"
 
 def kernel(image=lambda problem: b"code", name="new", **fields):
     def plan(problem, target, config):
-        return Plan((Launch(Binary(image(problem), "", ""), name, (1, 1, 1), 32, ()),))
+        return LaunchPlan((Launch(Binary(image(problem), "", ""), name, (1, 1, 1), 32, ()),))
 
     return Kernel(name, "triton", Matmul, lambda *_: None, lambda *_: [None], plan, **fields)
 

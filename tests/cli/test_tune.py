@@ -13,7 +13,7 @@ from jax_fp4._reference.matmul import reference
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import CompileError, Kernel
-from jax_fp4_kernels.core.plan import Plan
+from jax_fp4_kernels.core.plan import LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Operand
 from jax_fp4_kernels.core.target import TARGETS
 
@@ -28,7 +28,7 @@ def kernel(name, *configs):
     def plan(problem, target, config):
         if config == BROKEN:
             raise CompileError("no registers left")
-        return Plan((), config)
+        return LaunchPlan((), config)
 
     return Kernel(name, "triton", Matmul, lambda *_: None, lambda *_: configs, plan)
 

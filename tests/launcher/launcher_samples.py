@@ -13,8 +13,8 @@ from jax_fp4_kernels.core.plan import (
     Binary,
     CublasMatmul,
     Launch,
+    LaunchPlan,
     Memset,
-    Plan,
     Pointer,
     Strided,
     TensorMap,
@@ -69,7 +69,7 @@ def heap_bytes():
 
 
 # Every kind of step and of argument. plan_v1.hex holds it as version 1 encoded it.
-EVERYTHING = Plan(
+EVERYTHING = LaunchPlan(
     (
         Memset(Pointer("out", 16), 100, 7),
         Launch(

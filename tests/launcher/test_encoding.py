@@ -10,7 +10,16 @@ import pytest
 
 from jax_fp4._backend import gpu, native
 from jax_fp4_kernels.core.encoding import encode
-from jax_fp4_kernels.core.plan import NULL, Memset, Plan, Pointer, Strided, TensorMap, f32, i32
+from jax_fp4_kernels.core.plan import (
+    NULL,
+    LaunchPlan,
+    Memset,
+    Pointer,
+    Strided,
+    TensorMap,
+    f32,
+    i32,
+)
 from launcher.launcher_samples import BUFFERS, EVERYTHING, binary, simple
 
 X = jax.ShapeDtypeStruct((1024,), jnp.float32)
@@ -19,7 +28,7 @@ MAP = TensorMap(Pointer("x"), 4, (32, 32), (128,), (32, 8))
 
 
 def call(*steps):
-    return lambda x: gpu.launch(Plan(steps, 2048), BUFFERS, {"x": x}, "sample")["out"]
+    return lambda x: gpu.launch(LaunchPlan(steps, 2048), BUFFERS, {"x": x}, "sample")["out"]
 
 
 def test_version_1_is_still_written_as_stored():

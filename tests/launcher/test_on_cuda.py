@@ -16,8 +16,8 @@ from jax_fp4_kernels.core.nvrtc import compile_cuda
 from jax_fp4_kernels.core.plan import (
     CublasMatmul,
     Launch,
+    LaunchPlan,
     Memset,
-    Plan,
     Pointer,
     Strided,
     TensorMap,
@@ -56,7 +56,7 @@ def affine(binary, source=IN, to=OUT, factor=2, offset=1, count=1024, sleeps=0, 
 
 
 def call(*steps, scratch=0):
-    return lambda x: gpu.launch(Plan(steps, scratch), VECTORS, {"x": x}, "probe")["out"]
+    return lambda x: gpu.launch(LaunchPlan(steps, scratch), VECTORS, {"x": x}, "probe")["out"]
 
 
 def modules_settle_at(count):
@@ -195,7 +195,9 @@ def test_cublas_multiplies_a_batch_of_fp8(hopper, scaled, out_dtype):
         *(Strided(OUT, out.nbytes // batch), SCRATCH, 1 << 22),
         **{name: strided(name) for name in used},
     )
-    plan = Plan((Memset(OUT, out.nbytes, 0xFF), step), 1 << 22)  # NaN must not leak in through C.
+    plan = LaunchPlan(
+        (Memset(OUT, out.nbytes, 0xFF), step), 1 << 22
+    )  # NaN must not leak in through C.
     function = jax.jit(
         lambda given: gpu.launch(plan, problem, given, "probe")["out"],
         compiler_options={"xla_gpu_graph_min_graph_size": 1},
@@ -210,7 +212,9 @@ def test_cublas_multiplies_a_batch_of_fp8(hopper, scaled, out_dtype):
 def test_100_000_calls_of_1_000_plans_leak_nothing(target):
     modules_settle_at(0)
     modules, x = native.module.loaded_modules(), jax.device_put(X)
-    function = one_call_each([Plan((affine(probes(target), count=m + 1),)) for m in range(1000)])
+    function = one_call_each(
+        [LaunchPlan((affine(probes(target), count=m + 1),)) for m in range(1000)]
+    )
 
     def usage(function, runs):
         for _ in range(runs):

@@ -16,7 +16,7 @@ import pytest
 
 from jax_fp4._backend import gpu, native
 from jax_fp4_kernels.core.encoding import encode
-from jax_fp4_kernels.core.plan import NULL, Memset, Plan, Pointer, Strided, f32, i32
+from jax_fp4_kernels.core.plan import NULL, LaunchPlan, Memset, Pointer, Strided, f32, i32
 from launcher.launcher_samples import BUFFERS, EVERYTHING, binary, heap_bytes, one_call_each, simple
 
 double = ctypes.CDLL("libcuda.so.1")
@@ -71,7 +71,7 @@ def calls(*names):
 
 
 def program(*steps, scratch=0):
-    plan = Plan(steps, scratch)
+    plan = LaunchPlan(steps, scratch)
     return jax.jit(lambda x: gpu.launch(plan, BUFFERS, {"x": x}, "sample")["out"])
 
 
@@ -215,7 +215,7 @@ def test_cublas_with_no_algorithm_names_the_problem():
         run(program(EVERYTHING.steps[-1], scratch=2048))
 
 
-SIMPLE = encode(Plan((simple(),)), BUFFERS.inputs, BUFFERS.outputs)
+SIMPLE = encode(LaunchPlan((simple(),)), BUFFERS.inputs, BUFFERS.outputs)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ def test_100_000_calls_of_1_000_plans_leak_nothing():
     double.double_record(0)
     steps = [EVERYTHING.steps[2], dataclasses.replace(EVERYTHING.steps[3], batch=1)]
     function = one_call_each(
-        [Plan((simple(grid=(m + 1, 1, 1)), *steps), 2048) for m in range(1000)]
+        [LaunchPlan((simple(grid=(m + 1, 1, 1)), *steps), 2048) for m in range(1000)]
     )
     run(function), run(function)
     assert native.module.loaded_modules() == 2

@@ -11,7 +11,7 @@ from jax_fp4._backend import devices, fallback, first_use, gpu, serve
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import Kernel, Unavailable
-from jax_fp4_kernels.core.plan import Binary, Launch, Plan
+from jax_fp4_kernels.core.plan import Binary, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
 from jax_fp4_kernels.core.target import TARGETS
 
@@ -32,7 +32,7 @@ def kernel(family, refuses=lambda problem: False, missing=False, name=None, **op
         if missing:
             raise Unavailable(f"Run: pip install {family}")
         binary = Binary(family.encode(), f"code of {family}", "none")
-        return Plan((Launch(binary, "entry", (1, 1, 1), 32, ()),) * 2, scratch_bytes=256)
+        return LaunchPlan((Launch(binary, "entry", (1, 1, 1), 32, ()),) * 2, scratch_bytes=256)
 
     def why_not(problem, target):
         return "it is fussy" if refuses(problem) else None

@@ -18,12 +18,24 @@
 #define floorf __builtin_floorf
 #define copysignf __builtin_copysignf
 
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+static struct {
+  unsigned x;
+} threadIdx, blockIdx, blockDim, gridDim;
 
-template <class T> T min(T a, T b) { return a < b ? a : b; }
-template <class T> T max(T a, T b) { return a < b ? b : a; }
+template <class T>
+T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fadd_rn(float a, float b) { return a + b; }
@@ -112,7 +124,7 @@ inline void __syncthreads() {
   for (unsigned i = 0; i < blockDim.x; ++i) wait_until(threads[i].barriers, turn);
 }
 
-#define EXPORT(kernel)                                                                             \
+#define EXPORT(kernel)                                                                            \
   extern "C" int launch_##kernel(unsigned blocks, unsigned block, void** args, unsigned* sizes) { \
-    return emulator::launch<kernel>(kernel, blocks, block, args, sizes);                           \
+    return emulator::launch<kernel>(kernel, blocks, block, args, sizes);                          \
   }

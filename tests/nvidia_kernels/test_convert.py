@@ -14,7 +14,7 @@ from jax_fp4_kernels.convert import Swizzle, swizzle_steps
 from jax_fp4_kernels.convert.dequantize import DEQUANTIZE
 from jax_fp4_kernels.convert.quantize import QUANTIZE
 from jax_fp4_kernels.core.encoding import encode
-from jax_fp4_kernels.core.plan import Plan, Pointer
+from jax_fp4_kernels.core.plan import LaunchPlan, Pointer
 from jax_fp4_kernels.core.problem import Buffer, Dequantize, Operand, Quantize
 from jax_fp4_kernels.core.target import TARGETS
 
@@ -221,6 +221,6 @@ def test_one_launch_swizzles_both_operands(run, a_shape, b_shape):
         outputs=tuple(Buffer(name, "uint8", s.shape) for name, s in want.items()),
     )
     parts = [Swizzle(Pointer(n), Pointer(f"{n}_tiles"), *s.shape[:2]) for n, s in plain.items()]
-    got = run(lambda target: Plan(swizzle_steps(target, a_shape[-1], *parts)), problem, plain)
+    got = run(lambda target: LaunchPlan(swizzle_steps(target, a_shape[-1], *parts)), problem, plain)
     for name, tiles in want.items():
         np.testing.assert_array_equal(got[name], tiles)

@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from jax_fp4._backend import devices
-from jax_fp4_kernels.core.plan import NULL, CublasMatmul, Plan, Pointer, Scratch
+from jax_fp4_kernels.convert.staged import Staged
+from jax_fp4_kernels.core.plan import NULL, CublasMatmul, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand, Quantization
 from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.cublaslt.gemm import GEMM
-from jax_fp4_kernels.cublaslt.steps import Stored, product_steps
+from jax_fp4_kernels.cublaslt.steps import product_steps
 from nvidia_kernels.products import check_product
 
 
@@ -99,8 +100,9 @@ def test_the_same_steps_with_fp8_operands(on_gpu, shape, scopes, out_dtype, bias
     def plan_for(target):
         scratch = Scratch()
         x, w = (
-            Stored(o, Pointer(n), NULL, Pointer(f"{n}_global")) for o, n in ((a, "a"), (b, "b"))
+            Staged(o, p.k, Pointer(n), NULL, Pointer(f"{n}_global"))
+            for o, n in ((a, "a"), (b, "b"))
         )
-        return Plan(product_steps(p, target, x, w, scratch), scratch.nbytes)
+        return LaunchPlan(product_steps(p, target, x, w, scratch), scratch.nbytes)
 
     check_product(on_gpu, plan_for, p, tolerance=2e-3)  # FP8 tensor cores sum with fewer bits.

@@ -16,7 +16,7 @@ from jax_fp4_kernels import select
 from jax_fp4_kernels.aiter import code_objects
 from jax_fp4_kernels.aiter.gemm import GEMM, SPLIT_K, Config
 from jax_fp4_kernels.core.kernel import Unavailable
-from jax_fp4_kernels.core.plan import NULL, Plan, Pointer
+from jax_fp4_kernels.core.plan import NULL, LaunchPlan, Pointer
 from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization, Quantize
 from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.triton import QUANTIZE, convert
@@ -88,7 +88,7 @@ def test_activation_quantizer_writes_plain_codes_and_shuffled_scales(run_on_devi
     def plan(problem, target, config):
         x = Typed(Pointer("x"), "bfloat16")
         places = (Pointer("q"), "plain"), (Pointer("q_scales"), "aiter")
-        return Plan((convert.quantize(target, (1, m, k), x, "mxfp4", "even", *places),))
+        return LaunchPlan((convert.quantize(target, (1, m, k), x, "mxfp4", "even", *places),))
 
     x, _ = oracle.random_dense(0, (1, m, k))
     p = Quantize(1, m, k, "bfloat16", Operand("mxfp4", "aiter", batched=True), "even")

@@ -11,7 +11,17 @@ from dataclasses import dataclass
 
 from jax_fp4_kernels.aiter import code_objects
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import NULL, Launch, Memset, Plan, Pointer, Scratch, Step, f32, i32
+from jax_fp4_kernels.core.plan import (
+    NULL,
+    Launch,
+    LaunchPlan,
+    Memset,
+    Pointer,
+    Scratch,
+    Step,
+    f32,
+    i32,
+)
 from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton import convert
@@ -78,7 +88,7 @@ def _why_not_split(p: Matmul, target: Target) -> str | None:
     return why_not(p, target) or (None if _split_configs(p, target) else uneven)
 
 
-def plan(p: Matmul, target: Target, config: Config) -> Plan:
+def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
     assert p.quantize_a is not None
     tile = config.tile_m, config.tile_n
     binary = code_objects.load(tile)
@@ -112,7 +122,7 @@ def plan(p: Matmul, target: Target, config: Config) -> Plan:
     if rows != p.m:
         padded = Typed(out, "bfloat16")
         steps.append(convert.to_bfloat16(target, (1, p.m, p.n), padded, Pointer("out"), p.n))
-    return Plan(tuple(steps), scratch.nbytes)
+    return LaunchPlan(tuple(steps), scratch.nbytes)
 
 
 GEMM = Kernel("aiter_gemm", "aiter", Matmul, why_not, _configs, plan)

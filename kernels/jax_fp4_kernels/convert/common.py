@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import Argument, Binary, Launch, Plan, Pointer, Scratch, Step, i32
+from jax_fp4_kernels.core.plan import (
+    Argument,
+    Binary,
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Scratch,
+    Step,
+    i32,
+)
 from jax_fp4_kernels.core.problem import ITEMSIZE, Dequantize, Quantize, ceil_div, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 
@@ -82,10 +91,10 @@ def conversion_kernel(
 ) -> Kernel:
     """The kernel that runs `steps` on the problem's own buffers. It has nothing to tune."""
 
-    def plan(problem: Quantize | Dequantize, target: Target, config: None) -> Plan:
+    def plan(problem: Quantize | Dequantize, target: Target, config: None) -> LaunchPlan:
         pointers = {b.name: Pointer(b.name) for b in (*problem.inputs, *problem.outputs)}
         scratch = Scratch()
         followed = False  # They are the whole plan.
-        return Plan(steps(problem, target, pointers, scratch, followed), scratch.nbytes)
+        return LaunchPlan(steps(problem, target, pointers, scratch, followed), scratch.nbytes)
 
     return Kernel(name, "cuda", solves, why_not, lambda *_: (None,), plan, frozenset({"sm_90"}))

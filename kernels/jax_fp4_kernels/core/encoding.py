@@ -26,8 +26,8 @@ from dataclasses import dataclass
 from jax_fp4_kernels.core.plan import (
     CublasMatmul,
     Launch,
+    LaunchPlan,
     Memset,
-    Plan,
     Pointer,
     Scalar,
     TensorMap,
@@ -49,7 +49,7 @@ class Encoded:
     results: tuple[Buffer, ...]
 
 
-def encode(plan: Plan, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Encoded:
+def encode(plan: LaunchPlan, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Encoded:
     """`plan` for a call with these buffers. Scratch, if there is any, is one more result."""
     results = tuple(outputs)
     if plan.scratch_bytes:
@@ -94,7 +94,7 @@ class _Writer:
         if pointer.buffer not in self.names:
             raise ValueError(
                 f"The plan points into {pointer.buffer!r}, but the call's buffers are "
-                f"{self.names[1:]}. Scratch exists only if `Plan.scratch_bytes` asks for it."
+                f"{self.names[1:]}. Scratch exists only if `LaunchPlan.scratch_bytes` asks for it."
             )
         self.words(self.names.index(pointer.buffer), pointer.offset)
 

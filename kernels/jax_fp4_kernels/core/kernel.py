@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax_fp4_kernels.core.plan import Plan
+from jax_fp4_kernels.core.plan import LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Problem
 from jax_fp4_kernels.core.target import Target
 
@@ -44,7 +44,7 @@ class Kernel:
     solves: type
     why_not: Callable[[Any, Target], str | None]
     configs: Callable[[Any, Target], Sequence[Any]]
-    plan: Callable[[Any, Target, Any], Plan]
+    plan: Callable[[Any, Target, Any], LaunchPlan]
     ran_on: frozenset[str] = frozenset()
     fuses: frozenset[str] = frozenset()
     cost: Callable[[Any, Target, Any], float] | None = None

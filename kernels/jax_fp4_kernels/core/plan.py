@@ -169,7 +169,7 @@ Step = Launch | Memset | CublasMatmul
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """Steps that run in order on one stream. Scratch comes from XLA, uninitialised."""
 
     steps: tuple[Step, ...]

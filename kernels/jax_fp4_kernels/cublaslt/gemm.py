@@ -6,26 +6,20 @@ one launch swizzles those of either operand that arrive plain.
 
 from dataclasses import replace
 
-from jax_fp4_kernels.convert import Swizzle, quantize_steps, swizzle_steps
+from jax_fp4_kernels.convert import Swizzle, staged, swizzle_steps
+from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import NULL, Plan, Pointer, Scratch, Step
-from jax_fp4_kernels.core.problem import Matmul, Operand, Quantize, ceil_div
+from jax_fp4_kernels.core.plan import LaunchPlan, Scratch
+from jax_fp4_kernels.core.problem import Matmul, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.cublaslt.steps import Stored, needs_finish, product_steps
+from jax_fp4_kernels.cublaslt.steps import needs_finish, product_steps
 
 _MAX_BATCH = 64  # Each entry is a call of its own.
 _MAX_SUMS_BYTES = 192 << 20
 
 
-def _activations(p: Matmul) -> Operand:
-    """Operand `a` as it enters the product."""
-    if p.quantize_a is None:
-        return p.a
-    return Operand(p.quantize_a.format, "blocked", p.a.batched, p.quantize_a.global_scale or "row")
-
-
 def why_not(p: Matmul, target: Target) -> str | None:
-    a, blocks = _activations(p), ceil_div(p.k, 16)
+    a, blocks = staged.quantized_operand(p, "blocked"), ceil_div(p.k, 16)
     if target.platform != "cuda" or not target.has(Feature.SCALED_MMA):
         return f"needs Blackwell, got {target.name}"
     if a.dtype != "nvfp4" or p.b.dtype != "nvfp4":
@@ -48,18 +42,13 @@ def why_not(p: Matmul, target: Target) -> str | None:
     return None
 
 
-def plan(p: Matmul, target: Target, config: None) -> Plan:
+def plan(p: Matmul, target: Target, config: None) -> LaunchPlan:
     scratch = Scratch()
-    given = {buffer.name: Pointer(buffer.name) for buffer in p.inputs}
-    a = Stored(p.a, given["a"], given.get("a_scales", NULL), given.get("a_global", NULL))
-    b = Stored(p.b, given["b"], given["b_scales"], given.get("b_global", NULL))
-    steps: tuple[Step, ...] = ()
-    if p.quantize_a is not None:
-        a, steps = _quantize(p, p.quantize_a.rule, a, target, scratch)
-
+    a, b = staged.activations(p, "blocked", target, scratch), staged.given(p, "b")
+    steps = a.steps
     swizzles = []
 
-    def blocked(x: Stored, rows: int) -> Stored:
+    def blocked(x: Staged, rows: int) -> Staged:
         if x.operand.layout == "blocked":
             return x
         operand = replace(x.operand, layout="blocked")
@@ -71,19 +60,7 @@ def plan(p: Matmul, target: Target, config: None) -> Plan:
     if swizzles:
         steps += swizzle_steps(target, ceil_div(p.k, 16), *swizzles)
     steps += product_steps(p, target, a, b, scratch)
-    return Plan(steps, scratch.nbytes)
-
-
-def _quantize(
-    p: Matmul, rule: str | None, a: Stored, target: Target, scratch: Scratch
-) -> tuple[Stored, tuple[Step, ...]]:
-    q, matrices = _activations(p), p.batch if p.a.batched else 1
-    given = a.global_scale != NULL
-    problem = Quantize(matrices, p.m, p.k, p.a.dtype, replace(q, batched=True), rule, given)
-    at = {"x": a.data, "q_global": a.global_scale}
-    at |= {buffer.name: scratch.take(buffer.nbytes) for buffer in problem.outputs}
-    steps = quantize_steps(problem, target, at, scratch)
-    return Stored(q, at["q"], at["q_scales"], at["q_global"]), steps
+    return LaunchPlan(steps, scratch.nbytes)
 
 
 GEMM = Kernel(

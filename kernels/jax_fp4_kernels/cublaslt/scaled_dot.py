@@ -5,7 +5,7 @@ passes over them again.
 """
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import CublasMatmul, Plan, Pointer, Scratch, Strided
+from jax_fp4_kernels.core.plan import CublasMatmul, LaunchPlan, Pointer, Scratch, Strided
 from jax_fp4_kernels.core.problem import ScaledDot
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cublaslt.steps import WORKSPACE_BYTES
@@ -19,14 +19,14 @@ def why_not(p: ScaledDot, target: Target) -> str | None:
     return f"needs N and K multiples of 8, got {p.n} and {p.k}" if p.n % 8 or p.k % 8 else None
 
 
-def plan(p: ScaledDot, target: Target, config: None) -> Plan:
+def plan(p: ScaledDot, target: Target, config: None) -> LaunchPlan:
     scratch = Scratch()
     a, b, out, alpha = (Strided(Pointer(name)) for name in ("a", "b", "out", "factor"))
     workspace = scratch.take(WORKSPACE_BYTES), WORKSPACE_BYTES
     step = CublasMatmul(
         1, p.m, p.n, p.k, "bfloat16", "bfloat16", a, b, out, *workspace, alpha=alpha
     )
-    return Plan((step,), scratch.nbytes)
+    return LaunchPlan((step,), scratch.nbytes)
 
 
 SCALED_DOT = Kernel(

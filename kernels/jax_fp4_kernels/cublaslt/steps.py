@@ -1,8 +1,9 @@
 """The call to cuBLASLt, with the launches that apply global scales and a bias around it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from jax_fp4_kernels.convert.common import Tiling, lanes_for, launch
+from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.nvrtc import compile_cuda
 from jax_fp4_kernels.core.plan import (
     NULL,
@@ -20,20 +21,10 @@ from jax_fp4_kernels.core.target import Target
 WORKSPACE_BYTES = 32 << 20  # What NVIDIA recommends for Hopper and Blackwell.
 
 
-@dataclass(frozen=True)
-class Stored:
-    """An operand and where its parts lie."""
-
-    operand: Operand
-    data: Pointer
-    scales: Pointer = NULL
-    global_scale: Pointer = NULL
-
-    def strided(self, rows: int, k: int) -> tuple[Strided, Strided]:
-        """The data and the block scales of each batch entry."""
-        sizes = [b.nbytes * self.operand.batched for b in self.operand.buffers("", 1, rows, k)]
-        scales = Strided(self.scales, sizes[1]) if self.operand.is_fp4 else Strided()
-        return Strided(self.data, sizes[0]), scales
+def _strided(x: Staged, rows: int) -> tuple[Strided, Strided]:
+    """The data and the block scales of each batch entry."""
+    sizes = [b.nbytes * x.operand.batched for b in x.operand.buffers("", 1, rows, x.k)]
+    return Strided(x.data, sizes[0]), Strided(x.scales, sizes[1]) if x.operand.is_fp4 else Strided()
 
 
 def needs_finish(p: Matmul, a: Operand) -> bool:
@@ -42,10 +33,10 @@ def needs_finish(p: Matmul, a: Operand) -> bool:
 
 
 def product_steps(
-    p: Matmul, target: Target, a: Stored, b: Stored, scratch: Scratch
+    p: Matmul, target: Target, a: Staged, b: Staged, scratch: Scratch
 ) -> tuple[Step, ...]:
     """Solves `p` from two NVFP4 operands with blocked scales, or from two FP8 ones."""
-    (a_data, a_scales), (b_data, b_scales) = a.strided(p.m, p.k), b.strided(p.n, p.k)
+    (a_data, a_scales), (b_data, b_scales) = _strided(a, p.m), _strided(b, p.n)
     out = Pointer("out")
     call = CublasMatmul(
         batch=p.batch,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jax_fp4_kernels.core.cache import cached_binary
 from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
-from jax_fp4_kernels.core.plan import NULL, Argument, Binary, Launch, Plan, Pointer, i32, i64
+from jax_fp4_kernels.core.plan import NULL, Argument, Binary, Launch, LaunchPlan, Pointer, i32, i64
 from jax_fp4_kernels.core.problem import Matmul, Operand, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cute.variant import MAX_WARPS, Variant
@@ -66,7 +66,7 @@ def _strides(operand: Operand, rows: int, k: int) -> tuple[int, int]:
     return data.nbytes * operand.batched, scales.nbytes * operand.batched
 
 
-def plan(p: Matmul, target: Target, config: Config) -> Plan:
+def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
     hardware = target.has(Feature.CVT_E2M1)
     variant = Variant(hardware, config.rows, _chunk(p), p.out_dtype, p.epilogue.bias)
     key = ("cute", _SOURCE.read_text(encoding="utf-8"), repr(variant), str(MAX_WARPS), target.name)
@@ -83,7 +83,7 @@ def plan(p: Matmul, target: Target, config: Config) -> Plan:
     )
     grid = (ceil_div(p.n, config.rows), p.batch, 1)
     symbol = binary.metadata["symbol"]
-    return Plan((Launch(binary, symbol, grid, 32 * config.warps, arguments, dependent=True),))
+    return LaunchPlan((Launch(binary, symbol, grid, 32 * config.warps, arguments, dependent=True),))
 
 
 def _compile(variant: Variant, target: Target) -> Binary:

@@ -8,37 +8,14 @@ The forms are:
 - "fp8": interleaved E4M3 from `quantize_a="fp8"`, or E5M2 from MXFP4.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from jax_fp4_kernels import convert
+from jax_fp4_kernels.convert import staged
+from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.nvrtc import compile_cuda
-from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, Step, i32, i64
-from jax_fp4_kernels.core.problem import (
-    BLOCK,
-    Dequantize,
-    Matmul,
-    Operand,
-    Quantize,
-    ceil_div,
-    round_up,
-)
+from jax_fp4_kernels.core.plan import Launch, Pointer, Scratch, i32, i64
+from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
-
-
-@dataclass(frozen=True)
-class Activations:
-    """Operand `a` as it stands after `steps`.
-
-    Attributes:
-        k: the elements stored in each row.
-    """
-
-    operand: Operand
-    k: int
-    data: Pointer
-    scales: Pointer
-    global_scale: Pointer
-    steps: tuple[Step, ...] = ()
 
 
 def value_dtype(p: Matmul) -> str:
@@ -79,61 +56,25 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
 
 def stage(
     p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool = False
-) -> Activations:
+) -> Staged:
     """Quantises `a` if asked to, and converts it to `form`.
 
     Args:
         head_start: let widen.cu fetch the start of every row of plain weights into L2.
     """
-    given = {buffer.name: Pointer(buffer.name) for buffer in p.inputs}
-    a = Activations(p.a, p.k, given["a"], given.get("a_scales", NULL), given.get("a_global", NULL))
-    if p.quantize_a is not None:
-        a = _quantize(a, p, target, scratch, form)
-    if a.operand.is_fp4:
-        a = replace(a, k=round_up(p.k, BLOCK[a.operand.dtype]))
+    interleaved = form == value_dtype(p) == "fp8"
+    a = staged.activations(p, "interleaved" if interleaved else "plain", target, scratch)
     needed = conversions(p, form)
     if "dequantize" in needed:
-        a = _dequantize(a, p, target, scratch)
+        a = staged.dequantized(a, p, target, scratch)
     if "widen" in needed:
         a = _widen(a, p, target, scratch, form, head_start)
     return _narrow(a, p, target, scratch) if "narrow" in needed else a
 
 
-def _quantize(
-    a: Activations, p: Matmul, target: Target, scratch: Scratch, form: str
-) -> Activations:
-    request = p.quantize_a
-    assert request is not None
-    extent = None if request.format == "mxfp4" else request.global_scale or "row"
-    interleaved = form == request.format == "fp8"
-    q = Operand(request.format, "interleaved" if interleaved else "plain", True, extent)
-    is_given = request.global_scale is not None
-    problem = Quantize(matrices(p), p.m, p.k, p.a.dtype, q, request.rule, global_given=is_given)
-    pointers = {"x": a.data, "q_scales": NULL, "q_global": a.global_scale}
-    pointers |= {buffer.name: scratch.take(buffer.nbytes) for buffer in problem.outputs}
-    return Activations(
-        replace(q, batched=p.a.batched),
-        round_up(p.k, 128) if interleaved else p.k,
-        pointers["q"],
-        pointers["q_scales"],
-        pointers["q_global"],
-        convert.quantize_steps(problem, target, pointers, scratch),
-    )
-
-
-def _dequantize(a: Activations, p: Matmul, target: Target, scratch: Scratch) -> Activations:
-    # Without its global scale, which the epilogue applies, FP4 is exact in bfloat16.
-    codes = replace(a.operand, batched=True, global_scale=None)
-    problem = Dequantize(matrices(p), p.m, a.k, codes, "bfloat16")
-    pointers = {"q": a.data, "q_scales": a.scales, "out": scratch.take(2 * rows(p) * a.k)}
-    steps = convert.dequantize_steps(problem, target, pointers, scratch)
-    dense = replace(a.operand, dtype="bfloat16", layout="plain")
-    return replace(a, operand=dense, data=pointers["out"], scales=NULL, steps=a.steps + steps)
-
-
 def _widen(
-    a: Activations, p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool
-) -> Activations:
+    a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool
+) -> Staged:
     k = round_up(a.k, 128 if form == "permuted" else 8)
     out = scratch.take(2 * terms(p) * rows(p) * k)
     macros = {"SOURCE": a.operand.dtype, "TERMS": terms(p), "PERMUTED": form == "permuted"}
@@ -159,7 +100,7 @@ def _widen(
     return replace(a, operand=dense, k=k, data=out, steps=(*a.steps, launch))
 
 
-def _narrow(a: Activations, p: Matmul, target: Target, scratch: Scratch) -> Activations:
+def _narrow(a: Staged, p: Matmul, target: Target, scratch: Scratch) -> Staged:
     k, blocks = round_up(a.k, 128), a.k // 32
     out, factors = scratch.take(rows(p) * k), scratch.take(rows(p) * (blocks + 1))
     launch = Launch(

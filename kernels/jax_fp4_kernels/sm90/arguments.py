@@ -2,9 +2,10 @@
 
 import math
 
+from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.plan import NULL, Argument, Pointer, i32, i64
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
-from jax_fp4_kernels.sm90.activations import Activations, terms
+from jax_fp4_kernels.sm90.activations import terms
 
 
 def blocks(p: Matmul) -> int:
@@ -35,7 +36,7 @@ def matrix_bytes(p: Matmul) -> tuple[int, int]:
     return math.prod(data.shape[1:]), math.prod(scales.shape[1:])
 
 
-def product_macros(p: Matmul, a: Activations, tokens: int) -> dict[str, object]:
+def product_macros(p: Matmul, a: Staged, tokens: int) -> dict[str, object]:
     return {
         "FORMAT": p.b.dtype,
         "LAYOUT": p.b.layout,
@@ -51,7 +52,7 @@ def product_macros(p: Matmul, a: Activations, tokens: int) -> dict[str, object]:
     }
 
 
-def product_arguments(p: Matmul, a: Activations, tokens: int) -> tuple[Argument, ...]:
+def product_arguments(p: Matmul, a: Staged, tokens: int) -> tuple[Argument, ...]:
     numbers = (
         *a.operand.global_strides(p.m),
         *p.b.global_strides(p.n),

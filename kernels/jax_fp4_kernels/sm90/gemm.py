@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.nvrtc import compile_cuda
-from jax_fp4_kernels.core.plan import Launch, Plan, Pointer, Scratch, TensorMap
+from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch, TensorMap
 from jax_fp4_kernels.core.problem import BLOCK, ITEMSIZE, Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.sm90 import activations, arguments
@@ -124,7 +124,7 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
     }
 
 
-def plan(p: Matmul, target: Target, c: Config) -> Plan:
+def plan(p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
     head_start = _has_head_start(p, target, c)
     a = activations.stage(p, target, scratch, c.loop, head_start)
@@ -177,4 +177,4 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
         cluster=(c.splits, 1, 1),
         dependent=True,
     )
-    return Plan((*a.steps, launch), scratch.nbytes)
+    return LaunchPlan((*a.steps, launch), scratch.nbytes)

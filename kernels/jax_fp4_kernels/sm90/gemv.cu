@@ -145,12 +145,14 @@ struct Sources {
 #pragma unroll
     for (int term = 0; X_FORMAT == bfloat16 && term < TERMS; ++term)
       load16(step.x[term], x + term * term_stride);
-    if (X_FORMAT != bfloat16) step.x[0][0] = load_bytes<4>(x), step.x_scale = load_bytes<1>(x_scales);
+    if (X_FORMAT != bfloat16)
+      step.x[0][0] = load_bytes<4>(x), step.x_scale = load_bytes<1>(x_scales);
   }
 
   __device__ void advance(u32 steps) {
     w += steps * (kStep / 2), w_scales += steps * u32(Product::scale_column(kStep / kBlock));
-    x += steps * (X_FORMAT == bfloat16 ? 2 * kStep : kStep / 2), x_scales += steps * (kStep / kXBlock);
+    x += steps * (X_FORMAT == bfloat16 ? 2 * kStep : kStep / 2),
+        x_scales += steps * (kStep / kXBlock);
     left -= steps * kStep;
   }
 };

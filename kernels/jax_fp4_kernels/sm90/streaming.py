@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.nvrtc import compile_cuda
-from jax_fp4_kernels.core.plan import Launch, Plan, Scratch, i64
+from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Scratch, i64
 from jax_fp4_kernels.core.problem import Matmul, ceil_div
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.sm90 import activations, arguments
@@ -35,7 +35,7 @@ def resident(p: Matmul, c: Config) -> int:
     return warps // (2 if roomy else 1) // c.warps
 
 
-def plan(p: Matmul, target: Target, c: Config) -> Plan:
+def plan(p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
     a = activations.stage(p, target, scratch, "packed")
     w_stride, w_scales_stride = arguments.matrix_bytes(p)
@@ -62,4 +62,4 @@ def plan(p: Matmul, target: Target, c: Config) -> Plan:
     given = (a.data, *arguments.product_arguments(p, a, c.tokens), i64(term_bytes))
     binary = compile_cuda(f"sm90/{name}.cu", target, macros)
     launch = Launch(binary, f"hopper_{name}", grid, 32 * c.warps, given, dependent=True)
-    return Plan((*a.steps, launch), scratch.nbytes)
+    return LaunchPlan((*a.steps, launch), scratch.nbytes)

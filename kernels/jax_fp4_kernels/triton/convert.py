@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import Launch, Plan, Pointer, Scratch
+from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import BLOCK, Dequantize, Operand, Quantize, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton.arguments import (
@@ -134,7 +134,7 @@ def _find_global_scale(p: Quantize, target: Target, scratch: Scratch) -> list[La
     ]
 
 
-def _plan_quantize(p: Quantize, target: Target, config: Config) -> Plan:
+def _plan_quantize(p: Quantize, target: Target, config: Config) -> LaunchPlan:
     x, q, scratch = Typed(Pointer("x"), p.dtype), p.q, Scratch()
     if q.dtype == "fp8":
         arguments: dict[str, Value] = {
@@ -145,17 +145,17 @@ def _plan_quantize(p: Quantize, target: Target, config: Config) -> Plan:
             "k": row_length(p.k),
         }
         step = launch("convert.quantize_fp8", target, p.batch * p.rows, arguments, _ROW_TILE)
-        return Plan((step,))
+        return LaunchPlan((step,))
     steps = _find_global_scale(p, target, scratch) if q.global_scale and not p.global_given else []
     places = (Pointer("q"), q.layout), (Pointer("q_scales"), q.layout)
     shape, scale = (p.batch, p.rows, p.k), global_scale(q, "q", p.rows)
     steps.append(quantize(target, shape, x, q.dtype, p.rule, *places, scale))
-    return Plan(tuple(steps), scratch.nbytes)
+    return LaunchPlan(tuple(steps), scratch.nbytes)
 
 
-def _plan_dequantize(p: Dequantize, target: Target, config: Config) -> Plan:
+def _plan_dequantize(p: Dequantize, target: Target, config: Config) -> LaunchPlan:
     out, scale = Typed(Pointer("out"), p.out_dtype), global_scale(p.q, "q", p.rows)
-    return Plan((dequantize(target, (p.batch, p.rows, p.k), p.q, "q", out, scale),))
+    return LaunchPlan((dequantize(target, (p.batch, p.rows, p.k), p.q, "q", out, scale),))
 
 
 QUANTIZE = Kernel(

@@ -8,7 +8,7 @@ scratch as bfloat16: FP4 and FP8 as one matrix, float16 and float32 as two that 
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.kernel import Kernel, last_resort
-from jax_fp4_kernels.core.plan import NULL, Launch, Plan, Pointer, Scratch
+from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton import convert
@@ -53,12 +53,14 @@ def why_not(p: Matmul, target: Target) -> str | None:
     return why_too_large(p)
 
 
-def plan(p: Matmul, target: Target, config: Config) -> Plan:
+def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
     scratch = Scratch()
     a = _activations(p, target, config, scratch)
     out = Typed(Pointer("out"), p.out_dtype)
     if config.splits == 1:
-        return Plan((*a.steps, _gemm(p, target, config, a, out, _epilogue(p))), scratch.nbytes)
+        return LaunchPlan(
+            (*a.steps, _gemm(p, target, config, a, out, _epilogue(p))), scratch.nbytes
+        )
 
     parts = Typed(scratch.take(4 * config.splits * p.batch * p.m * p.n), "float32")
     arguments: dict[str, Value] = {"out": out, "parts": parts, **_epilogue(p)}
@@ -68,7 +70,7 @@ def plan(p: Matmul, target: Target, config: Config) -> Plan:
         _gemm(p, target, config, a, parts, _epilogue(None)),
         launch("gemm.sum_splits", target, programs, arguments, {"TILE": _SUM_TILE}),
     )
-    return Plan((*a.steps, *steps), scratch.nbytes)
+    return LaunchPlan((*a.steps, *steps), scratch.nbytes)
 
 
 def _activations(p: Matmul, target: Target, config: Config, scratch: Scratch) -> _Activations:
