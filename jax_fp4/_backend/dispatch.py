@@ -132,8 +132,6 @@ def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str
         if refusal is not None and name in (None, k.family, k.name)
     }
     last = tiers[-1][-1]
-    if target.platform == "rocm" and not (isinstance(last, Matmul) or failures or name):
-        return Choice(last, "reference", "plain XLA serves this on AMD GPUs")
     why = "; ".join((failures or refusals).values()) or "it is not a kernel for this GPU"
     return _unserved(last, name, able, f"on {target.name}, {why}")
 
