@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import json
 import re
@@ -102,3 +103,11 @@ def test_a_worker_that_dies_fails_its_own_jobs():
     with Worker("no_such_module", [job], {}) as worker:
         worker.wait()
         assert "No module named no_such_module" in worker.measure(job)["failure"]
+
+
+def test_wide_is_a_balanced_sample_that_its_seed_decides():
+    sample = cases.wide(3)
+    assert sample == cases.wide(3) != cases.wide(4)
+    assert len({case.label.split()[0] for case in sample}) == 16
+    counts = collections.Counter((case.m, case.format) for case in sample)
+    assert len(counts) == 32 and set(counts.values()) == {4}

@@ -1,8 +1,10 @@
 """What the benchmark times: sets of cases, and who competes in each."""
 
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from jax_fp4._cli.bench import models
 from jax_fp4_kernels.core.problem import BLOCK, ceil_div
 
 PEERS = ("cublas", "humming", "humming:fp8")
@@ -11,6 +13,7 @@ _PRODUCT = (
     *("ours", "ours:prepared", "ours:fp4", "ours:quantize", "ours:fp8"),
 )
 _BRIEF = ("dense", "floor", "ours")
+_WIDE = ("dense", "cublas", "humming", "ours", "ours:prepared")
 _SCAN = ("dense", "dense:scan", "ours", "ours:scan", "ours:scan-unroll")
 _CONVERT = ("copy", "ours:to-fp4", "ours:to-fp4-given", "ours:from-fp4")
 _LATENCY = ("ours:cold", "ours:warm")
@@ -50,6 +53,7 @@ class Case:
     @property
     def contenders(self) -> tuple[str, ...]:
         names = {
+            "wide": _WIDE,
             "models": _BRIEF,
             "experts": _BRIEF,
             "backward": ("dense", "ours"),
@@ -68,17 +72,28 @@ def products(name: str, formats: Iterable[str], shapes: Sequence[Sequence[int]])
 
 _NV, _MX, _BOTH = ("nvfp4",), ("mxfp4",), ("mxfp4", "nvfp4")
 
-_LAYERS = {  # Format, N and K, with q, k and v fused, and gate and up.
-    "Llama-3-8B qkv": ("nvfp4", 6144, 4096),
-    "Llama-3-8B gate_up": ("nvfp4", 28672, 4096),
-    "Llama-3-8B down": ("nvfp4", 4096, 14336),
-    "Qwen2.5-7B qkv": ("nvfp4", 4608, 3584),
-    "Qwen2.5-7B gate_up": ("nvfp4", 37888, 3584),
-    "Qwen2.5-7B down": ("nvfp4", 3584, 18944),
-    "gpt-oss-20b qkv": ("mxfp4", 5120, 2880),
-    "gpt-oss-20b out": ("mxfp4", 2880, 4096),
-    "gpt-oss-20b gate_up": ("mxfp4", 5760, 2880),
-}
+WIDE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 200, 256, 384, 512, 3000)
+_WIDE_MODELS = 16
+
+
+def wide(seed: int) -> list[Case]:
+    """128 cases: one layer or shard of each of 16 models, at half of `WIDE_ROWS`.
+
+    Each M gets four layers in each format.
+    """
+    rng, shards = random.Random(seed), models.shards()
+    chosen = rng.sample(sorted({layer.model for layer in shards}), _WIDE_MODELS)
+    found = []
+    for i, model in enumerate(chosen):
+        if i % 2 == 0:
+            rows = rng.sample(WIDE_ROWS, len(WIDE_ROWS))
+        _, name, n, k, _ = rng.choice([layer for layer in shards if layer.model == model])
+        format, label = _BOTH[i // 2 % 2], f"{model} {name}"
+        found += [Case("wide", format, 1, m, n, k, label) for m in sorted(rows[i % 2 :: 2])]
+    return found
+
+
+_MODEL_FORMATS = {"Llama-3-8B": "nvfp4", "Qwen2.5-7B": "nvfp4", "gpt-oss-20b": "mxfp4"}
 
 SETS = {
     "gemv": products("gemv", _NV, [(1, 7168, 16384), (8, 1, 4096, 7168), (4, 1, 7168, 2048)]),
@@ -97,9 +112,11 @@ SETS = {
     ),
     "sweep": products("sweep", _BOTH, [(m, 8192, 8192) for m in (1, 16, 64, 256, 1024, 4096)]),
     "cpu": products("cpu", _BOTH, [(m, 4096, 4096) for m in (1, 16, 64, 512)]),
+    "wide": wide(0),
     "models": [
-        Case("models", format, 1, m, n, k, label)
-        for label, (format, n, k) in _LAYERS.items()
+        Case("models", _MODEL_FORMATS[model], 1, m, n, k, f"{model} {name}")
+        for model, name, n, k, _ in models.LAYERS
+        if model in _MODEL_FORMATS and n != k
         for m in (1, 64, 2048)
     ],
     "convert": products("convert", _BOTH, [(1, 8192, 8192)]),

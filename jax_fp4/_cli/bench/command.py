@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of {', '.join(cases.SETS)}, standard ({'+'.join(cases.STANDARD)}) and all "
         "(default: standard on a GPU, cpu on a CPU, none beside your own shapes)",
     )
+    parser.add_argument("--seed", type=int, default=0, help="which sample of `wide` (default: 0)")
     parser.add_argument("--format", choices=list(BLOCK), help="only this format")
     parser.add_argument(
         "--contenders",
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("nothing to time: no contender chosen is installed and fits a case chosen")
     # Ours run last, as a fault on a GPU fails everything after it.
     jobs.sort(key=lambda job: job[1].startswith("ours"))
-    machine = about() | {"clock": "device" if on.device_clock else "host"}
+    machine = about() | {"clock": "device" if on.device_clock else "host", "seed": args.seed}
     print(*(f"{key}: {value}" for key, value in machine.items()), sep="\n", flush=True)
 
     results: dict[Case, dict[str, Any]] = {case: {} for case in chosen}
@@ -98,7 +99,8 @@ def _cases(args: argparse.Namespace, on: timing.Machine) -> list[Case]:
     default = [] if args.shapes else ["standard" if on.target else "cpu"]
     groups = {"standard": cases.STANDARD, "all": [s for s in cases.SETS if s != "cpu"]}
     names = [name for given in args.sets or default for name in groups.get(given, [given])]
-    found = [case for name in names for case in cases.SETS[name]]
+    sets = cases.SETS | {"wide": cases.wide(args.seed)}
+    found = [case for name in names for case in sets[name]]
     found += cases.products("custom", BLOCK, args.shapes)
     return [case for case in dict.fromkeys(found) if args.format in (None, case.format)]
 
