@@ -177,6 +177,92 @@ class Matmul:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Each token goes to `choices` of the `experts`. `dtype` is that of the buffer `weights`."""
+
+    experts: int
+    choices: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    """A whole layer: `out = activation(x @ gate_up.T + gate_up_bias) @ down.T + down_bias`.
+
+    `x` is `[m, k]`, and the FP4 weights are `gate_up [2 f, k]` and `down [d, f]`. The gated value
+    is worked out in float32 and rounded once, to `dtype`, which is that of `x`.
+
+    With `routing`, the weights are `batched` and the biases have a row for each expert. Then
+    `out[t]` is the float32 sum, in the order of `j`, of `weights[t, j]` times the result of expert
+    `experts[t, j]`. An id may repeat. One outside the range adds nothing, whatever its weight.
+
+    Attributes:
+        gate_up_bias, down_bias: the dtypes of those buffers, or None.
+    """
+
+    m: int
+    k: int
+    f: int
+    d: int
+    dtype: str
+    gate_up: Operand
+    down: Operand
+    out_dtype: str
+    activation: str
+    gate_up_bias: str | None = None
+    down_bias: str | None = None
+    routing: Routing | None = None
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        count = 1 if self.routing is None else self.routing.experts
+        found = [Buffer("x", self.dtype, (self.m, self.k))]
+        for name, rows, k in ("gate_up", 2 * self.f, self.k), ("down", self.d, self.f):
+            found += getattr(self, name).buffers(name, count, rows, k)
+            if bias := getattr(self, f"{name}_bias"):
+                found.append(Buffer(f"{name}_bias", bias, (count, rows)))
+        if self.routing is not None:
+            shape = (self.m, self.routing.choices)
+            found.append(Buffer("experts", "int32", shape))
+            found.append(Buffer("weights", self.routing.dtype, shape))
+        return tuple(found)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (Buffer("out", self.out_dtype, (self.m, self.d)),)
+
+
+@dataclass(frozen=True)
+class Dgrad:
+    """`out[l] = cotangent[l] @ b[l]`, for dense `cotangent [m, n]` and FP4 `b [n, k]`.
+
+    It is the gradient of a `Matmul`'s `a`, and sums along N, across the blocks. `grouped` is as in
+    `Matmul`. A global scale for each row varies along the sum, so the weights may be rounded to
+    `dtype`, the cotangent's, with it. Any other multiplies the float32 sums.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+    b: Operand
+    out_dtype: str
+    grouped: bool = False
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        shape = (1 if self.grouped else self.batch, self.m, self.n)
+        weights = self.b.buffers("b", self.batch, self.n, self.k)
+        sizes = (Buffer("group_sizes", "int32", (self.batch,)),) * self.grouped
+        return (Buffer("cotangent", self.dtype, shape), *weights, *sizes)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (Buffer("out", self.out_dtype, (1 if self.grouped else self.batch, self.m, self.k)),)
+
+
+@dataclass(frozen=True)
 class Quantize:
     """Dense `x [batch, rows, k]` to the FP4 (or "fp8") operand `q`, which is `batched`.
 
