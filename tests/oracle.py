@@ -43,16 +43,23 @@ def values(w):
     return np.moveaxis(stored.reshape(*stored.shape[:-1], *extents), range(-len(axes), 0), axes)
 
 
-def quantize(x, format, rule=None, global_scale=None, noise=None):
+def quantize(x, format, rule=None, global_scale=None, noise=None, square=False):
     """`(data, scales, global_scale)` of `x [..., rows, K]`, as `decode` takes them.
 
     `global_scale` is None (one per matrix), "row" or a value. With `noise`, uniform in [0, 1) and
     shaped as `x`, scales round up and a magnitude rounds up where the noise is below its fraction.
     """
     blocks = _blocks(x, format)
-    finite = np.isfinite(blocks).all(-1)
+
+    def shared(reduce, values):
+        if not square:
+            return values
+        rows = np.arange(values.shape[-2])
+        return reduce.reduceat(values, rows[:: BLOCK[format]], -2)[..., rows // BLOCK[format], :]
+
+    finite = shared(np.logical_and, np.isfinite(blocks).all(-1))
     blocks = np.where(finite[..., None], blocks, F32(0))
-    amax = np.abs(blocks).max(-1)
+    amax = shared(np.maximum, np.abs(blocks).max(-1))
     if format == "mxfp4":
         g = None
         scales = _e8m0(amax, "rceil" if noise is not None else rule or "floor")
@@ -80,7 +87,9 @@ def quantize(x, format, rule=None, global_scale=None, noise=None):
             errors.append(
                 ((GRID[_nearest(y)] - y) ** 2).sum(-1) * scale_values(candidate, format) ** 2
             )
-        scales = np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0]
+        scales = np.take_along_axis(tried, np.argmin(shared(np.add, np.stack(errors)), 0)[None], 0)[
+            0
+        ]
 
     y = scaled(scales)
     size = np.minimum(np.abs(y).astype(np.float64), 6)
@@ -92,6 +101,23 @@ def quantize(x, format, rule=None, global_scale=None, noise=None):
     codes = (codes + 8 * np.signbit(y)).reshape(*amax.shape[:-1], amax.shape[-1] * BLOCK[format])
     scales = np.where(finite, scales, 255 if format == "mxfp4" else 127)
     return (codes[..., 0::2] + 16 * codes[..., 1::2]).astype(np.uint8), scales.astype(np.uint8), g
+
+
+def noise(seeds, k):
+    """What stochastic rounding draws for `[..., k]` elements, from a 32-bit seed for each row."""
+    mask = 2**32 - 1
+    pairs = np.arange(-(-k // 2), dtype=np.uint64)
+    h = (seeds.view(np.uint32)[..., None] + pairs * 0x9E3779B9) & mask
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        h = ((h ^ h >> shift) * factor) & mask
+    return (65535 - h.astype("<u4").view("<u2")[..., :k]) / 65536
+
+
+def hadamard(x):
+    """The signed, orthonormal 16-point transform along the last axis, as a float64 product."""
+    i = np.arange(16)
+    matrix = (-1.0) ** (np.bitwise_count(i[:, None] & i) + (0x4B71 >> i[:, None] & 1)) / 4
+    return (np.asarray(x).astype(np.float64).reshape(-1, 16) @ matrix).reshape(x.shape)
 
 
 def quantized(x, format, rule=None, global_scale=None):

@@ -114,8 +114,8 @@ def _random_inputs(problem: Problem) -> dict[str, Any]:
             assert isinstance(problem, Matmul)
             ends = np.sort(rng.integers(0, problem.m + 1, shape[0]))
             found[name] = np.diff(ends, prepend=ends[0] * (len(ends) > 2)).astype(np.int32)
-        elif name == "noise":
-            found[name] = rng.random(shape, np.float32)
+        elif name == "seeds":
+            found[name] = rng.integers(-(2**31), 2**31, shape, np.int32)
         elif name.endswith("_global"):
             found[name] = rng.uniform(0.02, 0.04, shape).astype(np.float32)
         else:

@@ -17,37 +17,62 @@ from jax_fp4._reference.rounding import (
     e2m1_code,
     e4m3_code,
     from_bits,
+    uniform_noise,
     widened_bits,
 )
-from jax_fp4_kernels.core.problem import BLOCK, Quantize, ceil_div
+from jax_fp4_kernels.core.problem import BLOCK, Quantize, ceil_div, round_up
 
+HADAMARD_SIZE = 16
+_HADAMARD_SIGNS = 0x4B71  # Bit i is set if element i is negated before the transform.
 _MAGNITUDE = 0x7FFFFFFF
 # What each MXFP4 rule adds to the bits of a block's maximum before it reads the exponent: from a
 # fraction of 1.75 ("even"), or above 1.5 ("rceil"), that carries into the next exponent.
 _CARRY = {"floor": 0, "mse": 0, "even": 0x200000, "rceil": 0x3FFFFF}
 # The scale codes that "mse" tries, relative to the usual one, and the range that it keeps them in.
-_SEARCH = {"mxfp4": ((0, 1, -1), 0, 0xFE), "nvfp4": ((0, -2, -1, 1, 2, 3, 4, 5, 6), 0x08, 0x7E)}
+SEARCH = {"mxfp4": ((0, 1, -1), 0, 0xFE), "nvfp4": ((0, -2, -1, 1, 2, 3, 4, 5, 6), 0x08, 0x7E)}
 
 
 def reference(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """The buffers `problem.outputs`, from `problem.inputs`."""
-    x, q = inputs["x"], problem.q
+    x, q = to_round(problem, inputs["x"]), problem.q
     outputs = {}
     factor = inputs.get("q_global")
     if q.global_scale is not None and factor is None:
         rank = ("tensor", "matrix", "row").index(q.global_scale)
-        factor = global_scale(x, q.dtype, rank).reshape(problem.outputs[-1].shape)
+        factor = global_scale(x, q.dtype, rank, square_blocks=problem.square_blocks)
+        factor = factor.reshape(problem.outputs[-1].shape)
         outputs["q_global"] = factor
     factor = jnp.ones((1, 1, 1), jnp.float32) if factor is None else factor[..., None]
     if q.dtype == "fp8":
         return {"q": _fp8(x, factor), **outputs}
-    data, scales = _fp4(x, q.dtype, problem.rule, factor, inputs.get("noise"))
+    data, scales = _fp4(problem, x, factor, inputs.get("seeds"))
     data, scales = tiles.from_plain(data, scales, q.layout)
     return {"q": data, "q_scales": scales, **outputs}
 
 
+def to_round(problem: Quantize, x: jax.Array) -> jax.Array:
+    """The values `[batch, rows, k]` that `problem` rounds, from its input."""
+    x = x.mT if problem.transposed else x
+    return _hadamard(from_bits(widened_bits(x))) if problem.hadamard else x
+
+
+def _hadamard(x: jax.Array) -> jax.Array:
+    """The orthonormal transform of each run along the last axis, summed in the kernels' order."""
+    signs = 1 - 2 * ((_HADAMARD_SIGNS >> np.arange(HADAMARD_SIZE)) & 1)
+    y = x.reshape(-1, HADAMARD_SIZE) * (signs / 4).astype(np.float32)[None]
+    # Each stage pairs neighbours and moves that bit of the index to the top, so four restore it.
+    for _ in range(4):
+        even, odd = (lax.slice_in_dim(y, i, None, 2, axis=1) for i in (0, 1))
+        y = jnp.concatenate([even + odd, even - odd], axis=1)
+    return y.reshape(x.shape)
+
+
 def global_scale(
-    x: jax.Array, format: str, rank: int, mesh_axes: tuple[str, ...] = ()
+    x: jax.Array,
+    format: str,
+    rank: int,
+    mesh_axes: tuple[str, ...] = (),
+    square_blocks: bool = False,
 ) -> jax.Array:
     """The "nvfp4" or "fp8" global scale of `x [..., K]`, of shape `x.shape[:rank]`.
 
@@ -57,6 +82,8 @@ def global_scale(
         largest = widened_bits(x) & _MAGNITUDE
     else:
         largest = (widened_bits(_blocks(x, format)) & _MAGNITUDE).max(-1)
+        if square_blocks:
+            largest = _over_squares(jnp.max, largest, format)
         largest = jnp.where(largest < INFINITY_BITS, largest, 0)
     largest = largest.max(tuple(range(rank, x.ndim)), initial=0)
     if mesh_axes:
@@ -73,6 +100,14 @@ def _blocks(x: jax.Array, format: str) -> jax.Array:
     return pad_to(x, count * block).reshape(*x.shape[:-1], count, block)
 
 
+def _over_squares(reduce: Callable[..., jax.Array], x: jax.Array, format: str) -> jax.Array:
+    """Gives each row of `x [batch, rows, ...]` the sum or maximum over the rows of its square."""
+    batch, rows, *rest = x.shape
+    side = BLOCK[format]
+    squares = pad_to(x, round_up(rows, side), *rest).reshape(batch, -1, side, *rest)
+    return jnp.repeat(reduce(squares, 2), side, axis=1)[:, :rows]
+
+
 def _fp8(x: jax.Array, factor: jax.Array) -> jax.Array:
     bits = widened_bits(x)
     codes = e4m3_code(divide(from_bits(bits & _MAGNITUDE), factor)) | ((bits >> 24) & 0x80)
@@ -80,11 +115,14 @@ def _fp8(x: jax.Array, factor: jax.Array) -> jax.Array:
 
 
 def _fp4(
-    x: jax.Array, format: str, rule: str | None, factor: jax.Array, noise: jax.Array | None
+    problem: Quantize, x: jax.Array, factor: jax.Array, seeds: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
+    format, rule = problem.q.dtype, problem.rule
     bits = widened_bits(_blocks(x, format))
     sizes = from_bits(bits & _MAGNITUDE)
     largest = (bits & _MAGNITUDE).max(-1, keepdims=True)
+    if problem.square_blocks:
+        largest = _over_squares(jnp.max, largest, format)
     factor = factor[..., None]
 
     multiplier: Callable[[jax.Array], jax.Array]
@@ -95,12 +133,13 @@ def _fp4(
         multiplier = _e8m0_multiplier
     else:
         wanted = divide(divide(from_bits(largest), 6), factor)
-        scales = e4m3_code(jnp.maximum(wanted, 2**-6), up=noise is not None)
+        scales = e4m3_code(jnp.maximum(wanted, 2**-6), up=seeds is not None)
         multiplier = functools.partial(_e4m3_multiplier, divide(1, factor))
     if rule == "mse":
-        scales = _least_error(sizes, scales, format, multiplier)
+        scales = _least_error(problem, sizes, scales, multiplier)
 
-    noise = None if noise is None else _blocks(noise, format)
+    padded_k = bits.shape[-2] * bits.shape[-1]
+    noise = None if seeds is None else uniform_noise(seeds, padded_k).reshape(bits.shape)
     codes = e2m1_code(sizes * multiplier(scales), noise) | ((bits >> 28) & 8)
     finite = largest < INFINITY_BITS
     data = pack(jnp.where(finite, codes, 0).astype(jnp.uint8))
@@ -121,17 +160,23 @@ def _e4m3_value(scales: jax.Array) -> jax.Array:
 
 
 def _least_error(
-    sizes: jax.Array, usual: jax.Array, format: str, multiplier: Callable[[jax.Array], jax.Array]
+    problem: Quantize,
+    sizes: jax.Array,
+    usual: jax.Array,
+    multiplier: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """The scale near `usual` with the least squared error in each block; of equals, the first."""
-
-    steps, low, high = _SEARCH[format]
+    format = problem.q.dtype
+    steps, low, high = SEARCH[format]
     tried = jnp.clip(usual + np.array(steps, np.int32, ndmin=usual.ndim), low, high)
     # In fixed point, so that neither the order of the sum nor fused multiply-adds matter.
     scaled = jnp.minimum(sizes[..., None, :] * multiplier(tried)[..., None], 16)
     rounded = element_values(e2m1_code(scaled))
     miss = (scaled * 1024).astype(jnp.int32) - (rounded * 1024).astype(jnp.int32)
-    errors = (miss * miss).astype(jnp.uint32).sum(-1, dtype=jnp.uint32).astype(jnp.float32)
+    errors = (miss * miss).astype(jnp.uint32).sum(-1, dtype=jnp.uint32)
+    if problem.square_blocks:  # 32 rows' errors fit in 32 bits once each has lost five.
+        errors = _over_squares(functools.partial(jnp.sum, dtype=jnp.uint32), errors >> 5, format)
+    errors = errors.astype(jnp.float32)
     if format == "nvfp4":
         errors *= jnp.square(_e4m3_value(tried))
     else:

@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 INFINITY_BITS = 0x7F800000
 _FRACTION = 0x7FFFFF
+_WEYL_STEP = np.uint32(0x9E3779B9)
 
 
 def bits_of(x: ArrayLike) -> jax.Array:
@@ -72,3 +74,22 @@ def e2m1_code(size: jax.Array, noise: jax.Array | None = None) -> jax.Array:
     below = jnp.floor(steps)
     whole = jnp.round(steps) if noise is None else below + (noise < steps - below)
     return (whole + jnp.where(size < 2, 0, jnp.where(size < 4, 2, 4))).astype(jnp.int32)
+
+
+def uniform_noise(seeds: jax.Array, k: int) -> jax.Array:
+    """`[..., k]` multiples of 2^-16 in [0, 1), from an int32 seed for each row.
+
+    Each pair of elements shares a word: a Weyl sequence through MurmurHash3's finaliser.
+    """
+    position = lax.broadcasted_iota(jnp.uint32, (*seeds.shape, k), seeds.ndim)
+    word = lax.bitcast_convert_type(skip_ahead(seeds[..., None], position), jnp.uint32)
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    word ^= word >> 16
+    return ((~word >> (16 * (position & 1))) & 0xFFFF).astype(jnp.float32) * 2**-16
+
+
+def skip_ahead(seeds: jax.Array, elements: jax.Array) -> jax.Array:
+    """The seeds of rows that start this even number of elements later."""
+    steps = (elements.astype(jnp.uint32) >> 1) * _WEYL_STEP
+    return seeds + lax.bitcast_convert_type(steps, jnp.int32)

@@ -103,17 +103,42 @@ def test_stochastic_rounding_is_unbiased(format):
     assert np.all(np.abs(first.mean(0) - row) <= 5 * step / 128 + 1e-3 * np.abs(row).max())
 
 
+@pytest.mark.parametrize(("format", "rule"), [("mxfp4", "even"), ("nvfp4", "mse")])
+def test_square_blocks_have_the_same_values_along_either_axis(format, rule):
+    w = oracle.random_dense(0, (2, 75, 40), np.float32)[0]
+    quantize = functools.partial(jax_fp4.quantize, format=format, scale_rule=rule)
+    want = oracle.decode(
+        *(p := oracle.quantize(w, format, rule, square=True))[:2], format, p[2], 40
+    )
+    np.testing.assert_array_equal(oracle.values(quantize(w, square_blocks=True)), want)
+    heads = quantize(w.reshape(2, 75, 5, 8), axis=1, square_blocks=True)
+    np.testing.assert_array_equal(oracle.values(heads).reshape(w.shape), want)
+    vectors = jax.vmap(functools.partial(quantize, square_blocks=True))(w[0])
+    np.testing.assert_array_equal(vectors.scales, jax.vmap(quantize)(w[0]).scales)
+
+
+@pytest.mark.parametrize("spec", [("x", None), (None, "x")])
+def test_shards_draw_the_same_bits_and_keep_squares_whole(spec):
+    w = oracle.random_dense(0, (64, 48), np.float32)[0]
+    key = jax.random.key(0)
+    quantize = jax.jit(lambda w: jax_fp4.quantize(w, "nvfp4", axis=0, key=key, square_blocks=True))
+    want = oracle.values(quantize(w))
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        got = quantize(jax.device_put(w, jax.P(*spec)))
+    np.testing.assert_array_equal(oracle.values(got), want)
+
+
 def test_reference_serves_fp8_and_tiled_results():
     x = hard_cases()
     fp8 = Quantize(*x.shape, "float32", Operand("fp8", "plain", True, "row"), None)
     got = jax.jit(functools.partial(reference, fp8))({"x": x})
     jax.tree.map(np.testing.assert_array_equal, (got["q"], got["q_global"]), oracle.quantize_fp8(x))
 
-    noise = np.random.default_rng(0).random(x.shape, np.float32)
+    seeds = np.random.default_rng(0).integers(-(2**31), 2**31, x.shape[:2], np.int32)
     q = Operand("nvfp4", "blocked", True, "matrix")
     tiled = Quantize(*x.shape, "float32", q, "nearest", stochastic=True)
-    got = jax.jit(functools.partial(reference, tiled))({"x": x, "noise": noise})
-    data, scales, _ = oracle.quantize(x, "nvfp4", noise=noise)
+    got = jax.jit(functools.partial(reference, tiled))({"x": x, "seeds": seeds})
+    data, scales, _ = oracle.quantize(x, "nvfp4", noise=oracle.noise(seeds, x.shape[-1]))
     scales = oracle.tiled(data, scales, "blocked")[1]
     np.testing.assert_array_equal(got["q"], data)
     np.testing.assert_array_equal(got["q_scales"], np.where(scales == 255, 0, scales))
@@ -253,6 +278,8 @@ def test_a_quantizer_is_a_pytree():
         ("mxfp4", {"axis": 2}, "axis=2"),
         ("mxfp4", {"axis": (1, 0)}, "adjacent"),
         ("mxfp4", {"axis": None}, "axis=None"),
+        ("nvfp4", {"square_blocks": True, "global_scale": "row"}, "each matrix"),
+        ("nvfp4", {"square_blocks": 16}, "True or False"),
         ("mxfp4", {"key": 0}, "jax.random.key"),
         ("mxfp4", {"key": np.zeros(2, np.uint32), "scale_rule": "floor"}, "can clip"),
         ("nvfp4", {"key": np.zeros(2, np.uint32), "scale_rule": "mse"}, "can clip"),

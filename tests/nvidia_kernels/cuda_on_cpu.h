@@ -40,8 +40,18 @@ inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fmul_ru(float a, float b) {
+  const float nearest = a * b;
+  return nearest < double(a) * b ? __builtin_nextafterf(nearest, __builtin_inff()) : nearest;
+}
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return picked;
+}
 inline unsigned __funnelshift_l(unsigned low, unsigned high, int n) {
   return high << n | low >> (32 - n);
 }

@@ -35,10 +35,18 @@ def awkward(shape, dtype, seed=0):
     return x.astype(dtype)
 
 
-def quantize(run, x, q, rule, given=None, noise=None):
-    problem = Quantize(*x.shape, x.dtype.name, q, rule, given is not None, noise is not None)
-    inputs = {"x": x, "q_global": given, "noise": noise}
+def quantize(run, x, q, rule, given=None, seeds=None, **options):
+    """`x [batch, rows, K]` through the kernel, or through XLA if `run` is None."""
+    flags = (given is not None, seeds is not None)
+    problem = Quantize(*x.shape, x.dtype.name, q, rule, *flags, **options)
+    inputs = {"x": x.mT if problem.transposed else x, "q_global": given, "seeds": seeds}
+    if run is None:
+        return jax.jit(reference, static_argnums=0)(problem, inputs)
     return run(lambda target: QUANTIZE.plan(problem, target, None), problem, inputs)
+
+
+def random_seeds(shape):
+    return np.random.default_rng(1).integers(-(2**31), 2**31, shape[:2], np.int32)
 
 
 def blocked(scales):
@@ -103,19 +111,52 @@ def test_every_tie_and_its_neighbours(run, format, rule):
 @pytest.mark.parametrize(("format", "rule"), [("mxfp4", "rceil"), ("nvfp4", "nearest")])
 def test_stochastic_rounding(run, format, rule):
     x = awkward((2, 9, 1100), "bfloat16")
-    noise = np.random.default_rng(1).random(x.shape, np.float32)
-    noise[:, :, ::7] = 0
+    seeds = random_seeds(x.shape)
     q = Operand(format, "plain", True, "row" if format == "nvfp4" else None)
-    got = quantize(run, x, q, rule, noise=noise)
-    assert_parts(got, oracle.quantize(x, format, rule, "row", noise))
+    got = quantize(run, x, q, rule, seeds=seeds)
+    assert_parts(got, oracle.quantize(x, format, rule, "row", oracle.noise(seeds, 1100)))
+
+
+@pytest.mark.parametrize(
+    ("format", "rule", "dtype", "shape", "options"),
+    [
+        ("mxfp4", "rceil", "bfloat16", (2, 72, 288), "transposed hadamard stochastic"),
+        ("nvfp4", "nearest", "float32", (2, 68, 272), "transposed hadamard stochastic"),
+        ("nvfp4", "nearest", "float16", (1, 35, 48), "hadamard"),
+        ("nvfp4", "nearest", "bfloat16", (2, 67, 275), "transposed"),
+        ("mxfp4", "floor", "float32", (2, 67, 75), "transposed square_blocks"),
+        ("nvfp4", "nearest", "bfloat16", (2, 72, 264), "square_blocks"),
+        ("mxfp4", "mse", "float16", (1, 72, 264), "transposed square_blocks"),
+    ],
+)
+def test_tiles_match_the_oracle_and_xla(run, format, rule, dtype, shape, options):
+    x, options = awkward(shape, dtype), dict.fromkeys(options.split(), True)
+    seeds = random_seeds(shape) if options.pop("stochastic", False) else None
+    q = Operand(format, "plain", True, "matrix" if format == "nvfp4" else None)
+    if "hadamard" in options:  # Few enough bits that the transform is exact in any order.
+        x = (np.round(x.astype(np.float32) * 64) / 64).astype(dtype)
+    with np.errstate(invalid="ignore"):
+        values = oracle.hadamard(x) if "hadamard" in options else x
+    noise = None if seeds is None else oracle.noise(seeds, shape[-1])
+    want = oracle.quantize(values, format, rule, None, noise, "square_blocks" in options)
+    got = quantize(run, x, q, rule, seeds=seeds, **options)
+    jax.tree.map(
+        np.testing.assert_array_equal, got, quantize(None, x, q, rule, None, seeds, **options)
+    )
+    np.testing.assert_array_equal(got["q_scales"], want[1])
+    np.testing.assert_array_equal(  # As values, since a transformed zero may have either sign.
+        oracle.decode(
+            got["q"], got["q_scales"], format, got.get("q_global", np.ones((1, 1)))[:, 0]
+        ),
+        oracle.decode(*want[:2], format, want[2]),
+    )
 
 
 @pytest.mark.parametrize(("format", "scope"), [("mxfp4", None), ("nvfp4", "row")])
 def test_mse_finds_the_least_error_and_the_same_scales_as_xla(run, format, scope):
     x, q = awkward((2, 9, 1104), "bfloat16"), Operand(format, "plain", True, scope)
     got = quantize(run, x, q, "mse")
-    problem = Quantize(*x.shape, "bfloat16", q, "mse")
-    for name, want in jax.jit(reference, static_argnums=0)(problem, {"x": x}).items():
+    for name, want in quantize(None, x, q, "mse").items():
         np.testing.assert_array_equal(got[name], want)
 
     def errors(data, scales, g):
@@ -130,9 +171,11 @@ def test_mse_finds_the_least_error_and_the_same_scales_as_xla(run, format, scope
 def test_compiles_for_every_nvidia_gpu(target):
     row, matrix = (Operand("nvfp4", "blocked", True, scope) for scope in ("row", "matrix"))
     generation = int(target[3:])
+    gradients = {"stochastic": True, "transposed": True, "hadamard": True}
     for kernel, problem, count in [
         (QUANTIZE, Quantize(2, 3, 16384, "bfloat16", matrix, "nearest"), 3),
         (QUANTIZE, Quantize(1, 3, 64, "float16", Operand("fp8", "plain", True, "row"), None), 1),
+        (QUANTIZE, Quantize(1, 8, 64, "bfloat16", Operand("mxfp4"), "rceil", **gradients), 1),
         (DEQUANTIZE, Dequantize(2, 3, 75, row, "float16"), 1),
     ]:
         plan = kernel.plan(problem, TARGETS[target], None)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
@@ -22,11 +23,16 @@ from jax_fp4._primitive import operation as primitive
 # The first of each is the default.
 RULES = {"mxfp4": ("floor", "rceil", "even", "mse"), "nvfp4": ("nearest", "mse"), "fp8": ()}
 
+_SQUARES_SHARE_ROWS = (
+    "`square_blocks` shares scales between rows, so `global_scale` cannot differ between them. "
+    "Leave it out, or give one for each matrix."
+)
+
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantizer:
-    """The options of `quantize`, for `matmul`'s `quantize_a` and `quantize_b`.
+    """The options of `quantize`, for a product's `quantize_a`, `quantize_b` and `quantize_grad`.
 
     A pytree whose leaves are the key and a numeric global scale, so both may be traced. For
     `quantize_a`, `format` may also be "fp8", which has no options.
@@ -43,30 +49,37 @@ class Quantizer:
     scale_rule: str | None = None
     global_scale: Any = None
     key: Any = None
+    square_blocks: bool = False
 
     def __post_init__(self) -> None:
-        _check_options("Quantizer", self.format, self.scale_rule, self.global_scale, self.key)
+        _check_options("Quantizer", **vars(self))
 
     @property
     def rule(self) -> str | None:
         """`scale_rule`, or its default for this format and way of rounding."""
         return _rule(self.format, self.scale_rule, self.key) if RULES[self.format] else None
 
+    @property
+    def fuses(self) -> bool:
+        """Whether a product's kernel can apply it to the activations itself."""
+        return self.key is None and not self.square_blocks
+
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         by_row = isinstance(self.global_scale, str)
         leaves = {"global_scale": None if by_row else self.global_scale, "key": self.key}
         keyed = [(GetAttrKey(name), leaf) for name, leaf in leaves.items()]
-        return keyed, (self.format, self.scale_rule, by_row)
+        return keyed, (self.format, self.scale_rule, by_row, self.square_blocks)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Quantizer":
-        (format, scale_rule, by_row), (global_scale, key) = static, leaves
+        (format, scale_rule, by_row, square_blocks), (global_scale, key) = static, leaves
         unchecked = object.__new__(cls)  # Transformations put any object in the leaves.
         vars(unchecked).update(
             format=format,
             scale_rule=scale_rule,
             global_scale="row" if by_row else global_scale,
             key=key,
+            square_blocks=square_blocks,
         )
         return unchecked
 
@@ -79,6 +92,7 @@ def quantize(
     scale_rule: str | None = None,
     global_scale: ArrayLike | str | None = None,
     key: jax.Array | None = None,
+    square_blocks: bool = False,
 ) -> FP4Array:
     """Rounds a dense array to FP4, in blocks along `axis`.
 
@@ -96,6 +110,8 @@ def quantize(
             matrix is the block axis and the axes after it, or the last two if the block axis is
             last.
         key: a PRNG key, for unbiased stochastic rounding. Scales then round up.
+        square_blocks: one scale for each 16 x 16 tile of a matrix (MXFP4: 32 x 32), so that it has
+            the same values whichever of its axes is `axis`. The result is stored as any other.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -103,7 +119,7 @@ def quantize(
         [0.5, -1.5, 6.0]
     """
     check_format("quantize", format)
-    _check_options("quantize", format, scale_rule, global_scale, key)
+    _check_options("quantize", format, scale_rule, global_scale, key, square_blocks)
     if isinstance(x, FP4Array):
         raise TypeError(f"quantize: `x` is already {x}. To requantize, pass x.dequantize().")
     if isinstance(x, Mapping):
@@ -112,9 +128,30 @@ def quantize(
             "use jax_fp4.quantize_tree."
         )
     x = dense_array("quantize", "x", x)
+    quantizer = Quantizer(
+        format,
+        scale_rule=scale_rule,
+        global_scale=global_scale,
+        key=key,
+        square_blocks=square_blocks,
+    )
+    return apply_quantizer(quantizer, x, axis)
+
+
+def apply_quantizer(
+    quantizer: Quantizer, x: jax.Array, axis: int | Sequence[int], hadamard: bool = False
+) -> FP4Array:
+    """`quantize`, of a dense array that has been checked.
+
+    Args:
+        hadamard: round the Hadamard transform of each run of 16 along `axis`, whose size must be
+            whole blocks. The global scale must cover a matrix.
+    """
+    format, global_scale = quantizer.format, quantizer.global_scale
     axes = _block_axes(axis, x.shape)
     outer = tuple(size for i, size in enumerate(x.shape, -x.ndim) if i not in axes)
-    batch_rank = max(len(outer) - max(-1 - axes[-1], 1), 0)
+    trailing = -1 - axes[-1]
+    batch_rank = max(len(outer) - max(trailing, 1), 0)
 
     given, global_rank = None, None
     if isinstance(global_scale, str):
@@ -124,9 +161,20 @@ def quantize(
         global_rank = given.ndim
     elif format == "nvfp4":
         global_rank = batch_rank
-    rule = _rule(format, scale_rule, key)
-    operation = QuantizeOperation(format, rule, global_rank, given is not None, key is not None)
-    return _quantize(x, given, key, axes, operation)
+    by_matrix = global_rank in (None, batch_rank)
+    if quantizer.square_blocks and not by_matrix:
+        raise ValueError(f"quantize: {_SQUARES_SHARE_ROWS}")
+    operation = QuantizeOperation(
+        format,
+        _rule(format, quantizer.scale_rule, quantizer.key),
+        global_rank,
+        given is not None,
+        quantizer.key is not None,
+        trailing if by_matrix else 0,
+        hadamard,
+        quantizer.square_blocks and bool(outer),  # A vector's blocks are its squares.
+    )
+    return _quantize(x, given, quantizer.key, axes, operation)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
@@ -137,16 +185,21 @@ def _quantize(
     axes: tuple[int, ...],
     operation: QuantizeOperation,
 ) -> FP4Array:
-    moved = jnp.moveaxis(x, axes, range(-len(axes), 0))
-    stored = moved.reshape(*moved.shape[: -len(axes)], math.prod(moved.shape[-len(axes) :]))
-    operands = [stored]
+    end = x.ndim - operation.trailing
+    at = end - len(axes)
+    moved = jnp.moveaxis(x, axes, range(at, end))
+    before, after = moved.shape[:at], moved.shape[end:]
+    merged = moved.reshape(*before, math.prod(moved.shape[at:end]), *after)
+    operands = [merged]
     if given is not None:
         given = lax.stop_gradient(given)
         operands.append(given)
     if key is not None:
-        sharding = jax.typeof(stored).sharding
-        placed = sharding if any(sharding.spec) else None
-        operands.append(jax.random.uniform(key, stored.shape, jnp.float32, out_sharding=placed))
+        sharding = jax.typeof(merged).sharding
+        spec = [entry for i, entry in enumerate(sharding.spec) if i != at]
+        placed = sharding.update(spec=PartitionSpec(*spec)) if any(spec) else None
+        seeds = jax.random.bits(key, (*before, *after), jnp.uint32, out_sharding=placed)
+        operands.append(lax.bitcast_convert_type(seeds, jnp.int32))
     data, scales, *computed = primitive.bind(quantize_p, operation, *operands)
     factor = computed[0] if computed else given
     return assemble(data, scales, factor, operation.format, x.shape, axes)
@@ -156,7 +209,9 @@ def _rule(format: str, scale_rule: str | None, key: Any) -> str:
     return scale_rule or ("rceil" if key is not None and format == "mxfp4" else RULES[format][0])
 
 
-def _check_options(caller: str, format: str, scale_rule: Any, global_scale: Any, key: Any) -> None:
+def _check_options(
+    caller: str, format: str, scale_rule: Any, global_scale: Any, key: Any, square_blocks: Any
+) -> None:
     if not isinstance(format, str) or format not in RULES:
         raise ValueError(
             f"{caller}: `format` must be 'mxfp4', 'nvfp4' or, for `quantize_a`, 'fp8'; "
@@ -164,6 +219,12 @@ def _check_options(caller: str, format: str, scale_rule: Any, global_scale: Any,
         )
     if format == "fp8" and any(option is not None for option in (scale_rule, global_scale, key)):
         raise ValueError(f"{caller}: 'fp8' takes no `scale_rule`, `global_scale` or `key`.")
+    if not isinstance(square_blocks, bool):
+        raise TypeError(f"{caller}: `square_blocks` must be True or False; got {square_blocks!r}.")
+    if square_blocks and format == "fp8":
+        raise ValueError(f"{caller}: 'fp8' has no blocks, so takes no `square_blocks`.")
+    if square_blocks and isinstance(global_scale, str):
+        raise ValueError(f"{caller}: {_SQUARES_SHARE_ROWS}")
     if scale_rule is not None and scale_rule not in RULES[format]:
         raise ValueError(
             f"{caller}: `scale_rule` for {format!r} must be one of {RULES[format]}; "

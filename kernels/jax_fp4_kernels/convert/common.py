@@ -58,7 +58,7 @@ class Tiling:
 def lanes_for(units: int, steps: int, limit: int) -> int:
     """Threads to a row, at `steps` units each: a power of two up to a warp, or whole warps."""
     wanted = ceil_div(units, steps)
-    if wanted <= 64:  # So few would make thread blocks too small to fill a processor.
+    if wanted <= 64:  # So few would make thread blocks too small to fill an SM.
         return min(32, 1 << (wanted - 1).bit_length())
     return round_up(ceil_div(wanted, ceil_div(wanted, limit)), 32)
 

@@ -1,4 +1,4 @@
-"""Plans for quantize.cu and global_scale.cu."""
+"""Plans for quantize.cu, quantize_tiles.cu and global_scale.cu."""
 
 from collections.abc import Mapping
 
@@ -16,6 +16,7 @@ from jax_fp4_kernels.core.problem import BLOCK, Quantize, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
 
 _UNIT = 16  # kUnit in the source.
+_TILE_ROWS, _TILE_K, _TILE_THREADS = 64, 256, 256  # A thread block of quantize_tiles.cu.
 _RULES = {"mxfp4": ("floor", "rceil", "even", "mse"), "nvfp4": ("nearest", "mse"), "fp8": (None,)}
 
 
@@ -29,6 +30,8 @@ def why_not(problem: Quantize, target: Target) -> str | None:
         return "rounds FP8 to nearest, with a scale that it computes for each row"
     if q.dtype == "mxfp4" and q.global_scale is not None:
         return "has no global scale for MXFP4"
+    if not problem.is_rowwise and (not q.is_fp4 or q.layout != "plain" or q.global_scale == "row"):
+        return "transposes, transforms or shares scales only for plain FP4 with no row scales"
     return why_not_any(problem, target)
 
 
@@ -50,18 +53,22 @@ def quantize_steps(
         "FORMAT": q.dtype,
         "RULE": f"Rule::{problem.rule or 'nearest'}",
         "STOCHASTIC": problem.stochastic,
-        "ROW_SCALE": computed == "row",
-        "LAYOUT": q.layout,
         "FOLLOWED": followed,
         **_input_macros(problem),
     }
-    tiling = _tiling(problem, target, whole_rows=computed == "row")
-    arguments = (
+    buffers = (
         pointers["x"],
-        pointers["noise"] if problem.stochastic else NULL,
+        pointers["seeds"] if problem.stochastic else NULL,
         pointers["q"],
         pointers["q_scales"] if q.is_fp4 else NULL,
         pointers["q_global"] if q.global_scale else NULL,
+    )
+    if not problem.is_rowwise:
+        return _tile_steps(problem, target, macros, buffers, scratch)
+    macros |= {"ROW_SCALE": computed == "row", "LAYOUT": q.layout}
+    tiling = _tiling(problem, target, whole_rows=computed == "row")
+    arguments = (
+        *buffers,
         *map(i32, (*q.global_strides(problem.rows), problem.rows, problem.k)),
         *tiling.arguments,
         i32(tiling.steps),
@@ -73,8 +80,32 @@ def quantize_steps(
     return (*_global_scale_steps(problem, target, pointers, scratch), last)
 
 
+def _tile_steps(
+    problem: Quantize,
+    target: Target,
+    macros: Mapping[str, object],
+    buffers: tuple[Pointer, ...],
+    scratch: Scratch,
+) -> tuple[Step, ...]:
+    options = {
+        "TRANSPOSED": problem.transposed,
+        "HADAMARD": problem.hadamard,
+        "SQUARE": problem.square_blocks,
+    }
+    binary = compile_cuda("convert/quantize_tiles.cu", target, {**macros, **options})
+    blocks = problem.batch * ceil_div(problem.rows, _TILE_ROWS) * ceil_div(problem.k, _TILE_K)
+    grid, sizes = (target, blocks, _TILE_THREADS), (i32(problem.rows), i32(problem.k))
+    per_matrix = i32(problem.q.global_strides(problem.rows)[0])
+    last = launch(binary, "cuda_quantize_tiles", *grid, *buffers, per_matrix, *sizes)
+    if problem.global_given or problem.q.global_scale is None:
+        return (last,)
+    maxima = scratch.take(4 * blocks)
+    scan = launch(binary, "cuda_quantize_tiles_maxima", *grid, buffers[0], maxima, *sizes)
+    return scan, _reduction(problem, target, maxima, blocks, buffers[-1]), last
+
+
 def _input_macros(problem: Quantize) -> dict[str, object]:
-    return {"DTYPE": problem.dtype, "ALIGNED": is_aligned(problem.k, problem.dtype)}
+    return {"DTYPE": problem.dtype, "ALIGNED": is_aligned(problem.x_shape[-1], problem.dtype)}
 
 
 def _tiling(problem: Quantize, target: Target, whole_rows: bool) -> Tiling:
@@ -90,7 +121,7 @@ def _tiling(problem: Quantize, target: Target, whole_rows: bool) -> Tiling:
     # Latency wants one unit to a thread. Once the GPU is full, more share the cost of starting.
     steps = min(4, ceil_div(all_rows * units, 1024 * target.sm_count))
     if whole_rows:
-        # Idle processors take slices of long rows, though each must read the row for its scale.
+        # Idle SMs take slices of long rows, though each must read the row for its scale.
         slices = max(1, min(ceil_div(units, 256), target.sm_count // all_rows))
         lanes = lanes_for(min(ceil_div(units, slices), 512 * steps), steps, 512)
     else:
@@ -105,16 +136,24 @@ def _global_scale_steps(
     units = ceil_div(problem.k, _UNIT)
     tiling = Tiling(problem.batch, problem.rows, units, lanes_for(units, 4, 256), steps=4)
     maxima = scratch.take(4 * tiling.blocks)
-    scales = problem.batch if problem.q.global_scale == "matrix" else 1
-    tiles = tiling.blocks // scales
     sizes = (i32(problem.rows), i32(problem.k), *tiling.arguments, i32(tiling.steps))
     scan = (pointers["x"], maxima, *sizes)
-    reduce = (scales, min(1024, round_up(tiles, 32)), maxima, pointers["q_global"], i32(tiles))
     binary = compile_cuda("convert/global_scale.cu", target, _input_macros(problem))
     return (
         launch(binary, "cuda_tile_maxima", target, tiling.blocks, tiling.threads, *scan),
-        launch(binary, "cuda_global_scale", target, *reduce),
+        _reduction(problem, target, maxima, tiling.blocks, pointers["q_global"]),
     )
+
+
+def _reduction(
+    problem: Quantize, target: Target, maxima: Pointer, count: int, out: Pointer
+) -> Step:
+    """The launch that turns `count` thread blocks' maxima into the global scales."""
+    scales = problem.batch if problem.q.global_scale == "matrix" else 1
+    tiles = count // scales
+    threads = min(1024, round_up(tiles, 32))
+    binary = compile_cuda("convert/global_scale.cu", target, _input_macros(problem))
+    return launch(binary, "cuda_global_scale", target, scales, threads, maxima, out, i32(tiles))
 
 
 QUANTIZE = conversion_kernel("cuda_quantize", Quantize, why_not, quantize_steps)

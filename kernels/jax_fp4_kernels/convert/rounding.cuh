@@ -41,13 +41,19 @@ __device__ inline float nearest_e2m1(float magnitude) {
   return __fadd_rn(__fadd_rn(a, shift), -shift);
 }
 
-// One of the two E2M1 values around `y`: the larger in magnitude if `noise` is below y's share of
-// the way there.
-__device__ inline float round_stochastically(float y, float noise) {
-  const float a = fminf(fabsf(y), 6.0f), step = e2m1_step(a);
-  const float steps = a * __uint_as_float(0x7F000000 - __float_as_uint(step));
-  const float below = floorf(steps);
-  return copysignf((below + (noise < steps - below)) * step, y);
+// As `pack_e2m1`, stochastically. Each value has 16 bits of `random`, and its magnitude rounds up
+// with the probability of its distance from the value below, as a fraction of the step.
+__device__ inline u32 pack_e2m1_stochastically(const float (&y)[8], const u32 (&random)[4]) {
+  u32 word = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    // Times 2^-126, a magnitude's bits are its E2M1 code and then 22 bits of that fraction.
+    const u32 bits = __float_as_uint(__fmul_ru(fminf(fabsf(y[i]), 6.0f), 0x1p-126f));
+    const u32 dither = __byte_perm(random[i / 2], 0xFF, i % 2 ? 0x5324 : 0x5104);  // 0x00RRRRFF
+    word = __funnelshift_l(__float_as_uint(y[i]), word, 1);
+    word = __funnelshift_l((bits * 4 + dither) * 32, word, 3);
+  }
+  return word;
 }
 
 // The E4M3 byte of a value from 2^-6 to 448, rounded to nearest or up.
@@ -79,8 +85,8 @@ __device__ inline u32 pack_e4m3(float low, float high) {
 template <Rule rule>
 __device__ inline u32 e8m0_scale(u32 largest) {
   if (rule == Rule::rceil) {
-    const u32 sixth = __float_as_uint(__fdiv_rn(__uint_as_float(largest), 6.0f));
-    return sixth <= 0x400000 ? 0 : (sixth + 0x7FFFFF) >> 23;
+    // Above a fraction of 1.5, largest / 6 passes a power of two, unless it rounds onto 2^-127.
+    return largest == 0x01400001 ? 0 : max((largest + 0x3FFFFF) >> 23, 2u) - 2;
   }
   return max((largest + (rule == Rule::even ? 0x200000 : 0)) >> 23, 2u) - 2;
 }

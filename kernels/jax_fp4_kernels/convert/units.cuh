@@ -12,6 +12,8 @@ struct Unit {
   static constexpr u32 kWords = kUnit * kItemsize / 4;
   u32 words[kWords];
 
+  Unit() = default;
+
   // Elements from `k` on read as zero, and their addresses are not touched. An `interleaved` unit
   // holds what that layout stores together: four elements of every 32 in its run of 128.
   __device__ Unit(const u8* row, u32 unit, u32 k, Layout layout = plain) : words{} {

@@ -267,7 +267,13 @@ class Quantize:
     """Dense `x [batch, rows, k]` to the FP4 (or "fp8") operand `q`, which is `batched`.
 
     `q_global` is an input when `global_given`, and otherwise an output, taken over the finite
-    blocks. With `stochastic`, `noise` holds a uniform number in [0, 1) for each element.
+    blocks.
+
+    Attributes:
+        stochastic: round with random bits, made from the row's entry in `seeds` and the position.
+        transposed: `x` is `[batch, k, rows]`.
+        hadamard: transform each run of 16 along K before rounding. K is whole blocks.
+        square_blocks: as many rows as a block has elements share their scales. Not with `hadamard`.
     """
 
     batch: int
@@ -278,15 +284,28 @@ class Quantize:
     rule: str | None
     global_given: bool = False
     stochastic: bool = False
+    transposed: bool = False
+    hadamard: bool = False
+    square_blocks: bool = False
+
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether each row of `q` is just the rounded row of `x`."""
+        return not (self.transposed or self.hadamard or self.square_blocks)
+
+    @property
+    def x_shape(self) -> tuple[int, int, int]:
+        rows, k = self.rows, self.k
+        return (self.batch, k, rows) if self.transposed else (self.batch, rows, k)
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
         shape = (self.batch, self.rows, self.k)
-        found = [Buffer("x", self.dtype, shape)]
+        found = [Buffer("x", self.dtype, self.x_shape)]
         if self.global_given:
             found.append(self.q.buffers("q", *shape)[-1])
         if self.stochastic:
-            found.append(Buffer("noise", "float32", shape))
+            found.append(Buffer("seeds", "int32", shape[:2]))
         return tuple(found)
 
     @property

@@ -110,6 +110,8 @@ def quantize(
 def _why_not_quantize(p: Quantize, target: Target) -> str | None:
     if p.stochastic or p.rule == "mse":
         return "does not round stochastically or search for scales"
+    if not p.is_rowwise:
+        return "does not transpose, apply the Hadamard transform or make square blocks"
     if p.q.dtype == "fp8" and (p.q.global_scale != "row" or p.global_given):
         return "computes FP8's scales itself, one per row"
     if p.q.dtype == "mxfp4" and p.q.global_scale is not None:
