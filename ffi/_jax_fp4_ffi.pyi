@@ -20,5 +20,11 @@ def check_image(image: bytes) -> None:
 def open_driver(platform: str) -> None:
     """Opens the driver now. Raises RuntimeError if it, or a function of it, is missing."""
 
+def blas_algorithms(platform: str, ordinal: int, plan: bytes) -> list[tuple[int, bytes]]:
+    """The library's version and its choice of algorithm on that GPU, for each BLAS step of a plan.
+
+    It launches nothing. Raises RuntimeError if the library cannot start or has no algorithm.
+    """
+
 def loaded_modules() -> int:
     """How many binaries are loaded, summed over the devices."""

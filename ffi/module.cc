@@ -8,6 +8,7 @@
 
 #include "ffi/cpu/handler.h"
 #include "ffi/gpu/binary.h"
+#include "ffi/gpu/blaslt.h"
 #include "ffi/gpu/driver.h"
 #include "ffi/gpu/error.h"
 #include "ffi/gpu/handler.h"
@@ -30,6 +31,23 @@ gpu::Vendor VendorOf(std::string_view platform) {
   return platform == "cuda" ? gpu::Vendor::kCuda : gpu::Vendor::kHip;
 }
 
+nb::list BlasAlgorithms(std::string_view platform, int ordinal, const nb::bytes& encoded) {
+  const gpu::Vendor vendor = VendorOf(platform);
+  const gpu::Plan plan = gpu::DecodePlan(View(encoded));
+  const gpu::Driver& driver = gpu::Driver::Get(vendor);
+  const gpu::Device device = driver.DeviceAt(ordinal);
+  const gpu::DeviceScope scope(driver, device);
+  nb::list found;
+  for (const gpu::Step& step : plan.steps) {
+    if (const auto* matmul = std::get_if<gpu::BlasMatmul>(&step)) {
+      const gpu::BlasCall call(vendor, *matmul, device);
+      const std::string id = call.AlgorithmId();
+      found.append(nb::make_tuple(call.LibraryVersion(), nb::bytes(id.data(), id.size())));
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 NB_MODULE(_jax_fp4_ffi, m) {
@@ -50,5 +68,6 @@ NB_MODULE(_jax_fp4_ffi, m) {
   m.def("check_plan", [](const nb::bytes& plan) { gpu::DecodePlan(View(plan)); });
   m.def("check_image", [](const nb::bytes& image) { gpu::InspectImage(View(image)); });
   m.def("open_driver", [](std::string_view platform) { gpu::Driver::Get(VendorOf(platform)); });
+  m.def("blas_algorithms", &BlasAlgorithms);
   m.def("loaded_modules", &gpu::Binary::LoadedModules);
 }

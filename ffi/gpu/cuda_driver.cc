@@ -14,6 +14,15 @@ class Cuda final : public Driver {
     return reinterpret_cast<Device>(context);
   }
 
+  Device DeviceAt(int ordinal) const override {
+    int device;
+    void* context;
+    Check(cuDeviceGet(&device, ordinal), "cuDeviceGet");
+    // Never released, as XLA keeps it until the process ends too.
+    Check(cuDevicePrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain");
+    return reinterpret_cast<Device>(context);
+  }
+
   Device Current() const override {
     void* context;
     Check(cuCtxGetCurrent(&context), "cuCtxGetCurrent");
@@ -100,7 +109,7 @@ class Cuda final : public Driver {
         foreign ? ". The program was lowered for another GPU, or needs a newer driver" : "");
   }
 
-  const Library library{{"libcuda.so.1"}, "Install an NVIDIA driver for CUDA 13"};
+  const Library library{{"libcuda.so.1"}, "Install an NVIDIA driver for CUDA 12 or 13"};
   JAX_FP4_CUDA_FUNCTIONS(JAX_FP4_IMPORT)
 };
 

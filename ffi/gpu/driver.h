@@ -24,6 +24,7 @@ class Driver {
   static const Driver& Get(Vendor vendor);
 
   virtual Device DeviceOf(Stream stream) const = 0;
+  virtual Device DeviceAt(int ordinal) const = 0;  // The one that XLA uses for that GPU.
   virtual Device Current() const = 0;
   virtual void MakeCurrent(Device device) const = 0;
 

@@ -14,6 +14,8 @@ class Hip final : public Driver {
     return device;
   }
 
+  Device DeviceAt(int ordinal) const override { return ordinal; }
+
   Device Current() const override {
     int device;
     Check(hipGetDevice(&device), "hipGetDevice");

@@ -9,7 +9,7 @@ namespace jax_fp4::gpu {
 namespace {
 
 constexpr std::string_view kMagic = "JFP4PLAN";
-constexpr uint64_t kNewestVersion = 1;
+constexpr uint64_t kNewestVersion = 2;
 constexpr uint64_t kMaxBytes = uint64_t{1} << 48;  // Sums of a few such sizes cannot wrap.
 constexpr uint64_t kMaxInt = 0x7fffffff;
 
@@ -26,8 +26,8 @@ class Decoder {
 
   Plan Decode() && {
     Require(Take(kMagic.size()) == kMagic, "the attribute `plan` is not a plan");
-    const uint64_t version = Word();
-    Require(version >= 1 && version <= kNewestVersion, "the plan has version ", version,
+    version_ = Word();
+    Require(version_ >= 1 && version_ <= kNewestVersion, "the plan has version ", version_,
             ", but this release reads 1 to ", kNewestVersion, ". Upgrade jax_fp4");
     plan_.binary_count = Number("count of binaries", 0, 1024);
     ReadBuffers();
@@ -110,7 +110,7 @@ class Decoder {
     const uint64_t kind = Number("kind of step", 0, 2);
     if (kind == 0) return ReadLaunch();
     if (kind == 1) return ReadMemset();
-    return ReadCublasMatmul();
+    return ReadBlasMatmul();
   }
 
   Launch ReadLaunch() {
@@ -187,50 +187,69 @@ class Decoder {
     return fill;
   }
 
-  CublasMatmul ReadCublasMatmul() {
-    CublasMatmul step{};
+  BlasMatmul ReadBlasMatmul() {
+    BlasMatmul step{};
     for (uint64_t* size : {&step.batch, &step.m, &step.n, &step.k}) {
       *size = Number("cuBLASLt size", 1, kMaxInt);
     }
-    step.input = static_cast<CublasMatmul::Input>(Number("cuBLASLt operand type", 0, 2));
-    step.output = static_cast<CublasMatmul::Output>(Number("cuBLASLt result type", 0, 2));
+    step.input =
+        static_cast<BlasMatmul::Input>(Number("cuBLASLt operand type", 0, version_ == 1 ? 2 : 4));
+    step.output = static_cast<BlasMatmul::Output>(Number("cuBLASLt result type", 0, 2));
     for (Strided* s : {&step.a, &step.b, &step.out, &step.a_scales, &step.b_scales, &step.alpha}) {
       *s = {ReadPointer(), Number("batch stride", 0, kMaxBytes)};
       Require(!s->start.null() || s->stride == 0, "the plan has a null pointer with a stride");
     }
     step.workspace = ReadPointer();
-    step.workspace_bytes = Number("cuBLASLt workspace", CublasMatmul::kReservedBytes, kMaxBytes);
+    step.workspace_bytes = Number("cuBLASLt workspace", BlasMatmul::kReservedBytes, kMaxBytes);
+    if (version_ == 1) {
+      step.b_transposed = step.dense();
+      step.out_pitch = step.n;
+    } else {
+      step.b_transposed = Number("flag for a transposed `b`", 0, step.dense());
+      step.alpha_per_column = Number("flag for an alpha per column", 0, 1);
+      step.out_pitch = Number("pitch of `out`", step.n, kMaxInt);
+      step.bias = ReadPointer();
+    }
+    CheckBlasMatmul(step);
+    return step;
+  }
 
+  void CheckBlasMatmul(const BlasMatmul& step) const {
     const auto check = [&](const char* what, const Strided& s, uint64_t bytes, uint64_t alignment) {
       CheckRange(what, s.start, Times(step.batch - 1, s.stride) + bytes, alignment);
       Require(s.stride % alignment == 0, what, " has a batch stride of ", s.stride,
               ", which is not a multiple of ", alignment);
     };
-    const bool fp4 = step.input == CublasMatmul::Input::kNvfp4;
-    const uint64_t out_row = step.n * (step.output == CublasMatmul::Output::kFloat32 ? 4 : 2);
-    const bool dense = step.input == CublasMatmul::Input::kBfloat16;
-    const uint64_t row = fp4 ? step.k / 2 : dense ? 2 * step.k : step.k;
-    Require(step.k % 2 == 0 && row % 16 == 0 && out_row % 16 == 0 && (!dense || step.n % 8 == 0),
+    const bool fp4 = step.input == BlasMatmul::Input::kNvfp4;
+    const uint64_t row = step.row_bytes(), out_row = step.n * step.out_itemsize();
+    const uint64_t pitch = step.out_pitch * step.out_itemsize();
+    Require(step.k % 2 == 0 && row % 16 == 0 && out_row % 16 == 0 && pitch % 16 == 0 &&
+                (!step.b_transposed || step.n % 8 == 0),
             "cuBLASLt needs rows of a multiple of 16 bytes, got N=", step.n, " and K=", step.k);
     check("cuBLASLt's `a`", step.a, Times(step.m, row), 16);
     check("cuBLASLt's `b`", step.b, Times(step.n, row), 16);
-    check("cuBLASLt's `out`", step.out, Times(step.m, out_row), 16);
+    check("cuBLASLt's `out`", step.out, Times(step.m - 1, pitch) + out_row, 16);
+    if (!step.bias.null()) CheckRange("cuBLASLt's `bias`", step.bias, out_row, 16);
     if (fp4 || !step.a_scales.start.null() || !step.b_scales.start.null()) {
-      Require(!dense, "the plan gives cuBLASLt scales for bfloat16 operands");
+      Require(!step.dense(), "the plan gives cuBLASLt scales for dense operands");
       const auto bytes = [&](uint64_t rows) {
         return fp4 ? Times(RoundUp(rows, 128), RoundUp(step.k / 16, 4)) : rows * sizeof(float);
       };
       check("cuBLASLt's `a_scales`", step.a_scales, bytes(step.m), 16);
       check("cuBLASLt's `b_scales`", step.b_scales, bytes(step.n), 16);
     }
-    if (!step.alpha.start.null()) check("cuBLASLt's `alpha`", step.alpha, sizeof(float), 4);
+    if (step.alpha_per_column) {
+      check("cuBLASLt's `alpha`", step.alpha, step.n * sizeof(float), 16);
+    } else if (!step.alpha.start.null()) {
+      check("cuBLASLt's `alpha`", step.alpha, sizeof(float), 4);
+    }
     CheckRange("cuBLASLt's workspace", step.workspace, step.workspace_bytes, 16);
     CheckWritable("cuBLASLt's `out`", step.out.start);
     CheckWritable("cuBLASLt's workspace", step.workspace);
-    return step;
   }
 
   std::string_view rest_;
+  uint64_t version_ = 0;
   Plan plan_{};
 };
 

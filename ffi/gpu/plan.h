@@ -1,4 +1,5 @@
-// A decoded plan. kernels/jax_fp4_kernels/plan.py explains the fields, and encoding.py the bytes.
+// A decoded plan. kernels/jax_fp4_kernels/core/plan.py explains the fields, and encoding.py the
+// bytes.
 #pragma once
 
 #include <array>
@@ -73,8 +74,8 @@ struct Strided {
   }
 };
 
-struct CublasMatmul {
-  enum class Input { kNvfp4, kFp8, kBfloat16 };  // With the last, `b` is [k, n].
+struct BlasMatmul {
+  enum class Input { kNvfp4, kFp8, kBfloat16, kFloat16, kFloat32 };
   enum class Output { kBfloat16, kFloat16, kFloat32 };
   // The start of the workspace: room for a zero, and to align the rest to 256 bytes.
   static constexpr uint64_t kReservedBytes = 512;
@@ -85,9 +86,19 @@ struct CublasMatmul {
   Strided a, b, out, a_scales, b_scales, alpha;
   Pointer workspace;
   uint64_t workspace_bytes;
+  bool b_transposed, alpha_per_column;
+  uint64_t out_pitch;
+  Pointer bias;
+
+  bool dense() const { return input >= Input::kBfloat16; }
+  uint64_t row_bytes() const {
+    constexpr uint64_t kBits[] = {4, 8, 16, 16, 32};
+    return k * kBits[static_cast<int>(input)] / 8;
+  }
+  uint64_t out_itemsize() const { return output == Output::kFloat32 ? 4 : 2; }
 };
 
-using Step = std::variant<Launch, Memset, CublasMatmul>;
+using Step = std::variant<Launch, Memset, BlasMatmul>;
 
 struct Plan {
   size_t binary_count;

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "ffi/gpu/cublaslt.h"
+#include "ffi/gpu/blaslt.h"
 #include "ffi/gpu/error.h"
 
 namespace jax_fp4::gpu {
@@ -28,7 +28,7 @@ void Start(const Driver& driver, Function function, const Launch& launch,
 struct Program::OnDevice {
   struct Step {
     Function function = nullptr;
-    std::unique_ptr<CublasCall> cublas;
+    std::unique_ptr<BlasCall> blas;
   };
 
   Device device;
@@ -37,7 +37,7 @@ struct Program::OnDevice {
 };
 
 Program::Program(Vendor vendor, std::string_view plan, const std::vector<std::string_view>& images)
-    : plan_(DecodePlan(plan)) {
+    : vendor_(vendor), plan_(DecodePlan(plan)) {
   Require(images.size() == plan_.binary_count, "the plan needs ", plan_.binary_count,
           " binaries, got ", images.size());
   for (const std::string_view image : images) {
@@ -46,8 +46,11 @@ Program::Program(Vendor vendor, std::string_view plan, const std::vector<std::st
             vendor == Vendor::kCuda ? "an AMD GPU, not for NVIDIA's" : "an NVIDIA GPU, not AMD's");
   }
   for (const Step& step : plan_.steps) {
-    Require(vendor == Vendor::kCuda || !std::holds_alternative<CublasMatmul>(step),
-            "the plan uses cuBLASLt, which needs an NVIDIA GPU");
+    const auto* matmul = std::get_if<BlasMatmul>(&step);
+    if (vendor == Vendor::kCuda || !matmul) continue;
+    // hipBLASLt reads any alpha on the device as one for each column.
+    Require(matmul->dense() && (matmul->alpha_per_column || matmul->alpha.start.null()),
+            "the plan uses cuBLASLt's own features, which need an NVIDIA GPU");
   }
 }
 
@@ -70,8 +73,8 @@ const Program::OnDevice& Program::LoadOn(const Driver& driver, Device device) {
     OnDevice::Step& loaded = entry->steps.emplace_back();
     if (const auto* launch = std::get_if<Launch>(&step)) {
       loaded.function = binaries_[launch->binary]->FunctionFor(*launch, driver, device);
-    } else if (const auto* matmul = std::get_if<CublasMatmul>(&step)) {
-      loaded.cublas = std::make_unique<CublasCall>(*matmul, device);
+    } else if (const auto* matmul = std::get_if<BlasMatmul>(&step)) {
+      loaded.blas = std::make_unique<BlasCall>(vendor_, *matmul, device);
     }
   }
   entry->next.reset(devices_.load());
@@ -90,7 +93,7 @@ void Program::Run(const Driver& driver, const Addresses& addresses, Stream strea
     } else if (const auto* fill = std::get_if<Memset>(&plan_.steps[i])) {
       if (fill->bytes) driver.Fill(fill->start.In(addresses), fill->value, fill->bytes, stream);
     } else {
-      loaded.steps[i].cublas->Run(driver, addresses, stream);
+      loaded.steps[i].blas->Run(driver, addresses, stream);
     }
   }
 }

@@ -13,7 +13,7 @@
 namespace jax_fp4::gpu {
 
 // One call site: a plan with its binaries. Any threads may use it on any devices at once. Once it
-// is loaded on a device, running it allocates nothing, and locks only for a cuBLASLt step.
+// is loaded on a device, running it allocates nothing, and locks only for a BLAS step.
 class Program {
  public:
   // Needs no driver, so a program can be compiled where it cannot run.
@@ -33,6 +33,7 @@ class Program {
 
   const OnDevice& LoadOn(const Driver& driver, Device device);
 
+  const Vendor vendor_;
   const Plan plan_;
   std::vector<std::shared_ptr<Binary>> binaries_;
   std::mutex loading_;

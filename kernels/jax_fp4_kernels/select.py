@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_fp4_kernels import aiter, convert, cublaslt, cute, sm90, triton
+from jax_fp4_kernels import aiter, blas, convert, cublaslt, cute, sm90, triton
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.problem import Matmul, Problem
@@ -15,6 +15,7 @@ KERNELS: tuple[Kernel, ...] = (
     *aiter.KERNELS,
     *cute.KERNELS,
     *cublaslt.KERNELS,
+    *blas.KERNELS,
     *convert.KERNELS,
     *triton.KERNELS,
 )

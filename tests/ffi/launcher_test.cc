@@ -24,6 +24,7 @@ class HeapDriver final : public Driver {
   mutable std::atomic<int> launches{0};
 
   Device DeviceOf(Stream stream) const override { return reinterpret_cast<Device>(stream); }
+  Device DeviceAt(int ordinal) const override { return ordinal; }
   Device Current() const override { return current_; }
   void MakeCurrent(Device device) const override { current_ = device; }
   Module Load(const void*) const override { return new Device(current_); }
@@ -70,34 +71,10 @@ std::string SamplePlan(uint64_t grid, bool cublas = false) {
   plan += std::string(256, '\0') + Words({3, /*scalar*/ 0, 0, /*pointer*/ 8, 1, 2, 16});
   plan += Words({/*tensor map*/ 128, 2, 1, 0, 4, 128, 128, 2, 32, 32, 1, 128, 2, 32, 8});
   if (!cublas) return plan;
-  return plan + Words({2,
-                       2,
-                       4,
-                       8,
-                       32,
-                       0,
-                       1,
-                       /*a*/ 1,
-                       3968,
-                       64,
-                       /*b*/ 1,
-                       3968,
-                       0,
-                       /*out*/ 2,
-                       1920,
-                       64,
-                       /*scales*/ 1,
-                       3072,
-                       512,
-                       1,
-                       3584,
-                       0,
-                       /*alpha*/ 1,
-                       4088,
-                       4,
-                       2,
-                       1024,
-                       1024});
+  plan += Words({/*BLAS*/ 2, 2, 4, 8, 32, 0, 1});
+  plan += Words({/*a*/ 1, 3968, 64, /*b*/ 1, 3968, 0, /*out*/ 2, 1920, 64});
+  plan += Words({/*scales*/ 1, 3072, 512, 1, 3584, 0, /*alpha*/ 1, 4088, 4});
+  return plan + Words({/*workspace*/ 2, 1024, 1024});
 }
 
 // A cubin's header, one program header and one section header, each describing the last 8 bytes.
@@ -109,17 +86,18 @@ std::string SampleImage() {
 }
 
 // cuBLASLt's accesses, which the heap driver cannot stand in for.
-void TouchMatrices(const CublasMatmul& s, const Addresses& addresses) {
-  const bool fp4 = s.input == CublasMatmul::Input::kNvfp4;
+void TouchMatrices(const BlasMatmul& s, const Addresses& addresses) {
+  const bool fp4 = s.input == BlasMatmul::Input::kNvfp4;
   const auto touch = [&](const Strided& strided, uint64_t bytes) {
     if (!strided.start.null()) Touch(strided.In(addresses, s.batch - 1) + bytes - 1);
   };
   const auto scales = [&](uint64_t rows) {
     return fp4 ? (rows + 127) / 128 * ((s.k + 63) / 64) * 512 : rows * 4;
   };
-  touch(s.a, s.m * s.k >> fp4), touch(s.b, s.n * s.k >> fp4), touch(s.alpha, 4);
+  touch(s.a, s.m * s.row_bytes()), touch(s.b, s.n * s.row_bytes());
+  touch(s.alpha, s.alpha_per_column ? 4 * s.n : 4), touch({s.bias, 0}, s.n * s.out_itemsize());
   touch(s.a_scales, scales(s.m)), touch(s.b_scales, scales(s.n));
-  touch(s.out, s.m * s.n * (s.output == CublasMatmul::Output::kFloat32 ? 4 : 2));
+  touch(s.out, ((s.m - 1) * s.out_pitch + s.n) * s.out_itemsize());
   touch({s.workspace, 0}, s.workspace_bytes);
 }
 
@@ -132,7 +110,7 @@ void Run(Program& program, Device device) {
     addresses[memory.size()] = reinterpret_cast<uintptr_t>(start);
   }
   for (const Step& step : program.plan().steps) {
-    if (const auto* cublas = std::get_if<CublasMatmul>(&step))
+    if (const auto* cublas = std::get_if<BlasMatmul>(&step))
       return TouchMatrices(*cublas, addresses);
   }
   program.Run(driver, addresses, reinterpret_cast<Stream>(device));

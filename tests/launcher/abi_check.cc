@@ -93,6 +93,22 @@ static_assert(kLaunchBufferPointer == 1 &&
 static_assert(kLaunchBufferSize == 2 &&
               Equal(EXPANDED(HIP_LAUNCH_PARAM_BUFFER_SIZE), "((void*)0x02)"));
 static_assert(kLaunchEnd == 3 && Equal(EXPANDED(HIP_LAUNCH_PARAM_END), "((void*)0x03)"));
+
+// Triton's wheel has these of hipBLASLt's constants, but not hipblaslt.h.
+#include <hip/library_types.h>
+#include <hipblas-common/hipblas-common.h>
+
+#include "ffi/gpu/abi/cublaslt.h"
+#include "ffi/gpu/abi/hipblaslt.h"
+namespace cu = jax_fp4::gpu::cublaslt;
+namespace amd = jax_fp4::gpu::hipblaslt;
+
+static_assert(amd::kStatusNotSupported == HIPBLAS_STATUS_NOT_SUPPORTED);
+static_assert(amd::kCompute32F == HIPBLAS_COMPUTE_32F);
+static_assert(amd::kComputeTf32 == HIPBLAS_COMPUTE_32F_FAST_TF32);
+static_assert(amd::kTranspose == HIPBLAS_OP_T);
+static_assert(cu::kFloat32 == HIP_R_32F && cu::kFloat16 == HIP_R_16F &&
+              cu::kBfloat16 == HIP_R_16BF);
 #endif
 
 #ifdef CHECK_CUBLASLT
@@ -107,6 +123,12 @@ struct __nv_bfloat16;
 using namespace jax_fp4::gpu::cublaslt;
 
 JAX_FP4_CUBLASLT_FUNCTIONS(CHECK)
+JAX_FP4_BLASLT_FUNCTIONS(CHECK)
+static_assert(kComputeTf32 == CUBLAS_COMPUTE_32F_FAST_TF32);
+static_assert(kDescEpilogue == CUBLASLT_MATMUL_DESC_EPILOGUE);
+static_assert(kDescBiasPointer == CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+static_assert(kEpilogueBias == CUBLASLT_EPILOGUE_BIAS);
+static_assert(kPointerModeAlphaVector == CUBLASLT_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_HOST);
 static_assert(kStatusNotSupported == CUBLAS_STATUS_NOT_SUPPORTED);
 static_assert(kCompute32F == CUBLAS_COMPUTE_32F);
 static_assert(kTranspose == CUBLAS_OP_T);

@@ -1,4 +1,4 @@
-// Stands in for libcuda, libamdhip64 and libcublasLt, and records each call as a line of JSON.
+// Stands in for both drivers and both BLAS libraries, and records each call as a line of JSON.
 //
 // It also lets XLA's CPU backend drive the real GPU handlers: `Execute` gives them a stream, and
 // runs the stages as XLA does on a GPU, with the last one inside a pretended graph capture.
@@ -15,6 +15,7 @@
 #include "ffi/gpu/abi/cublaslt.h"
 #include "ffi/gpu/abi/cuda.h"
 #include "ffi/gpu/abi/hip.h"
+#include "ffi/gpu/abi/hipblaslt.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace {
@@ -153,6 +154,8 @@ extern "C" {
 JAX_FP4_CUDA_FUNCTIONS(DECLARE)
 JAX_FP4_HIP_FUNCTIONS(DECLARE)
 JAX_FP4_CUBLASLT_FUNCTIONS(DECLARE)
+JAX_FP4_BLASLT_FUNCTIONS(DECLARE)
+JAX_FP4_HIPBLASLT_FUNCTIONS(DECLARE)
 
 void double_wrap(int vendor, XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
   initializers[vendor] = initialize, executors[vendor] = execute;
@@ -176,6 +179,10 @@ const char* double_take_calls() {
 
 int cuGetErrorName(int, const char** name) { return *name = "DOUBLE_ERROR", 0; }
 int cuGetErrorString(int, const char** text) { return *text = "told to fail", 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDevicePrimaryCtxRetain(void** context, int device) {
+  return *context = (void*)long{device}, 0;
+}
 int cuStreamGetCtx(void* stream, void** context) { return *context = stream, 0; }
 int cuCtxGetCurrent(void** context) { return *context = (void*)current_device, 0; }
 int cuCtxSetCurrent(void* context) { return current_device = (long)context, 0; }
@@ -232,9 +239,10 @@ int hipModuleLaunchKernel(void* function, uint32_t gx, uint32_t gy, uint32_t gz,
 }
 
 const char* cublasLtGetStatusString(int) { return "told to fail"; }
+size_t cublasLtGetVersion() { return 130201; }
 int cublasLtCreate(void** handle) { return *handle = (void*)current_device, Record("lt_handle"); }
 int cublasLtMatmulDescCreate(void** desc, int compute, int scale) {
-  return Create(0, desc, Descriptor{{0, compute}, {1, scale}});
+  return Create(0, desc, Descriptor{{100, compute}, {101, scale}});  // Keys that no attribute has.
 }
 int cublasLtMatrixLayoutCreate(void** layout, int type, uint64_t rows, uint64_t columns,
                                int64_t pitch) {
@@ -264,5 +272,20 @@ int cublasLtMatmul(void*, void* desc, const void* alpha, const void* a, void* a_
                 Fields(b_layout), d, Fields(d_layout), algorithm->opaque[0], workspace,
                 workspace_bytes);
 }
+
+int hipblasLtGetVersion(void*, int* version) { return *version = 100000, 0; }
+#define TWIN(name) \
+  decltype(cublasLt##name) hipblasLt##name __attribute__((alias("cublasLt" #name)));
+TWIN(Create)
+TWIN(Matmul)
+TWIN(MatmulAlgoGetHeuristic)
+TWIN(MatmulDescCreate)
+TWIN(MatmulDescDestroy)
+TWIN(MatmulDescSetAttribute)
+TWIN(MatmulPreferenceCreate)
+TWIN(MatmulPreferenceDestroy)
+TWIN(MatmulPreferenceSetAttribute)
+TWIN(MatrixLayoutCreate)
+TWIN(MatrixLayoutDestroy)
 
 }  // extern "C"

@@ -11,7 +11,7 @@ from jax_fp4_kernels.core.encoding import encode
 from jax_fp4_kernels.core.plan import (
     NULL,
     Binary,
-    CublasMatmul,
+    BlasMatmul,
     Launch,
     LaunchPlan,
     Memset,
@@ -89,7 +89,7 @@ EVERYTHING = LaunchPlan(
             cluster=(16, 1, 1),
             dependent=True,
         ),
-        CublasMatmul(
+        BlasMatmul(
             *(2, 4, 8, 32, "nvfp4", "float16"),
             a=Strided(Pointer("x", 16), 64),
             b=Strided(Pointer("x", 256)),
@@ -102,4 +102,18 @@ EVERYTHING = LaunchPlan(
         ),
     ),
     scratch_bytes=2048,
+)
+
+# What version 2 added.
+DENSE = BlasMatmul(
+    *(1, 2, 16, 8, "float16", "float16"),
+    a=Strided(Pointer("x", 256)),
+    b=Strided(Pointer("x", 512)),
+    out=Strided(Pointer("out", 32)),
+    workspace=Pointer("scratch"),
+    workspace_bytes=2048,
+    alpha=Strided(Pointer("x", 16)),
+    alpha_per_column=True,
+    out_pitch=40,
+    bias=Pointer("x", 1024),
 )

@@ -69,7 +69,7 @@ def test_handlers_against_the_double(tmp_path):
     double = tmp_path / "libcuda.so.1"
     include = f"-isystem{jax.ffi.include_dir()}"
     compile_cpp("-shared", "-fPIC", include, HERE / "driver_double.cc", "-o", double)
-    for name in ("libamdhip64.so.7", "libcublasLt.so.13"):
+    for name in ("libamdhip64.so.7", "libcublasLt.so.13", "libhipblaslt.so.1"):
         (tmp_path / name).symlink_to(double)
     # Hiding the plugins keeps an installed GPU plugin from loading the real libraries.
     code = (

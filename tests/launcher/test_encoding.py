@@ -20,7 +20,7 @@ from jax_fp4_kernels.core.plan import (
     f32,
     i32,
 )
-from launcher.launcher_samples import BUFFERS, EVERYTHING, binary, simple
+from launcher.launcher_samples import BUFFERS, DENSE, EVERYTHING, binary, simple
 
 X = jax.ShapeDtypeStruct((1024,), jnp.float32)
 CUBLAS = EVERYTHING.steps[-1]
@@ -63,6 +63,10 @@ def mapped(**changes):
         (mapped(base=Pointer("x", 8), shape=(32, 2)), "not a multiple of 16"),
         (mapped(strides=(120,)), "stride must be a multiple of 16, got 120"),
         (mapped(swizzle=64), "fit its swizzle, got 128"),
+        (replace(DENSE, out_pitch=2048), "`out` reaches byte 4160"),
+        (replace(DENSE, out_pitch=8), "pitch of `out` must be 16 to"),
+        (replace(DENSE, bias=Pointer("x", 4080)), "`bias` reaches byte 4112"),
+        (replace(DENSE, alpha=Strided(Pointer("x", 4080))), "`alpha` reaches byte 4144"),
         (replace(CUBLAS, k=48), "rows of a multiple of 16 bytes"),
         (replace(CUBLAS, batch=8), "`a_scales` reaches byte 5120"),
         (replace(CUBLAS, b_scales=Strided()), "`b_scales` is null"),

@@ -14,7 +14,7 @@ import pytest
 from jax_fp4._backend import devices, gpu, native
 from jax_fp4_kernels.core.nvrtc import compile_cuda
 from jax_fp4_kernels.core.plan import (
-    CublasMatmul,
+    BlasMatmul,
     Launch,
     LaunchPlan,
     Memset,
@@ -190,7 +190,7 @@ def test_cublas_multiplies_a_batch_of_fp8(hopper, scaled, out_dtype):
         return Strided(Pointer(name), inputs[name][0].nbytes * (inputs[name].ndim == 3))
 
     used = {None: [], "alpha": ["alpha"], "rows": ["a_scales", "b_scales"]}[scaled]
-    step = CublasMatmul(
+    step = BlasMatmul(
         *(batch, m, n, k, "fp8", out_dtype, strided("a"), strided("b")),
         *(Strided(OUT, out.nbytes // batch), SCRATCH, 1 << 22),
         **{name: strided(name) for name in used},

@@ -17,7 +17,15 @@ import pytest
 from jax_fp4._backend import gpu, native
 from jax_fp4_kernels.core.encoding import encode
 from jax_fp4_kernels.core.plan import NULL, LaunchPlan, Memset, Pointer, Strided, f32, i32
-from launcher.launcher_samples import BUFFERS, EVERYTHING, binary, heap_bytes, one_call_each, simple
+from launcher.launcher_samples import (
+    BUFFERS,
+    DENSE,
+    EVERYTHING,
+    binary,
+    heap_bytes,
+    one_call_each,
+    simple,
+)
 
 double = ctypes.CDLL("libcuda.so.1")
 double.double_take_calls.restype = ctypes.c_char_p
@@ -99,7 +107,7 @@ def test_the_stored_version_1_plan_makes_these_driver_calls():
     def matmul(entry):  # cuBLASLt's A is our b.
         scales = {"17": x + 2048, "18": x + 1024 + 512 * entry, "31": 1, "32": 1}
         return [
-            *("lt_matmul", 1, 1, {"0": 68, "1": 0, "2": 1, "3": 1, **scales}),
+            *("lt_matmul", 1, 1, {"100": 68, "101": 0, "2": 1, "3": 1, **scales}),
             *(struct.pack("<f", 1 + entry).hex(), "00000000"),
             *(x + 256, {"0": 33, "2": 32, "3": 8, "4": 32}),
             *(x + 16 + 64 * entry, {"0": 33, "2": 32, "3": 4, "4": 32}),
@@ -135,13 +143,17 @@ def test_cublas_without_scales_or_alpha_uses_constants_on_the_host():
     run(function), run(function)
     heuristic, *matmuls = calls("lt_heuristic", "lt_matmul", "fill")
     assert heuristic[0] == "lt_heuristic" and len(matmuls) == 2
-    assert matmuls[0][3:6] == [{"0": 68, "1": 0, "3": 1}, struct.pack("<f", 1).hex(), "00000000"]
+    assert matmuls[0][3:6] == [
+        {"100": 68, "101": 0, "3": 1},
+        struct.pack("<f", 1).hex(),
+        "00000000",
+    ]
     assert matmuls[0][7]["0"] == 28
 
 
 def test_cublas_takes_bfloat16_weights_untransposed():
     none = {"a_scales": Strided(), "b_scales": Strided()}
-    sizes = {"batch": 1, "m": 2, "n": 16, "k": 8}
+    sizes = {"batch": 1, "m": 2, "n": 16, "k": 8, "b_transposed": True}
     run(
         program(
             dataclasses.replace(EVERYTHING.steps[-1], dtype="bfloat16", **sizes, **none),
@@ -152,6 +164,33 @@ def test_cublas_takes_bfloat16_weights_untransposed():
     assert "3" not in matmul[3]  # The attribute that transposes cuBLASLt's A, which is our `b`.
     assert matmul[7] == {"0": 14, "2": 16, "3": 8, "4": 16}  # Type, rows, columns and pitch.
     assert matmul[9] == {"0": 14, "2": 8, "3": 2, "4": 8}
+
+
+def test_a_dense_step_gives_each_library_its_own_constants(platform):
+    out = run(program(DENSE, scratch=2048)).unsafe_buffer_pointer()
+    x = X.unsafe_buffer_pointer()
+    (matmul,) = calls("lt_matmul", "fill")
+    # The compute type, then: transpose A, the pointer mode, the epilogue and its bias.
+    assert (
+        matmul[3]
+        == {
+            "cuda": {"100": 68, "101": 0, "3": 1, "2": 4, "7": 4, "8": x + 1024},
+            "rocm": {"100": 2, "101": 0, "0": 112, "13": 4, "2": 4, "3": x + 1024},
+        }[platform]
+    )
+    assert matmul[4:12] == [
+        *(struct.pack("<f", 4).hex(), "00000000"),
+        *(x + 512, {"0": 2, "2": 8, "3": 16, "4": 8}),
+        *(x + 256, {"0": 2, "2": 8, "3": 2, "4": 8}),
+        *(out + 32, {"0": 2, "2": 16, "3": 2, "4": 40}),
+    ]
+
+
+def test_the_algorithm_can_be_asked_for_without_a_launch(platform):
+    plan = encode(LaunchPlan((DENSE,), 2048), BUFFERS.inputs, BUFFERS.outputs).plan
+    ((version, algorithm),) = native.module.blas_algorithms(platform, 3, plan)
+    assert (version, algorithm[0]) == ({"cuda": 130201, "rocm": 100000}[platform], 77)
+    assert [call[:2] for call in calls()] == [["lt_handle", 3], ["lt_heuristic", 3]]
 
 
 def test_hip_gets_one_block_with_each_argument_aligned(monkeypatch):
@@ -227,7 +266,7 @@ SIMPLE = encode(LaunchPlan((simple(),)), BUFFERS.inputs, BUFFERS.outputs)
         ({"plan": None}, "no string attribute `plan`"),
         ({"plan": np.int32(1)}, "no string attribute `plan`"),
         ({"plan": SIMPLE.plan[:-3]}, "cut short"),
-        ({"plan": b"JFP4PLAN\2" + SIMPLE.plan[9:]}, "version 2, .* Upgrade jax_fp4"),
+        ({"plan": b"JFP4PLAN\3" + SIMPLE.plan[9:]}, "version 3, .* Upgrade jax_fp4"),
         ({"binary0": None}, "needs 1 binaries, got 0"),
         ({"binary0": b"text"}, "not a cubin"),
         ({"binary0": binary("rocm").image}, "lowered for an AMD GPU"),

@@ -35,7 +35,13 @@ def emulated(monkeypatch):
     """As `on_gpu`, on the CPU. With two SMs, small problems fill the card."""
     if shutil.which("g++") is None:
         pytest.skip("needs g++")
-    for name in ("convert.quantize", "convert.dequantize", "convert.swizzle", "cublaslt.steps"):
+    for name in (
+        "convert.quantize",
+        "convert.dequantize",
+        "convert.swizzle",
+        "cublaslt.steps",
+        "blas.gemm",
+    ):
         module = importlib.import_module(f"jax_fp4_kernels.{name}")
         monkeypatch.setattr(module, "compile_cuda", emulator.compile_cuda)
     target = dataclasses.replace(TARGETS["sm_100"], sm_count=2)

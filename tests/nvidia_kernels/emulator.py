@@ -11,8 +11,8 @@ import ml_dtypes  # noqa: F401 (gives NumPy "bfloat16")
 import numpy as np
 
 import jax_fp4_kernels
-import oracle
-from jax_fp4_kernels.core.plan import Binary, CublasMatmul, Pointer
+from jax_fp4_kernels.core.plan import Binary, BlasMatmul, Pointer
+from nvidia_kernels import blaslt
 
 ROOT = Path(jax_fp4_kernels.__file__).parent
 GUARD = 4096
@@ -52,29 +52,6 @@ def _load(image):
         return ctypes.CDLL(str(library))
 
 
-def _cublas_matmul(step, memory):
-    """What cuBLASLt is documented to do with NVFP4. Like the hardware, it reads whole tiles."""
-
-    def view(strided, entry, dtype, *shape):
-        start = GUARD + strided.start.offset + entry * strided.stride
-        assert start % 16 == 0
-        return (
-            memory[strided.start.buffer][start:-GUARD].view(dtype)[: np.prod(shape)].reshape(shape)
-        )
-
-    def values(data, scales, rows, entry):
-        across = -(-step.k // 64)
-        tiles = view(scales, entry, np.uint8, -(-rows // 128), across, 32, 4, 4)
-        plain = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, 4 * across)[:rows]
-        codes = view(data, entry, np.uint8, rows, step.k // 2)
-        return oracle.decode(np.pad(codes, [(0, 0), (0, -step.k % 64 // 2)]), plain, "nvfp4")
-
-    for i in range(step.batch):
-        a, b = values(step.a, step.a_scales, step.m, i), values(step.b, step.b_scales, step.n, i)
-        alpha = view(step.alpha, i, np.float32, 1) if step.alpha.start.buffer else 1
-        view(step.out, i, step.out_dtype, step.m, step.n)[:] = alpha * (a @ b.T)
-
-
 def run(plan, problem, inputs):
     """The outputs of `plan`. Around each buffer lie large values, which must stay as they are."""
     sizes = {b.name: b.nbytes for b in (*problem.inputs, *problem.outputs)}
@@ -91,8 +68,8 @@ def run(plan, problem, inputs):
         return (start + argument.offset).to_bytes(8, "little")
 
     for step in plan.steps:
-        if isinstance(step, CublasMatmul):
-            _cublas_matmul(step, memory)
+        if isinstance(step, BlasMatmul):
+            blaslt.matmul(step, {name: raw[GUARD:-GUARD] for name, raw in memory.items()})
             continue
         values = [encode(argument) for argument in step.arguments]
         status = getattr(_load(step.binary.image), f"launch_{step.symbol}")(

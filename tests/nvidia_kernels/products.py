@@ -21,11 +21,12 @@ def random_operand(seed, name, operand, batch, rows, k):
         x, values = oracle.random_dense(seed, shape, operand.dtype)
         return {name: x}, values
     data, scales, g = oracle.random_parts(seed, shape, operand.dtype, operand.global_scale)
-    if rows > 2:
+    if rows > 2 and operand.dtype == "nvfp4":
         scales[0, 1, -1], scales[-1, 2, 0] = 0x7F, 0xB8  # NaN, and a sign bit.
     parts = (*oracle.tiled(data, scales, operand.layout), g)
     buffers = dict(zip((name, f"{name}_scales", f"{name}_global"), parts, strict=True))
-    return buffers, oracle.decode(data, scales & 0x7F, operand.dtype, g, k)
+    unsigned = scales & 0x7F if operand.dtype == "nvfp4" else scales
+    return buffers, oracle.decode(data, unsigned, operand.dtype, g, k)
 
 
 def check_product(run, plan_for, p, tolerance=1e-5):
@@ -46,3 +47,16 @@ def check_product(run, plan_for, p, tolerance=1e-5):
         got = got.astype(np.float64)
         got = got - np.nan_to_num(np.clip(got - exact, -slack, slack))
     oracle.assert_product(got, a, b.mT, tolerance, bias)
+
+
+def check_extreme_global_scales(run, plan_for, p):
+    """Three products of NVFP4 operands: with tiny global scales, with ordinary and with huge."""
+    inputs, values = {}, []
+    for seed, (name, operand, rows) in enumerate((("a", p.a, p.m), ("b", p.b, p.n))):
+        data, scales, _ = oracle.random_parts(seed, (3, rows, p.k), "nvfp4", None)
+        scales[:] = np.uint8([0x7E, 0x40, 0x01])[:, None, None]
+        g = np.float32([2e-21, 0.3, 2e19])[:, None].repeat(rows, 1)
+        given = g if operand.global_scale == "row" else g[:, 0]
+        inputs |= {name: data, f"{name}_scales": scales, f"{name}_global": given}
+        values.append(oracle.decode(data, scales, "nvfp4", g, p.k))
+    oracle.assert_product(run(plan_for, p, inputs)["out"], values[0], values[1].mT, 1e-5)

@@ -6,12 +6,12 @@ import pytest
 
 from jax_fp4._backend import devices
 from jax_fp4_kernels.convert.staged import Staged
-from jax_fp4_kernels.core.plan import NULL, CublasMatmul, LaunchPlan, Pointer, Scratch
+from jax_fp4_kernels.core.plan import NULL, BlasMatmul, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand, Quantization
 from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.cublaslt.gemm import GEMM
 from jax_fp4_kernels.cublaslt.steps import product_steps
-from nvidia_kernels.products import check_product
+from nvidia_kernels.products import check_extreme_global_scales, check_product
 
 
 def nvfp4(layout="plain", batched=False, scope=None):
@@ -59,7 +59,7 @@ def test_plan_computes_the_product(run, request, name):
 )
 def test_scales_are_swizzled_at_most_once(target, p, launches):
     steps = GEMM.plan(p, TARGETS[target], None).steps
-    assert ["cublas" if isinstance(s, CublasMatmul) else s.symbol for s in steps] == launches
+    assert ["cublas" if isinstance(s, BlasMatmul) else s.symbol for s in steps] == launches
 
 
 @pytest.mark.parametrize(
@@ -106,3 +106,9 @@ def test_the_same_steps_with_fp8_operands(on_gpu, shape, scopes, out_dtype, bias
         return LaunchPlan(product_steps(p, target, x, w, scratch), scratch.nbytes)
 
     check_product(on_gpu, plan_for, p, tolerance=2e-3)  # FP8 tensor cores sum with fewer bits.
+
+
+@pytest.mark.parametrize("scope", ["matrix", "row"])
+def test_two_global_scales_whose_product_float32_cannot_hold(emulated, scope):
+    p = Matmul(3, 5, 16, 32, nvfp4("plain", True, scope), nvfp4("plain", True, "matrix"), "float32")
+    check_extreme_global_scales(emulated, lambda target: GEMM.plan(p, target, None), p)

@@ -14,7 +14,7 @@ from jax_fp4_kernels.core.kernel import Unavailable
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
 from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.cute.gemv import GEMV, Config
-from nvidia_kernels.products import check_product
+from nvidia_kernels.products import check_extreme_global_scales, check_product
 
 needs_dsl = pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason="needs the CuTe DSL")
 
@@ -63,7 +63,7 @@ def default_plan(p, target):
 @needs_dsl
 @pytest.mark.parametrize(
     ("target", "decode"),
-    [("sm_90", "dp4a"), ("sm_100", "cvt.rn.f16x2.e2m1x2"), ("sm_120", "cvt.rn.f16x2.e2m1x2")],
+    [("sm_90", "dp4a"), *((f"sm_{n}", "cvt.rn.f16x2.e2m1x2") for n in (100, 110, 120))],
 )
 def test_compiles_with_the_targets_decode(target, decode):
     for p in (SMALL, PROBLEMS[-2]):
@@ -112,7 +112,7 @@ def test_refusals(p, target, reason):
     assert reason in GEMV.why_not(p, TARGETS[target])
 
 
-def check_on_gpu(on_gpu, p, config=None):
+def check_on_gpu(on_gpu, p, config=None, check=check_product):
     target = devices.target_for("cuda")
     if refusal := GEMV.why_not(p, target):
         pytest.skip(refusal)
@@ -120,7 +120,7 @@ def check_on_gpu(on_gpu, p, config=None):
         plan = GEMV.plan(p, target, config or GEMV.configs(p, target)[0])
     except Unavailable as error:
         pytest.skip(str(error))
-    check_product(on_gpu, lambda _: plan, p)
+    check(on_gpu, lambda _: plan, p)
 
 
 @pytest.mark.gpu
@@ -133,3 +133,10 @@ def test_matches_the_oracle(on_gpu, p):
 @pytest.mark.parametrize("config", [Config(1, 8), Config(8, 2), Config(3, 4)], ids=str)
 def test_any_configuration_matches_the_oracle(on_gpu, config):
     check_on_gpu(on_gpu, gemv(133, 5152, 2), config)
+
+
+@pytest.mark.gpu
+def test_two_global_scales_whose_product_float32_cannot_hold(on_gpu):
+    operand = Operand("nvfp4", "plain", True, "matrix")
+    p = Matmul(3, 1, 16, 32, operand, operand, "float32")
+    check_on_gpu(on_gpu, p, check=check_extreme_global_scales)

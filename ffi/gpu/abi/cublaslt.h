@@ -9,6 +9,7 @@ namespace jax_fp4::gpu::cublaslt {
 
 inline constexpr int kStatusNotSupported = 15;
 inline constexpr int kCompute32F = 68;
+inline constexpr int kComputeTf32 = 77;
 inline constexpr int32_t kTranspose = 1;
 
 inline constexpr int kFloat32 = 0;
@@ -19,12 +20,16 @@ inline constexpr int kE2M1 = 33;
 
 inline constexpr int kDescPointerMode = 2;
 inline constexpr int kDescTransposeA = 3;
+inline constexpr int kDescEpilogue = 7;
+inline constexpr int kDescBiasPointer = 8;
 inline constexpr int kDescAScalePointer = 17;
 inline constexpr int kDescBScalePointer = 18;
 inline constexpr int kDescAScaleMode = 31;
 inline constexpr int kDescBScaleMode = 32;
 
 inline constexpr int32_t kPointerModeDevice = 1;
+inline constexpr int32_t kPointerModeAlphaVector = 4;  // With beta on the host.
+inline constexpr uint32_t kEpilogueBias = 4;
 inline constexpr int32_t kScalePer16E4M3 = 1;
 inline constexpr int32_t kScalePerRowFloat32 = 3;
 
@@ -45,8 +50,12 @@ struct HeuristicResult {
   int reserved[4];
 };
 
-#define JAX_FP4_CUBLASLT_FUNCTIONS(X)                                                           \
-  X(const char*, cublasLtGetStatusString, (int status))                                         \
+#define JAX_FP4_CUBLASLT_FUNCTIONS(X)                   \
+  X(const char*, cublasLtGetStatusString, (int status)) \
+  X(size_t, cublasLtGetVersion, ())
+
+// These have twins in hipBLASLt.
+#define JAX_FP4_BLASLT_FUNCTIONS(X)                                                             \
   X(int, cublasLtCreate, (void** handle))                                                       \
   X(int, cublasLtMatmulDescCreate, (void** desc, int compute_type, int scale_type))             \
   X(int, cublasLtMatmulDescDestroy, (void* desc))                                               \

@@ -40,6 +40,8 @@ struct LaunchConfig {
 #define JAX_FP4_CUDA_FUNCTIONS(X)                                                         \
   X(int, cuGetErrorName, (int error, const char** name))                                  \
   X(int, cuGetErrorString, (int error, const char** text))                                \
+  X(int, cuDeviceGet, (int* device, int ordinal))                                         \
+  X(int, cuDevicePrimaryCtxRetain, (void** context, int device))                          \
   X(int, cuStreamGetCtx, (void* stream, void** context))                                  \
   X(int, cuCtxGetCurrent, (void** context))                                               \
   X(int, cuCtxSetCurrent, (void* context))                                                \

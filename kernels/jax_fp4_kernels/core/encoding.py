@@ -13,6 +13,10 @@ an unsigned little-endian 64-bit word, and a text or a list starts with its leng
     argument   offset 0 | offset 1 pointer
              | offset 2 pointer itemsize swizzle l2_promotion [extent] [stride] [box]
 
+Version 2 adds float16 and float32 operands to step 2, and ends that step with
+`b_transposed alpha_per_column out_pitch bias`. In version 1, `b` is transposed exactly when it is
+bfloat16. A plan is written in the oldest version that can hold it.
+
 `block` is the argument block with its scalars filled in. Binaries travel beside the plan, so that
 calls with different plans share one copy of a binary.
 """
@@ -24,7 +28,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.plan import (
-    CublasMatmul,
+    NULL,
+    BlasMatmul,
     Launch,
     LaunchPlan,
     Memset,
@@ -34,9 +39,8 @@ from jax_fp4_kernels.core.plan import (
 )
 from jax_fp4_kernels.core.problem import Buffer, round_up
 
-VERSION = 1
 _ALIGNMENT = 16
-_CUBLAS_DTYPES = ("nvfp4", "fp8", "bfloat16")
+_CUBLAS_DTYPES = ("nvfp4", "fp8", "bfloat16", "float16", "float32")
 _CUBLAS_OUT_DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -57,7 +61,8 @@ def encode(plan: LaunchPlan, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
     images = tuple(dict.fromkeys(s.binary.image for s in plan.steps if isinstance(s, Launch)))
 
     out = _Writer([buffer.name for buffer in (*inputs, *results)])
-    out.words(VERSION, len(images))
+    version = max((_version(s) for s in plan.steps if isinstance(s, BlasMatmul)), default=1)
+    out.words(version, len(images))
     for buffers in (inputs, results):
         out.words(len(buffers))
         for buffer in buffers:
@@ -72,7 +77,7 @@ def encode(plan: LaunchPlan, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
             out.pointer(step.start)
             out.words(step.nbytes, step.byte)
         else:
-            _write_cublas(out, step)
+            _write_blas(out, step, version)
     return Encoded(bytes(out.data), images, results)
 
 
@@ -132,7 +137,13 @@ def _write_launch(out: _Writer, launch: Launch, binary: int) -> None:
             out.words(offset, 0)
 
 
-def _write_cublas(out: _Writer, step: CublasMatmul) -> None:
+def _version(step: BlasMatmul) -> int:
+    is_old = step.dtype == "bfloat16" if step.b_transposed else step.dtype in ("nvfp4", "fp8")
+    has_extras = step.alpha_per_column or step.out_pitch is not None or step.bias != NULL
+    return 1 if is_old and not has_extras else 2
+
+
+def _write_blas(out: _Writer, step: BlasMatmul, version: int) -> None:
     out.words(2, step.batch, step.m, step.n, step.k)
     out.words(_CUBLAS_DTYPES.index(step.dtype), _CUBLAS_OUT_DTYPES.index(step.out_dtype))
     for strided in (step.a, step.b, step.out, step.a_scales, step.b_scales, step.alpha):
@@ -140,6 +151,9 @@ def _write_cublas(out: _Writer, step: CublasMatmul) -> None:
         out.words(strided.stride)
     out.pointer(step.workspace)
     out.words(step.workspace_bytes)
+    if version > 1:
+        out.words(step.b_transposed, step.alpha_per_column, step.out_pitch or step.n)
+        out.pointer(step.bias)
 
 
 @functools.lru_cache(maxsize=256)

@@ -29,6 +29,10 @@ class Pointer:
     buffer: str | None
     offset: int = 0
 
+    def __add__(self, nbytes: int) -> "Pointer":
+        """Null stays null."""
+        return Pointer(self.buffer, self.offset + nbytes) if self.buffer else self
+
 
 NULL = Pointer(None)
 
@@ -133,20 +137,25 @@ class Strided:
 
 
 @dataclass(frozen=True)
-class CublasMatmul:
-    """cuBLASLt's `out[l] = alpha[l] * a[l] @ b[l].T`, summed in float32 in a fixed order.
+class BlasMatmul:
+    """`out[l] = alpha[l] * a[l] @ b[l].T + bias`, summed in float32 in a fixed order, by cuBLASLt
+    or, on an AMD GPU, hipBLASLt.
 
-    `a [m, k]`, `b [n, k]` and `out [m, n]` are row-major without gaps. Their rows, and every batch
-    entry of theirs and of the scales, start at multiples of 16 bytes.
+    `a [m, k]`, `b [n, k]` and `out [m, n]` are row-major. Their rows, and every batch entry of
+    theirs and of the scales, start at multiples of 16 bytes.
 
     Attributes:
-        dtype: of both operands: "nvfp4" (packed, Blackwell only), "fp8" (E4M3) or "bfloat16".
-            With the last, `b` is given as `[k, n]`, and there are no scales.
+        dtype: of both operands: "nvfp4" (packed, Blackwell only), "fp8" (E4M3, NVIDIA only), or,
+            without scales, "bfloat16", "float16" or "float32" (multiplied as TF32).
         out_dtype: "bfloat16", "float16" or "float32".
         workspace_bytes: at least 512, which the launcher keeps for itself.
         a_scales, b_scales: for "nvfp4", E4M3 in the blocked layout, with finite padding. For
             "fp8", both null, or both a float32 for each row (Hopper only).
-        alpha: one float32 on the device, or null for 1.
+        alpha: float32 on the device, or null for 1.
+        alpha_per_column: whether `alpha` holds `n` factors, as hipBLASLt requires, or one.
+        b_transposed: a dense `b` is given as `[k, n]`.
+        out_pitch: elements from one row of `out` to the next, if more than `n`.
+        bias: null, or `[n]` of `out_dtype`.
     """
 
     batch: int
@@ -163,9 +172,13 @@ class CublasMatmul:
     a_scales: Strided = Strided()
     b_scales: Strided = Strided()
     alpha: Strided = Strided()
+    alpha_per_column: bool = False
+    b_transposed: bool = False
+    out_pitch: int | None = None
+    bias: Pointer = NULL
 
 
-Step = Launch | Memset | CublasMatmul
+Step = Launch | Memset | BlasMatmul
 
 
 @dataclass(frozen=True)

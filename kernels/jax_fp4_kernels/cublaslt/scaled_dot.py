@@ -5,7 +5,7 @@ passes over them again.
 """
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import CublasMatmul, LaunchPlan, Pointer, Scratch, Strided
+from jax_fp4_kernels.core.plan import BlasMatmul, LaunchPlan, Pointer, Scratch, Strided
 from jax_fp4_kernels.core.problem import ScaledDot
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cublaslt.steps import WORKSPACE_BYTES
@@ -23,8 +23,19 @@ def plan(p: ScaledDot, target: Target, config: None) -> LaunchPlan:
     scratch = Scratch()
     a, b, out, alpha = (Strided(Pointer(name)) for name in ("a", "b", "out", "factor"))
     workspace = scratch.take(WORKSPACE_BYTES), WORKSPACE_BYTES
-    step = CublasMatmul(
-        1, p.m, p.n, p.k, "bfloat16", "bfloat16", a, b, out, *workspace, alpha=alpha
+    step = BlasMatmul(
+        1,
+        p.m,
+        p.n,
+        p.k,
+        "bfloat16",
+        "bfloat16",
+        a,
+        b,
+        out,
+        *workspace,
+        alpha=alpha,
+        b_transposed=True,
     )
     return LaunchPlan((step,), scratch.nbytes)
 

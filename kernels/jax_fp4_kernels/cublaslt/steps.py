@@ -7,13 +7,16 @@ from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.nvrtc import compile_cuda
 from jax_fp4_kernels.core.plan import (
     NULL,
+    Argument,
     Binary,
-    CublasMatmul,
+    BlasMatmul,
+    Launch,
     Pointer,
     Scratch,
     Step,
     Strided,
     i32,
+    i64,
 )
 from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, Operand, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
@@ -38,7 +41,7 @@ def product_steps(
     """Solves `p` from two NVFP4 operands with blocked scales, or from two FP8 ones."""
     (a_data, a_scales), (b_data, b_scales) = _strided(a, p.m), _strided(b, p.n)
     out = Pointer("out")
-    call = CublasMatmul(
+    call = BlasMatmul(
         batch=p.batch,
         m=p.m,
         n=p.n,
@@ -53,29 +56,43 @@ def product_steps(
         a_scales=a_scales,
         b_scales=b_scales,
     )
-    factors = (a.global_scale, b.global_scale)
-    a_strides, b_strides = a.operand.global_strides(p.m), b.operand.global_strides(p.n)
-
     if needs_finish(p, a.operand):
         sums = out if p.out_dtype == "float32" else scratch.take(4 * p.batch * p.m * p.n)
-        tiling = Tiling(p.batch, p.m, p.n // 4, lanes_for(p.n // 4, 1, 256), steps=1)
-        bias = Pointer("bias") if p.epilogue.bias else NULL
-        sizes = map(i32, (*a_strides, *b_strides, p.m, p.n))
-        arguments = (sums, *factors, bias, out, *sizes, *tiling.arguments)
-        binary = _epilogue(target, p.out_dtype, p.epilogue.bias)
-        return (
-            replace(call, out_dtype="float32", out=Strided(sums, 4 * p.m * p.n)),
-            launch(binary, "cuda_finish", target, tiling.blocks, tiling.threads, *arguments),
+        call = replace(call, out_dtype="float32", out=Strided(sums, 4 * p.m * p.n))
+        return call, finish(
+            p, target, call, a, b, Pointer("bias") if p.epilogue.bias else NULL, out
         )
+    factors = (a.global_scale, b.global_scale)
     if factors == (NULL, NULL):
         return (call,)
-    alpha = scratch.take(16 * p.batch)
-    arguments = (*factors, alpha, *map(i32, (a_strides[0], b_strides[0], p.batch)))
-    binary = _epilogue(target, "float32", None)
-    return (
+    alpha, binary = scratch.take(16 * p.batch), _epilogue(target, p.out_dtype, None)
+    strides = a.operand.global_strides(p.m)[0], b.operand.global_strides(p.n)[0]
+    arguments: tuple[Argument, ...] = (*factors, alpha, *map(i32, (*strides, p.batch)))
+    steps: tuple[Step, ...] = (
         launch(binary, "cuda_alpha", target, ceil_div(p.batch, 32), 32, *arguments),
         replace(call, alpha=Strided(alpha, 16)),
     )
+    # float16 holds no result that so small or so large a product of two scales could give.
+    if NULL in factors or p.out_dtype == "float16":
+        return steps
+    blocks = ceil_div(target.sm_count, p.batch)
+    arguments = (alpha, out, i64(p.m * p.n), i32(blocks))
+    return *steps, launch(binary, "cuda_rescale", target, p.batch * blocks, 128, *arguments)
+
+
+def finish(
+    p: Matmul, target: Target, call: BlasMatmul, a: Staged, b: Staged, bias: Pointer, out: Pointer
+) -> Launch:
+    """Scales the float32 sums of `call`, adds the bias and rounds. They may be some of `p`'s."""
+    tiling = Tiling(call.batch, p.m, call.n // 4, lanes_for(call.n // 4, 1, 256), steps=1)
+    strides = (*a.operand.global_strides(p.m), *b.operand.global_strides(p.n))
+    arguments = (
+        *(call.out.start, a.global_scale, b.global_scale, bias, out),
+        *map(i32, (*strides, p.m, call.n, call.out_pitch or call.n, p.n)),
+        *tiling.arguments,
+    )
+    binary = _epilogue(target, p.out_dtype, p.epilogue.bias)
+    return launch(binary, "cuda_finish", target, tiling.blocks, tiling.threads, *arguments)
 
 
 def _epilogue(target: Target, out_dtype: str, bias_dtype: str | None) -> Binary:

@@ -98,14 +98,18 @@ def _compile(variant: Variant, target: Target) -> Binary:
     with _compiler, tempfile.TemporaryDirectory() as folder:
         options = f"--gpu-arch {target.name}a --keep-cubin --keep-ptx --dump-dir '{folder}'"
         try:
-            compiled = compile_gemv(variant, options)
+            compile_gemv(variant, options)
         except Exception as error:  # The DSL's errors have no common public base.
             raise CompileError(
                 f"{compiler} rejected the GEMV for {target.name}:\n{error}"
             ) from error
-        image, ptx = compiled.__cubin__, compiled.__ptx__.rstrip("\0")
-    (symbol,) = re.findall(r"\.entry\s+(\w+)", ptx)
-    return Binary(image, ptx, compiler, {"symbol": symbol})
+        # Found by suffix, as the DSL may name them for another architecture: sm_101 for Thor.
+        image, ptx = (
+            next(Path(folder).glob(f"*.{kind}")).read_bytes() for kind in ("cubin", "ptx")
+        )
+    text = ptx.decode().rstrip("\0")
+    (symbol,) = re.findall(r"\.entry\s+(\w+)", text)
+    return Binary(image, text, compiler, {"symbol": symbol})
 
 
 GEMV = Kernel(

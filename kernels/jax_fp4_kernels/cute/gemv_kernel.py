@@ -208,12 +208,16 @@ def _gemv(
         total = Float32(0.0)
         for warp in cutlass.range(threads >> 5, unroll=1):
             total += by_warp[thread, warp]
-        scale = Float32(1.0)
+        a_scale, b_scale = Float32(1.0), Float32(1.0)
         if a_global.toint() != 0:
-            scale = _element(a_global, matrix * a_global_stride)[0]
+            a_scale = _element(a_global, matrix * a_global_stride)[0]
         if b_global.toint() != 0:
-            scale *= _element(b_global, matrix * b_global_stride + row * b_global_row_stride)[0]
-        total *= scale
+            b_scale = _element(b_global, matrix * b_global_stride + row * b_global_row_stride)[0]
+        both = a_scale * b_scale
+        if both >= 2.0**-126 and both <= 2.0**127:
+            total *= both
+        else:  # Each scale is an ordinary number, though their product is not.
+            total = total * a_scale * b_scale
         if const_expr(v.bias_dtype is not None):
             total += Float32(_element(bias, Int64(row))[0])
         result = _element(out, matrix * n + row)

@@ -1,0 +1,235 @@
+// The libraries are column-major, so our row-major out = a @ b.T is their D = A.T @ B with our `b`
+// as their A and our `a` as their B. That is also the only order that FP4 and FP8 kernels take.
+// When `b` is given transposed, our out = a @ b is their D = A @ B.
+#include "ffi/gpu/blaslt.h"
+
+#include <map>
+
+#include "ffi/gpu/abi/hipblaslt.h"
+#include "ffi/gpu/error.h"
+#include "ffi/gpu/library.h"
+
+namespace jax_fp4::gpu {
+namespace {
+
+namespace cu = cublaslt;
+namespace amd = hipblaslt;
+
+struct Cublas {
+  const Library library{{"libcublasLt.so.13", "libcublasLt.so.12"},
+                        "Install it with: pip install 'nvidia-cublas>=13,<14', or "
+                        "nvidia-cublas-cu12 for CUDA 12"};
+  JAX_FP4_CUBLASLT_FUNCTIONS(JAX_FP4_IMPORT)
+};
+
+struct Hipblas {
+  const Library library{{"libhipblaslt.so.1", "libhipblaslt.so.0", "libhipblaslt.so"},
+                        "Install ROCm's hipblaslt package"};
+  JAX_FP4_HIPBLASLT_FUNCTIONS(JAX_FP4_IMPORT)
+};
+
+template <typename T>
+const T& Opened() {
+  static const T opened;
+  return opened;
+}
+
+// Finds a function of either library by cuBLASLt's name for it.
+struct EitherLibrary {
+  void* Find(const char* symbol) const {
+    if (cuda) return Opened<Cublas>().library.Find(symbol);
+    return Opened<Hipblas>().library.Find(std::string(symbol).replace(0, 2, "hip").c_str());
+  }
+
+  bool cuda;
+};
+
+}  // namespace
+
+struct BlasLibrary {
+  static const BlasLibrary& Get(Vendor vendor) {
+    if (vendor == Vendor::kCuda) {
+      static const BlasLibrary cublas{true};
+      return cublas;
+    }
+    static const BlasLibrary hipblas{false};
+    return hipblas;
+  }
+
+  void Check(int status, const char* call) const {
+    if (status == 0) return;
+    if (!cuda) Throw<std::runtime_error>("hipblasLt", call, " failed (", status, ")");
+    Throw<std::runtime_error>("cublasLt", call, " failed (", status,
+                              "): ", Opened<Cublas>().cublasLtGetStatusString(status));
+  }
+
+  // One for each device, for good: destroying a handle waits for the whole device, which would
+  // break a graph that another thread is capturing.
+  void* HandleFor(Device device) const {
+    static std::mutex mutex;
+    static auto& handles = *new std::map<std::pair<bool, Device>, void*>;
+    const std::lock_guard lock(mutex);
+    if (!handles.count({cuda, device})) {
+      void* handle;
+      Check(cublasLtCreate(&handle), "Create");
+      handles[{cuda, device}] = handle;
+    }
+    return handles[{cuda, device}];
+  }
+
+  const bool cuda;
+  const EitherLibrary library{cuda};
+  const int not_supported = cuda ? cu::kStatusNotSupported : amd::kStatusNotSupported;
+  const int compute_float32 = cuda ? cu::kCompute32F : amd::kCompute32F;
+  const int compute_tf32 = cuda ? cu::kComputeTf32 : amd::kComputeTf32;
+  const int32_t transpose = cuda ? cu::kTranspose : amd::kTranspose;
+  const int desc_transpose_a = cuda ? cu::kDescTransposeA : amd::kDescTransposeA;
+  const int desc_pointer_mode = cuda ? cu::kDescPointerMode : amd::kDescPointerMode;
+  const int desc_epilogue = cuda ? cu::kDescEpilogue : amd::kDescEpilogue;
+  const int desc_bias = cuda ? cu::kDescBiasPointer : amd::kDescBiasPointer;
+  JAX_FP4_BLASLT_FUNCTIONS(JAX_FP4_IMPORT)
+};
+
+namespace {
+
+int TypeOf(BlasMatmul::Input input) {
+  constexpr int kTypes[] = {cu::kE2M1, cu::kE4M3, cu::kBfloat16, cu::kFloat16, cu::kFloat32};
+  return kTypes[static_cast<int>(input)];
+}
+
+int TypeOf(BlasMatmul::Output output) {
+  constexpr int kTypes[] = {cu::kBfloat16, cu::kFloat16, cu::kFloat32};
+  return kTypes[static_cast<int>(output)];
+}
+
+void* At(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+// The heuristic wants addresses, but looks only at their alignment.
+constexpr uintptr_t kSomeAddress = 0x10010;
+
+}  // namespace
+
+BlasCall::Descriptor BlasCall::Operation() const {
+  const bool tf32 = step_.input == BlasMatmul::Input::kFloat32;
+  void* operation;
+  lt_.Check(lt_.cublasLtMatmulDescCreate(&operation, tf32 ? lt_.compute_tf32 : lt_.compute_float32,
+                                         cu::kFloat32),
+            "MatmulDescCreate");
+  return {operation, lt_.cublasLtMatmulDescDestroy};
+}
+
+BlasCall::Descriptor BlasCall::Layout(int type, uint64_t rows, uint64_t columns,
+                                      uint64_t pitch) const {
+  void* layout;
+  lt_.Check(lt_.cublasLtMatrixLayoutCreate(&layout, type, rows, columns, pitch),
+            "MatrixLayoutCreate");
+  return {layout, lt_.cublasLtMatrixLayoutDestroy};
+}
+
+template <typename T>
+void BlasCall::Set(int attribute, T value) {
+  lt_.Check(lt_.cublasLtMatmulDescSetAttribute(operation_.get(), attribute, &value, sizeof value),
+            "MatmulDescSetAttribute");
+}
+
+BlasCall::BlasCall(Vendor vendor, const BlasMatmul& step, Device device)
+    : lt_(BlasLibrary::Get(vendor)),
+      step_(step),
+      handle_(lt_.HandleFor(device)),
+      operation_(Operation()),
+      a_(Layout(TypeOf(step.input), step.k, step.m, step.k)),
+      b_(step.b_transposed ? Layout(TypeOf(step.input), step.n, step.k, step.n)
+                           : Layout(TypeOf(step.input), step.k, step.n, step.k)),
+      out_(Layout(TypeOf(step.output), step.n, step.m, step.out_pitch)) {
+  if (!step.b_transposed) Set(lt_.desc_transpose_a, lt_.transpose);
+  if (!step.alpha.start.null()) {
+    Set(lt_.desc_pointer_mode,
+        step.alpha_per_column ? cu::kPointerModeAlphaVector : cu::kPointerModeDevice);
+  }
+  if (!step.bias.null()) {
+    Set(lt_.desc_epilogue, cu::kEpilogueBias);
+    Set(lt_.desc_bias, At(kSomeAddress));
+  }
+  if (!step.a_scales.start.null()) {
+    const bool fp4 = step.input == BlasMatmul::Input::kNvfp4;
+    for (const int attribute : {cu::kDescAScaleMode, cu::kDescBScaleMode}) {
+      Set(attribute, fp4 ? cu::kScalePer16E4M3 : cu::kScalePerRowFloat32);
+    }
+    for (const int attribute : {cu::kDescAScalePointer, cu::kDescBScalePointer}) {
+      Set(attribute, At(kSomeAddress));
+    }
+  }
+  ChooseAlgorithm();
+}
+
+void BlasCall::ChooseAlgorithm() {
+  void* created;
+  lt_.Check(lt_.cublasLtMatmulPreferenceCreate(&created), "MatmulPreferenceCreate");
+  const Descriptor preference(created, lt_.cublasLtMatmulPreferenceDestroy);
+  const auto prefer = [&](int attribute, auto value) {
+    lt_.Check(lt_.cublasLtMatmulPreferenceSetAttribute(created, attribute, &value, sizeof value),
+              "MatmulPreferenceSetAttribute");
+  };
+  prefer(cu::kPreferenceMaxWorkspaceBytes, step_.workspace_bytes - BlasMatmul::kReservedBytes);
+  if (lt_.cuda) {
+    // The other schemes add partial sums in the result's type.
+    prefer(cu::kPreferenceReductionSchemes, cu::kReduceInComputeType);
+    for (const int attribute : cu::kPreferenceMinAlignments) prefer(attribute, uint32_t{16});
+  }
+
+  cu::HeuristicResult best{};
+  int found = 0;
+  const int status =
+      lt_.cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), b_.get(), a_.get(), out_.get(),
+                                         out_.get(), created, 1, &best, &found);
+  if (status != lt_.not_supported) lt_.Check(status, "MatmulAlgoGetHeuristic");
+  if (status != 0 || found == 0) {
+    constexpr const char* kNames[] = {"NVFP4", "FP8", "bfloat16", "float16", "TF32"};
+    Throw<std::runtime_error>(
+        lt_.cuda ? "cuBLASLt" : "hipBLASLt", " has no ", kNames[static_cast<int>(step_.input)],
+        " algorithm on this GPU for M=", step_.m, ", N=", step_.n, ", K=", step_.k);
+  }
+  algorithm_ = best.algorithm;
+}
+
+size_t BlasCall::LibraryVersion() const {
+  if (lt_.cuda) return Opened<Cublas>().cublasLtGetVersion();
+  int version;
+  lt_.Check(Opened<Hipblas>().hipblasLtGetVersion(handle_, &version), "GetVersion");
+  return version;
+}
+
+std::string BlasCall::AlgorithmId() const {
+  return {reinterpret_cast<const char*>(&algorithm_),
+          lt_.cuda ? sizeof algorithm_ : amd::kAlgorithmIdBytes};
+}
+
+void BlasCall::Run(const Driver& driver, const Addresses& addresses, Stream stream) {
+  static constexpr float kOne = 1, kZero = 0;
+  const uintptr_t reserved = step_.workspace.In(addresses);
+  const uintptr_t workspace = (reserved + BlasMatmul::kReservedBytes) / 256 * 256;
+  const bool has_alpha = !step_.alpha.start.null();
+  // When a single alpha is on the device, beta has to be there too.
+  const bool beta_on_device = has_alpha && !step_.alpha_per_column;
+  if (beta_on_device) driver.Fill(reserved, 0, sizeof(float), stream);
+
+  // One call for each entry: a strided batch cannot give each its own alpha.
+  const std::lock_guard lock(mutex_);
+  if (!step_.bias.null()) Set(lt_.desc_bias, At(step_.bias.In(addresses)));
+  for (uint64_t i = 0; i < step_.batch; ++i) {
+    if (!step_.a_scales.start.null()) {
+      Set(cu::kDescAScalePointer, At(step_.b_scales.In(addresses, i)));
+      Set(cu::kDescBScalePointer, At(step_.a_scales.In(addresses, i)));
+    }
+    void* out = At(step_.out.In(addresses, i));
+    lt_.Check(
+        lt_.cublasLtMatmul(
+            handle_, operation_.get(), has_alpha ? At(step_.alpha.In(addresses, i)) : &kOne,
+            At(step_.b.In(addresses, i)), b_.get(), At(step_.a.In(addresses, i)), a_.get(),
+            beta_on_device ? At(reserved) : &kZero, out, out_.get(), out, out_.get(), &algorithm_,
+            At(workspace), step_.workspace_bytes - BlasMatmul::kReservedBytes, stream),
+        "Matmul");
+  }
+}
+
+}  // namespace jax_fp4::gpu
