@@ -17,6 +17,8 @@ from jax_fp4._arrays.shardings import shardings
 from jax_fp4._backend.fallback import FallbackWarning
 from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
+from jax_fp4._checkpoints.save_compressed import save_compressed_tensors
+from jax_fp4._checkpoints.stored import CheckpointWarning
 from jax_fp4._models.tree import combine, partition, quantize_tree
 from jax_fp4._ops.matmul.dense import matmul
 from jax_fp4._ops.matmul.einsum import dot_general, einsum
@@ -26,6 +28,7 @@ from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 
 __all__ = [
+    "CheckpointWarning",
     "FP4Array",
     "FallbackWarning",
     "Plan",
@@ -45,6 +48,7 @@ __all__ = [
     "quantize",
     "quantize_tree",
     "save",
+    "save_compressed_tensors",
     "shardings",
 ]
 

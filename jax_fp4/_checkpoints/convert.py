@@ -3,35 +3,34 @@
 import fnmatch
 import functools
 import itertools
-import json
+import math
 import os
 import re
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._checkpoints import files, safetensors_file, schemes
-from jax_fp4._checkpoints.atomic import staged
+from jax_fp4._checkpoints import compressed_folder, engines, files
+from jax_fp4._checkpoints.checkpoint import dig, quantization_config
+from jax_fp4._checkpoints.compressed_folder import Item
+from jax_fp4._checkpoints.fp4_weight import LARGEST_NVFP4, host_array
 from jax_fp4._checkpoints.load import list_entries, progress_bar
 from jax_fp4._checkpoints.stored import Entry, Stored
 from jax_fp4._ops.quantize.quantize import quantize
 from jax_fp4_kernels.core.problem import BLOCK
 
-# Tokenisers, templates and licences go along unchanged. Code and other weights do not.
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*")
 # A checkpoint does not record its modules' classes, so linear layers are known by their names.
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _TABLE_OR_ROUTER = re.compile(r"embed|relative_attention_bias|(^|[._])router(\.|$)|[._]gate$")
 # These store `[K, N]` in a module that compressed-tensors does not quantise.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_ELEMENTS_AT_ONCE = 1 << 20  # Bounds the float32 temporaries of quantising.
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,32 @@ class Layer:
     shape: tuple[int, ...]
     error: float = 0.0
     kept_because: str | None = None
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One array of the output: a source tensor, or some rows of one of its experts."""
+
+    name: str
+    tensor: Stored
+    rows: slice | None = None
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.tensor.shape[::-1] if self.transposed else self.tensor.shape
+        return shape if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
+
+    def read(self) -> np.ndarray:
+        values = self.tensor.read().T if self.transposed else self.tensor.read()
+        return values if self.rows is None else values[self.rows]
+
+    def runs(self) -> Iterator[np.ndarray]:
+        """The rows of a matrix, a few at a time."""
+        if self.rows is None:
+            return (run for _, run in self.tensor.chunks(_ELEMENTS_AT_ONCE))
+        values, step = self.read(), max(_ELEMENTS_AT_ONCE // self.shape[1], 1)
+        return (values[start : start + step] for start in range(0, len(values), step))
 
 
 def convert(
@@ -65,53 +90,56 @@ def convert(
         skip: shell patterns of the layers to leave dense, besides tables, routers and heads.
         report: told of each layer as it is done.
     """
-    output = Path(output).expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise FileExistsError(f"{output} exists. Name a new or empty folder for the output.")
+    output = compressed_folder.new_folder(output)
     # Refuses a wrong format or rule before anything is downloaded.
     jax.eval_shape(lambda: quantize(jnp.ones((1, 32)), format, scale_rule=scale_rule))
 
-    path = files.locate(source, revision, _COMPANIONS)
+    path = files.locate(source, revision, compressed_folder.COMPANIONS)
     folder = path if path.is_dir() else path.parent
     config = _dense_config(folder)
     entries = list_entries(path)
-    reasons = _choose(path, [entry.parts[0] for entry in entries], format, skip)
-    shards = [list(group) for _, group in itertools.groupby(entries, lambda e: e.parts[0].file)]
-    stored_format = f"{format}-pack-quantized"
+    tensors = [_dense_tensor(entry) for entry in entries]
+    reasons, parts = _choose(path, tensors, config, format, skip)
+    weights = {p.name: p for name, why in reasons.items() if why is None for p in parts[name]}
+    groups = engines.joined(weights)
+    largest = functools.cache(lambda name: _largest(weights[name]))
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with staged(output) as stage, progress_bar("Converting", entries, None) as bar:
+    with progress_bar("Converting", entries, None) as bar:
 
-        def converted(entry: Entry) -> dict[str, np.ndarray]:
-            tensor, reason = entry.parts[0], reasons.get(entry.name)
-            if entry.name in reasons and reason is None:
-                tensors, error = _pack(
-                    tensor, schemes.COMPRESSED_TENSORS[stored_format], scale_rule
-                )
-            else:
-                tensors, error = {entry.name: tensor.read()}, 0.0
-            if entry.name in reasons:
-                report(Layer(entry.name.removesuffix(".weight"), tensor.shape, error, reason))
-            bar.update(entry.nbytes)
-            return tensors
+        def items(tensor: Stored) -> Iterator[Item]:
+            squares = np.zeros(2)  # Of the change and of the weight, over all the tensor's parts.
 
-        stage.mkdir()
-        _write_shards(stage, shards, converted)
-        for file in folder.iterdir():
-            if file.is_file() and _is_companion(file.name):
-                shutil.copyfile(file, stage / file.name)
-        kept = {name.removesuffix(".weight") for name, reason in reasons.items() if reason}
-        # A head that is tied to the embedding is a linear layer with no tensor of its own.
-        config["quantization_config"] = _description(format, stored_format, kept | {"lm_head"})
-        (stage / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            def make(part: _Part) -> np.ndarray | FP4Array:
+                if part.name in weights:
+                    shared = max(map(largest, groups[part.name]))
+                    array, sums = _quantized(part, format, scale_rule, shared)
+                    squares[:] += sums
+                if part is parts[tensor.name][-1]:
+                    bar.update(tensor.nbytes)
+                    if tensor.name in reasons:
+                        error = math.sqrt(squares[0] / (squares[1] or 1))
+                        layer = tensor.name.removesuffix(".weight")
+                        report(Layer(layer, tensor.shape, error, reasons[tensor.name]))
+                return array if part.name in weights else part.read()
+
+            for part in parts[tensor.name]:
+                kind = format if part.name in weights else tensor.dtype
+                yield Item(part.name, part.shape, kind, functools.partial(make, part))
+
+        shards = [
+            [item for tensor in shard for item in items(tensor)]
+            for _, shard in itertools.groupby(tensors, lambda tensor: tensor.file)
+        ]
+        compressed_folder.write(output, shards, config, folder)
 
 
 def _dense_config(folder: Path) -> dict[str, Any]:
-    file = folder / "config.json"
+    file = folder / files.CONFIG
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing. The source must be a Hugging Face checkpoint.")
-    if declared := schemes.declared_config(folder):
-        raise ValueError(f"{declared[0]} describes a quantised model. Convert its dense original.")
+    source, declared = quantization_config(folder)
+    if declared:
+        raise ValueError(f"{source} describes a quantised model. Convert its dense original.")
     config = files.read_json(file)
     if config.get("model_type") in _CONV1D_MODELS:
         raise ValueError(
@@ -121,106 +149,108 @@ def _dense_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _is_companion(name: str) -> bool:
-    if name.startswith(".") or name.endswith(".index.json"):
-        return False
-    return any(fnmatch.fnmatch(name, pattern) for pattern in _COMPANIONS)
+def _dense_tensor(entry: Entry) -> Stored:
+    tensor = entry.parts[0]
+    is_narrow = tensor.dtype.itemsize == 1 and tensor.name.endswith(".weight")
+    if entry.error or entry.kind != tensor.dtype.name or is_narrow:
+        raise tensor.fault(f"is already quantised ({tensor.dtype}). Convert the dense original.")
+    return tensor
 
 
 def _choose(
-    path: Path, tensors: list[Stored], format: str, skip: Sequence[str]
-) -> dict[str, str | None]:
-    """For each tensor of two axes or more, why it stays dense, or None to quantise it."""
-    matrices = [tensor for tensor in tensors if len(tensor.shape) >= 2]
-    layers = [tensor.name.removesuffix(".weight") for tensor in matrices]
+    path: Path, tensors: list[Stored], config: dict[str, Any], format: str, skip: Sequence[str]
+) -> tuple[dict[str, str | None], dict[str, list[_Part]]]:
+    """Why each tensor of two axes or more stays dense, or None; and what each tensor becomes."""
+    matrices = {t.name.removesuffix(".weight"): t for t in tensors if len(t.shape) >= 2}
     for pattern in skip:
-        if not fnmatch.filter(layers, pattern):
+        if not fnmatch.filter(matrices, pattern):
             raise ValueError(
                 f"The pattern {pattern!r} matches no layer of {path}. It must match a whole "
-                f"name, as '*.down_proj' does; the last layer here is {max(layers, default='')!r}."
+                f"name, as '*.down_proj' does; the last one here is {max(matrices, default='')!r}."
             )
 
-    def reason(tensor: Stored, layer: str) -> str | None:
-        if tensor.dtype.itemsize == 1 and tensor.name.endswith((".weight", ".data", "_packed")):
-            raise tensor.fault(f"is {tensor.dtype}: already quantised. Convert the dense original.")
+    def reason(layer: str, tensor: Stored, part: _Part) -> str | None:
         if any(fnmatch.fnmatch(layer, pattern) for pattern in skip):
             return "skipped"
         floating = tensor.dtype.name in ("bfloat16", "float16", "float32")
-        if len(tensor.shape) != 2 or layer == tensor.name or not floating or not tensor.nbytes:
+        is_matrix = len(part.shape) == 2 and part.name.endswith(".weight") and all(part.shape)
+        if not is_matrix or not floating:
             return "not a linear layer"
         if not _IN_A_BLOCK.search(layer):
             return "outside the numbered blocks"
         if _TABLE_OR_ROUTER.search(layer):
             return "a table or a router"
-        if tensor.shape[1] % BLOCK[format]:
+        if part.shape[1] % BLOCK[format]:
             return f"K is not a multiple of {BLOCK[format]}"
         return None
 
-    reasons = {t.name: reason(t, layer) for t, layer in zip(matrices, layers, strict=True)}
+    parts = {tensor.name: [_Part(tensor.name, tensor)] for tensor in tensors}
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    split = {t.name: found for t in matrices.values() if (found := _experts(t, shapes, config))}
+    reasons = {
+        tensor.name: reason(layer, tensor, (split.get(tensor.name) or parts[tensor.name])[0])
+        for layer, tensor in matrices.items()
+    }
     if all(reasons.values()):
-        found = "; ".join(sorted({str(why) for why in reasons.values()})) or "no matrices"
-        raise ValueError(f"{path} has no linear layer to quantise ({found}).")
-    return reasons
+        causes = "; ".join(sorted({str(why) for why in reasons.values()})) or "no matrices"
+        raise ValueError(f"{path} has no linear layer to quantise ({causes}).")
+    # A module's experts are all linear layers or all stacked, and so are their biases.
+    modules = {name.rpartition("experts.")[0] for name in split if reasons[name] is None}
+    return reasons, parts | {
+        n: p for n, p in split.items() if n.rpartition("experts.")[0] in modules
+    }
+
+
+def _experts(
+    tensor: Stored, shapes: dict[str, tuple[int, ...]], config: dict[str, Any]
+) -> list[_Part]:
+    """The weights or biases of each expert's linear layers, if `tensor` stacks such."""
+    name = engines.STACKED.fullmatch(tensor.name)
+    if name is None or not name["part"].endswith("_proj") or not tensor.nbytes:
+        return []
+    leaf = (name["leaf"] or ".weight")[1:]
+    if len(tensor.shape) != {"weight": 3, "bias": 2}.get(leaf):
+        return []
+    hidden = dig(config, "text_config", "hidden_size") or config.get("hidden_size")
+    transposed = leaf == "weight" and engines.inputs_come_first(
+        tensor.name, shapes, compressed_folder.model_types(config), hidden
+    )
+    layers = engines.expert_rows(
+        name["part"], tensor.shape[1 + transposed], config.get("model_type")
+    )
+    return [
+        _Part(f"{name['layer']}.{i}.{layer}.{leaf}", tensor.at(i), rows, transposed)
+        for i in range(tensor.shape[0])
+        for layer, rows in layers.items()
+    ]
+
+
+def _largest(part: _Part) -> np.float32:
+    """The largest magnitude."""
+    found = np.max([np.abs(run.astype(np.float32)).max() for run in part.runs()])
+    if not np.isfinite(found):
+        raise part.tensor.fault("holds NaN or infinity. Repair it, or skip that layer.")
+    return found
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize(w: jax.Array, format: str, rule: str | None) -> tuple[FP4Array, jax.Array]:
-    q = quantize(w, format, scale_rule=rule)
+def _quantize(
+    w: jax.Array, format: str, rule: str | None, factor: jax.Array | None, unit: jax.Array
+) -> tuple[FP4Array, jax.Array]:
+    q = quantize(w, format, scale_rule=rule, global_scale=factor)
     w = w.astype(jnp.float32)
-    largest = jnp.abs(w).max()  # Keeps the squares within float32's range.
-    error = jnp.linalg.norm((q.dequantize() - w) / largest) / jnp.linalg.norm(w / largest)
-    return q, jnp.where(largest == 0, 0, error)
+    return q, jnp.stack([jnp.square(x / unit).sum() for x in (q.dequantize() - w, w)])
 
 
-def _pack(
-    tensor: Stored, scheme: schemes.Scheme, rule: str | None
-) -> tuple[dict[str, np.ndarray], float]:
-    q, error = jax.device_get(_quantize(tensor.read(), scheme.format, rule))
-    if not np.isfinite(error):
-        raise tensor.fault("holds NaN or infinity. Repair it, or skip that layer.")
-    found = {tensor.name + scheme.data: q.data, tensor.name + scheme.scales: q.scales}
-    if scheme.global_scale is not None:
-        found[tensor.name + scheme.scales] = q.scales.view(ml_dtypes.float8_e4m3fn)
-        found[tensor.name + scheme.global_scale] = 1 / q.global_scale.reshape(1)  # It divides.
-    return found, float(error)
-
-
-def _write_shards(
-    folder: Path, shards: list[list[Entry]], converted: Callable[[Entry], dict[str, np.ndarray]]
-) -> None:
-    places: dict[str, str] = {}
-    total = 0
-    for number, entries in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors: dict[str, np.ndarray] = {}
-        for entry in entries:
-            tensors |= converted(entry)
-        with (folder / (name if len(shards) > 1 else files.SINGLE)).open("xb") as stream:
-            safetensors_file.write(stream, tensors, {"format": "pt"})
-        places |= dict.fromkeys(tensors, name)
-        total += sum(tensor.nbytes for tensor in tensors.values())
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / files.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-
-
-def _description(format: str, stored_format: str, kept: set[str]) -> dict[str, Any]:
-    """The `quantization_config` of a model whose activations are not quantised."""
-    weights = {
-        "num_bits": 4,
-        "type": "float",
-        "symmetric": True,
-        "dynamic": False,
-        "group_size": BLOCK[format],
-        "strategy": "tensor_group" if format == "nvfp4" else "group",
-        "scale_dtype": "torch.float8_e4m3fn" if format == "nvfp4" else "torch.uint8",
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": stored_format,
-        "quantization_status": "compressed",
-        "config_groups": {
-            "group_0": {"targets": ["Linear"], "format": stored_format, "weights": weights}
-        },
-        "ignore": sorted(kept),
-    }
+def _quantized(
+    part: _Part, format: str, rule: str | None, largest: np.float32
+) -> tuple[FP4Array, np.ndarray]:
+    """The weight, and the sums of the squares of its change and of its values."""
+    unit = largest or np.float32(LARGEST_NVFP4)  # Keeps the squares within float32's range.
+    factor = max(unit / LARGEST_NVFP4, np.finfo(np.float32).tiny) if format == "nvfp4" else None
+    runs = [jax.device_get(_quantize(run, format, rule, factor, unit)) for run in part.runs()]
+    data, scales = (
+        np.concatenate([getattr(q, leaf) for q, _ in runs]) for leaf in ("data", "scales")
+    )
+    w = host_array(data, scales, format, factor)
+    return w, np.sum([sums for _, sums in runs], 0, np.float64) * float(unit) ** 2

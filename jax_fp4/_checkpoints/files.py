@@ -3,18 +3,20 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jax_fp4._checkpoints.stored import Stored, fault
+from jax_fp4._checkpoints.stored import CheckpointWarning, Stored, fault
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG = "config.json", "params.json", "hf_quant_config.json"
 
 _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/[\w.-]+)(/(?P<gguf>.+\.gguf))?")
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth", ".ckpt")
-_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<part>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -28,8 +30,16 @@ def read_json(file: Path) -> dict[str, Any]:
     return found
 
 
-def locate(path: str | os.PathLike[str], revision: str | None, extras: Iterable[str] = ()) -> Path:
-    """The file or folder on this machine. A download also brings files that match `extras`."""
+def locate(
+    path: str | os.PathLike[str],
+    revision: str | None,
+    extras: Iterable[str] = (),
+    weights: bool = True,
+) -> Path:
+    """The file or folder on this machine.
+
+    A download brings the files that match `extras` and, unless `weights` is False, the checkpoint.
+    """
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ValueError(
             f"`path` must name a file, a folder or a Hugging Face model; got {path!r}."
@@ -46,10 +56,12 @@ def locate(path: str | os.PathLike[str], revision: str | None, extras: Iterable[
             f"{local} does not exist. A Hugging Face id is a string, 'owner/model', whose owner "
             "is not also a folder in the working directory."
         )
-    return _download(hub["repo"], hub["gguf"], revision, extras)
+    return _download(hub["repo"], hub["gguf"], revision, extras, weights)
 
 
-def _download(repo: str, gguf: str | None, revision: str | None, extras: Iterable[str]) -> Path:
+def _download(
+    repo: str, gguf: str | None, revision: str | None, extras: Iterable[str], weights: bool
+) -> Path:
     try:
         import huggingface_hub
     except ImportError as error:
@@ -68,10 +80,12 @@ def _download(repo: str, gguf: str | None, revision: str | None, extras: Iterabl
             ) from error
         return Path(str(folder))
 
+    if not weights:
+        return fetch(list(extras), "*/*")
     if gguf is not None:
         return fetch([part.as_posix() for part in numbered_parts(Path(gguf))]) / gguf
     # Repositories often hold a second copy of the weights, so fetch only those that will be read.
-    folder = fetch(["config.json", "hf_quant_config.json", INDEX, SINGLE, *extras], "*/*")
+    folder = fetch([CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, INDEX, SINGLE, *extras], "*/*")
     if (folder / INDEX).exists():
         fetch(sorted(set(_read_index(folder / INDEX).values())))
     elif not (folder / SINGLE).exists():
@@ -82,12 +96,36 @@ def _download(repo: str, gguf: str | None, revision: str | None, extras: Iterabl
 def numbered_parts(file: Path) -> list[Path]:
     """Every file of the series for a name such as `model-00001-of-00003.gguf`, or else `file`."""
     name = _NUMBERED.fullmatch(file.name)
-    if name is None:
-        return [file]
-    return [
-        file.with_name(f"{name['stem']}-{part:05}-of-{name['count']}{name['suffix']}")
-        for part in range(1, int(name["count"]) + 1)
-    ] or [file]
+    count = int(name["count"]) if name else 0
+    return list(_series(file, range(1, count + 1))) or [file]
+
+
+def _series(file: Path, numbers: Iterable[int]) -> Iterator[Path]:
+    if name := _NUMBERED.fullmatch(file.name):
+        for number in numbers:
+            part = f"{number:0{len(name['part'])}}"
+            yield file.with_name(f"{name['stem']}-{part}-of-{name['count']}{name['suffix']}")
+
+
+def _require_whole_series(files: list[Path]) -> None:
+    """`files` is sorted, so the first of a series has its lowest number."""
+    seen = set()
+    for file in files:
+        name = _NUMBERED.fullmatch(file.name)
+        if name is None or (series := name.group("stem", "count")) in seen:
+            continue
+        seen.add(series)
+        count, first = int(name["count"]), min(int(name["part"]), 1)
+        require(_series(file, range(first, first + count)))
+        # Of the writers that count from zero, some stop before `count` and gpt-oss's stops at it.
+        (last,) = _series(file, [count])
+        if not last.is_file():
+            warnings.warn(
+                f"{last} may be missing: the shards count from zero, and no index lists them. "
+                f"Put the checkpoint's {INDEX} beside them.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
 
 
 def require(files: Iterable[Path]) -> None:
@@ -113,6 +151,10 @@ def shards(path: Path) -> dict[Path, list[str]]:
     """The safetensors files to read, each with the tensors that an index promises it has."""
     if path.is_dir() and os.path.lexists(path / INDEX):
         path /= INDEX
+    elif path.is_dir() and not (path / SINGLE).exists():
+        # Diffusers and Mistral give theirs other names.
+        indexes = list(path.glob("[!.]*.safetensors.index.json"))
+        path = indexes[0] if len(indexes) == 1 else path
     if path.name.endswith(".index.json"):
         promised: dict[Path, list[str]] = {}
         for name, shard in _read_index(path).items():
@@ -135,9 +177,22 @@ def shards(path: Path) -> dict[Path, list[str]]:
             "PyTorch's .bin and .pt files are pickles, which are never opened."
         )
     require(files)
-    if not any("-00000-of-" in file.name for file in files):  # A few writers count from zero.
-        require(part for file in files for part in numbered_parts(file))
+    _require_whole_series(files)
     return {file: [] for file in files}
+
+
+def current(tensors: dict[str, Stored], homes: dict[str, Path]) -> list[Stored]:
+    """One shard's tensors, without those that the index, `homes`, replaces with another's."""
+    moved = {
+        name for name, tensor in tensors.items() if homes.get(name, tensor.file) != tensor.file
+    }
+    # The scales of a replaced weight are stale too, even where the new one has none.
+    stale = {name.removesuffix("weight") for name in moved if name.endswith(".weight")}
+    return [
+        tensor
+        for name, tensor in tensors.items()
+        if name not in moved and (name in homes or name[: name.rfind(".") + 1] not in stale)
+    ]
 
 
 def merge(tensors: dict[str, Stored], more: Iterable[Stored]) -> None:

@@ -1,6 +1,5 @@
-"""GGUF files: the `gguf` package reads the header, and MXFP4 blocks are repacked here."""
+"""GGUF files: the `gguf` package reads the header, and FP4 blocks are repacked here."""
 
-import functools
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._checkpoints import files
+from jax_fp4._checkpoints import files, fp4_weight, leftovers
 from jax_fp4._checkpoints.safetensors_file import DTYPES
-from jax_fp4._checkpoints.stored import Entry, Stored, aligned_bytes, fault, host_array
+from jax_fp4._checkpoints.stored import Entry, Stored, aligned_empty
+from jax_fp4_kernels.core.problem import BLOCK
 
-_BLOCK_BYTES = 17  # An E8M0 scale, then 16 bytes: byte j has element j low and j + 16 high.
-_CHUNK_BLOCKS = 1 << 14  # Repacked at once, so that the temporaries stay in the CPU's cache.
+# A record has this many blocks: all their scales, then their data. In a block of B elements, byte j
+# has element j low and j + B/2 high.
+_BLOCKS_IN_A_RECORD = {"mxfp4": 1, "nvfp4": 4}
 
 
 def is_gguf(path: Path) -> bool:
@@ -32,7 +33,7 @@ def entries(path: Path) -> list[Entry]:
         raise ImportError(f"{path} is a GGUF file. To read it, run `pip install gguf`.") from error
     parts = files.numbered_parts(path)
     files.require(parts)
-    found = []
+    found: list[Entry] = []
     for file in parts:
         reader = _open(gguf, file)
         if reader.byte_order != "I":
@@ -44,7 +45,12 @@ def entries(path: Path) -> list[Entry]:
                 "original names, which end like -00001-of-00002.gguf."
             )
         found += [_entry(gguf, file, tensor) for tensor in reader.tensors]
-    return found
+    tensors: dict[str, Stored] = {}
+    files.merge(tensors, (entry.parts[0] for entry in found))
+    weights = [
+        _scaled(entry, tensors) for entry in found if entry.kind != entry.parts[0].dtype.name
+    ]
+    return leftovers.account_for(weights, tensors, "GGUF has no type for it", declared=False)
 
 
 def _open(gguf: Any, file: Path) -> Any:
@@ -83,31 +89,52 @@ def _entry(gguf: Any, file: Path, tensor: Any) -> Entry:
     if kind.name in DTYPES:
         return Entry.dense(Stored(file, tensor.name, DTYPES[kind.name], shape, tensor.data_offset))
     raw = Stored(file, tensor.name, np.dtype(np.uint8), tensor.data.shape, tensor.data_offset)
-    if kind.name == "MXFP4":
-        return Entry(tensor.name, (raw,), functools.partial(_read_mxfp4, raw))
+    if (format := kind.name.lower()) in BLOCK:
+        return Entry(raw.name, (raw,), shape, format, lambda: _repack(raw, shape, format))
 
     def dequantize() -> np.ndarray:
+        values = aligned_empty((math.prod(shape[:-1]), shape[-1]), np.float32)
         try:
-            return gguf.quants.dequantize(raw.read(), kind)
+            for rows, chunk in raw.chunks():
+                values[rows] = gguf.quants.dequantize(chunk, kind)
         except NotImplementedError:
-            raise fault(file, raw.name, f"is {kind.name}, which `gguf` cannot decode.") from None
+            raise raw.fault(f"is {kind.name}, which `gguf` cannot decode.") from None
+        return values.reshape(shape)
 
-    return Entry(tensor.name, (raw,), dequantize)
+    return Entry(raw.name, (raw,), shape, "float32", dequantize)
 
 
-def _read_mxfp4(raw: Stored) -> FP4Array:
-    *rows, blocks = *raw.shape[:-1], raw.shape[-1] // _BLOCK_BYTES
-    count = math.prod(rows) * blocks
-    data, scales = aligned_bytes(16 * count).reshape(count, 2, 8), aligned_bytes(count)
-    for start in range(0, count, _CHUNK_BLOCKS):
-        span = slice(start, min(start + _CHUNK_BLOCKS, count))
-        chunk = replace(
-            raw, shape=(span.stop - start, _BLOCK_BYTES), offset=raw.offset + start * _BLOCK_BYTES
-        ).read()
-        even, odd = chunk[:, 1::2], chunk[:, 2::2]
-        scales[span] = chunk[:, 0]
-        data[span, 0] = (even & 0x0F) | (odd << 4)
-        data[span, 1] = (even >> 4) | (odd & 0xF0)
-    return host_array(
-        data.reshape(*rows, 16 * blocks), scales.reshape(*rows, blocks), None, "mxfp4"
+def _scaled(entry: Entry, tensors: dict[str, Stored]) -> Entry:
+    """`entry` with NVFP4's global scale, which is a tensor of its own."""
+    names = f"{entry.name.removesuffix('.weight')}.scale", f"{entry.name}.scale"
+    factor = next((tensors[name] for name in names if name in tensors), None)
+    if entry.kind != "nvfp4" or factor is None:
+        return entry
+    try:
+        fp4_weight.check_global_scale(factor, entry.name, entry.shape)
+    except ValueError as error:
+        return entry.refused(error)
+    raw = entry.parts[0]
+    return replace(
+        entry,
+        parts=(raw, factor),
+        read=lambda: fp4_weight.with_global_scale(_repack(raw, entry.shape, "nvfp4"), factor),
+    )
+
+
+def _repack(raw: Stored, shape: tuple[int, ...], format: str) -> FP4Array:
+    blocks, half = _BLOCKS_IN_A_RECORD[format], BLOCK[format] // 2
+    count = math.prod(shape) // (blocks * BLOCK[format])
+    data, scales = aligned_empty((count, blocks, 2, half // 2)), aligned_empty((count, blocks))
+    for span, chunk in replace(raw, shape=(count, blocks * (1 + half))).chunks():
+        scales[span] = chunk[:, :blocks]
+        codes = chunk[:, blocks:].reshape(-1, blocks, half)
+        even, odd = codes[..., 0::2], codes[..., 1::2]
+        data[span, :, 0] = (even & 0x0F) | (odd << 4)
+        data[span, :, 1] = (even >> 4) | (odd & 0xF0)
+    if format == "nvfp4":
+        scales[scales == 0x7F] = 0  # E4M3's NaN is zero to GGUF.
+    *rows, k = shape
+    return fp4_weight.host_array(
+        data.reshape(*rows, k // 2), scales.reshape(*rows, k // BLOCK[format]), format
     )

@@ -6,7 +6,7 @@ fault, and writes only when every tensor is in host memory at once.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -98,27 +98,36 @@ def _locate(file: Path, name: str, record: Any, base: int) -> Stored:
 
 
 def write(
-    stream: BinaryIO, tensors: Mapping[str, np.ndarray | jax.Array], metadata: Mapping[str, str]
+    stream: BinaryIO,
+    likes: Mapping[str, Any],
+    tensors: Iterable[tuple[str, np.ndarray | jax.Array]],
+    metadata: Mapping[str, str],
 ) -> None:
-    """Writes the tensors, bringing one at a time to the host."""
+    """Writes the tensors in the order that they come, bringing one at a time to the host.
+
+    Args:
+        likes: for each name, something with the tensor's shape and dtype.
+    """
     # The widest elements go first, which leaves every tensor aligned to its own.
-    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     header: dict[str, Any] = {METADATA: dict(metadata)}
     end = 0
-    for name in names:
-        tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
+    for name, like in sorted(likes.items(), key=lambda pair: (-pair[1].dtype.itemsize, pair[0])):
+        start, end = end, end + math.prod(like.shape) * like.dtype.itemsize
         header[name] = {
-            "dtype": DTYPE_NAMES[tensor.dtype],
-            "shape": tensor.shape,
+            "dtype": DTYPE_NAMES[like.dtype],
+            "shape": like.shape,
             "data_offsets": [start, end],
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
-    for name in names:
-        tensor = tensors[name]
-        if isinstance(tensor, jax.Array):
-            # An array keeps its host copy for as long as it lives, so ask a short-lived one.
-            tensor = jax.device_put(tensor, may_alias=False)
-        stream.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    for name, tensor in tensors:
+        stream.seek(8 + len(text) + header[name]["data_offsets"][0])
+        stream.write(np.ascontiguousarray(to_host(tensor)).reshape(-1).view(np.uint8).data)
+        del tensor  # Before the next is made.
+
+
+def to_host(tensor: Any) -> np.ndarray:
+    # An array keeps its host copy for as long as it lives, so ask a short-lived one.
+    copy = jax.device_put(tensor, may_alias=False) if isinstance(tensor, jax.Array) else tensor
+    return np.asarray(copy)

@@ -57,17 +57,18 @@ def save(
                     f"save: `arrays` has {part!r}, which is also where the FP4Array "
                     f"{part.rpartition('.')[0]!r} stores a leaf. Rename one of them."
                 )
-            tensors[part] = _checked(name, tensor)
+            tensors[part] = storable("save", name, tensor)
 
     quantized = {name: w for name, w in arrays.items() if isinstance(w, FP4Array)}
     with staged(file) as stage, stage.open("xb") as stream:
-        safetensors_file.write(stream, tensors, saved.metadata(quantized))
+        safetensors_file.write(stream, tensors, tensors.items(), saved.metadata(quantized))
 
 
-def _checked(name: str, tensor: Any) -> Any:
-    where = f"save: `arrays[{name!r}]`"
+def storable(caller: str, name: str, tensor: Any) -> Any:
+    """`tensor`, if safetensors can hold it and this process can read it."""
+    where = f"{caller}: `arrays[{name!r}]`"
     if isinstance(tensor, jax.core.Tracer):
-        raise TypeError(f"{where} is being traced. Call save outside jit, grad and vmap.")
+        raise TypeError(f"{where} is being traced. Call {caller} outside jit, grad and vmap.")
     if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
         raise TypeError(
             f"{where} must be an FP4Array, a JAX array or a NumPy array; got "

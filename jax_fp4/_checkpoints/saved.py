@@ -112,4 +112,4 @@ def _array(file: Path, name: str, record: Any, left: dict[str, Stored]) -> Entry
         global_scale = values[2] if scaled else None
         return assemble(values[0], values[1], global_scale, format, tuple(shape), tuple(axes))
 
-    return Entry(name, tuple(parts), read)
+    return Entry(name, tuple(parts), tuple(shape), format, read)

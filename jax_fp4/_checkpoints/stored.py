@@ -1,27 +1,33 @@
 """Tensors that are still on disk: where they lie, and what they will become."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jax_fp4._arrays.array import FP4Array, assemble
+from jax_fp4._arrays.array import FP4Array
 
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer aligned like this, and copies any other.
+CHUNK = 1 << 18  # Elements worked on at once, so that temporaries are small and stay in cache.
+
+
+class CheckpointWarning(UserWarning):
+    """A checkpoint's arrays alone may not give the values that its model computes with."""
 
 
 def fault(file: Path, tensor: str, problem: str) -> ValueError:
     return ValueError(f"{file}: tensor {tensor!r} {problem}")
 
 
-def aligned_bytes(count: int) -> np.ndarray:
-    """An uninitialised buffer that becomes a CPU array without a copy."""
+def aligned_empty(shape: tuple[int, ...], dtype: Any = np.uint8) -> np.ndarray:
+    """An uninitialised array that becomes a CPU array without a copy."""
+    count = math.prod(shape) * np.dtype(dtype).itemsize
     spare = np.empty(count + _ALIGNMENT, np.uint8)
     start = -spare.ctypes.data % _ALIGNMENT
-    return spare[start : start + count]
+    return spare[start : start + count].view(dtype).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,32 @@ class Stored:
     def fault(self, problem: str) -> ValueError:
         return fault(self.file, self.name, problem)
 
+    def describe(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+    def as_bytes(self) -> "Stored":
+        """The same rows, as uint8."""
+        last = math.prod(self.shape[-1:]) * self.dtype.itemsize
+        return replace(self, dtype=np.dtype(np.uint8), shape=(*self.shape[:-1], last))
+
+    def at(self, index: int) -> "Stored":
+        """One entry of the first axis."""
+        size = self.nbytes // self.shape[0]
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * size)
+
+    def chunks(self, elements: int = CHUNK) -> Iterator[tuple[slice, np.ndarray]]:
+        """Reads a few rows at a time, with all the axes but the last merged."""
+        rows, width = math.prod(self.shape[:-1]), self.shape[-1]
+        step = max(elements // max(width, 1), 1)
+        for start in range(0, rows if width else 0, step):
+            count = min(step, rows - start)
+            offset = self.offset + start * width * self.dtype.itemsize
+            chunk = replace(self, shape=(count, width), offset=offset)
+            yield slice(start, start + count), chunk.read()
+
     def read(self) -> np.ndarray:
         # Not a memory map: its pages would stay resident, and a file that shrinks would be a crash.
-        buffer = aligned_bytes(self.nbytes)
+        buffer = aligned_empty((self.nbytes,))
         with self.file.open("rb") as stream:
             stream.seek(self.offset)
             if stream.readinto(buffer.data) != self.nbytes:
@@ -58,34 +87,32 @@ class Entry:
     Attributes:
         name: its key in the result.
         parts: the stored tensors that it is made of, the largest first.
+        kind: its FP4 format, or the name of its dtype.
         read: makes it, with NumPy leaves.
+        cautions: what to warn of if it is loaded. Each continues "tensor 'name' ...".
+        error: why it cannot be loaded. This is raised only if the array is asked for.
+        experts: the entries that it stacks, if any.
     """
 
     name: str
     parts: tuple[Stored, ...]
+    shape: tuple[int, ...]
+    kind: str
     read: Callable[[], np.ndarray | FP4Array]
+    cautions: tuple[str, ...] = ()
+    error: ValueError | None = None
+    experts: tuple["Entry", ...] = ()
 
     @classmethod
     def dense(cls, tensor: Stored) -> "Entry":
-        return cls(tensor.name, (tensor,), tensor.read)
+        return cls(tensor.name, (tensor,), tensor.shape, tensor.dtype.name, tensor.read)
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    def cautioned(self, caution: str) -> "Entry":
+        return replace(self, cautions=(*self.cautions, caution))
 
-def read_global_scale(tensor: Stored, *, divides: bool = False) -> np.ndarray:
-    """The float32 factor that multiplies."""
-    stored = tensor.read()
-    with np.errstate(all="ignore"):
-        factor = stored.astype(np.float32)
-        factor = np.asarray(1 / factor if divides else factor)
-    bad = ~(np.isfinite(factor) & (factor > 0))
-    if bad.any():
-        raise tensor.fault(f"must be positive and finite; got {stored[bad][0]}.")
-    return factor
-
-
-def host_array(data: Any, scales: Any, global_scale: Any, format: str) -> FP4Array:
-    """`[..., N, K]` from NumPy leaves, which `FP4Array.from_parts` would move to a device."""
-    return assemble(data, scales, global_scale, format, (*data.shape[:-1], 2 * data.shape[-1]))
+    def refused(self, error: ValueError) -> "Entry":
+        return replace(self, error=self.error or error)

@@ -1,7 +1,11 @@
 """Quantise a dense Hugging Face checkpoint to a compressed-tensors one."""
 
 import argparse
+import contextlib
+import signal
 import statistics
+import sys
+from collections.abc import Iterator
 
 from tqdm.auto import tqdm
 
@@ -28,6 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="the branch, tag or commit of a Hugging Face id")
 
 
+@contextlib.contextmanager
+def _unwinding_on(number: signal.Signals) -> Iterator[None]:
+    """Makes a signal that would kill the process raise, so that partial files are removed."""
+    before = signal.getsignal(number)
+    if before == signal.SIG_DFL:  # Under nohup, a hang-up stays ignored.
+        signal.signal(number, lambda *_: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
 def run(args: argparse.Namespace) -> int:
     errors: dict[str, float] = {}
 
@@ -38,15 +54,16 @@ def run(args: argparse.Namespace) -> int:
             outcome = f"error {layer.error:.2%}"
         tqdm.write(f"{layer.name:<48} {list(layer.shape)!s:>16}  {outcome}")
 
-    convert(
-        args.source,
-        args.output,
-        args.format,
-        scale_rule=args.scale_rule,
-        skip=args.skip,
-        revision=args.revision,
-        report=report,
-    )
+    with _unwinding_on(signal.SIGTERM), _unwinding_on(signal.SIGHUP):
+        convert(
+            args.source,
+            args.output,
+            args.format,
+            scale_rule=args.scale_rule,
+            skip=args.skip,
+            revision=args.revision,
+            report=report,
+        )
     worst = max(errors, key=errors.__getitem__)
     print(
         f"Wrote {args.output}: {len(errors)} {args.format} layers, mean error "

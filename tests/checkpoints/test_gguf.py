@@ -3,7 +3,6 @@ import pytest
 
 import jax_fp4
 import oracle
-from jax_fp4._checkpoints import gguf_file
 
 gguf = pytest.importorskip("gguf")
 KINDS = gguf.GGMLQuantizationType
@@ -32,8 +31,7 @@ def write_gguf(tmp_path):
 
 
 @pytest.mark.parametrize("split", [0, 2])
-def test_tensors_decode_as_gguf_decodes_them(write_gguf, tmp_path, monkeypatch, split):
-    monkeypatch.setattr(gguf_file, "_CHUNK_BLOCKS", 7)
+def test_tensors_decode_as_gguf_decodes_them(write_gguf, tmp_path, split):
     values = write_gguf(split_max_tensors=split)
     arrays = jax_fp4.load(min(tmp_path.iterdir()))
     np.testing.assert_array_equal(oracle.values(arrays.pop("MXFP4")), values.pop("MXFP4"))

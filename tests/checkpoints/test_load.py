@@ -73,7 +73,7 @@ def test_without_a_configuration_only_telling_names_are_trusted(checkpoint, sche
     made = checkpoint(scheme)
     (made.write() / "config.json").unlink()
     if scheme in ("quark", "ct_mxfp4"):
-        with pytest.raises(ValueError, match=r"up.weight_.*no quantization_config"):
+        with pytest.raises(ValueError, match=r"up.weight.*no quantization_config"):
             jax_fp4.load(made.folder)
     else:
         assert_loads(made, made.folder)

@@ -1,0 +1,90 @@
+"""`X.experts.{i}.Y` for every i as one array, `X.experts.Y`."""
+
+import functools
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._checkpoints.stored import Entry, aligned_empty, fault
+
+_EXPERT = re.compile(r"(?P<layer>(.*\.)?experts)\.(?P<number>0|[1-9][0-9]{0,5})\.(?P<rest>.+)")
+
+
+def stacked(entries: list[Entry]) -> list[Entry]:
+    others = []
+    groups: dict[tuple[str, str], dict[int, Entry]] = {}
+    counts: dict[str, int] = {}
+    for entry in entries:
+        if name := _EXPERT.fullmatch(entry.name):
+            layer, number = name["layer"], int(name["number"])
+            groups.setdefault((layer, name["rest"]), {})[number] = entry
+            counts[layer] = max(counts.get(layer, 0), number + 1)
+        else:
+            others.append(entry)
+    return others + [_stack(*name, group, counts[name[0]]) for name, group in groups.items()]
+
+
+def _stack(layer: str, rest: str, group: dict[int, Entry], count: int) -> Entry:
+    experts = tuple(group[number] for number in sorted(group))
+    first = experts[0]
+    error = next((expert.error for expert in experts if expert.error), None)
+    missing = next((number for number in range(count) if number not in group), None)
+    odd = next((e for e in experts if (e.kind, e.shape) != (first.kind, first.shape)), None)
+    advice = "`exclude` these, and load them without `stack_experts`"
+    if error is None and missing is not None:
+        error = fault(
+            first.parts[0].file,
+            f"{layer}.{missing}.{rest}",
+            f"is missing, so {count} experts cannot be stacked. Load every shard; or {advice}.",
+        )
+    if error is None and odd is not None:
+        error = fault(
+            odd.parts[0].file,
+            odd.name,
+            f"is {odd.kind} {list(odd.shape)}, and cannot be stacked with {first.name!r}, which is "
+            f"{first.kind} {list(first.shape)}: {advice}.",
+        )
+    return Entry(
+        f"{layer}.{rest}",
+        tuple(part for expert in experts for part in expert.parts),
+        (count, *first.shape),
+        first.kind,
+        functools.partial(_read, experts, range(count)),
+        tuple(dict.fromkeys(caution for expert in experts for caution in expert.cautions)),
+        error,
+        experts,
+    )
+
+
+def read_local(entry: Entry, sharding: Sharding) -> np.ndarray | FP4Array:
+    """The stack, with only those FP4 experts filled in that this process's devices hold."""
+    everything = range(len(entry.experts))
+    try:
+        indices = sharding.addressable_devices_indices_map(entry.shape).values()
+    except (ValueError, AssertionError, IndexError):  # Placing the array reports the misfit.
+        return entry.read()
+    local = {number for index in indices if index for number in everything[index[0]]}
+    return _read(entry.experts, local if local and entry.kind.endswith("fp4") else everything)
+
+
+def _read(experts: Sequence[Entry], numbers: Collection[int]) -> np.ndarray | FP4Array:
+    stack: Any = None
+    for number in sorted(numbers):
+        expert = experts[number].read()
+        if stack is None:  # Pages that are never written take no memory.
+            stack = jax.tree.map(lambda x: aligned_empty((len(experts), *x.shape), x.dtype), expert)
+        if _form(stack, 1) != _form(expert, 0):
+            raise experts[number].parts[0].fault("is scaled unlike the experts before it.")
+        for whole, leaf in zip(jax.tree.leaves(stack), jax.tree.leaves(expert), strict=True):
+            whole[number] = leaf
+    return stack
+
+
+def _form(array: Any, axes_to_skip: int) -> Any:
+    leaves, structure = jax.tree.flatten(array)
+    return structure, [leaf.shape[axes_to_skip:] for leaf in leaves]
