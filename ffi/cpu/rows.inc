@@ -111,7 +111,12 @@ inline void Finish(const Problem& p, const Tile& tile, Workspace& space) {
     float* __restrict sums = space.sums + i * Workspace::kStride;
     if (p.a.global || p.b.global) {
       const float of_row = p.a.Global(p.MatrixOfA(row), p.RowOfA(row));
-      for (int64_t j = 0; j < columns; ++j) sums[j] *= of_row * global[j];
+      for (int64_t j = 0; j < columns; ++j) {
+        // The scales' product may leave float32's range where the result does not.
+        const float both = of_row * global[j];
+        const bool is_normal = both >= 0x1p-126f && both <= 0x1.fffffep127f;
+        sums[j] = sums[j] * (is_normal ? both : of_row) * (is_normal ? 1.0f : global[j]);
+      }
     }
     if (p.bias) {
       for (int64_t j = 0; j < columns; ++j) sums[j] += bias[j];

@@ -2,19 +2,24 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_fp4._arrays import tiles
 from jax_fp4._backend import dispatch, fallback
-from jax_fp4._reference import epilogue
 from jax_fp4._reference import quantize as quantize_reference
+from jax_fp4._reference.epilogue import apply as apply_epilogue
 from jax_fp4._reference.matmul import Arrays, reference, unfused, with_quantized_a
-from jax_fp4_kernels.core.problem import BLOCK, Matmul, Quantization
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core.problem import BLOCK, Dgrad, Epilogue, GatedMlp, Matmul
 from jax_fp4_kernels.core.target import Target
 
 SIZE_LIMIT = 2**31  # Kernels take sizes as 32-bit integers, and only offsets as wider ones.
+_DENSE_WEIGHTS = (2**20, 2**29)  # What a CPU's cache holds, and 1 GiB of bfloat16 on a GPU.
 
 
 def check_sizes(caller: str, what: str, shape: tuple[int, ...]) -> None:
@@ -29,10 +34,15 @@ def is_empty(problem: Matmul) -> bool:
     return 0 in (problem.batch, problem.m, problem.n, problem.k)
 
 
-def k_pieces(quantize: Quantization, k: int) -> dict[str, int]:
+def pieces(format: str, k: int) -> int:
     """Into how many pieces K can be cut without cutting a block that is yet to be made."""
-    block = BLOCK.get(quantize.format, 1)
-    return {"k": k // block if k % block == 0 else 1}
+    block = BLOCK.get(format, 1)
+    return k // block if k % block == 0 else 1
+
+
+def experts_at_once(size: int, platform: str) -> int:
+    """How many experts of `size` weights each may be dense at one time."""
+    return max(_DENSE_WEIGHTS[platform in dispatch.GPU_PLATFORMS] // max(size, 1), 1)
 
 
 def choose(
@@ -50,13 +60,25 @@ def choose(
 
 
 def serve(
-    problem: Matmul, inputs: Arrays, platform: str, kernel: str | None, k_axes: tuple[str, ...] = ()
+    problem: Matmul,
+    inputs: Arrays,
+    platform: str,
+    kernel: str | None,
+    exact: bool = False,
+    k_axes: tuple[str, ...] = (),
 ) -> jax.Array:
-    """The output of a problem that is not empty.
+    """The output of `problem`.
 
     Args:
+        exact: whether a float32 `a` keeps all its bits on a GPU.
         k_axes: the mesh axes that K is cut along. The caller sums over them.
     """
+    if is_empty(problem):
+        shape = without_epilogue(problem).outputs[0].shape
+        return apply_epilogue(problem, jnp.zeros(shape, jnp.float32), inputs)
+    is_float32 = problem.a.dtype == "float32" and problem.quantize_a is None
+    if exact and is_float32 and platform in dispatch.GPU_PLATFORMS and kernel != "reference":
+        return _in_three_terms(problem, inputs, platform, kernel)
     quantize = functools.partial(
         dispatch.run,
         platform=platform,
@@ -91,7 +113,54 @@ def serve(
         choice, {b.name: inputs[b.name] for b in choice.problem.inputs}, reference
     )
     left = problem.epilogue.split(choice.problem.epilogue.steps)[1]
-    return epilogue.apply(dataclasses.replace(problem, epilogue=left), out["out"], inputs)
+    return apply_epilogue(dataclasses.replace(problem, epilogue=left), out["out"], inputs)
+
+
+def without_epilogue(problem: Matmul) -> Matmul:
+    return dataclasses.replace(problem, epilogue=Epilogue(), out_dtype="float32")
+
+
+def _in_three_terms(
+    problem: Matmul, inputs: Arrays, platform: str, kernel: str | None
+) -> jax.Array:
+    """The product of a float32 `a`, whose rows become three of bfloat16 that add up to it."""
+    rest, terms = inputs["a"], []
+    for _ in range(3):
+        bits = lax.bitcast_convert_type(rest, jnp.uint32) & jnp.uint32(0xFFFF0000)
+        term = jnp.where(jnp.isnan(rest), rest, lax.bitcast_convert_type(bits, jnp.float32))
+        terms.append(term.astype(jnp.bfloat16))
+        rest = jnp.where(jnp.isfinite(rest), rest - term, 0)
+    taller = {**inputs, "a": lax.collapse(jnp.stack(terms, 2), 1, 3)}
+    if problem.grouped:
+        taller["group_sizes"] = 3 * jnp.clip(inputs["group_sizes"], 0, problem.m)
+    a = dataclasses.replace(problem.a, dtype="bfloat16")
+    tall = dataclasses.replace(without_epilogue(problem), m=3 * problem.m, a=a)
+    out = serve(tall, taller, platform, kernel)
+    return apply_epilogue(problem, out.reshape(-1, problem.m, 3, problem.n).sum(2), inputs)
+
+
+def optional_kernel(
+    problem: GatedMlp | Dgrad, target: Target | None, kernel: str | None
+) -> dispatch.Choice | None:
+    """The GPU kernel for a problem that other kernels can serve in steps, or None."""
+    sizes = [n for buffer in problem.inputs + problem.outputs for n in buffer.shape]
+    if target is None or not all(isinstance(n, int) and n > 0 for n in sizes):
+        return None
+    if not select.rank([problem], target, kernel):
+        return None
+    choice = dispatch.choose([[problem]], target.platform, target, kernel)
+    return None if choice.kernel is None else choice
+
+
+def if_any_kernel(
+    problem: GatedMlp | Dgrad, inputs: Mapping[str, Any], platform: str, kernel: str | None
+) -> jax.Array | None:
+    """The output of `optional_kernel`, or None if there is none."""
+    choice = optional_kernel(problem, dispatch.target_of(platform), kernel)
+    if choice is None:
+        return None
+    given = {b.name: inputs[b.name].reshape(b.shape) for b in problem.inputs}
+    return dispatch.launch(choice, given, reference)["out"]
 
 
 def warn_of_conversion(layout: str, why: str) -> None:
@@ -101,9 +170,5 @@ def warn_of_conversion(layout: str, why: str) -> None:
     )
 
 
-def finish(
-    partial: jax.Array, mesh_axes: tuple[str, ...], bias: jax.Array | None, dtype: str
-) -> jax.Array:
-    """Sums float32 partial results over the mesh, then adds the bias, then rounds."""
-    total = jax.lax.psum(partial, mesh_axes) if mesh_axes else partial
-    return (total if bias is None else total + bias.astype(jnp.float32)).astype(dtype)
+def all_reduce(partial: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    return lax.psum(partial, mesh_axes) if mesh_axes else partial

@@ -10,11 +10,11 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_fp4._backend import fallback
 from jax_fp4._primitive import private_jax
-from jax_fp4._primitive.signature import Labels, Signature, Split, spec_of
+from jax_fp4._primitive.signature import Labels, Signature, Split, mesh_axes_of, spec_of
 
 # Takes a `Split` and a shard of each operand, and gives a shard of each result.
 Compute = Callable[..., Sequence[jax.Array]]
@@ -37,6 +37,28 @@ def ask_for_devices(results: Sequence[jax.Array]) -> list[jax.Array]:
     if mesh.empty or (mesh.auto_axes and not mesh.manual_axes):
         return [_devices_p.bind(result) for result in results]
     return list(results)
+
+
+def reshard(x: jax.Array, spec: PartitionSpec, mesh: AbstractMesh | None = None) -> jax.Array:
+    """`x` cut as `spec` says along explicit mesh axes, in steps that XLA can take.
+
+    XLA's partitioner can abort the process when several mesh axes move at once, so in that case
+    `x` is first gathered along those that move.
+    """
+    own = jax.typeof(x).sharding
+    have, want = (mesh_axes_of(each, x.ndim) for each in (own.spec, spec))
+    if have == want:
+        return x
+    mesh = own.mesh if mesh is None else mesh
+    kept = list(map(_common_start, have, want))
+    leaving, coming = (sum(map(len, side)) - sum(map(len, kept)) for side in (have, want))
+    if leaving and coming and leaving + coming > 2:
+        x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*(k or None for k in kept))))
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def _common_start(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:
+    return max((first[:n] for n in range(len(first) + 1) if first[:n] == second[:n]), key=len)
 
 
 def lower(
@@ -103,7 +125,7 @@ def _explicit(compute: Compute, signature: Signature, mesh: AbstractMesh, split:
         out_specs=[spec_of(result.labels, split) for result in signature.results],
         check_vma=False,
     )
-    return lambda *operands: on_shards(*jax.sharding.reshard(operands, specs))
+    return lambda *operands: on_shards(*map(reshard, operands, specs, [mesh] * len(specs)))
 
 
 def _automatic(compute: Compute, signature: Signature, fingerprint: str) -> Compute:

@@ -8,32 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
-from jax_fp4._primitive import operation as primitive
+from jax_fp4._primitive.partitioning import reshard
 
 
 def is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero | jax.custom_derivatives.SymbolicZero)
 
 
-def add_tangents(terms: Sequence[jax.Array], out: jax.Array) -> Any:
-    """The sum of `terms` as the tangent of `out`."""
+def add_terms(terms: Sequence[jax.Array], out: jax.Array) -> Any:
+    """The sum of `terms` with the type of `out`, or its zero tangent if there are none."""
     kind = jax.typeof(out)
     if not terms:
         return ad.Zero(kind.to_tangent_aval())
-    return functools.reduce(operator.add, (place_like(term, kind) for term in terms))
-
-
-def linear_jvp(linear_p: Primitive, primals: Any, tangents: Any, *, operation: Any) -> Any:
-    """The JVP rule of a primitive that is linear in its first operand, and frozen in the others."""
-    (out,) = linear_p.bind(*primals, operation=operation)
-    terms = []
-    if not is_zero(tangents[0]):
-        terms = primitive.bind(linear_p, operation, tangents[0], *primals[1:])
-    return [out], [add_tangents(terms, out)]
+    return functools.reduce(
+        operator.add, (place_like(term.astype(kind.dtype), kind) for term in terms)
+    )
 
 
 def explicit_sharding(x: jax.Array) -> NamedSharding | None:
@@ -50,7 +42,11 @@ def place_like(x: jax.Array, kind: Any) -> jax.Array:
     if own.sharding.spec == kind.sharding.spec:
         return x
     mesh = own.sharding.mesh if kind.sharding.mesh.empty else kind.sharding.mesh
-    return jax.sharding.reshard(x, NamedSharding(mesh, kind.sharding.spec))
+    return reshard(x, kind.sharding.spec, mesh)
+
+
+def mapped_size(operands: Sequence[jax.Array], dims: Sequence[int | None]) -> int:
+    return next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
 
 
 def lift(tree: Any, dims: Any, size: int) -> Any:

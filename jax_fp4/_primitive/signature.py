@@ -94,11 +94,17 @@ def _claims(
     tensors: Sequence[Labels], specs: Sequence[PartitionSpec]
 ) -> list[tuple[str, tuple[str, ...]]]:
     return [
-        (label, (entry,) if isinstance(entry, str) else tuple(entry))
+        (label, axes)
         for labels, spec in zip(tensors, specs, strict=False)
-        for label, entry in zip(labels, spec, strict=False)
-        if label is not None and entry
+        for label, axes in zip(labels, mesh_axes_of(spec, len(labels)), strict=True)
+        if label is not None and axes
     ]
+
+
+def mesh_axes_of(spec: PartitionSpec, rank: int) -> list[tuple[str, ...]]:
+    """The mesh axes that each axis of an array is cut along."""
+    entries = [*spec, *[None] * rank][:rank]
+    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
 
 def spec_of(labels: Labels, split: Split) -> PartitionSpec:

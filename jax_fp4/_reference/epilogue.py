@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jax_fp4._reference.groups import group_ends
+from jax_fp4._reference.groups import expert_of_rows
 from jax_fp4_kernels.core.problem import Matmul
 
 _GPT_OSS_LIMIT = 7.0
@@ -29,8 +29,7 @@ def apply(problem: Matmul, scaled: jax.Array, inputs: Mapping[str, jax.Array]) -
     if epilogue.bias is not None:
         bias = inputs["bias"].astype(jnp.float32)
         if problem.grouped:
-            ends = group_ends(inputs["group_sizes"], problem.m)
-            expert = jnp.searchsorted(ends, jnp.arange(problem.m, dtype=ends.dtype), side="right")
+            expert = expert_of_rows(inputs["group_sizes"], problem.m)
             bias = bias.at[expert].get(mode="fill", fill_value=0)
         scaled += bias[None]
     if epilogue.activation is not None:

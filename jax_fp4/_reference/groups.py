@@ -1,61 +1,120 @@
-"""Rows in groups, one for each expert, in plain XLA."""
+"""Rows in groups, one for each expert, in plain XLA.
 
-from collections.abc import Callable
+The products here work on tiles of rows of a fixed height, each with one expert. So their work does
+not grow with the product of rows and experts, as that of XLA's `ragged_dot` does.
+"""
+
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_fp4_kernels.core.problem import ceil_div
+from jax_fp4_kernels.core.problem import ceil_div, round_up
 
-_LEAST_TILE = 128  # Rows. Below this, decoding an expert costs more than multiplying by it.
+_TILE_MULTIPLE = 16  # Rows of a tensor-core instruction.
 
 
-def group_ends(group_sizes: jax.Array, rows: int) -> jax.Array:
-    """The row after each group's last, with sizes clamped to zero and to the rows left."""
+def group_bounds(group_sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """Each group's first row and the one after its last. Sizes are clamped to the rows left."""
     sizes = jnp.clip(group_sizes, 0, rows)
     # A sum that saturates, where a plain one could overflow.
-    return lax.associative_scan(lambda x, y: x + jnp.minimum(y, rows - x), sizes)
+    ends = lax.associative_scan(lambda x, y: x + jnp.minimum(y, rows - x), sizes)
+    return jnp.pad(ends, (1, 0))[:-1], ends
 
 
-def of_expert(stack: jax.Array, expert: jax.Array) -> jax.Array:
-    """One entry of `stack`, as a stack of one. A stack of one serves every expert."""
-    return stack if stack.shape[0] == 1 else lax.dynamic_slice_in_dim(stack, expert, 1)
+def expert_of_rows(group_sizes: jax.Array, rows: int) -> jax.Array:
+    """Each row's expert, or the number of experts for a row beyond the groups."""
+    return _count_reached(group_bounds(group_sizes, rows)[1], jnp.arange(rows, dtype=jnp.int32))
+
+
+def of_expert(stack: jax.Array, experts: jax.Array) -> jax.Array:
+    """Those entries of `stack`. A stack of one serves every expert."""
+    return stack if stack.shape[0] == 1 else stack[experts]
 
 
 def by_expert(
     function: Callable[..., jax.Array],
     group_sizes: jax.Array,
-    rows: list[jax.Array],
-    out: jax.Array,
-    skip: jax.Array | int = 0,
+    rows: Sequence[jax.Array],
+    at_once: int = 1,
 ) -> jax.Array:
-    """`out`, with each group's rows set to `function(expert, *those rows of each array)`.
+    """Each row's result from its own expert, and zeros for the rows beyond the groups.
 
-    The first group starts at row `skip`.
-
-    It works on tiles of a fixed height, so only one expert is ever dense, and the work does not
-    grow with the product of rows and experts, as that of XLA's `ragged_dot` does.
+    Args:
+        function: takes the experts `[T]` and tiles `[T, height, ...]` of each array in `rows`, and
+            gives such tiles. It must keep the rows of a tile apart.
+        at_once: the largest T. More tiles than that make a loop.
     """
-    m, experts = out.shape[0], group_sizes.shape[0]
-    height = jax.core.min_dim(m, jax.core.max_dim(_LEAST_TILE, ceil_div(m, experts)))
-    ends = group_ends(group_sizes, m)
-    starts = jnp.concatenate([jnp.zeros(1, ends.dtype), ends[:-1]])
-    starts, ends = starts + skip, ends + skip
+    m, experts = rows[0].shape[0], group_sizes.shape[0]
+    height = _height(m, m, experts)
+    starts, ends = group_bounds(group_sizes, m)
     counts = -((starts - ends) // height)
-    last_steps = jnp.cumsum(counts, dtype=jnp.int32)
+    tile_ends = jnp.cumsum(counts, dtype=jnp.int32)
+    first_tiles = tile_ends - counts
 
-    def step(i: jax.Array, out: jax.Array) -> jax.Array:
-        # Steps past the last tile fall to the last expert, beyond its end, and write nothing.
-        expert = jnp.minimum(jnp.sum(last_steps <= i, dtype=jnp.int32), experts - 1)
-        tile = jnp.minimum(i - last_steps[expert] + counts[expert], counts[expert])
-        first = starts[expert] + tile * height
-        top = jnp.minimum(first, m - height)
-        index = top + jnp.arange(height, dtype=jnp.int32)
-        mine = (index >= first) & (index < ends[expert])
-        new = function(expert, *(lax.dynamic_slice_in_dim(x, top, height) for x in rows))
-        old = lax.dynamic_slice_in_dim(out, top, height)
-        return lax.dynamic_update_slice_in_dim(out, jnp.where(mine[:, None], new, old), top, 0)
+    def step(tiles: jax.Array) -> jax.Array:
+        # Tiles past the last fall to the last expert. No row reads their results.
+        expert = jnp.minimum(_count_reached(tile_ends, tiles), experts - 1)
+        first = starts[expert] + jnp.minimum(tiles - first_tiles[expert], counts[expert]) * height
+        return function(expert, *_tiles(rows, first, ends[expert], height))
 
-    steps = jnp.arange(jax.core.min_dim(m, experts + (m - 1) // height), dtype=jnp.int32)
-    return lax.scan(lambda out, i: (step(i, out), None), out, steps)[0]
+    most = jax.core.min_dim(m, experts + (m - 1) // height)
+    steps = ceil_div(most, at_once)
+    each = ceil_div(most, steps) if isinstance(most, int) else at_once
+    tiles = jnp.arange(steps * each, dtype=jnp.int32).reshape(steps, each)
+    results = step(tiles[0])[None] if steps == 1 else lax.map(step, tiles)
+    expert = expert_of_rows(group_sizes, m)
+    offset = jnp.arange(m, dtype=jnp.int32) - starts[expert]
+    tile = jnp.where(expert < experts, first_tiles[expert] + offset // height, steps * each)
+    return lax.collapse(results, 0, 2).at[tile, offset % height].get(mode="fill", fill_value=0)
+
+
+def sum_by_expert(
+    function: Callable[..., jax.Array], group_sizes: jax.Array, rows: Sequence[jax.Array]
+) -> jax.Array:
+    """For each expert, a sum over its own rows alone, in a fixed order.
+
+    Every expert's first tile goes in one call. A loop takes what is left of any group that is
+    more than half as large again as the mean.
+
+    Args:
+        function: takes tiles `[T, height, ...]` of each array in `rows`, padded with zeros, and
+            gives each tile's sum.
+    """
+    m, experts = rows[0].shape[0], group_sizes.shape[0]
+    height = _height(m, m + m // 2, experts)
+    starts, ends = group_bounds(group_sizes, m)
+    total = function(*_tiles(rows, starts, ends, height))
+    if height == m:
+        return total
+    counts = jnp.maximum(ends - starts - 1, 0) // height
+    tile_ends = jnp.cumsum(counts, dtype=jnp.int32)
+
+    def step(tile: jax.Array, total: jax.Array) -> jax.Array:
+        expert = _count_reached(tile_ends, tile[None])
+        first = starts[expert] + (tile_ends[expert] - tile) * height
+        more = function(*_tiles(rows, first, ends[expert], height))
+        so_far = lax.dynamic_slice_in_dim(total, expert[0], 1)
+        return lax.dynamic_update_slice_in_dim(total, so_far + more, expert[0], 0)
+
+    return lax.fori_loop(jnp.int32(0), tile_ends[-1], step, total)
+
+
+def _height(m: int, shared: int, experts: int) -> int:
+    """A tile's rows: an even share of `shared`, and no more than all `m`."""
+    return jax.core.min_dim(m, round_up(ceil_div(shared, experts), _TILE_MULTIPLE))
+
+
+def _tiles(
+    rows: Sequence[jax.Array], first: jax.Array, ends: jax.Array, height: int
+) -> list[jax.Array]:
+    offset = jnp.arange(height, dtype=jnp.int32)[None]
+    index = jnp.where(offset < (ends - first)[:, None], first[:, None] + offset, rows[0].shape[0])
+    return [x.at[index].get(mode="fill", fill_value=0) for x in rows]
+
+
+def _count_reached(bounds: jax.Array, positions: jax.Array) -> jax.Array:
+    """How many of the sorted `bounds` are at most each position."""
+    method = "scan_unrolled" if isinstance(bounds.size, int) else "compare_all"
+    return jnp.searchsorted(bounds, positions, side="right", method=method).astype(jnp.int32)

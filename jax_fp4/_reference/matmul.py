@@ -32,10 +32,9 @@ def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
 
     def tile_product(expert: jax.Array, a: jax.Array, g: jax.Array | None = None) -> jax.Array:
         own = {name: of_expert(x, expert) for name, x in inputs.items() if name in _OF_B}
-        return _product(problem, a[None], None if g is None else g[None], own)[0]
+        return _product(problem, a, g, own)
 
-    out = jnp.zeros((problem.m, problem.n), jnp.float32)
-    out = by_expert(tile_product, inputs["group_sizes"], rows, out)
+    out = by_expert(tile_product, inputs["group_sizes"], rows)
     return {"out": epilogue.apply(problem, out[None], inputs)}
 
 
@@ -48,11 +47,15 @@ def _product(problem: Matmul, a: jax.Array, a_global: jax.Array | None, rest: Ar
     b = decode(problem.b, rest, "b", problem.n, problem.k)
     # The default precision would round float32 activations to TF32 or bfloat16.
     out = jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST)
-    factor = None if a_global is None else a_global[:, :, None]
+    factors = [] if a_global is None else [a_global[:, :, None]]
     if "b_global" in rest:
-        b_global = rest["b_global"][:, None, :]
-        factor = b_global if factor is None else factor * b_global
-    if factor is not None:
+        factors.append(rest["b_global"][:, None, :])
+    if len(factors) == 2:
+        # Their product may leave float32's range where the result does not. Then they go in turn.
+        both = factors[0] * factors[1]
+        is_normal = (both >= jnp.finfo(jnp.float32).tiny) & jnp.isfinite(both)
+        factors = [jnp.where(is_normal, both, factors[0]), jnp.where(is_normal, 1, factors[1])]
+    for factor in factors:
         # Hidden from XLA, which would move a scalar factor onto an operand, where it is not exact.
         out = lax.optimization_barrier(out) * factor
     count = 1 if problem.grouped else problem.batch

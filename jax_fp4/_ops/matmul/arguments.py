@@ -1,85 +1,194 @@
 """Checks the arguments that all products share, while tracing."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import dense_array, dense_dtype
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
+from jax_fp4._ops.matmul.adapters import Adapted, Update, take_apart
 from jax_fp4._ops.quantize.quantize import Quantizer
+
+Factor = ArrayLike | FP4Array | Adapted
+
+FP4_FORMATS = ("mxfp4", "nvfp4")
+ACTIVATION_FORMATS = (*FP4_FORMATS, "fp8")
+
+# The values of `precision` that ask for more of a float32 operand than TF32 keeps.
+_BEYOND_TF32 = (
+    "HIGHEST",
+    "F32_F32_F32",
+    "F64_F64_F64",
+    "BF16_BF16_F32_X3",
+    "BF16_BF16_F32_X6",
+    "BF16_BF16_F32_X9",
+    "TF32_TF32_F32_X3",
+)
 
 
 class Arguments(NamedTuple):
-    """The arrays of a call. Dense ones have a dtype that kernels take."""
+    """The part of a call that may be traced. Once checked, an adapted weight is in two pieces."""
 
     a: Any
     b: Any
-    bias: Any
-    quantize_a: Quantizer | None
-    quantize_b: Quantizer | None
+    bias: Any = None
+    quantize_a: Any = None
+    quantize_b: Any = None
+    quantize_grad: Any = None
+    group_sizes: Any = None
+    a_update: Update | None = None
+    b_update: Update | None = None
+
+
+class Call(NamedTuple):
+    """The static part of a call."""
+
+    caller: str
+    out_dtype: str
+    kernel: str | None
+    exact: bool
+    out_sharding: NamedSharding | PartitionSpec | None
 
 
 def checked(
     caller: str,
-    a: Any,
-    b: Any,
-    bias: Any,
-    quantize_a: Quantizer | str | None,
-    quantize_b: Quantizer | str | None,
+    given: Arguments,
     out_dtype: DTypeLike | None,
+    preferred_element_type: DTypeLike | None,
     kernel: str | None,
-) -> tuple[Arguments, str]:
-    """The arguments in their usual types, and the result's dtype."""
+    precision: lax.PrecisionLike,
+    out_sharding: NamedSharding | PartitionSpec | None,
+) -> tuple[Call, Arguments]:
+    """The call, and its arguments in their usual types."""
     check_kernel_name(caller, kernel)
-    a, b = (
-        x if isinstance(x, FP4Array) else _dense(caller, name, x)
-        for name, x in (("a", a), ("b", b))
-    )
-    for name, x in ("a", a), ("b", b):
-        check_sizes(caller, f"the shape of `{name}`", x.shape)
+    (a, a_update), (b, b_update) = _operand(caller, "a", given.a), _operand(caller, "b", given.b)
+    if a_update is not None and b_update is not None:
+        raise TypeError(f"{caller}: `a` and `b` both have adapters. Pass one's .dequantize().")
     arguments = Arguments(
         a,
         b,
-        None if bias is None else _dense(caller, "bias", bias),
-        _quantizer(caller, "a", a, quantize_a, ("mxfp4", "nvfp4", "fp8")),
-        _quantizer(caller, "b", b, quantize_b, ("mxfp4", "nvfp4")),
+        None if given.bias is None else dense(caller, "bias", given.bias),
+        _operand_quantizer(caller, "a", a, given.quantize_a, ACTIVATION_FORMATS),
+        _operand_quantizer(caller, "b", b, given.quantize_b, FP4_FORMATS),
+        _gradient_quantizer(caller, given.quantize_grad),
+        a_update=a_update,
+        b_update=b_update,
     )
-    dense = [jax.dtypes.canonicalize_dtype(x.dtype) for x in (a, b) if not isinstance(x, FP4Array)]
-    if len(dense) == 2 and quantize_a is None and quantize_b is None:
+    dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in (a, b) if not isinstance(x, FP4Array)]
+    if len(dtypes) == 2 and given.quantize_a is given.quantize_b is given.quantize_grad is None:
         raise TypeError(
-            f"{caller}: `a` and `b` are both dense ({dense[0]} and {dense[1]}), and there is "
+            f"{caller}: `a` and `b` are both dense ({dtypes[0]} and {dtypes[1]}), and there is "
             "nothing to quantise. Pass an FP4Array from jax_fp4.quantize, or `quantize_b='nvfp4'`, "
             "or use jax.numpy for a dense product."
         )
-    if out_dtype is None:
-        # Any two different ones of the three promote to float32.
-        out_dtype = jnp.bfloat16 if not dense else dense[0] if len(set(dense)) == 1 else jnp.float32
-    return arguments, dense_dtype(caller, "out_dtype", out_dtype)
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+        raise TypeError(
+            f"{caller}: `out_sharding` must be a NamedSharding or a PartitionSpec; got "
+            f"{out_sharding!r}."
+        )
+    dtype = _result_dtype(caller, dtypes, out_dtype, preferred_element_type)
+    return Call(caller, dtype, kernel, _is_exact(caller, precision), out_sharding), arguments
 
 
-def _dense(caller: str, name: str, x: Any) -> Any:
+def dense(caller: str, name: str, x: Any) -> Any:
+    """`x` as an array of a dtype that kernels take."""
     if isinstance(x, FP4Array):
         raise TypeError(f"{caller}: `{name}` must be dense; got {x}. Pass its .dequantize().")
     return dense_array(caller, name, x)
 
 
-def _quantizer(
-    caller: str, name: str, x: Any, given: Quantizer | str | None, formats: tuple[str, ...]
-) -> Quantizer | None:
+def integers(caller: str, name: str, x: Any) -> Any:
+    """`x` as int32. A value outside that range keeps its sign, where a cast would wrap it."""
+    if not isinstance(x, jax.Array):
+        has_tracers = any(isinstance(item, jax.Array) for item in jax.tree.leaves(x))
+        x = jnp.asarray(x) if has_tracers else np.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(
+            f"{caller}: `{name}` must be integers; got {x.dtype}. Cast with .astype(jnp.int32)."
+        )
+    if x.dtype == np.int32:
+        return x
+    own, limit = jnp.iinfo(x.dtype), np.iinfo(np.int32)
+    return x.clip(max(own.min, limit.min), min(own.max, limit.max)).astype(np.int32)
+
+
+def quantizer(caller: str, name: str, given: Any, formats: tuple[str, ...]) -> Quantizer | None:
     if given is None:
         return None
     format = given.format if isinstance(given, Quantizer) else given
     if not isinstance(format, str) or format not in formats:
         raise ValueError(
-            f"{caller}: `quantize_{name}` must be one of {formats}, or a Quantizer for one; "
-            f"got {format!r}."
+            f"{caller}: `{name}` must be one of {formats}, or a Quantizer for one; got {format!r}."
         )
-    if isinstance(x, FP4Array):
+    return given if isinstance(given, Quantizer) else Quantizer(given)
+
+
+def _operand(caller: str, name: str, x: Any) -> tuple[Any, Update | None]:
+    x, update = take_apart(caller, name, x)
+    x = x if isinstance(x, FP4Array) else dense(caller, name, x)
+    check_sizes(caller, f"the shape of `{name}`", x.shape)
+    return x, update
+
+
+def _operand_quantizer(
+    caller: str, name: str, x: Any, given: Any, formats: tuple[str, ...]
+) -> Quantizer | None:
+    found = quantizer(caller, f"quantize_{name}", given, formats)
+    if found is not None and isinstance(x, FP4Array):
         raise ValueError(
             f"{caller}: `quantize_{name}` was given, but `{name}` is already {x}. Leave it out."
         )
-    return given if isinstance(given, Quantizer) else Quantizer(given)
+    return found
+
+
+def _gradient_quantizer(caller: str, given: Any) -> Quantizer | None:
+    found = quantizer(caller, "quantize_grad", given, FP4_FORMATS)
+    if found is not None and found.key is None:
+        raise ValueError(
+            f"{caller}: `quantize_grad` needs a key, as gradients are rounded stochastically. Pass "
+            f"jax_fp4.Quantizer({found.format!r}, key=key), with a new key at each step."
+        )
+    return found
+
+
+def _result_dtype(caller: str, dtypes: list[Any], out_dtype: Any, preferred: Any) -> str:
+    names = {
+        dense_dtype(caller, name, dtype)
+        for name, dtype in (("out_dtype", out_dtype), ("preferred_element_type", preferred))
+        if dtype is not None
+    }
+    if len(names) > 1:
+        raise ValueError(
+            f"{caller}: `out_dtype` and `preferred_element_type` both name the result's dtype, and "
+            f"they differ: {' and '.join(sorted(names))}. Pass only one."
+        )
+    names = names or {dtype.name for dtype in dtypes} or {"bfloat16"}
+    return names.pop() if len(names) == 1 else "float32"  # Any two of the three promote to it.
+
+
+def _is_exact(caller: str, precision: Any) -> bool:
+    if isinstance(precision, tuple | list) and not isinstance(precision, lax.DotAlgorithm):
+        return any([_is_exact(caller, each) for each in precision])
+    if isinstance(precision, lax.DotAlgorithm):
+        types = precision.lhs_precision_type, precision.rhs_precision_type
+        return precision.num_primitive_operations > 1 or any(
+            np.dtype(t).itemsize > 2 for t in types
+        )
+    if isinstance(precision, str):
+        with contextlib.suppress(ValueError):
+            presets = lax.DotAlgorithmPreset.__members__
+            precision = presets.get(precision) or lax.Precision(precision)
+    if not isinstance(precision, lax.Precision | lax.DotAlgorithmPreset | None):
+        raise ValueError(
+            f"{caller}: `precision` must be None, 'default', 'high', 'highest', or another value "
+            f"that jax.lax.dot_general takes; got {precision!r}."
+        )
+    return precision is not None and precision.name in _BEYOND_TF32

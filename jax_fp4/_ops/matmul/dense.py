@@ -1,23 +1,29 @@
 """`matmul`, with the shapes of `jax.numpy.matmul`."""
 
 import jax
+from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fp4._arrays.array import FP4Array
-from jax_fp4._ops.matmul.arguments import checked
-from jax_fp4._ops.matmul.contraction import Labelled, contract
+from jax_fp4._ops.matmul.arguments import Arguments, Factor, checked
+from jax_fp4._ops.matmul.contraction import contract
+from jax_fp4._ops.matmul.product import Axes
 from jax_fp4._ops.quantize.quantize import Quantizer
 
 
 def matmul(
-    a: ArrayLike | FP4Array,
-    b: ArrayLike | FP4Array,
+    a: Factor,
+    b: Factor,
     *,
     bias: ArrayLike | None = None,
     quantize_a: Quantizer | str | None = None,
     quantize_b: Quantizer | str | None = None,
+    quantize_grad: Quantizer | None = None,
     out_dtype: DTypeLike | None = None,
     kernel: str | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """Computes `a @ b` where either operand, or both, is block-scaled FP4.
 
@@ -27,14 +33,20 @@ def matmul(
 
     Args:
         a: `[..., M, K]` or `[K]`; dense, or an `FP4Array` with blocks along K.
-        b: `[..., K, N]` or `[K]`, likewise. Batch axes broadcast without a copy of `b`.
+        b: `[..., K, N]` or `[K]`, likewise. Batch axes broadcast without a copy of `b`. Either
+            operand may be a `lora.Adapted` weight.
         bias: `[N]`.
         quantize_a: "mxfp4", "nvfp4", "fp8" or a `Quantizer`, to quantise a dense `a` inside the
             call. Each row gets its own global scale unless one is given.
         quantize_b: "mxfp4", "nvfp4" or a `Quantizer`, to quantise a dense `b`, matrix by matrix.
+        quantize_grad: a `Quantizer` with a key, to run both backward products in FP4.
         out_dtype: bfloat16, float16 or float32. By default that of the dense operands, promoted,
             or bfloat16 if there is none.
         kernel: forces "reference", "cpu", "hopper", "triton", "cute", "cublaslt" or "aiter".
+        precision: as in JAX. "highest" keeps every bit of a float32 operand on a GPU, where the
+            default keeps TF32's. Nothing else depends on it.
+        preferred_element_type: JAX's name for `out_dtype`.
+        out_sharding: the result's sharding along explicit mesh axes.
 
     Returns:
         `[..., M, N]`, without M or N where an operand is a vector.
@@ -45,7 +57,10 @@ def matmul(
         >>> jax_fp4.matmul(jnp.ones((1, 64)), w, bias=jnp.array([0.0, 4.0])).tolist()
         [[96.0, 100.0]]
     """
-    arguments, dtype = checked("matmul", a, b, bias, quantize_a, quantize_b, out_dtype, kernel)
+    options = out_dtype, preferred_element_type, kernel, precision, out_sharding
+    call, arguments = checked(
+        "matmul", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
+    )
     a_shape, b_shape = arguments.a.shape, arguments.b.shape
     for name, shape in ("a", a_shape), ("b", b_shape):
         if not shape:
@@ -64,5 +79,5 @@ def matmul(
         if not n:
             arguments = arguments._replace(bias=arguments.bias[0])
     out = (*max(a_batch, b_batch, key=len), *m, *n)
-    labels = Labelled((*a_batch, *m, "sum"), (*b_batch, "sum", *n), out)
-    return contract("matmul", arguments, labels, dtype, kernel)
+    labels = Axes((*a_batch, *m, "sum"), (*b_batch, "sum", *n), out)
+    return contract(call, arguments, labels)

@@ -1,51 +1,84 @@
 """A cotangent times frozen weights, on one device.
 
-It sums along N, across the blocks, which no FP4 kernel can do. So the weights are dequantised to
-the narrowest type that holds them exactly, without their global scale, for a dense dot.
+It sums along N, across the blocks, which no forward kernel can do. Where no `Dgrad` kernel serves,
+the weights are dequantised to the narrowest type that holds them exactly, for a dense dot.
 """
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._backend import dispatch
-from jax_fp4._ops.matmul.stacking import Axes, Names, arrange
+from jax_fp4._arrays.operand import as_operand
+from jax_fp4._backend import dispatch, serve
+from jax_fp4._ops.matmul import unquantized
+from jax_fp4._ops.matmul.product import Axes, Inputs, Product, arrange
 from jax_fp4._ops.quantize import dequantize
+from jax_fp4._reference.groups import by_expert
 from jax_fp4._reference.matmul import scaled_dot
-from jax_fp4_kernels.core.problem import Quantization, ScaledDot
+from jax_fp4_kernels.core.problem import Dgrad, ScaledDot
+
+_TILES = Axes(("tile", "m"), ("tile", "n"), ("tile", "m", "n"))
 
 
-def kernel_for_tangents(kernel: str | None) -> str | None:
-    """A tangent is never quantised, so the kernel that was forced may not take it."""
-    return kernel if kernel == "reference" else None
+def dense(product: Product, inputs: Inputs, platform: str) -> jax.Array:
+    """The cotangent of `a`, from `inputs.a`, that of the result."""
+    cotangent, b, axes = inputs.a, inputs.b, product.axes
+    sizes = dict(zip(axes.out, cotangent.shape, strict=True))
+    if 0 in (cotangent.size, b.shape[-1]):
+        return jnp.zeros((*(sizes[label] for label in axes.a), b.shape[-1]), product.out_dtype)
+    batch = tuple(label for label in axes.b if label in axes.a)
+    rows, columns = tuple(label for label in axes.a if label not in batch), axes.b[len(batch) :]
+    if batch + columns == axes.b and (b.layout == "plain" or len(columns) == 1):
+        shape = [math.prod(sizes[label] for label in part) for part in (batch, rows, columns)]
+        stacked = arrange(cotangent, axes.out, batch + rows + columns, sizes).reshape(shape)
+        out = _by_kernel(product, stacked, b, len(batch), None, platform)
+        if out is not None:
+            out = out.reshape(*(sizes[label] for label in batch + rows), -1)
+            return arrange(out, batch + rows, axes.a, sizes)
+    return _dequantized(product, *_tied(cotangent, b, platform), platform)
 
 
-def check_linear(a: Any, bias: Any, quantize: Quantization | None) -> None:
-    if not ad.is_undefined_primal(a) or bias is not None or quantize is not None:
-        raise TypeError(
-            "An FP4 product is linear only in a dense operand, without `bias` or a quantiser. "
-            "Use jax.vjp in place of jax.linear_transpose."
-        )
+def grouped(product: Product, inputs: Inputs, platform: str) -> jax.Array:
+    """`[M, K]`, from a cotangent `[M, N]` and experts `[G, N, K]`."""
+    cotangent, b = inputs.a, inputs.b
+    if b.size == 0:
+        return jnp.zeros((cotangent.shape[0], b.shape[-1]), product.out_dtype)
+    out = _by_kernel(product, cotangent[None], b, 1, inputs.group_sizes, platform)
+    if out is not None:
+        return out[0]
+    cotangent, b = _tied(cotangent, b, platform)
+
+    def on_tiles(chosen: jax.Array, tiles: jax.Array) -> jax.Array:
+        own = jax.tree.map(lambda x: x[chosen] if x.ndim else x, b)
+        return _dequantized(dataclasses.replace(product, axes=_TILES), tiles, own, platform)
+
+    at_once = serve.experts_at_once(math.prod(b.shape[1:]), platform)
+    return by_expert(on_tiles, inputs.group_sizes, [cotangent], at_once)
 
 
-def dense_dot(
-    x: jax.Array, x_labels: Names, y: jax.Array, y_labels: Names, out: Names, **options: Any
-) -> jax.Array:
-    """An einsum over labels of any length."""
-    number = {label: i for i, label in enumerate(dict.fromkeys(x_labels + y_labels))}
-    x_axes, y_axes, out_axes = ([number[n] for n in labels] for labels in (x_labels, y_labels, out))
-    return jnp.einsum(x, x_axes, y, y_axes, out_axes, **options)
+def _by_kernel(
+    product: Product,
+    cotangent: jax.Array,
+    b: FP4Array,
+    batch_rank: int,
+    group_sizes: jax.Array | None,
+    platform: str,
+) -> jax.Array | None:
+    operand, buffers = as_operand(b, "b", batch_rank)
+    sizes = math.prod(b.shape[:batch_rank]), cotangent.shape[1], cotangent.shape[2], b.shape[-1]
+    is_grouped = group_sizes is not None
+    problem = Dgrad(*sizes, cotangent.dtype.name, operand, product.out_dtype, is_grouped)
+    given = {**buffers, "cotangent": cotangent, "group_sizes": group_sizes}
+    return serve.if_any_kernel(problem, given, platform, product.kernel)
 
 
-def tied(cotangent: jax.Array, b: FP4Array, platform: str) -> tuple[jax.Array, FP4Array]:
+def _tied(cotangent: jax.Array, b: FP4Array, platform: str) -> tuple[jax.Array, FP4Array]:
     """Makes `b` wait for the cotangent, or XLA might make every layer's weights dense at once."""
-    if platform != "cpu" or cotangent.size == 0:
+    if platform != "cpu":
         return lax.optimization_barrier((cotangent, b))
     # The CPU's scheduler ignores barriers. This is always zero, which XLA cannot tell.
     first = lax.bitcast_convert_type(cotangent.ravel()[0].astype(jnp.float32), jnp.uint32)
@@ -53,51 +86,36 @@ def tied(cotangent: jax.Array, b: FP4Array, platform: str) -> tuple[jax.Array, F
     return cotangent, dataclasses.replace(b, data=b.data | zero, scales=b.scales | zero)
 
 
-def pull_back(
-    cotangent: jax.Array, b: FP4Array, axes: Axes, dtype: str, platform: str, kernel: str | None
-) -> jax.Array:
-    """The cotangent of `a`, in `dtype`."""
+def _dequantized(product: Product, cotangent: jax.Array, b: FP4Array, platform: str) -> jax.Array:
+    axes, dtype, scale = product.axes, product.out_dtype, b.global_scale
     sizes = dict(zip(axes.out, cotangent.shape, strict=True))
-    if 0 in (cotangent.size, b.shape[-1]):
-        return jnp.zeros((*(sizes[label] for label in axes.a), b.shape[-1]), dtype)
-    scale = b.global_scale
     covered = () if scale is None else axes.b[: scale.ndim]
-    if scale is not None and any(n not in axes.a and sizes[n] != 1 for n in covered):
-        # It varies along the sum, so it cannot wait until afterwards.
-        factor = arrange(scale, covered, axes.out, sizes)
-        cotangent, scale = cotangent.astype(jnp.float32) * factor, None
+    # A global scale that varies along the sum cannot wait until afterwards.
+    is_summed = any(label not in axes.a and sizes[label] != 1 for label in covered)
+    if is_summed:
+        scale = None
+    else:
+        b = dataclasses.replace(b, global_scale=None)
 
-    on_gpu = platform in dispatch.GPU_PLATFORMS
     narrow = cotangent.dtype.name
-    if not on_gpu or (narrow, b.format) == ("float16", "mxfp4"):  # E8M0 outranges float16.
+    outranges_float16 = b.format == "mxfp4" or is_summed
+    if platform not in dispatch.GPU_PLATFORMS or (narrow == "float16" and outranges_float16):
         narrow = "float32"
-    unscaled = dataclasses.replace(b, global_scale=None)
-    weights = dequantize.on_one_device(unscaled, narrow, platform, kernel_for_tangents(kernel))
-    is_one_matmul = axes.out == axes.a + axes.b
-    if (
-        is_one_matmul
-        and scale is not None
-        and scale.size == 1
-        and dtype == narrow == "bfloat16"
-        and kernel != "reference"
-    ):
+    weights = dequantize.on_one_device(b, narrow, platform, product.kernel)
+    is_one_matmul = axes.out == axes.a + axes.b and dtype == narrow == "bfloat16"
+    if is_one_matmul and scale is not None and scale.size == 1 and product.kernel is None:
         summed = math.prod(weights.shape[:-1])
         problem = ScaledDot(cotangent.size // summed, b.shape[-1], summed)
         given = zip(problem.inputs, (cotangent, weights, scale), strict=True)
         inputs = {buffer.name: jnp.reshape(x, buffer.shape) for buffer, x in given}
         out = dispatch.run(problem, inputs, platform, scaled_dot)["out"]
         return out.reshape(*(sizes[label] for label in axes.a), b.shape[-1])
-    out = dense_dot(
-        cotangent.astype(narrow),
-        axes.out,
-        weights,
-        (*axes.b, "k"),
-        (*axes.a, "k"),
-        precision=None if on_gpu else lax.Precision.HIGHEST,
-        preferred_element_type=dtype if scale is None and dtype == narrow else jnp.float32,
-    )
+
+    labels = Axes(axes.out, (*axes.b, "k"), (*axes.a, "k"))
+    wide = dtype if scale is None else "float32"
+    out = unquantized.einsum(cotangent, weights, labels, wide, product.exact, platform)
     if scale is not None:
         kept = tuple(label for label in covered if label in axes.a)
         scale = scale.reshape([sizes[label] for label in kept])
-        out *= arrange(scale, kept, (*axes.a, "k"), sizes | {"k": b.shape[-1]})
+        out *= arrange(scale, kept, labels.out, sizes | {"k": b.shape[-1]})
     return out.astype(dtype)

@@ -4,27 +4,33 @@ import operator
 from collections.abc import Sequence
 
 import jax
+from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
-from jax_fp4._arrays.array import FP4Array
-from jax_fp4._ops.matmul.arguments import checked
-from jax_fp4._ops.matmul.contraction import Labelled, contract
+from jax_fp4._ops.matmul.arguments import Arguments, Factor, checked
+from jax_fp4._ops.matmul.contraction import contract
+from jax_fp4._ops.matmul.product import Axes
 from jax_fp4._ops.quantize.quantize import Quantizer
 
 _Pair = tuple[Sequence[int], Sequence[int]]
 
 
 def dot_general(
-    a: ArrayLike | FP4Array,
-    b: ArrayLike | FP4Array,
+    a: Factor,
+    b: Factor,
     dimension_numbers: tuple[_Pair, _Pair],
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
     *,
     bias: ArrayLike | None = None,
     quantize_a: Quantizer | str | None = None,
     quantize_b: Quantizer | str | None = None,
+    quantize_grad: Quantizer | None = None,
     out_dtype: DTypeLike | None = None,
     kernel: str | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """`jax.lax.dot_general` with FP4 operands, whose block axes must be the contracted ones.
 
@@ -40,7 +46,10 @@ def dot_general(
         >>> jax_fp4.dot_general(jnp.ones((3, 64)), w, (((1,), (0,)), ((), ()))).shape
         (3, 4, 8)
     """
-    arguments, dtype = checked("dot_general", a, b, bias, quantize_a, quantize_b, out_dtype, kernel)
+    options = out_dtype, preferred_element_type, kernel, precision, out_sharding
+    call, arguments = checked(
+        "dot_general", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
+    )
     shapes = arguments.a.shape, arguments.b.shape
     try:
         (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
@@ -64,19 +73,23 @@ def dot_general(
     )
     free = (label for label in a_labels + b_labels if not label.startswith("pair"))
     out = (*(f"pair{i}" for i in range(len(a_batch))), *free)
-    return contract("dot_general", arguments, Labelled(a_labels, b_labels, out), dtype, kernel)
+    return contract(call, arguments, Axes(a_labels, b_labels, out))
 
 
 def einsum(
     spec: str,
-    a: ArrayLike | FP4Array,
-    b: ArrayLike | FP4Array,
+    a: Factor,
+    b: Factor,
     *,
     bias: ArrayLike | None = None,
     quantize_a: Quantizer | str | None = None,
     quantize_b: Quantizer | str | None = None,
+    quantize_grad: Quantizer | None = None,
     out_dtype: DTypeLike | None = None,
     kernel: str | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """`jax.numpy.einsum` of two operands, where an FP4 one has its blocks along the summed axes.
 
@@ -93,12 +106,15 @@ def einsum(
         >>> jax_fp4.einsum("thk,hkd->td", jnp.ones((3, 4, 16)), w).shape
         (3, 8)
     """
-    arguments, dtype = checked("einsum", a, b, bias, quantize_a, quantize_b, out_dtype, kernel)
+    options = out_dtype, preferred_element_type, kernel, precision, out_sharding
+    call, arguments = checked(
+        "einsum", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
+    )
     labels = _parse(spec, arguments.a.shape, arguments.b.shape)
-    return contract("einsum", arguments, labels, dtype, kernel)
+    return contract(call, arguments, labels)
 
 
-def _parse(spec: str, a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Labelled:
+def _parse(spec: str, a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Axes:
     given = f"got {spec!r} for shapes {a_shape} and {b_shape}"
     if not isinstance(spec, str):
         raise TypeError(f"einsum: `spec` must be a string such as 'td,dh->th'; {given}.")
@@ -121,4 +137,4 @@ def _parse(spec: str, a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Lab
             f"einsum: `spec` sums over {alone[0]!r}, which only one operand has; {given}. "
             "Keep that axis in the result, and sum it afterwards."
         )
-    return Labelled(*(tuple(f"letter{ord(c)}" for c in letters) for letters in (a, b, out)))
+    return Axes(*(tuple(f"letter{ord(c)}" for c in letters) for letters in (a, b, out)))

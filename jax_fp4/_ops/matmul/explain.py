@@ -9,9 +9,8 @@ from jax.extend.core import subjaxprs
 
 from jax_fp4._backend import devices, dispatch, serve
 from jax_fp4._ops.matmul.dense import matmul
-from jax_fp4._ops.matmul.dense_primitive import matmul_p
 from jax_fp4._ops.matmul.grouped import grouped_matmul
-from jax_fp4._ops.matmul.grouped_primitive import grouped_p
+from jax_fp4._ops.matmul.primitives import matmul_p
 from jax_fp4_kernels.core.plan import Binary, Launch, Step
 from jax_fp4_kernels.core.problem import Matmul, Operand
 from jax_fp4_kernels.core.target import Target
@@ -109,7 +108,7 @@ def _resolve(name: str | None) -> tuple[str, Target | None]:
     known = [t for platform in dispatch.GPU_PLATFORMS if (t := dispatch.target_of(platform))]
     if name is None:
         return (known[0].platform, known[0]) if known else (jax.default_backend(), None)
-    # The attached GPU knows its own number of processors.
+    # The attached GPU knows its own number of SMs.
     target = next((t for t in known if t.name == name), None) or devices.named_target(name)
     return target.platform, target
 
@@ -130,7 +129,7 @@ def _problem(a: Any, b: Any, options: dict[str, Any]) -> Matmul | None:
 
     problems: list[Matmul] = []
     for equation in _equations(jax.make_jaxpr(call)(arrays).jaxpr):
-        if equation.primitive in (matmul_p, grouped_p):
+        if equation.primitive is matmul_p:
             describe = equation.params["operation"].problem
             types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
             jax.eval_shape(lambda *xs, describe=describe: problems.append(describe(*xs)), *types)

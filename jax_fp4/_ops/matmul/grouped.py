@@ -1,34 +1,41 @@
 """`grouped_matmul`, for mixture-of-experts layers."""
 
+import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._ops.matmul import dgrad, straight_through
-from jax_fp4._ops.matmul.arguments import Arguments, checked
-from jax_fp4._ops.matmul.grouped_primitive import clamped, grouped_product
-from jax_fp4._ops.matmul.stacking import Operands
-from jax_fp4._ops.matmul.straight_through import as_multiplied, attach, frozen, stored
+from jax_fp4._ops.matmul.arguments import Arguments, Factor, checked, integers
+from jax_fp4._ops.matmul.contraction import contract
+from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes
 from jax_fp4._ops.quantize.quantize import Quantizer
-from jax_fp4._primitive.rules import explicit_sharding
+from jax_fp4._primitive.partitioning import reshard
+from jax_fp4._reference.groups import expert_of_rows
+
+AXES = Axes(a=(ROW, "sum"), b=(EXPERT, "sum", "n"), out=(ROW, "n"), bias=(EXPERT, "n"))
 
 
 def grouped_matmul(
-    a: ArrayLike | FP4Array,
-    b: ArrayLike | FP4Array,
+    a: Factor,
+    b: Factor,
     group_sizes: ArrayLike,
     *,
     bias: ArrayLike | None = None,
     quantize_a: Quantizer | str | None = None,
     quantize_b: Quantizer | str | None = None,
+    quantize_grad: Quantizer | None = None,
     out_dtype: DTypeLike | None = None,
     kernel: str | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
     """Multiplies consecutive groups of rows by their own experts, as `jax.lax.ragged_dot` does.
 
@@ -38,6 +45,8 @@ def grouped_matmul(
         group_sizes: `[G]` integers, read on the device. Each is clamped to zero and to the rows
             that are left.
         bias: `[G, N]`.
+        quantize_a: its `global_scale` may also hold one for each expert, as `[G, 1, 1]`, or as
+            `[G]` unless M equals G, when that shape means one for each row.
 
     The other arguments, and the numerics, are those of `jax_fp4.matmul`.
 
@@ -51,36 +60,54 @@ def grouped_matmul(
         >>> jax_fp4.grouped_matmul(jnp.ones((4, 32)), w, jnp.array([1, 2])).tolist()
         [[32.0], [64.0], [64.0], [0.0]]
     """
-    arguments, dtype = checked(
-        "grouped_matmul", a, b, bias, quantize_a, quantize_b, out_dtype, kernel
+    options = out_dtype, preferred_element_type, kernel, precision, out_sharding
+    call, arguments = checked(
+        "grouped_matmul", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
     )
     _check_operands(arguments)
-    sizes = group_sizes if isinstance(group_sizes, jax.Array) else _from_host(group_sizes)
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(
-            f"grouped_matmul: `group_sizes` must be integers; got {sizes.dtype}. "
-            "Cast with .astype(jnp.int32)."
-        )
+    sizes = integers("grouped_matmul", "group_sizes", group_sizes)
     if sizes.shape != arguments.b.shape[:1]:
         raise ValueError(
             f"grouped_matmul: `group_sizes` must have shape {arguments.b.shape[:1]}, one for each "
             f"expert of `b`; got {sizes.shape}."
         )
-    return _grouped(arguments, sizes, dtype, kernel)
+    quantizer = _with_scales_by_row(arguments.quantize_a, sizes, arguments.a.shape[0])
+    return contract(call, arguments._replace(quantize_a=quantizer, group_sizes=sizes), AXES)
 
 
-def _from_host(group_sizes: Any) -> Any:
-    if any(isinstance(size, jax.Array) for size in jax.tree.leaves(group_sizes)):
-        return jnp.asarray(group_sizes)
-    sizes = np.asarray(group_sizes)
-    # Before JAX narrows 64-bit sizes, which would wrap them around.
-    return _as_int32(sizes) if np.issubdtype(sizes.dtype, np.integer) else sizes
+def _with_scales_by_row(quantizer: Quantizer | None, sizes: Any, rows: int) -> Quantizer | None:
+    """`quantizer`, with a global scale for each row where it has one for each expert."""
+    if quantizer is None or isinstance(quantizer.global_scale, str | None):
+        return quantizer
+    scale = quantizer.global_scale
+    shape, (experts,) = (
+        jnp.shape(jnp.asarray(scale) if isinstance(scale, list | tuple) else scale),
+        sizes.shape,
+    )
+    if shape == (rows,) == (experts,) and rows > 1:
+        warnings.warn(
+            f"grouped_matmul: there are {rows} rows and {rows} experts, and `quantize_a`'s "
+            "`global_scale` is taken to hold one for each row. For one for each expert, give it "
+            "the shape [G, 1, 1]; for each row, [M, 1] says so without this warning.",
+            stacklevel=3,
+        )
+    if shape == (rows, 1):
+        scale = jnp.ravel(jnp.asarray(scale))
+    elif shape == (experts, 1, 1) or (shape == (experts,) and experts != rows):
+        scale = scales_by_row(jnp.asarray(scale), sizes, rows)
+    elif shape != (rows,) and any(size != 1 for size in shape):
+        raise ValueError(
+            f"grouped_matmul: `quantize_a`'s `global_scale` must be a scalar, one for each row, "
+            f"{(rows,)}, or one for each expert, {(experts, 1, 1)}; got shape {shape}."
+        )
+    return dataclasses.replace(quantizer, global_scale=scale)
 
 
-def _as_int32(sizes: Any) -> Any:
-    if sizes.dtype != np.int32:
-        sizes = sizes.clip(0, min(np.iinfo(sizes.dtype).max, np.iinfo(np.int32).max))
-    return sizes.astype(np.int32)
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def scales_by_row(scales: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
+    """Each row's expert's global scale, and 1 beyond the groups."""
+    scales, sizes = (reshard(x, jax.P()) for x in (scales, sizes))
+    return jnp.append(scales.ravel().astype(jnp.float32), 1)[expert_of_rows(sizes, rows)]
 
 
 def _check_operands(arguments: Arguments) -> None:
@@ -90,7 +117,7 @@ def _check_operands(arguments: Arguments) -> None:
             f"grouped_matmul: `a` must be [M, K] and `b` [G, K, N]; got {a.shape} and {b.shape}. "
             "Experts stored as [G, N, K] are used as `w.mT`; for more batches, use jax.vmap."
         )
-    if not isinstance(b, FP4Array) and arguments.quantize_b is None:
+    if not isinstance(b, FP4Array) and arguments.quantize_b is arguments.quantize_grad is None:
         raise TypeError(
             f"grouped_matmul: `b` must be an FP4Array; got dense {b.dtype}. Quantize it with "
             "jax_fp4.quantize(w, 'nvfp4', axis=-2), or pass `quantize_b`."
@@ -107,37 +134,3 @@ def _check_operands(arguments: Arguments) -> None:
             f"grouped_matmul: `bias` must have shape {(b.shape[0], b.shape[2])}, a row for each "
             f"expert; got {bias.shape}."
         )
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _grouped(arguments: Arguments, sizes: jax.Array, dtype: str, kernel: str | None) -> jax.Array:
-    a, b, bias, quantize_a, quantize_b = arguments
-    sizes = _as_int32(sizes)
-    if sharding := explicit_sharding(sizes):
-        sizes = jax.sharding.reshard(sizes, sharding.update(spec=jax.P()))
-    experts = stored(b) if quantize_b is None else frozen(b, quantize_b, axis=-2)
-    if quantize_a is None or quantize_a.key is None:
-        request, a_global = straight_through.in_kernel("grouped_matmul", a, quantize_a)
-        out = grouped_product(Operands(a, experts, a_global, bias), sizes, dtype, request, kernel)
-    else:
-        operands = Operands(as_multiplied(a, quantize_a), experts, bias=bias)
-        out = grouped_product(operands, sizes, dtype, None, kernel)
-
-        def along_a(tangent: jax.Array, experts: FP4Array, sizes: jax.Array) -> jax.Array:
-            linear = Operands(tangent, experts)
-            return grouped_product(linear, sizes, dtype, None, dgrad.kernel_for_tangents(kernel))
-
-        out = attach(along_a, out, a, experts, sizes)
-    return out if quantize_b is None else attach(_along_b, out, b, a, quantize_a, sizes)
-
-
-def _along_b(
-    tangent: jax.Array, a: Any, quantizer: Quantizer | None, sizes: jax.Array
-) -> jax.Array:
-    a = as_multiplied(a, quantizer)
-    a = a.dequantize() if isinstance(a, FP4Array) else a
-    if a.dtype != tangent.dtype:
-        a, tangent = a.astype(jnp.float32), tangent.astype(jnp.float32)
-    return lax.ragged_dot(
-        a, tangent, clamped(sizes, a.shape[0]), preferred_element_type=jnp.float32
-    )

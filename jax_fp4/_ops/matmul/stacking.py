@@ -1,76 +1,67 @@
-"""From operands with named axes to the stacks of matrices that kernels take.
+"""One shard of a product that is not grouped, as the stacks of matrices that kernels take.
 
-A product is an einsum: each axis but the contracted one, which is last, has a label. Here the
-labels are sorted into batch, M and N so that, in the usual cases, reshapes are all it takes.
+The labels are sorted into batch, M and N so that, in the usual cases, reshapes are all it takes.
 """
 
 import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax import lax
+import jax.numpy as jnp
 
 from jax_fp4._arrays.array import FP4Array, stored_shape, with_layout
 from jax_fp4._arrays.operand import as_operand, flat_global_scale
 from jax_fp4._arrays.parts import extend
-from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization
-
-Names = tuple[str, ...]
-
-
-class Operands(NamedTuple):
-    """The arrays of a product. FP4 ones have `axis=-1`.
-
-    Attributes:
-        a_global: a global scale given for quantising `a`, whose shape is a prefix of `a`'s.
-    """
-
-    a: Any
-    b: FP4Array
-    a_global: Any = None
-    bias: Any = None
+from jax_fp4._backend import serve
+from jax_fp4._backend.dispatch import GPU_PLATFORMS
+from jax_fp4._ops.matmul.product import Axes, Inputs, Names, Product, arrange
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
 
 
-@dataclass(frozen=True)
-class Axes:
-    """The labels of the operands, without K, and of the result, which has them all."""
-
-    a: Names
-    b: Names
-    out: Names
-    bias: Names = ()
-
-    def sizes(self, operands: Operands) -> dict[str, int]:
-        shapes = (*operands.a.shape[:-1], *operands.b.shape[:-1])
-        return dict(zip((*self.a, *self.b), shapes, strict=True))
-
-
-@dataclass(frozen=True)
-class Stacked:
-    """A product as a `Matmul` without its bias.
+class _Stacked(NamedTuple):
+    """A product for a kernel. Its result is in float32 if a sum or the bias has to follow.
 
     Attributes:
         order: the labels of the output's axes, once batch, M and N are taken apart.
-        columns: the labels that make up N.
         converted: the layout of an operand whose axes could not be arranged in it.
     """
 
     problem: Matmul
-    inputs: dict[str, jax.Array]
+    buffers: dict[str, jax.Array]
     order: Names
-    columns: Names
     converted: str | None
 
 
-def stack(operands: Operands, axes: Axes, out_dtype: str, quantize: Quantization | None) -> Stacked:
-    sizes = axes.sizes(operands)
-    batch, rows, columns = _sort_labels(operands, axes, sizes)
+def problem(product: Product, inputs: Inputs) -> Matmul:
+    return _stack(product, inputs, is_partial=False).problem
+
+
+def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> jax.Array:
+    """The product, summed over the mesh axes `k_axes` before the bias is added."""
+    axes, sizes = product.axes, product.axes.sizes(inputs.a, inputs.b)
+    stacked = _stack(product, inputs, is_partial=bool(k_axes))
+    if stacked.converted and platform in GPU_PLATFORMS and not serve.is_empty(stacked.problem):
+        serve.warn_of_conversion(stacked.converted, "its rows are not a kernel's rows")
+    options = product.kernel, product.exact, k_axes + product.k_axes
+    out = serve.serve(stacked.problem, stacked.buffers, platform, *options)
+    if product.activation is not None:
+        sizes[axes.out[-1]] //= 2
+    out = out.reshape([sizes[label] for label in stacked.order])
+    out = serve.all_reduce(arrange(out, stacked.order, axes.out, sizes), k_axes)
+    if inputs.bias is not None and "bias" not in stacked.buffers:
+        out += arrange(inputs.bias, axes.bias, axes.out, sizes).astype(jnp.float32)
+    return out.astype(product.out_dtype)
+
+
+def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
+    axes, quantize = product.axes, product.quantize
+    sizes = axes.sizes(inputs.a, inputs.b)
+    batch, rows, columns = _sort_labels(inputs, axes, sizes)
     converted = None
-    inputs: dict[str, jax.Array] = {}
-    stacked = {}
-    for name, x, have, own in ("a", operands.a, axes.a, rows), ("b", operands.b, axes.b, columns):
+    buffers: dict[str, jax.Array] = {}
+    operands = {}
+    for name, x, have, own in ("a", inputs.a, axes.a, rows), ("b", inputs.b, axes.b, columns):
         held = tuple(label for label in batch if label in have)
         batched = math.prod(sizes[label] for label in held) != 1
         lead = batch if batched else held
@@ -79,29 +70,33 @@ def stack(operands: Operands, axes: Axes, out_dtype: str, quantize: Quantization
             if x.layout != "plain" and own != have[-1:]:
                 converted, x = x.layout, with_layout(x, "plain")
             x = _arrange_fp4(x, have, want, sizes)
-            stacked[name], buffers = as_operand(x, name, len(lead), batched)
-            inputs |= buffers
+            operands[name], parts = as_operand(x, name, len(lead), batched)
+            buffers |= parts
             continue
-        stacked[name] = Operand(x.dtype.name, batched=batched)
-        inputs[name] = arrange(x, have, want, sizes).reshape(
+        operands[name] = Operand(x.dtype.name, batched=batched)
+        buffers[name] = arrange(x, have, want, sizes).reshape(
             math.prod(shape[: len(lead)]), math.prod(shape[len(lead) :]), x.shape[-1]
         )
-        if quantize is not None and operands.a_global is not None:
-            scale = _arrange_prefix(operands.a_global, have, want, sizes)
-            covers, inputs["a_global"] = flat_global_scale(scale, shape, len(lead))
+        if quantize is not None and inputs.a_global is not None:
+            scale = _arrange_prefix(inputs.a_global, have, want, sizes)
+            covers, buffers["a_global"] = flat_global_scale(scale, shape, len(lead))
             quantize = dataclasses.replace(quantize, global_scale=covers)
 
     count, m, n = (math.prod(sizes[label] for label in part) for part in (batch, rows, columns))
-    k = stored_shape(operands.b)[-1]
-    problem = Matmul(count, m, n, k, stacked["a"], stacked["b"], out_dtype, quantize_a=quantize)
-    return Stacked(problem, inputs, batch + rows + columns, columns, converted)
+    dtype, epilogue = "float32", Epilogue()
+    if not is_partial and set(axes.bias) <= set(columns):
+        if inputs.bias is not None:
+            buffers["bias"] = arrange(inputs.bias, axes.bias, columns, sizes).reshape(1, n)
+        bias = None if inputs.bias is None else inputs.bias.dtype.name
+        dtype, epilogue = product.out_dtype, Epilogue(bias, product.activation)
+    k = stored_shape(inputs.b)[-1]
+    stacked = Matmul(count, m, n, k, operands["a"], operands["b"], dtype, epilogue, quantize)
+    return _Stacked(stacked, buffers, batch + rows + columns, converted)
 
 
-def _sort_labels(
-    operands: Operands, axes: Axes, sizes: dict[str, int]
-) -> tuple[Names, Names, Names]:
+def _sort_labels(inputs: Inputs, axes: Axes, sizes: dict[str, int]) -> tuple[Names, Names, Names]:
     """The labels of batch, M and N. `b` is never reordered, so the batch is a prefix of its own."""
-    a, b = operands.a, operands.b
+    a, b = inputs.a, inputs.b
     least = max((i + 1 for i, label in enumerate(axes.b) if label in axes.a), default=0)
     if b.layout != "plain":
         least = max(least, len(axes.b) - 1)
@@ -122,16 +117,6 @@ def _sort_labels(
     if isinstance(a, FP4Array) and a.layout != "plain" and not spread(batch):
         batch, rows = batch + rows[:-1], rows[-1:]  # Tiled matrices cannot be joined into one.
     return batch, rows, axes.b[cut:]
-
-
-def arrange(x: jax.Array, have: Names, want: Names, sizes: dict[str, int]) -> jax.Array:
-    """Transposes and broadcasts the leading axes of `x` from the labels `have` to `want`."""
-    if have == want:
-        return x
-    kept = [label for label in want if label in have]
-    x = x.transpose(*map(have.index, kept), *range(len(have), x.ndim))
-    shape = (*(sizes[label] for label in want), *x.shape[len(have) :])
-    return lax.broadcast_in_dim(x, shape, (*map(want.index, kept), *range(len(want), len(shape))))
 
 
 def _arrange_prefix(scale: jax.Array, have: Names, want: Names, sizes: dict[str, int]) -> jax.Array:

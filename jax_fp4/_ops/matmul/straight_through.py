@@ -12,10 +12,80 @@ from jax import lax
 from jax_fp4._arrays import parts
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.operand import decode
+from jax_fp4._ops.matmul import fp4_grad, primitives, unquantized
+from jax_fp4._ops.matmul.arguments import Arguments
+from jax_fp4._ops.matmul.product import Inputs, Product
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
-from jax_fp4._primitive.rules import add_tangents, is_zero
+from jax_fp4._primitive.rules import add_terms, is_zero
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4_kernels.core.problem import Operand, Quantization, Quantize
+
+
+def multiply(caller: str, product: Product, arguments: Arguments, weights: Any) -> jax.Array:
+    """The product, dense or grouped, of operands whose last axis is K.
+
+    Args:
+        weights: `arguments.b` as it is multiplied: once quantised, if `quantize_b` asks for that.
+    """
+    a, bias, sizes = arguments.a, arguments.bias, arguments.group_sizes
+    if arguments.quantize_grad is not None:
+        a, b, weights = lax.stop_gradient((a, arguments.b, weights))
+        out = multiply(caller, product, arguments._replace(a=a, b=b, quantize_grad=None), weights)
+        return fp4_grad.attach(out, product, arguments)
+
+    quantizer = arguments.quantize_a
+    if quantizer is None:
+        out = _times(caller, product, a, weights, sizes, bias)
+    elif isinstance(weights, FP4Array) and quantizer.key is None:
+        request, a_global = _in_kernel(caller, a, quantizer)
+        inputs = Inputs(a, weights, a_global, bias, sizes)
+        out = primitives.matmul(dataclasses.replace(product, quantize=request), inputs)
+    else:
+        values = as_multiplied(a, quantizer)
+        exact = product.exact or not any(isinstance(x, FP4Array) for x in (values, weights))
+        out = _times(
+            caller, dataclasses.replace(product, exact=exact), values, weights, sizes, bias
+        )
+        out = _attach(functools.partial(_times, caller, product.linear()), out, a, weights, sizes)
+    if arguments.quantize_b is None:
+        return out
+    along_b = functools.partial(_along_b, caller, product.linear())
+    return _attach(along_b, out, arguments.b, a, quantizer, sizes)
+
+
+def _along_b(
+    caller: str, product: Product, db: jax.Array, a: Any, quantizer: Quantizer | None, sizes: Any
+) -> jax.Array:
+    """The tangent from that of `b`. Its transpose is the wgrad."""
+    values = as_multiplied(a, quantizer)
+    if quantizer is not None and quantizer.format == "fp8" and product.out_dtype == "bfloat16":
+        values = values.astype(jnp.bfloat16)
+    return _times(caller, product, values, db, sizes)
+
+
+def _times(
+    caller: str, product: Product, a: Any, b: Any, sizes: Any, bias: jax.Array | None = None
+) -> jax.Array:
+    """The product of operands of either kind, as they are."""
+    axes = product.axes
+    if isinstance(b, FP4Array):
+        return primitives.matmul(product, Inputs(a, b, None, bias, sizes))
+    if isinstance(a, FP4Array) and not axes.grouped:
+        swapped = dataclasses.replace(product, axes=axes.swapped())
+        return primitives.matmul(swapped, Inputs(b, a, None, bias))
+    if product.kernel not in (None, "reference"):
+        raise ValueError(
+            f"{caller}: `kernel={product.kernel!r}` cannot serve this call: it has no FP4 operand. "
+            "Kernels that can: 'reference'."
+        )
+    if isinstance(a, FP4Array):
+        a = a.dequantize("bfloat16" if product.out_dtype == "bfloat16" else "float32")
+    whole = dataclasses.replace(axes, a=(*axes.a, "k"), b=(*axes.b, "k"), bias=())
+    dtype = product.out_dtype if bias is None else "float32"
+    out = unquantized.dot(Product(whole, dtype, exact=product.exact), a, b, sizes)
+    if bias is not None:
+        out = add_terms([out, unquantized.spread(bias, axes, sizes, out)], out)
+    return out.astype(product.out_dtype)
 
 
 def frozen(x: jax.Array, quantizer: Quantizer, axis: Any = -1, by_row: bool = False) -> FP4Array:
@@ -32,12 +102,8 @@ def stored(w: FP4Array) -> FP4Array:
     return dataclasses.replace(w, axis=-1, _inner=())
 
 
-def in_kernel(
-    caller: str, a: Any, quantizer: Quantizer | None
-) -> tuple[Quantization | None, jax.Array | None]:
+def _in_kernel(caller: str, a: Any, quantizer: Quantizer) -> tuple[Quantization, jax.Array | None]:
     """`quantizer`, which has no key, as a request to the kernel, with the global scale given."""
-    if quantizer is None:
-        return None, None
     scale = quantizer.global_scale
     if scale is None or isinstance(scale, str):
         return Quantization(quantizer.format, quantizer.rule), None
@@ -62,17 +128,17 @@ def _fp8_row(row: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attach(linear: Callable[..., jax.Array], out: jax.Array, dense: Any, *rest: Any) -> jax.Array:
+def _attach(linear: Callable[..., jax.Array], out: jax.Array, dense: Any, *rest: Any) -> jax.Array:
     """`out`, whose tangent gains `linear(the tangent of dense, *rest)`."""
     return out
 
 
 def _attach_jvp(linear: Callable[..., jax.Array], primals: Any, tangents: Any) -> Any:
-    out, tangent = attach(linear, *primals), tangents[0]
+    out, tangent = _attach(linear, *primals), tangents[0]
     if is_zero(tangents[1]):
         return out, tangent
     own = [] if is_zero(tangent) else [tangent]
-    return out, add_tangents([*own, linear(tangents[1], *primals[2:]).astype(out.dtype)], out)
+    return out, add_terms([*own, linear(tangents[1], *primals[2:])], out)
 
 
-attach.defjvp(_attach_jvp, symbolic_zeros=True)
+_attach.defjvp(_attach_jvp, symbolic_zeros=True)

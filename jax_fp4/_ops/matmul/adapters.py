@@ -1,0 +1,83 @@
+"""The one place where products take a weight with a low-rank update, such as `lora.Adapted`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Protocol
+
+import jax
+from jax import lax
+
+from jax_fp4._arrays.array import FP4Array, block_axes
+from jax_fp4._ops.matmul import unquantized
+from jax_fp4._ops.matmul.product import Axes, Product
+from jax_fp4._primitive.rules import add_terms
+
+if TYPE_CHECKING:
+    from jax_fp4._ops.matmul.arguments import Arguments
+
+
+class Adapted(Protocol):
+    """Stands for `base + scale * lora_a @ lora_b`, with factors for each matrix of `base`.
+
+    `lora_a` is `[..., the block axes, rank]` and `lora_b` is `[..., rank, the rows]`.
+    """
+
+    @property
+    def base(self) -> FP4Array: ...
+    @property
+    def lora_a(self) -> jax.Array: ...
+    @property
+    def lora_b(self) -> jax.Array: ...
+    @property
+    def scale(self) -> Any: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """An `Adapted` weight without its base. Both factors start with `batch_rank` batch axes."""
+
+    lora_a: Any
+    lora_b: Any
+    scale: Any
+    batch_rank: int = dataclasses.field(metadata={"static": True})
+
+
+def take_apart(caller: str, name: str, x: Any) -> tuple[Any, Update | None]:
+    """The base and the update of an adapted weight, or else `x` and None."""
+    if isinstance(x, FP4Array | jax.Array) or not hasattr(x, "lora_a"):
+        return x, None
+    base, shapes = x.base, (x.lora_a.shape, x.lora_b.shape)
+    blocked = tuple(base.shape[i] for i in block_axes(base))
+    outer = tuple(n for i, n in enumerate(base.shape, -base.ndim) if i not in block_axes(base))
+    cut, rank = max(len(shapes[0]) - len(blocked) - 1, 0), shapes[0][-1:]
+    expected = outer[:cut] + blocked + rank, outer[:cut] + rank + outer[cut:]
+    if shapes != expected:
+        raise ValueError(
+            f"{caller}: the factors of `{name}` must have shapes {expected[0]} and {expected[1]} "
+            f"for {base}; got {shapes[0]} and {shapes[1]}. Make them with "
+            "jax_fp4.lora.add."
+        )
+    return base, Update(x.lora_a, x.lora_b, x.scale, cut)
+
+
+def add_updates(out: jax.Array, product: Product, arguments: "Arguments") -> jax.Array:
+    """`out`, the product with the base, plus that with the update. K is the operands' last axis."""
+    axes, x, update = product.axes, arguments.a, arguments.b_update
+    if arguments.a_update is not None:
+        axes, x, update = axes.swapped(), arguments.b, arguments.a_update
+    if update is None:
+        return out
+    if isinstance(x, FP4Array):
+        x = x.dequantize(product.out_dtype)
+    cut = update.batch_rank
+    matrices, rows = axes.b[:cut], axes.b[cut:]
+    down = lax.collapse(update.lora_a, cut, update.lora_a.ndim - 1).astype(x.dtype)
+    up = (update.scale * update.lora_b).astype(x.dtype)
+    low = (*(label for label in axes.out if label in axes.a + matrices), "rank")
+
+    first = Axes((*axes.a, "k"), (*matrices, "k", "rank"), low)
+    second = Axes(low, (*matrices, "rank", *rows), axes.out)
+    sizes = arguments.group_sizes
+    x = unquantized.dot(Product(first, x.dtype.name, exact=product.exact), x, down, sizes)
+    x = unquantized.dot(dataclasses.replace(product, axes=second), x, up, sizes)
+    return add_terms([out, x], out)

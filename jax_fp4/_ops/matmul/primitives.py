@@ -1,0 +1,187 @@
+"""The primitives `fp4_matmul` and `fp4_dgrad`, dense and grouped, with their rules.
+
+Each is the other's transpose. Were the dgrad traced as a dequantisation and a dot, JAX would move
+the dequantisation to the forward pass and keep dense weights as the residual.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.interpreters import ad, batching
+
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
+from jax_fp4._backend import serve
+from jax_fp4._ops.matmul import dgrad, experts, stacking, unquantized
+from jax_fp4._ops.matmul.product import EXPERT, Axes, Inputs, Product
+from jax_fp4._primitive import operation as primitive
+from jax_fp4._primitive.rules import add_terms, is_zero, lift, mapped_size, place_like
+from jax_fp4._primitive.signature import Labels, Result, Signature, Split, common_pieces
+from jax_fp4_kernels.core.problem import Matmul
+
+matmul_p = primitive.define("fp4_matmul")
+dgrad_p = primitive.define("fp4_dgrad")
+
+
+def matmul(product: Product, inputs: Inputs) -> jax.Array:
+    """The sum of `a * b` over the last axis of both, plus the bias. `b` is FP4."""
+    leaves, tree = jax.tree.flatten(inputs)
+    return primitive.bind(matmul_p, Forward(product, tree), *leaves)[0]
+
+
+def input_gradient(product: Product, inputs: Inputs) -> jax.Array:
+    """The cotangent of a dense `a`, in `out_dtype`. `inputs.a` is that of the result."""
+    leaves, tree = jax.tree.flatten(inputs)
+    return primitive.bind(dgrad_p, Backward(product, tree), *leaves)[0]
+
+
+@dataclass(frozen=True)
+class Forward(primitive.Operation):
+    """Takes the leaves of `Inputs`."""
+
+    product: Product
+    tree: Any
+
+    def signature(self, *leaves: Any) -> Signature:
+        inputs, product = self.tree.unflatten(leaves), self.product
+        a, axes = inputs.a, product.axes
+        labels: list[Labels] = [(*axes.a, "k")]
+        pieces = leaf_pieces(inputs.b, axes.b)
+        if isinstance(a, FP4Array):
+            labels = leaf_labels(a, axes.a)
+            pieces = common_pieces(pieces, leaf_pieces(a, axes.a))
+            if axes.grouped and a.layout != "plain":
+                pieces[EXPERT] = 1  # Rows in tiles cannot be rotated to a shard's first expert.
+        if product.quantize is not None:
+            pieces = common_pieces(
+                pieces, {"k": serve.pieces(product.quantize.format, a.shape[-1])}
+            )
+        shape = [axes.sizes(a, inputs.b)[label] for label in axes.out]
+        if product.activation is not None:
+            shape[-1] //= 2
+        result = Result(tuple(shape), product.out_dtype, axes.out)
+        return Signature((*labels, *_labels_after_a(inputs, axes)), (result,), pieces)
+
+    def problem(self, *leaves: jax.Array) -> Matmul:
+        describe = experts.problem if self.product.axes.grouped else stacking.problem
+        return describe(self.product, self.tree.unflatten(leaves))
+
+    def compute(self, platform: str, split: Split, *leaves: jax.Array) -> list[jax.Array]:
+        inputs, product, k_axes = self.tree.unflatten(leaves), self.product, split.get("k", ())
+        if not product.axes.grouped:
+            return [stacking.matmul(product, inputs, platform, k_axes)]
+
+        def on_groups(own: Inputs) -> jax.Array:
+            return experts.matmul(product, own, platform, k_axes)
+
+        return [experts.on_shard(on_groups, inputs, self.signature(*leaves), split)]
+
+
+@dataclass(frozen=True)
+class Backward(primitive.Operation):
+    """Takes the leaves of `Inputs` whose `a` is a cotangent of the result."""
+
+    product: Product
+    tree: Any
+
+    def signature(self, *leaves: Any) -> Signature:
+        inputs, axes = self.tree.unflatten(leaves), self.product.axes
+        shape = (*(inputs.a.shape[axes.out.index(label)] for label in axes.a), inputs.b.shape[-1])
+        result = Result(shape, self.product.out_dtype, (*axes.a, "k"))
+        labels = (axes.out, *_labels_after_a(inputs, axes))
+        return Signature(labels, (result,), leaf_pieces(inputs.b, axes.b))
+
+    def compute(self, platform: str, split: Split, *leaves: jax.Array) -> list[jax.Array]:
+        inputs, product, axes = self.tree.unflatten(leaves), self.product, self.product.axes
+        summed = [label for label in axes.out if label not in axes.a]
+        mesh_axes = tuple(axis for label in summed for axis in split.get(label, ()))
+        partial = dataclasses.replace(product, out_dtype="float32") if mesh_axes else product
+
+        def total(own: Inputs) -> jax.Array:
+            gradient = (dgrad.grouped if axes.grouped else dgrad.dense)(partial, own, platform)
+            return serve.all_reduce(gradient, mesh_axes).astype(product.out_dtype)
+
+        if not axes.grouped:
+            return [total(inputs)]
+        return [experts.on_shard(total, inputs, self.signature(*leaves), split)]
+
+
+def _labels_after_a(inputs: Inputs, axes: Axes) -> list[Labels]:
+    labels: list[Labels] = leaf_labels(inputs.b, axes.b)
+    if inputs.a_global is not None:
+        labels.append(axes.a[: inputs.a_global.ndim])
+    if inputs.bias is not None:
+        labels.append(axes.bias)
+    if inputs.group_sizes is not None:
+        labels.append((*axes.groups, None))
+    return labels
+
+
+def _jvp(primals: Any, tangents: Any, *, operation: Forward | Backward) -> Any:
+    product, inputs = operation.product, operation.tree.unflatten(primals)
+    apply = matmul if isinstance(operation, Forward) else input_gradient
+    out, terms = apply(product, inputs), []
+    da, _, _, dbias, _ = operation.tree.unflatten(tangents)
+    if not isinstance(da, FP4Array) and not is_zero(da):
+        # Straight through the quantiser, if there is one.
+        terms.append(apply(product.linear(), inputs._replace(a=da, a_global=None, bias=None)))
+    if dbias is not None and not is_zero(dbias):
+        terms.append(unquantized.spread(dbias, product.axes, inputs.group_sizes, out))
+    return [out], [add_terms(terms, out)]
+
+
+def _transpose(cotangents: Any, *leaves: Any, operation: Forward | Backward) -> Any:
+    product, inputs = operation.product, operation.tree.unflatten(leaves)
+    if not ad.is_undefined_primal(inputs.a) or inputs.bias is not None or product.quantize:
+        raise TypeError(
+            "An FP4 product is linear only in a dense operand, without `bias` or a quantiser. "
+            "Use jax.vjp in place of jax.linear_transpose."
+        )
+    rest = [None] * (len(leaves) - 1)
+    if is_zero(cotangents[0]):
+        return [None, *rest]
+    apply = input_gradient if isinstance(operation, Forward) else matmul
+    product = dataclasses.replace(product.linear(), out_dtype=inputs.a.aval.dtype.name)
+    return [place_like(apply(product, inputs._replace(a=cotangents[0])), inputs.a.aval), *rest]
+
+
+def _batch(leaves: Any, dims: Any, *, operation: Forward | Backward) -> Any:
+    """The mapped axis is one more label: of M if only `a` has it, of N or the batch if `b` does."""
+    inputs, axes = operation.tree.unflatten(leaves), operation.product.axes
+    size, label, is_forward = (
+        mapped_size(leaves, dims),
+        axes.unused_label(),
+        isinstance(operation, Forward),
+    )
+    # Leaves that are not mapped have no axis; -1 marks them, since None is no leaf.
+    dims = operation.tree.unflatten([-1 if dim is None else dim for dim in dims])
+    mapped = Inputs(*(max(jax.tree.leaves(part), default=-1) >= 0 for part in dims))
+    labels, at = dataclasses.asdict(axes), 0
+    is_dense = is_forward and not axes.grouped
+
+    lifted = {"b": ["b"], "bias": ["bias"], "groups": ["group_sizes"]}
+    lifted = {name: fields for name, fields in lifted.items() if getattr(mapped, fields[0])}
+    is_plain = not (mapped.b or isinstance(inputs.a, FP4Array) or inputs.a_global is not None)
+    if is_dense and is_plain and 0 < dims.a <= len(axes.a):  # The axis stays where it is.
+        labels["a"] = (*axes.a[: dims.a], label, *axes.a[dims.a :])
+        at = axes.out.index(axes.a[dims.a - 1]) + 1
+    elif mapped.a or mapped.a_global or not (is_dense and mapped.b):
+        lifted["a"] = ["a", "a_global"]
+    for name, fields in lifted.items():
+        labels[name] = (label, *labels[name])
+        inputs = inputs._replace(
+            **{field: lift(getattr(inputs, field), getattr(dims, field), size) for field in fields}
+        )
+    labels["out"] = (*axes.out[:at], label, *axes.out[at:])
+    if not is_forward and inputs.a.ndim < len(labels["out"]):  # `lift` leaves a scalar alone.
+        inputs = inputs._replace(a=jax.lax.broadcast(inputs.a, (size,)))
+    product = dataclasses.replace(operation.product, axes=Axes(**labels))
+    return [(matmul if is_forward else input_gradient)(product, inputs)], [at]
+
+
+for _primitive in matmul_p, dgrad_p:
+    ad.primitive_jvps[_primitive] = _jvp
+    ad.primitive_transposes[_primitive] = _transpose
+    batching.primitive_batchers[_primitive] = _batch
