@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_fp4._arrays.array import FP4Array, block_axes
 from jax_fp4._backend.serve import check_sizes
-from jax_fp4._ops.matmul import adapters, straight_through
+from jax_fp4._ops.matmul import adapters, fp4_grad, straight_through
 from jax_fp4._ops.matmul.arguments import Arguments, Call
 from jax_fp4._ops.matmul.product import EXPERT, Axes, Names, Product
 from jax_fp4._ops.quantize.quantize import Quantizer
@@ -53,7 +53,13 @@ def multiply(caller: str, product: Product, arguments: Arguments) -> jax.Array:
     a_labels, b_labels = (tuple(n for n in own if n not in summed) for own in (labels.a, labels.b))
     axes = Axes(a_labels, b_labels, spare + labels.out, bias_labels)
     product = dataclasses.replace(product, axes=axes)
-    out = straight_through.multiply(caller, product, arguments, weights)
+    if arguments.quantize_grad is None:
+        out = straight_through.multiply(caller, product, arguments, weights)
+    else:
+        a, b, weights = lax.stop_gradient((arguments.a, arguments.b, weights))
+        out = straight_through.multiply(caller, product, arguments._replace(a=a, b=b), weights)
+        k_was_last = labels.a[-1] in summed, labels.b[-1] in summed
+        out = fp4_grad.attach(out, product, arguments, k_was_last)
     return lax.squeeze(adapters.add_updates(out, product, arguments), range(len(spare)))
 
 

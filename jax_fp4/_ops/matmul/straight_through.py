@@ -12,10 +12,10 @@ from jax import lax
 from jax_fp4._arrays import parts
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.operand import decode
-from jax_fp4._ops.matmul import fp4_grad, primitives, unquantized
+from jax_fp4._ops.matmul import primitives, unquantized
 from jax_fp4._ops.matmul.arguments import Arguments
 from jax_fp4._ops.matmul.product import Inputs, Product
-from jax_fp4._ops.quantize.quantize import Quantizer, quantize
+from jax_fp4._ops.quantize.quantize import Quantizer, apply_quantizer
 from jax_fp4._primitive.rules import add_terms, is_zero
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4_kernels.core.problem import Operand, Quantization, Quantize
@@ -28,15 +28,10 @@ def multiply(caller: str, product: Product, arguments: Arguments, weights: Any) 
         weights: `arguments.b` as it is multiplied: once quantised, if `quantize_b` asks for that.
     """
     a, bias, sizes = arguments.a, arguments.bias, arguments.group_sizes
-    if arguments.quantize_grad is not None:
-        a, b, weights = lax.stop_gradient((a, arguments.b, weights))
-        out = multiply(caller, product, arguments._replace(a=a, b=b, quantize_grad=None), weights)
-        return fp4_grad.attach(out, product, arguments)
-
     quantizer = arguments.quantize_a
     if quantizer is None:
         out = _times(caller, product, a, weights, sizes, bias)
-    elif isinstance(weights, FP4Array) and quantizer.key is None:
+    elif isinstance(weights, FP4Array) and quantizer.fuses:
         request, a_global = _in_kernel(caller, a, quantizer)
         inputs = Inputs(a, weights, a_global, bias, sizes)
         out = primitives.matmul(dataclasses.replace(product, quantize=request), inputs)
@@ -90,11 +85,10 @@ def _times(
 
 def frozen(x: jax.Array, quantizer: Quantizer, axis: Any = -1, by_row: bool = False) -> FP4Array:
     """`x` quantised, with its block axes merged and last, and no gradient."""
-    scale = quantizer.global_scale
-    if by_row and scale is None and quantizer.format == "nvfp4":
-        scale = "row"
-    options = {"scale_rule": quantizer.scale_rule, "global_scale": scale, "key": quantizer.key}
-    return stored(quantize(lax.stop_gradient(x), quantizer.format, axis=axis, **options))
+    has_default_scale = quantizer.format == "nvfp4" and quantizer.global_scale is None
+    if by_row and has_default_scale and not quantizer.square_blocks:
+        quantizer = dataclasses.replace(quantizer, global_scale="row")
+    return stored(apply_quantizer(quantizer, lax.stop_gradient(x), axis))
 
 
 def stored(w: FP4Array) -> FP4Array:
@@ -103,7 +97,7 @@ def stored(w: FP4Array) -> FP4Array:
 
 
 def _in_kernel(caller: str, a: Any, quantizer: Quantizer) -> tuple[Quantization, jax.Array | None]:
-    """`quantizer`, which has no key, as a request to the kernel, with the global scale given."""
+    """`quantizer`, which `fuses`, as a request to the kernel, with the global scale given."""
     scale = quantizer.global_scale
     if scale is None or isinstance(scale, str):
         return Quantization(quantizer.format, quantizer.rule), None
