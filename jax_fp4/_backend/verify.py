@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fp4._arrays import tiles
-from jax_fp4._reference import dequantize
+from jax_fp4._reference import dequantize, layer
 from jax_fp4._reference import quantize as quantize_reference
+from jax_fp4._reference.matmul import dgrad, scaled_dot
 from jax_fp4._reference.matmul import reference as matmul_reference
-from jax_fp4._reference.matmul import scaled_dot
 from jax_fp4_kernels.core.problem import (
     BLOCK,
+    Dgrad,
+    GatedMlp,
     Matmul,
     Operand,
     Problem,
@@ -57,7 +59,7 @@ class Sample:
     def mismatch(self, outputs: Arrays, family: str) -> str | None:
         """How the outputs of a kernel of this family are wrong, or None if they are right."""
         got, expected = jax.device_get(dict(outputs)), self._expected
-        if isinstance(self._problem, Matmul | ScaledDot):
+        if isinstance(self._problem, Matmul | GatedMlp | Dgrad | ScaledDot):
             error = relative_error(got["out"], expected["out"].astype(np.float32))
             tolerance = _AITER_TOLERANCE if family == "aiter" else _TOLERANCE
             return (
@@ -77,6 +79,10 @@ def _reference(problem: Problem) -> Callable[[Arrays], Arrays]:
         return functools.partial(
             matmul_reference, dataclasses.replace(problem, out_dtype="float32")
         )
+    if isinstance(problem, GatedMlp):
+        return functools.partial(layer.reference, dataclasses.replace(problem, out_dtype="float32"))
+    if isinstance(problem, Dgrad):
+        return functools.partial(dgrad, dataclasses.replace(problem, out_dtype="float32"))
     if isinstance(problem, ScaledDot):
         return functools.partial(scaled_dot, problem)
     if isinstance(problem, Quantize):
@@ -97,23 +103,31 @@ def _without_padding(problem: Any, outputs: Arrays) -> Arrays:
 def _random_inputs(problem: Problem) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     if isinstance(problem, Matmul):
-        operands = {"a": (problem.a, problem.m), "b": (problem.b, problem.n)}
+        operands = {"a": (problem.a, problem.m, problem.k), "b": (problem.b, problem.n, problem.k)}
+    elif isinstance(problem, GatedMlp):
+        gate_up = problem.gate_up, 2 * problem.f, problem.k
+        operands = {"gate_up": gate_up, "down": (problem.down, problem.d, problem.f)}
+    elif isinstance(problem, Dgrad):
+        operands = {"b": (problem.b, problem.n, problem.k)}
     elif isinstance(problem, ScaledDot):
         operands = {}
     else:
-        operands = {"q": (problem.q, problem.rows)}
+        operands = {"q": (problem.q, problem.rows, problem.k)}
     found: dict[str, Any] = {}
     for buffer in problem.inputs:
         name, shape = buffer.name, buffer.shape
         if name in found:
             continue
         if name in operands and operands[name][0].is_fp4:
-            parts = _random_fp4(rng, operands[name][0], shape[0], operands[name][1], problem.k)
+            parts = _random_fp4(rng, operands[name][0], shape[0], *operands[name][1:])
             found[name], found[f"{name}_scales"] = parts
         elif name == "group_sizes":  # Uneven, with an empty group and rows left over.
-            assert isinstance(problem, Matmul)
+            assert isinstance(problem, Matmul | Dgrad)
             ends = np.sort(rng.integers(0, problem.m + 1, shape[0]))
             found[name] = np.diff(ends, prepend=ends[0] * (len(ends) > 2)).astype(np.int32)
+        elif name == "experts":  # With repeats, and ids outside the range.
+            assert isinstance(problem, GatedMlp) and problem.routing is not None
+            found[name] = rng.integers(-1, problem.routing.experts + 1, shape, np.int32)
         elif name == "seeds":
             found[name] = rng.integers(-(2**31), 2**31, shape, np.int32)
         elif name.endswith("_global"):

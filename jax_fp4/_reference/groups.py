@@ -28,11 +28,6 @@ def expert_of_rows(group_sizes: jax.Array, rows: int) -> jax.Array:
     return _count_reached(group_bounds(group_sizes, rows)[1], jnp.arange(rows, dtype=jnp.int32))
 
 
-def of_expert(stack: jax.Array, experts: jax.Array) -> jax.Array:
-    """Those entries of `stack`. A stack of one serves every expert."""
-    return stack if stack.shape[0] == 1 else stack[experts]
-
-
 def by_expert(
     function: Callable[..., jax.Array],
     group_sizes: jax.Array,

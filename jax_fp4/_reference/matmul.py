@@ -10,12 +10,10 @@ from jax import lax
 from jax_fp4._arrays.operand import decode
 from jax_fp4._reference import epilogue
 from jax_fp4._reference import quantize as quantize_reference
-from jax_fp4._reference.groups import by_expert, of_expert
-from jax_fp4_kernels.core.problem import Matmul, Operand, Quantize, ScaledDot
+from jax_fp4._reference.groups import by_expert
+from jax_fp4_kernels.core.problem import Dgrad, Matmul, Operand, Quantize, ScaledDot
 
 Arrays = Mapping[str, jax.Array]
-
-_OF_B = ("b", "b_scales", "b_global")
 
 
 def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
@@ -31,11 +29,31 @@ def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
     rows = [a[0]] if a_global is None else [a[0], jnp.broadcast_to(a_global, (1, problem.m))[0]]
 
     def tile_product(expert: jax.Array, a: jax.Array, g: jax.Array | None = None) -> jax.Array:
-        own = {name: of_expert(x, expert) for name, x in inputs.items() if name in _OF_B}
-        return _product(problem, a, g, own)
+        return _product(problem, a, g, _of_experts(inputs, expert))
 
     out = by_expert(tile_product, inputs["group_sizes"], rows)
     return {"out": epilogue.apply(problem, out[None], inputs)}
+
+
+def dgrad(problem: Dgrad, inputs: Arrays) -> dict[str, jax.Array]:
+    def times_weights(buffers: Arrays, cotangent: jax.Array) -> jax.Array:
+        b = decode(problem.b, buffers, "b", problem.n, problem.k, apply_global=True)
+        return jnp.matmul(cotangent.astype(jnp.float32), b, precision=lax.Precision.HIGHEST)
+
+    if not problem.grouped:
+        return {"out": times_weights(inputs, inputs["cotangent"]).astype(problem.out_dtype)}
+    out = by_expert(
+        lambda experts, tiles: times_weights(_of_experts(inputs, experts), tiles),
+        inputs["group_sizes"],
+        [inputs["cotangent"][0]],
+    )
+    return {"out": out[None].astype(problem.out_dtype)}
+
+
+def _of_experts(inputs: Arrays, experts: jax.Array) -> Arrays:
+    """Their part of the buffers of `b`. A stack of one serves every expert."""
+    stacks = {name: inputs[name] for name in ("b", "b_scales", "b_global") if name in inputs}
+    return {name: x if x.shape[0] == 1 else x[experts] for name, x in stacks.items()}
 
 
 def scaled_dot(problem: ScaledDot, inputs: Arrays) -> dict[str, jax.Array]:

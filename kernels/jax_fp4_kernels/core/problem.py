@@ -351,4 +351,4 @@ class ScaledDot:
         return (Buffer("out", "bfloat16", (self.m, self.n)),)
 
 
-Problem = Matmul | Quantize | Dequantize | ScaledDot
+Problem = Matmul | GatedMlp | Dgrad | Quantize | Dequantize | ScaledDot
