@@ -11,14 +11,19 @@ from jax_fp4_kernels.core.target import TARGETS, Target
 _LEAST_SHARED_BYTES = 48 * 1024  # What every GPU gives a block.
 
 
-def attached_target(platform: str) -> Target | None:
-    """The GPU of "cuda" or "rocm" that JAX would use, if there is one."""
+def attached_device(platform: str) -> Any:
+    """The GPU of "cuda" or "rocm" that JAX would use, or None."""
     try:
         devices = jax.local_devices(backend=platform)
     except RuntimeError:
         return None
     default = jax.config.jax_default_device
-    return target_of(default if default in devices else devices[0]) if devices else None
+    return default if default in devices else next(iter(devices), None)
+
+
+def attached_target(platform: str) -> Target | None:
+    device = attached_device(platform)
+    return None if device is None else target_of(device)
 
 
 def target_for(platform: str) -> Target | None:

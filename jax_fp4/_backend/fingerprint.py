@@ -8,11 +8,11 @@ from pathlib import Path
 
 import jax_fp4_kernels
 from jax_fp4._backend import dispatch
-from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core import nvrtc, tuning
 
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
 # Installing or upgrading a package with one of these in its name can change the kernel.
-_COMPILERS = ("triton", "nvrtc", "cuda_bindings", "cutlass", "cublas", "aiter")
+_COMPILERS = ("triton", "nvrtc", "cutlass", "cublas", "aiter")
 
 
 def fingerprint(platform: str, call: object) -> str:
@@ -23,7 +23,7 @@ def fingerprint(platform: str, call: object) -> str:
         if item[0].startswith("JAX_FP4_") and item[0] != "JAX_FP4_CACHE_DIR"
     )
     target = dispatch.target_of(platform)
-    compilers = () if target is None else _compilers()
+    compilers = () if target is None else (_compilers(), nvrtc.cuda_major())
     parts = (_sources(), compilers, settings, platform, target, tuning.fingerprint(), call)
     return "v" + hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 

@@ -27,3 +27,8 @@ def allow_export(custom_calls: Iterable[str]) -> None:
     """Tells `jax.export` that later releases will run these calls."""
     stable = _private("jax._src.export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE")
     stable.update(custom_calls)
+
+
+def coordination_client() -> Any:
+    """The key-value store that the processes of a `jax.distributed` job share."""
+    return _private("jax._src.distributed", "global_state").client

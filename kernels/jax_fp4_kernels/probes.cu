@@ -21,6 +21,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   unsigned bits = 0;
 #pragma unroll
   for (const uint4& v : loaded) bits ^= v.x ^ v.y ^ v.z ^ v.w;
+#if __CUDA_ARCH__ >= 800
   bits = __reduce_xor_sync(0xFFFFFFFFu, bits);
+#else
+  for (int distance = 16; distance; distance /= 2) bits ^= __shfl_xor_sync(~0u, bits, distance);
+#endif
   if (threadIdx.x % 32 == 0) out[(blockIdx.x * THREADS + threadIdx.x) / 32] = bits;
 }

@@ -1,10 +1,13 @@
 """Compiles this package's CUDA C++ with NVRTC, which needs no GPU and no toolkit."""
 
+import contextlib
+import ctypes
 import functools
+import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from jax_fp4_kernels.core.cache import cached_binary
 from jax_fp4_kernels.core.kernel import CompileError, Unavailable
@@ -13,10 +16,26 @@ from jax_fp4_kernels.core.target import Target
 
 _ROOT = Path(__file__).parents[1]
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
-_MISSING = (
-    "NVRTC is not installed. Install it with: pip install 'cuda-bindings>=13,<14' "
-    "'nvidia-cuda-nvrtc>=13,<14' (jax_fp4's `cuda` extra)"
-)
+_WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
+_EXTRAS = {13: "cuda", 12: "cuda12"}
+
+
+def cuda_major() -> int:
+    """The newest CUDA whose binaries will load: `JAX_FP4_CUDA_VERSION`, or else the driver's."""
+    if not (chosen := os.environ.get("JAX_FP4_CUDA_VERSION")):
+        return 12 if 0 < driver_version() < 13000 else 13
+    if chosen not in ("12", "13"):
+        raise ValueError(f"JAX_FP4_CUDA_VERSION must be 12 or 13; got {chosen!r}.")
+    return int(chosen)
+
+
+@functools.cache
+def driver_version() -> int:
+    """The CUDA version that the driver supports, such as 12080, or 0 if there is no driver."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 def compile_cuda(path: str, target: Target, macros: Mapping[str, object]) -> Binary:
@@ -27,9 +46,9 @@ def compile_cuda(path: str, target: Target, macros: Mapping[str, object]) -> Bin
         "--std=c++17",
         *(f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in macros.items()),
     )
-    sources = _sources(path)
-    key = ("nvrtc", *options, *sources.values())
-    return cached_binary(key, lambda: _compile(path, sources, options))
+    sources, major = _sources(path), cuda_major()
+    key = ("nvrtc", f"CUDA {major}", *options, *sources.values())
+    return cached_binary(key, lambda: _compile(_library(major), path, sources, options))
 
 
 @functools.cache
@@ -41,31 +60,55 @@ def _sources(path: str) -> dict[str, str]:
     return found
 
 
-def _compile(path: str, sources: Mapping[str, str], options: tuple[str, ...]) -> Binary:
-    try:
-        from cuda.bindings import nvrtc
+def _places(newest: int) -> Iterator[str]:
+    for major in range(newest, 11, -1):
+        name = f"libnvrtc.so.{major}"
+        yield from (str(Path(folder, _WHEEL_FOLDERS[major], name)) for folder in sys.path)
+        yield str(Path(sys.prefix, "lib", name))  # conda's
+        yield str(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64", name))
+        yield name
 
-        _, major, minor = nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError, OSError) as error:
-        raise Unavailable(_MISSING) from error
 
-    headers = {name.encode(): text.encode() for name, text in sources.items() if name != path}
-    _, program = nvrtc.nvrtcCreateProgram(
-        sources[path].encode(), path.encode(), len(headers), [*headers.values()], [*headers]
+@functools.cache
+def _library(newest: int) -> ctypes.CDLL:
+    """Not through cuda-bindings, which takes the newest NVRTC it finds, whatever the driver."""
+    for place in _places(newest):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(place)
+    raise Unavailable(
+        f"NVRTC for CUDA {newest} is not installed. Install it with: "
+        f"pip install 'jax_fp4[{_EXTRAS[newest]}]'"
     )
 
-    def fetch(get_size: Any, get: Any) -> bytes:
-        result = b" " * get_size(program)[1]
-        get(program, result)
-        return bytes(result)
 
+def _compile(
+    nvrtc: ctypes.CDLL, path: str, sources: Mapping[str, str], options: tuple[str, ...]
+) -> Binary:
+    def texts(values: Collection[str]) -> ctypes.Array[ctypes.c_char_p]:
+        return (ctypes.c_char_p * len(values))(*(value.encode() for value in values))
+
+    def fetch(part: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
+        result = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{part}")(program, result)
+        return result.raw
+
+    major, minor, program = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    compiler = f"NVRTC {major.value}.{minor.value}"
+    headers = {name: text for name, text in sources.items() if name != path}
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program),
+        sources[path].encode(),
+        path.encode(),
+        len(headers),
+        texts(headers.values()),
+        texts(headers),
+    )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError(f"NVRTC {major}.{minor} rejected {path}:\n{log[:-1].decode()}")
-        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)[:-1].decode()
-        cubin = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        return Binary(cubin, ptx, f"NVRTC {major}.{minor}")
+        if nvrtc.nvrtcCompileProgram(program, len(options), texts(options)) != 0:
+            raise CompileError(f"{compiler} rejected {path}:\n{fetch('ProgramLog')[:-1].decode()}")
+        return Binary(fetch("CUBIN"), fetch("PTX")[:-1].decode(), compiler)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
