@@ -3,7 +3,9 @@ cmake_minimum_required(VERSION 3.18)
 project(jax_fp4 LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# From Python 3.12 on, pip's build names the component for the stable ABI.
+find_package(Python 3.11 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 if(NOT XLA_INCLUDE_DIR)
   execute_process(
@@ -15,7 +17,7 @@ if(NOT EXISTS "${XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
 endif()
 
 file(GLOB SOURCES CONFIGURE_DEPENDS ffi/*.cc ffi/cpu/*.cc ffi/gpu/*.cc)
-nanobind_add_module(_jax_fp4_ffi NOMINSIZE ${SOURCES})
+nanobind_add_module(_jax_fp4_ffi NOMINSIZE STABLE_ABI ${SOURCES})
 target_include_directories(_jax_fp4_ffi PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(_jax_fp4_ffi SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
 target_link_libraries(_jax_fp4_ffi PRIVATE ${CMAKE_DL_LIBS})

@@ -25,7 +25,9 @@ def main(folder: Path, pyproject: Path, *files: Path) -> None:
         shutil.copytree(pyproject.parent, copy, ignore=ignored, dirs_exist_ok=True)
         os.chdir(copy)
         Path("pyproject.toml").write_text(text)
-        build_wheel(str(folder), {"wheel.cmake": "false", "wheel.platlib": "true"})
+        # Bazel compiles the module for one Python, so the wheel must not claim the stable ABI.
+        settings = {"wheel.cmake": "false", "wheel.platlib": "true", "wheel.py-api": ""}
+        build_wheel(str(folder), settings)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from jax_fp4._ops.matmul.explain import Plan, explain
 from jax_fp4._ops.matmul.grouped import grouped_matmul
 from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
+from jax_fp4_kernels import __version__ as __version__
 
 __all__ = [
     "CheckpointWarning",

@@ -11,16 +11,18 @@ from typing import Any
 import jax
 
 from jax_fp4._cli.timing import machine
+from jax_fp4_kernels import __version__
 
 _PACKAGES = (
-    *("jax_fp4", "jax", "jaxlib", "triton", "cuda-bindings", "nvidia-cuda-nvrtc"),
-    *("nvidia-cutlass-dsl", "nvidia-cublas", "amd-aiter", "torch", "humming-kernels"),
+    *("jax", "jaxlib", "triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"),
+    *("nvidia-cutlass-dsl", "nvidia-cublas", "nvidia-cublas-cu12"),
+    *("amd-aiter", "torch", "humming-kernels"),
 )
 
 
 def about() -> dict[str, Any]:
     device, target = jax.local_devices()[0], machine().target
-    versions = []
+    versions = [f"jax_fp4 {__version__}"]
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{name} {importlib.metadata.version(name)}")

@@ -106,8 +106,9 @@ def test_a_winner_holds_for_one_device_version_and_problem(monkeypatch):
     assert tuning.fingerprint() != before
     assert tuning.preferred(dataclasses.replace(PROBLEM, m=3), TARGET) is None
     assert tuning.preferred(PROBLEM, dataclasses.replace(TARGET, sm_count=56)) is None
+    assert tuning.preferred(PROBLEM, dataclasses.replace(TARGET, device="NVIDIA H100")) is None
     assert tuning.config_for(kernel("k", 9, 7), PROBLEM, TARGET) == 9
-    monkeypatch.setattr(tuning, "_version", lambda: "another")
+    monkeypatch.setattr(tuning, "__version__", "another")
     assert tuning.preferred(PROBLEM, TARGET) is None
 
 

@@ -6,11 +6,11 @@ can cost speed but never selects code that does not fit the problem.
 
 import functools
 import hashlib
-import importlib.metadata
 import json
 from dataclasses import replace
 from typing import Any
 
+from jax_fp4_kernels import __version__
 from jax_fp4_kernels.core import cache
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Problem
@@ -49,15 +49,7 @@ def _row(problem: Problem, target: Target) -> str:
     if isinstance(problem, Matmul):  # The epilogue does not move the winner.
         a, b = (replace(x, global_scale=None) for x in (problem.a, problem.b))
         problem = replace(problem, a=a, b=b, epilogue=Epilogue())
-    return f"{_version()} {target!r} {problem!r}"
-
-
-@functools.cache
-def _version() -> str:
-    try:
-        return importlib.metadata.version("jax_fp4")
-    except importlib.metadata.PackageNotFoundError:
-        return "source"
+    return f"{__version__} {target!r} {problem!r}"
 
 
 @functools.cache
