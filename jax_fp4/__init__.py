@@ -24,6 +24,7 @@ from jax_fp4._ops.matmul.dense import matmul
 from jax_fp4._ops.matmul.einsum import dot_general, einsum
 from jax_fp4._ops.matmul.explain import Plan, explain
 from jax_fp4._ops.matmul.grouped import grouped_matmul
+from jax_fp4._ops.matmul.layers import mlp, moe
 from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 from jax_fp4_kernels import __version__ as __version__
@@ -44,6 +45,8 @@ __all__ = [
     "load",
     "lora",
     "matmul",
+    "mlp",
+    "moe",
     "partition",
     "prepare",
     "quantize",

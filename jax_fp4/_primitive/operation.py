@@ -66,6 +66,25 @@ def bind(primitive: Primitive, operation: Operation, *operands: Any) -> list[jax
     return partitioning.ask_for_devices(results)
 
 
+def trace_on_shards(
+    compute: partitioning.Compute, signature: Signature, *operands: Any
+) -> Sequence[jax.Array]:
+    """Calls `compute` as an `Operation`'s is called, but now, so that it can be differentiated.
+
+    The cut along automatic mesh axes is not known yet. With any, it gets the whole arrays.
+    """
+    types = [jax.typeof(x) for x in operands]
+    mesh, split = _mesh_of(types), _explicit_split(signature, types)
+    if not mesh.explicit_axes:
+        return compute({}, *operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        if not mesh.auto_axes:
+            return partitioning.on_explicit_axes(compute, signature, mesh, split, True)(*operands)
+        specs = [spec_of(result.labels, split) for result in signature.results]
+        whole = functools.partial(compute, {})
+        return jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=specs)(*operands)
+
+
 def vary_alike(*operands: Any) -> list[Any]:
     """Marks each operand as varying over every manual mesh axis that any of them varies over."""
     own = [jax.typeof(x).manual_axis_type.varying for x in operands]

@@ -98,7 +98,7 @@ def lower(
             return mlir.lower_fun(run)(ctx, *values)
     if explicit:
         with jax.sharding.use_abstract_mesh(mesh):
-            return mlir.lower_fun(_explicit(compute, signature, mesh, split))(ctx, *values)
+            return mlir.lower_fun(on_explicit_axes(compute, signature, mesh, split))(ctx, *values)
     # Types without a mesh, so that `compute` need not care about varying axes.
     types: Sequence[Any] = ctx.avals_in
     bare = ctx.replace(avals_in=[ShapedArray(t.shape, t.dtype) for t in types])
@@ -115,7 +115,14 @@ def _obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
     return "without a NamedSharding" if context.abstract_mesh is None else None
 
 
-def _explicit(compute: Compute, signature: Signature, mesh: AbstractMesh, split: Split) -> Compute:
+def on_explicit_axes(
+    compute: Compute,
+    signature: Signature,
+    mesh: AbstractMesh,
+    split: Split,
+    check_vma: bool = False,
+) -> Compute:
+    """`compute` for whole arrays, as a `shard_map`."""
     specs = tuple(spec_of(labels, split) for labels in signature.operands)
     on_shards = jax.shard_map(
         lambda *shards: list(compute(split, *shards)),
@@ -123,7 +130,7 @@ def _explicit(compute: Compute, signature: Signature, mesh: AbstractMesh, split:
         axis_names=set(mesh.explicit_axes),
         in_specs=specs,
         out_specs=[spec_of(result.labels, split) for result in signature.results],
-        check_vma=False,
+        check_vma=check_vma,
     )
     return lambda *operands: on_shards(*map(reshard, operands, specs, [mesh] * len(specs)))
 

@@ -69,10 +69,12 @@ def add_updates(out: jax.Array, product: Product, arguments: "Arguments") -> jax
         return out
     if isinstance(x, FP4Array):
         x = x.dequantize(product.out_dtype)
-    cut = update.batch_rank
+    cut, down, up = update.batch_rank, update.lora_a, update.lora_b
+    if axes.grouped and cut == 0:  # The experts share their first factor.
+        cut, down, up = 1, lax.broadcast(down, up.shape[1:2]), up.swapaxes(0, 1)
     matrices, rows = axes.b[:cut], axes.b[cut:]
-    down = lax.collapse(update.lora_a, cut, update.lora_a.ndim - 1).astype(x.dtype)
-    up = (update.scale * update.lora_b).astype(x.dtype)
+    down = lax.collapse(down, cut, down.ndim - 1).astype(x.dtype)
+    up = (update.scale * up).astype(x.dtype)
     low = (*(label for label in axes.out if label in axes.a + matrices), "rank")
 
     first = Axes((*axes.a, "k"), (*matrices, "k", "rank"), low)

@@ -1,7 +1,7 @@
 """`explain`: which kernel a call runs, and why."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,9 +10,11 @@ from jax.extend.core import subjaxprs
 from jax_fp4._backend import devices, dispatch, serve
 from jax_fp4._ops.matmul.dense import matmul
 from jax_fp4._ops.matmul.grouped import grouped_matmul
+from jax_fp4._ops.matmul.layer_primitive import layer_p
+from jax_fp4._ops.matmul.layers import mlp, moe
 from jax_fp4._ops.matmul.primitives import matmul_p
 from jax_fp4_kernels.core.plan import Binary, Launch, Step
-from jax_fp4_kernels.core.problem import Matmul, Operand
+from jax_fp4_kernels.core.problem import GatedMlp, Matmul, Operand
 from jax_fp4_kernels.core.target import Target
 
 
@@ -22,6 +24,7 @@ class Plan:
 
     Attributes:
         kernel: the kernel's name, as a profiler shows it; or "cpu", or "reference" for plain XLA.
+            A layer that is composed of two products has both names, joined by " + ".
         family: what `kernel=` calls it.
         target: a GPU architecture such as "sm_90", or else the platform.
         reason: why it was chosen.
@@ -70,7 +73,8 @@ def explain(a: Any, b: Any, *, target: str | None = None, **options: Any) -> Pla
             give the shapes of one shard.
         target: "cpu", or a GPU architecture such as "sm_90" or "gfx950". By default the attached
             GPU, or else the one that `JAX_FP4_TARGET` names, or else the default device.
-        options: `matmul`'s. With `group_sizes`, the call is to `grouped_matmul`.
+        options: `matmul`'s. With `group_sizes`, the call is to `grouped_matmul`. With `down`,
+            it is to `mlp`, or with `experts` and `weights` too, to `moe`; `b` is then `gate_up`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_fp4
@@ -79,27 +83,25 @@ def explain(a: Any, b: Any, *, target: str | None = None, **options: Any) -> Pla
         'cpu'
     """
     platform, gpu = _resolve(target)
-    where = platform if gpu is None else gpu.name
-    problem = _problem(a, b, options)
-    if problem is None or serve.is_empty(problem):
-        why = "neither operand is FP4" if problem is None else "there is nothing to multiply"
-        return Plan("reference", "reference", where, why)
+    function: Callable[..., jax.Array] = grouped_matmul if "group_sizes" in options else matmul
+    if "down" in options:
+        function = moe if "experts" in options else mlp
+    leaves, tree = jax.tree.flatten((a, b, options))
+    arrays = {
+        i: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True))
+        for i, x in enumerate(leaves)
+        if isinstance(getattr(x, "shape", None), tuple)
+    }
 
-    choice = serve.choose(problem, platform, gpu, options.get("kernel"))
-    call = _describe_call(problem, choice.problem)
-    if gpu is None or choice.kernel is None or choice.plan is None:
-        return Plan(choice.family, choice.family, where, choice.reason, _call=call)
-    ran, plan = gpu.name in choice.kernel.ran_on, choice.plan
-    return Plan(
-        choice.kernel.name,
-        choice.family,
-        where,
-        choice.reason,
-        ran,
-        plan.scratch_bytes,
-        call,
-        plan.steps,
-    )
+    def call(traced: dict[int, jax.Array]) -> jax.Array:
+        a, b, options = jax.tree.unflatten(tree, [traced.get(*pair) for pair in enumerate(leaves)])
+        return function(a, b, **options)
+
+    plans = list(_plans(jax.make_jaxpr(call)(arrays).jaxpr, platform, gpu, options.get("kernel")))
+    if not plans:
+        where = platform if gpu is None else gpu.name
+        return Plan("reference", "reference", where, "neither operand is FP4")
+    return plans[0] if len(plans) == 1 else _joined(*plans)
 
 
 def _resolve(name: str | None) -> tuple[str, Target | None]:
@@ -113,27 +115,53 @@ def _resolve(name: str | None) -> tuple[str, Target | None]:
     return target.platform, target
 
 
-def _problem(a: Any, b: Any, options: dict[str, Any]) -> Matmul | None:
-    """Traces the call, and reads its problem from the primitive that it binds."""
-    function = grouped_matmul if "group_sizes" in options else matmul
-    leaves, tree = jax.tree.flatten((a, b, options))
-    arrays = {
-        i: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True))
-        for i, x in enumerate(leaves)
-        if isinstance(getattr(x, "shape", None), tuple)
-    }
+def _plans(jaxpr: Any, platform: str, gpu: Target | None, kernel: str | None) -> Iterator[Plan]:
+    """The plan of each product or layer that a traced call binds."""
+    where = platform if gpu is None else gpu.name
+    for equation in _equations(jaxpr):
+        if equation.primitive not in (matmul_p, layer_p):
+            continue
+        operation = equation.params["operation"]
+        types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
+        problem = _problem(operation, types)
+        if isinstance(problem, Matmul) and serve.is_empty(problem):
+            yield Plan("reference", "reference", where, "there is nothing to multiply")
+        elif isinstance(problem, Matmul):
+            choice = serve.choose(problem, platform, gpu, kernel)
+            yield _plan(choice, where, _describe_call(problem, choice.problem))
+        elif problem and (whole := serve.optional_kernel(problem, gpu, kernel)):
+            yield _plan(whole, where, (_describe_layer(problem),))
+        else:
+            steps = jax.make_jaxpr(operation.in_steps)(*types)
+            yield from _plans(steps.jaxpr, platform, gpu, kernel)
 
-    def call(traced: dict[int, jax.Array]) -> jax.Array:
-        a, b, options = jax.tree.unflatten(tree, [traced.get(*pair) for pair in enumerate(leaves)])
-        return function(a, b, **options)
 
-    problems: list[Matmul] = []
-    for equation in _equations(jax.make_jaxpr(call)(arrays).jaxpr):
-        if equation.primitive is matmul_p:
-            describe = equation.params["operation"].problem
-            types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
-            jax.eval_shape(lambda *xs, describe=describe: problems.append(describe(*xs)), *types)
-    return problems[0] if problems else None
+def _problem(operation: Any, types: list[jax.ShapeDtypeStruct]) -> Matmul | GatedMlp | None:
+    found = []
+    jax.eval_shape(lambda *leaves: found.append(operation.problem(*leaves)), *types)
+    return found[0]
+
+
+def _plan(choice: dispatch.Choice, where: str, call: tuple[str, ...]) -> Plan:
+    kernel, plan = choice.kernel, choice.plan
+    if kernel is None or plan is None:
+        return Plan(choice.family, choice.family, where, choice.reason, _call=call)
+    facts = where in kernel.ran_on, plan.scratch_bytes
+    return Plan(kernel.name, choice.family, where, choice.reason, *facts, call, plan.steps)
+
+
+def _joined(first: Plan, second: Plan) -> Plan:
+    """The plan of a layer that is composed of two products."""
+    return Plan(
+        f"{first.kernel} + {second.kernel}",
+        " + ".join(dict.fromkeys([first.family, second.family])),
+        first.target,
+        "; ".join(dict.fromkeys(["no kernel takes the layer whole", first.reason, second.reason])),
+        first.run_on_hardware and second.run_on_hardware,
+        max(first.scratch_bytes, second.scratch_bytes),
+        first._call + second._call,
+        first._steps + second._steps,
+    )
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -153,7 +181,19 @@ def _describe_call(asked: Matmul, served: Matmul) -> tuple[str, ...]:
         lines.append(f"a is quantised to {asked.quantize_a.format} by {by}")
     if (asked.a.layout, asked.b.layout) != (served.a.layout, served.b.layout):
         lines.append("operands are converted to the plain layout on every call")
+    if left := asked.epilogue.split(served.epilogue.steps)[1].steps:
+        lines.append(f"XLA applies the {' and '.join(left)} after the kernel")
     return tuple(lines)
+
+
+def _describe_layer(p: GatedMlp) -> str:
+    routing = (
+        "" if p.routing is None else f"experts={p.routing.experts} choices={p.routing.choices} "
+    )
+    return (
+        f"layer: {p.dtype} x {_describe_operand(p.gate_up)}, {p.activation}, x "
+        f"{_describe_operand(p.down)} -> {p.out_dtype}, {routing}M={p.m} K={p.k} F={p.f} D={p.d}"
+    )
 
 
 def _describe_operand(operand: Operand) -> str:

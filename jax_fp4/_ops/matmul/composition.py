@@ -1,0 +1,131 @@
+"""One shard of a gated layer, composed of two products."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_fp4._backend import serve
+from jax_fp4._ops.matmul import contraction, grouped
+from jax_fp4._ops.matmul.arguments import Arguments
+from jax_fp4._ops.matmul.product import EXPERT, Axes, Names, Product
+from jax_fp4._primitive.signature import Split
+from jax_fp4._reference import routing
+from jax_fp4._reference.epilogue import gated
+
+HIDDEN = "f"  # The label of the columns of `gate_up` and the rows of `down`.
+
+_DENSE = Axes(("m", "sum"), ("sum", "n"), ("m", "n"))
+
+
+class LayerInputs(NamedTuple):
+    """The arrays of a layer. Its two products' `Arguments` have no `a` and no group sizes."""
+
+    x: Any
+    gate_up: Arguments
+    down: Arguments
+    experts: Any = None
+    weights: Any = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The static part of a layer."""
+
+    caller: str
+    activation: str
+    out_dtype: str
+    kernel: str | None
+
+    def has_its_pairs(self, split: Split) -> bool:
+        """Whether a shard of `gate_up` holds the up column of each of its gate columns."""
+        return HIDDEN not in split or self.activation == "gpt_oss"
+
+
+def summed_axes(split: Split) -> Names:
+    """The mesh axes over which the shards' results are added."""
+    return (*split.get(HIDDEN, ()), *split.get(EXPERT, ()))
+
+
+def own_share(inputs: LayerInputs, split: Split) -> LayerInputs:
+    """A shard's inputs as a whole layer, with a row for each token. Such layers' results add up."""
+    x, gate_up, down, experts, weights = inputs
+    tokens = math.prod(x.shape[:-1])
+    x, experts, weights = jax.tree.map(
+        lambda each: each.reshape(tokens, each.shape[-1]), (x, experts, weights)
+    )
+    if EXPERT in split:
+        experts = jnp.maximum(experts, -1) - gate_up.b.shape[0] * lax.axis_index(split[EXPERT])
+    if HIDDEN in split and down.bias is not None:
+        down = down._replace(bias=jnp.where(lax.axis_index(split[HIDDEN]) == 0, down.bias, 0))
+    return LayerInputs(x, gate_up, down, experts, weights)
+
+
+def compose(layer: Layer, inputs: LayerInputs, split: Split, fuse: bool) -> jax.Array:
+    """The result for `own_share`'s inputs, in float32 if a sum over the mesh must follow.
+
+    Args:
+        fuse: make the activation the first product's epilogue, which has no derivative.
+    """
+    x, route, axes = inputs.x, None, _DENSE
+    if inputs.experts is not None:
+        route, axes = routing.route(inputs.experts, inputs.gate_up.b.shape[0]), grouped.AXES
+        x = routing.dispatch(x, route)
+
+    def multiply(given: Arguments, a: jax.Array, dtype: str, **options: Any) -> jax.Array:
+        quantizer, sizes = given.quantize_a, None if route is None else route.group_sizes
+        if quantizer is not None and getattr(quantizer.global_scale, "shape", None):
+            scales = grouped.scales_by_row(quantizer.global_scale, sizes, a.shape[0])
+            quantizer = dataclasses.replace(quantizer, global_scale=scales)
+        given = given._replace(a=a, quantize_a=quantizer, group_sizes=sizes)
+        return contraction.multiply(
+            layer.caller, Product(axes, dtype, layer.kernel, **options), given
+        )
+
+    if fuse and layer.has_its_pairs(split):
+        hidden = multiply(inputs.gate_up, x, x.dtype.name, activation=layer.activation)
+    else:
+        hidden = multiply(inputs.gate_up, x, "float32", tangent_dtype=x.dtype.name)
+        if not layer.has_its_pairs(split):
+            hidden = _pair_up(hidden, split[HIDDEN])
+        hidden = gated(hidden, layer.activation).astype(x.dtype)
+
+    dtype = "float32" if summed_axes(split) else layer.out_dtype
+    options = {"tangent_dtype": layer.out_dtype, "k_axes": split.get(HIDDEN, ())}
+    if route is None:
+        return multiply(inputs.down, hidden, dtype, **options)
+    rows = multiply(inputs.down, hidden, "float32", **options)
+    return routing.combine(rows, inputs.weights, route).astype(dtype)
+
+
+def total(layer: Layer, partial: jax.Array, x: jax.Array, split: Split) -> jax.Array:
+    """The sum of the shards' results, with the leading axes of `x`."""
+    out = serve.all_reduce(partial, summed_axes(split)).astype(layer.out_dtype)
+    return out.reshape(*x.shape[:-1], out.shape[-1])
+
+
+def _pair_up(hidden: jax.Array, mesh_axes: Names) -> jax.Array:
+    """Trades halves between shards until each has the gate and up for its own rows of `down`.
+
+    Of P shards, shard i holds pieces 2 i and 2 i + 1 of the columns, and needs i and P + i. In each
+    of two rounds, every shard sends one piece and receives one.
+    """
+    count, own = lax.axis_size(mesh_axes), lax.axis_index(mesh_axes)
+    # With an even count, shards i and i + P / 2 feed the same two shards, so they take turns.
+    turns = [count % 2 == 0 and 2 * i >= count for i in range(count)]
+    halves = jnp.split(hidden, 2, axis=-1)
+    received: list[jax.Array] = []
+    for step in 0, 1:
+        pieces = [2 * i + (turn != step) for i, turn in enumerate(turns)]
+        sent = jnp.where(jnp.array(pieces)[own] % 2 == 0, *halves)
+        moves = [(i, piece % count) for i, piece in enumerate(pieces)]
+        received.append(lax.ppermute(sent, mesh_axes, moves))
+    # The pieces of the last round tell which shards got their gate in it.
+    gate_is_last = jnp.array([i in pieces for i in range(count)])[own]
+    first, last = received
+    gate, up = jnp.where(gate_is_last, last, first), jnp.where(gate_is_last, first, last)
+    return jnp.concatenate([gate, up], axis=-1)
