@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import signal
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import jax_fp4
 import oracle
 from jax_fp4.__main__ import main
+from jax_fp4._checkpoints import convert as converter
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
@@ -57,6 +60,62 @@ def test_linear_layers_are_quantised_and_reported(source, tmp_path, capsys, form
     assert set(config["quantization_config"]["ignore"]) == {*DENSE, "lm_head"} - {"model.norm"}
     others = {file.name for file in out.iterdir() if ".safetensors" not in file.name}
     assert others == {"config.json", "tokenizer.json"}
+
+
+def write_dense(folder, tensors, **config):
+    folder.mkdir()
+    safetensors.save_file(
+        {n: np.array(t, order="C") for n, t in tensors.items()}, folder / "m.safetensors"
+    )
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_layers_that_engines_join_share_a_global_scale(tmp_path, monkeypatch):
+    monkeypatch.setattr(converter, "_ELEMENTS_AT_ONCE", 16 * 64)
+    groups = [["0.q_proj", "0.k_proj", "0.v_proj"], ["0.gate_proj", "0.up_proj"], ["1.q_proj"]]
+    layers = [f"{layer}.weight" for group in groups for layer in group]
+    dense = {name: oracle.random_dense(i, (48, 64))[0] for i, name in enumerate(layers)}
+    assert convert(write_dense(tmp_path / "dense", dense), tmp_path / "out") == 0
+    arrays = jax_fp4.load(tmp_path / "out")
+    for group in groups:
+        got = np.vstack([oracle.values(arrays[f"{layer}.weight"]) for layer in group])
+        want = oracle.quantized(np.vstack([dense[f"{layer}.weight"] for layer in group]), "nvfp4")
+        np.testing.assert_allclose(got, want, rtol=3e-7)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4", "gpt_oss"])
+def test_stacked_experts_become_linear_layers(tmp_path, model_type):
+    gate, up, down = (oracle.random_dense(i, (2, 64, 64))[0] for i in range(3))
+    both = np.stack([gate, up], 2 if model_type == "gpt_oss" else 1).reshape(2, 128, 64)
+    dense = {"0.experts.gate_up_proj": both, "0.experts.down_proj": down}
+    dense = {name: w if model_type == "qwen3_moe" else w.mT for name, w in dense.items()}
+    dense["0.experts.down_proj_bias"] = down[:, 0]
+    source = write_dense(tmp_path / "dense", dense, model_type=model_type)
+    assert convert(source, tmp_path / "out", "--format", "mxfp4") == 0
+    arrays = jax_fp4.load(tmp_path / "out", stack_experts=True)
+    np.testing.assert_array_equal(arrays.pop("0.experts.down_proj.bias"), down[:, 0])
+    for layer, w in {"gate": gate, "up": up, "down": down}.items():
+        got = oracle.values(arrays.pop(f"0.experts.{layer}_proj.weight"))
+        np.testing.assert_array_equal(got, oracle.quantized(w, "mxfp4"))
+    assert not arrays
+
+
+def test_the_working_directory_is_filled_and_not_replaced(source, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    assert convert(source[0], ".") == 0
+    assert "config.json" in os.listdir() and not any(name[0] == "." for name in os.listdir())
+
+
+@pytest.mark.parametrize("out", ["empty", "new/out"])
+def test_sigterm_leaves_nothing(source, tmp_path, monkeypatch, out):
+    (tmp_path / "empty").mkdir()
+    before = sorted(tmp_path.rglob("*"))
+    monkeypatch.setattr(converter, "_quantized", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        convert(source[0], tmp_path / out)
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 def test_skip(source, tmp_path):

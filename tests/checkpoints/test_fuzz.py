@@ -49,11 +49,11 @@ def damage(rng, file, whole):
     return len(header).to_bytes(8, "little") + header + whole[end:]
 
 
-def fuzz(path, folder):
+def fuzz(path, folder, rounds=ROUNDS):
     rng = random.Random(0)
     files = {file: file.read_bytes() for file in sorted(folder.iterdir())}
     refused = 0
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         file = rng.choice(list(files))
         file.write_bytes(damage(rng, file, files[file]))
         try:
@@ -65,13 +65,22 @@ def fuzz(path, folder):
             for array in arrays.values():
                 assert len(array.shape) == array.ndim  # An FP4Array checks its leaves here.
         file.write_bytes(files[file])
-    assert refused > ROUNDS // 4
+    assert refused > rounds // 4
 
 
 @pytest.mark.parametrize("scheme", ["modelopt", "ct_nvfp4", "quark", "gpt_oss"])
 def test_sharded_checkpoints(checkpoint, scheme):
     folder = checkpoint(scheme).write(2)
     fuzz(folder, folder)
+
+
+@pytest.mark.filterwarnings("ignore::jax_fp4.CheckpointWarning")
+@pytest.mark.parametrize("writer", ["comfyui", "mlx", "modelopt", "quark", "torchao"])
+def test_other_dialects(tmp_path, writer):
+    for file in (Path(__file__).with_name("written") / writer).iterdir():
+        if file.suffix != ".npz":
+            (tmp_path / file.name).write_bytes(file.read_bytes())
+    fuzz(tmp_path, tmp_path, ROUNDS // 4)
 
 
 def test_saved_files(tmp_path):

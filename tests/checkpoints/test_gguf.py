@@ -8,6 +8,13 @@ gguf = pytest.importorskip("gguf")
 KINDS = gguf.GGMLQuantizationType
 
 
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 @pytest.fixture
 def write_gguf(tmp_path):
     """Writes model*.gguf, and returns each tensor as `gguf` decodes it."""
@@ -21,10 +28,7 @@ def write_gguf(tmp_path):
             raw = gguf.quantize(oracle.random_dense(seed, shape, np.float32)[0], KINDS[kind])
             writer.add_tensor(kind, raw, raw_dtype=KINDS[kind])
             values[kind] = gguf.dequantize(raw, KINDS[kind])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        finish(writer)
         return values
 
     return write
@@ -38,6 +42,22 @@ def test_tensors_decode_as_gguf_decodes_them(write_gguf, tmp_path, split):
     assert arrays["BF16"].dtype == "bfloat16"
     for name, want in values.items():
         np.testing.assert_array_equal(np.asarray(arrays[name], np.float32), want)
+
+
+@pytest.mark.parametrize("suffix", [None, "scale", "weight.scale"])
+def test_nvfp4_stays_packed_and_takes_its_global_scale(tmp_path, suffix):
+    rng = np.random.default_rng(0)
+    raw = rng.integers(0, 256, (3, 100, 40, 36), np.uint8)
+    raw[..., :4] %= 128
+    raw, factors = raw.reshape(3, 100, -1), np.float32([1e-4, 3e-5, 2])
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_tensor("up.weight", raw, raw_dtype=KINDS.NVFP4)
+    writer.add_tensor(f"up.{suffix or 'input_scale'}", factors)
+    finish(writer)
+    arrays = jax_fp4.load(tmp_path / "model.gguf")
+    want = gguf.dequantize(raw, KINDS.NVFP4) * (factors[:, None, None] if suffix else 1)
+    np.testing.assert_allclose(oracle.values(arrays.pop("up.weight")), want, rtol=1e-7)
+    assert list(arrays) == ([] if suffix else ["up.input_scale"])
 
 
 def test_a_part_of_a_split_file_is_not_taken_for_the_whole(write_gguf, tmp_path):

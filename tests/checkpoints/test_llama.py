@@ -33,7 +33,8 @@ SHAPES = {
 
 @pytest.fixture
 def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    for folder in "examples", "benchmarks":
+        monkeypatch.syspath_prepend(Path(__file__).parents[2] / folder)
     return importlib.import_module
 
 
@@ -107,5 +108,5 @@ def test_llama_3_slows_only_the_long_waves(example):
 
 def test_the_benchmark_runs_and_its_two_sides_agree(example, capsys):
     few_shapes = SETTINGS | {"intermediate_size": 64, "vocab_size": 64}  # Each one is compiled.
-    example("llama_bench").compare(few_shapes, "mxfp4", tokens=2, context=4, repeats=1)
+    example("llama_decode").compare(few_shapes, "mxfp4", tokens=2, context=4, repeats=1)
     assert "the last layers differ by" in capsys.readouterr().out

@@ -1,9 +1,9 @@
 """Times greedy decoding at batch 1 with Llama-3-8B's shapes, FP4 against bfloat16.
 
-    python examples/llama_bench.py
+    python benchmarks/llama_decode.py
 
-Both sides run the model of `llama.py` on the same random weights, made on the device: the bfloat16
-side holds the FP4 side's values, so their results are compared too. Every linear layer is
+Both sides run the model of `examples/llama.py` on the same random weights, made on the device: the
+bfloat16 side holds the FP4 side's values, so their results are compared too. Every linear layer is
 quantised, the head included. Needs 24 GB of device memory.
 """
 
@@ -11,14 +11,18 @@ import argparse
 import dataclasses
 import functools
 import statistics
+import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import llama
 
 import jax_fp4
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import llama
 
 LLAMA_3_8B = {
     "model_type": "llama",

@@ -1,0 +1,103 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jax_fp4
+import oracle
+from jax_fp4._checkpoints import save_compressed
+
+pytestmark = pytest.mark.filterwarnings("error::jax_fp4.CheckpointWarning")
+
+
+def settings(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def test_both_formats_either_way_round_in_several_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(save_compressed, "_SHARD_BYTES", 500)
+    (source := tmp_path / "source").mkdir()
+    (source / "config.json").write_text('{"text_config": {"quantization_config": {"bits": 4}}}')
+    for name in "tokenizer.json", "hf_quant_config.json":
+        (source / name).write_text("{}")
+    a, a_values = oracle.random_fp4(0, (8, 64), "nvfp4", layout="blocked")
+    b, b_values = oracle.random_fp4(1, (8, 64), "mxfp4")
+    arrays = {"a.weight": a, "a.input_scale": np.float32(0.25), "b.weight": b.T}
+    arrays["c.weight"] = np.ones((2, 3), np.float32)
+    jax_fp4.save_compressed_tensors(out := tmp_path / "out", arrays, source)
+
+    found = jax_fp4.load(out)
+    np.testing.assert_allclose(oracle.values(found["a.weight"]), a_values, rtol=2e-7)
+    np.testing.assert_array_equal(oracle.values(found["b.weight"]), b_values)
+    assert found["a.input_global_scale"].tolist() == [4]
+    assert len(list(out.glob("*.safetensors"))) == 2
+    assert (out / "tokenizer.json").exists() and not (out / "hf_quant_config.json").exists()
+    assert settings(out)["text_config"] == {}
+    described = settings(out)["quantization_config"]
+    groups = [(g["targets"], "input_activations" in g) for g in described["config_groups"].values()]
+    assert (groups, described["ignore"]) == ([(["a"], True), (["b"], False)], ["c", "lm_head"])
+
+    library = pytest.importorskip("compressed_tensors")
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    stored = {n: t for file in out.glob("*.safetensors") for n, t in load_file(file).items()}
+    schemes = library.QuantizationConfig.model_validate(described).config_groups.values()
+    for scheme, want in zip(schemes, (a_values, b_values), strict=True):
+        layer = {n[2:]: t for n, t in stored.items() if n[0] == scheme.targets[0]}
+        compressor = library.BaseCompressor.get_value_from_registry(scheme.format)
+        theirs = compressor.decompress(layer, scheme)["weight"].float().numpy()
+        np.testing.assert_allclose(theirs, want, rtol=2**-7)  # It works in bfloat16.
+
+
+@pytest.mark.parametrize("ratio", [0.5, 0.3])
+def test_joined_layers_get_one_global_scale_and_a_warning_if_that_rounds(tmp_path, ratio, recwarn):
+    data, _, _ = oracle.random_parts(0, (8, 64), "nvfp4")
+    scales = np.arange(0x40, 0x60, dtype=np.uint8).reshape(8, 4)
+    factors = {"l.q_proj.weight": 1.0, "l.k_proj.weight": ratio, "l.o_proj.weight": 4.0}
+    arrays = {
+        name: jax_fp4.FP4Array.from_parts(data, scales, "nvfp4", global_scale=factor)
+        for name, factor in factors.items()
+    }
+    jax_fp4.save_compressed_tensors(tmp_path, arrays, {})
+    found = jax_fp4.load(tmp_path)
+    assert [float(found[name].global_scale) for name in factors] == [1, 1, 4]
+    assert ["'l.k_proj.weight' changed" in str(w.message) for w in recwarn] == [True] * (
+        ratio == 0.3
+    )
+    for name, factor in factors.items():
+        want = oracle.decode(data, scales, "nvfp4") * factor
+        np.testing.assert_allclose(oracle.values(found[name]), want, rtol=(factor == 0.3) / 16)
+
+
+@pytest.mark.parametrize("model_type,gate", [("qwen3_moe", np.s_[:4]), ("gpt_oss", np.s_[::2])])
+def test_stacked_experts_become_linear_layers(tmp_path, model_type, gate):
+    w, values = oracle.random_fp4(0, (2, 8, 64), "nvfp4")
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    w = jax.device_put(w, jax_fp4.shardings(w, jax.NamedSharding(mesh, jax.P("x"))))
+    bias = np.arange(16, dtype=np.float32).reshape(2, 8)
+    arrays = {"experts.gate_up_proj": w.mT, "experts.gate_up_proj_bias": bias}
+    jax_fp4.save_compressed_tensors(tmp_path, arrays, {"model_type": model_type})
+    found = jax_fp4.load(tmp_path, stack_experts=True)
+    for layer, rows in ("gate", np.arange(8)[gate]), ("up", np.delete(np.arange(8), gate)):
+        got = oracle.values(found[f"experts.{layer}_proj.weight"])
+        np.testing.assert_allclose(got, values[:, rows], rtol=2e-7)
+        np.testing.assert_array_equal(found[f"experts.{layer}_proj.bias"], bias[:, rows])
+
+
+def test_what_engines_would_misread_is_refused_and_leaves_nothing(tmp_path):
+    w, one = oracle.random_fp4(0, (8, 64), "mxfp4")[0], np.ones(1, np.float32)
+    for message, arrays in {
+        "holds no FP4Array": {"a.weight": one},
+        "named 'L.weight'": {"a/kernel": w},
+        "not whole blocks": {"a.weight": oracle.random_fp4(0, (8, 40), "mxfp4")[0]},
+        "ignored by engines": {"a.weight": w, "a.pre_quant_scale": one},
+        "activation scale of an NVFP4": {"a.weight": w, "a.input_scale": one},
+        "both be stored as": {"a.weight": w, "a.weight_scale": one},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            jax_fp4.save_compressed_tensors(tmp_path / "new/out", arrays, {})
+    assert not list(tmp_path.iterdir())
+    with pytest.warns(jax_fp4.CheckpointWarning, match="vLLM joins w1.weight, w3.weight"):
+        jax_fp4.save_compressed_tensors(tmp_path, {"w1.weight": w, "w3.weight": one[None]}, {})
+    with pytest.raises(FileExistsError, match="new or empty"):
+        jax_fp4.save_compressed_tensors(tmp_path, {"a.weight": w}, {})
