@@ -13,6 +13,16 @@ def shape(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(
             f"expected positive sizes as M,N,K or L,M,N,K, such as 16,4096,4096; got {text!r}"
         )
+    batch, m, n, k = (1, *map(int, sizes))[-4:]
+    if max(batch, m, n, k) >= 2**31:
+        raise argparse.ArgumentTypeError(f"each size must be below 2^31; got {text!r}")
+    # The random operands and the reference's result are made on the host, in float32 or wider.
+    needed = 4 * batch * (m * k + n * k) + 4 * m * n + 4096 * k
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} needs {needed / 2**30:.0f} GiB of memory, and this machine has "
+            f"{memory / 2**30:.0f}; choose smaller sizes"
+        )
     return tuple(map(int, sizes))
 
 

@@ -2,6 +2,9 @@ import collections
 import dataclasses
 import json
 import re
+import runpy
+import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 import oracle
 from jax_fp4.__main__ import main
 from jax_fp4._cli import timing
-from jax_fp4._cli.bench import cases, data, goals, programs, report
+from jax_fp4._cli.bench import cases, data, programs, report
 from jax_fp4._cli.bench.worker import Worker
 from jax_fp4_kernels.core.target import TARGETS
 
@@ -36,13 +39,15 @@ def test_own_shape_is_timed_checked_and_written(tmp_path, capsys):
 
 
 def test_the_other_sets_check_out(tmp_path, monkeypatch):
-    sets = ("convert", "backward", "scan", "experts")
+    sets = ("convert", "backward", "scan", "experts", "layers")
     for name in sets:
-        case = cases.SETS[name][-1]
-        small = dataclasses.replace(case, batch=min(case.batch, 4), m=8, n=64, k=64)
-        monkeypatch.setitem(cases.SETS, name, [small])
+        small = [
+            dataclasses.replace(c, batch=min(c.batch, 4), m=8, n=64, k=64, chosen=min(c.chosen, 2))
+            for c in (cases.SETS[name][0], cases.SETS[name][-1])
+        ]
+        monkeypatch.setitem(cases.SETS, name, small if name == "layers" else small[1:])
     status, found = bench(tmp_path, "--sets", ",".join(sets))
-    assert status == 0 and tuple(case["set"] for case in found) == sets
+    assert status == 0 and [case["set"] for case in found] == [*sets, "layers"]
     assert all("us" in f for case in found for f in case["contenders"].values())
 
 
@@ -78,16 +83,42 @@ def test_copies_exceed_the_cache_four_times(monkeypatch):
     assert [timing.cold_copies(n, 50) for n in (1, 66, 200, 201)] == [201, 4, 2, 1]
 
 
-def test_goals_are_met_missed_or_incomplete():
-    def verdict(*ours):
-        rivals = {"dense": {"us": 30.0}, "cublas": {"us": 20.0}}
-        results = {c: rivals | {"ours": f} for c, f in zip(cases.SETS["gemv"], ours, strict=False)}
-        found = next(goals.evaluate(goals.GPU_GOALS, results))
-        return found["verdict"], found["worst"]
+@pytest.mark.parametrize(
+    ("second", "worst", "verdict"),
+    [
+        ({"us": 10.0}, "2", "met"),
+        ({"us": 12.5}, "1.6", "missed"),
+        ({"failure": ""}, "4", "incomplete"),
+    ],
+)
+def test_the_goals_script_reads_a_run(tmp_path, monkeypatch, capsys, second, worst, verdict):
+    rivals = {"dense": {"us": 30.0}, "cublas": {"us": 20.0}}
+    ours = zip(cases.SETS["gemv"], ({"us": 5.0}, second), strict=False)
+    report.write_json(tmp_path / "run", {"target": ""}, {c: rivals | {"ours": f} for c, f in ours})
+    monkeypatch.setattr(sys, "argv", ["goals.py", str(tmp_path / "run")])
+    status = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/goals.py"))["main"]()
+    assert re.search(rf"gemv over bf16 .*\| +{worst} \|.*\| {verdict} ", capsys.readouterr().out)
+    assert status == (verdict != "met")
 
-    assert verdict({"us": 5.0}, {"us": 10.0}) == ("met", 2)
-    assert verdict({"us": 5.0}, {"us": 12.5}) == ("missed", 1.6)
-    assert verdict({"us": 5.0}, {"failure": "no"}) == ("incomplete", 4)
+
+def test_speedups_are_over_the_faster_dense_rival_and_give_the_worst_case():
+    first, second, third = [case for case in cases.wide(0) if case.m == 1][:3]
+    results = {
+        first: {"dense": {"us": 30.0}, "cublas": {"us": 20.0}, "ours": {"us": 2.5}},
+        second: {"dense": {"us": 5.0}, "ours": {"us": 10.0}},
+        third: {"dense": {"us": 5.0}, "ours": {"failure": "no"}},
+    }
+    assert re.search(r"wide, M = 1 +\| 2.00 \(0.50 to 8.00; 2\)", report.speedups(results))
+
+
+@pytest.mark.parametrize("command", [["bench"], ["tune", "--format", "nvfp4"]])
+@pytest.mark.parametrize(
+    ("shape", "why"), [("1,4294967296,64", "below 2^31"), ("1,2000000000,65536", "GiB of memory")]
+)
+def test_a_shape_too_large_is_refused_before_any_work(capsys, command, shape, why):
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, shape])
+    assert why in capsys.readouterr().err
 
 
 def test_a_plot_needs_a_curve(tmp_path):

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_fp4._cli.bench import models
 from jax_fp4_kernels.core.problem import BLOCK, ceil_div
@@ -10,21 +10,27 @@ from jax_fp4_kernels.core.problem import BLOCK, ceil_div
 PEERS = ("cublas", "humming", "humming:fp8")
 _PRODUCT = (
     *("dense", "scaled_dot", "floor", *PEERS),
-    *("ours", "ours:prepared", "ours:fp4", "ours:quantize", "ours:fp8"),
+    *("ours", "ours:prepared", "ours:fp4", "ours:quantize", "ours:fp8", "ours:float16"),
 )
 _BRIEF = ("dense", "floor", "ours")
 _WIDE = ("dense", "cublas", "humming", "ours", "ours:prepared")
+_EXPERTS = ("dense", "floor", "cublas", "humming", "ours")
+_LAYERS = ("dense", "ours", "ours:composed")
 _SCAN = ("dense", "dense:scan", "ours", "ours:scan", "ours:scan-unroll")
 _CONVERT = ("copy", "ours:to-fp4", "ours:to-fp4-given", "ours:from-fp4")
 _LATENCY = ("ours:cold", "ours:warm")
-CONTENDERS = tuple(dict.fromkeys((*_PRODUCT, *_SCAN, *_CONVERT, *_LATENCY)))
+CONTENDERS = tuple(dict.fromkeys((*_PRODUCT, *_LAYERS, *_SCAN, *_CONVERT, *_LATENCY)))
 
 _NEEDS_FORMAT = {"ours:fp8": "mxfp4", "humming:fp8": "mxfp4", "ours:to-fp4-given": "nvfp4"}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`a [batch, m, k]` by weights `[batch, n, k]`. Layers and experts count as `batch`."""
+    """`a [batch, m, k]` by weights `[batch, n, k]`. Layers and experts count as `batch`.
+
+    In the set "layers", these are the tokens and the gate and up weights. `chosen` is how many
+    experts each token goes to.
+    """
 
     set: str
     format: str
@@ -33,6 +39,12 @@ class Case:
     n: int
     k: int
     label: str = ""
+    chosen: int = 1
+
+    @property
+    def down(self) -> "Case":
+        """The second product of a gated layer."""
+        return replace(self, n=self.k, k=self.n // 2)
 
     @property
     def shape(self) -> str:
@@ -55,12 +67,15 @@ class Case:
         names = {
             "wide": _WIDE,
             "models": _BRIEF,
-            "experts": _BRIEF,
+            "experts": _EXPERTS,
+            "layers": _LAYERS,
             "backward": ("dense", "ours"),
             "scan": _SCAN,
             "convert": _CONVERT,
             "latency": _LATENCY,
         }.get(self.set, _PRODUCT)
+        if self.chosen > 1 and (self.set == "layers" or self.batch > 32):
+            names = names[1:]  # Not `dense`: XLA's `ragged_dot` gives every row to every expert.
         return tuple(n for n in names if _NEEDS_FORMAT.get(n, self.format) == self.format)
 
 
@@ -95,6 +110,8 @@ def wide(seed: int) -> list[Case]:
 
 _MODEL_FORMATS = {"Llama-3-8B": "nvfp4", "Qwen2.5-7B": "nvfp4", "gpt-oss-20b": "mxfp4"}
 
+_TOKENS = (1, 16, 64, 256, 2048)
+
 SETS = {
     "gemv": products("gemv", _NV, [(1, 7168, 16384), (8, 1, 4096, 7168), (4, 1, 7168, 2048)]),
     "gemm": products("gemm", _NV, [(128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048)]),
@@ -123,6 +140,16 @@ SETS = {
     "latency": products("latency", _NV, [(m, 4096, 4096) for m in (1, 64, 2048)]),
     "backward": products("backward", _BOTH, [(4096, 8192, 8192)]),
     "scan": products("scan", _NV, [(32, 1, 4096, 4096)]),
-    "experts": products("experts", _MX, [(32, m, 5760, 2880) for m in (4, 64, 8192)]),
+    "experts": [
+        Case("experts", g.format, g.experts, tokens * g.chosen, n, k, f"{g.model} {name}", g.chosen)
+        for g in models.MIXTURES
+        for name, n, k in (("gate_up", 2 * g.ffn, g.hidden), ("down", g.hidden, g.ffn))
+        for tokens in _TOKENS
+    ],
+    "layers": [
+        Case("layers", g.format, g.experts, tokens, 2 * g.ffn, g.hidden, g.model, g.chosen)
+        for g in (models.MLP, *models.MIXTURES)
+        for tokens in _TOKENS
+    ],
 }
 STANDARD = ("gemv", "gemm", "amd", "sweep")

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from jax_fp4._backend import dispatch
 from jax_fp4._backend.verify import describe
 from jax_fp4._cli import options, timing
-from jax_fp4._cli.bench import cases, data, goals, report
+from jax_fp4._cli.bench import cases, data, report
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.bench.programs import Program, Programs
 from jax_fp4._cli.bench.worker import Job, Measure, Worker
@@ -79,16 +79,15 @@ def run(args: argparse.Namespace) -> int:
                 line = report.line(case, name, figures)
                 print(f"[{time.perf_counter() - started:5.1f} s] {line}", file=sys.stderr)
             if args.json:
-                report.write_json(args.json, machine, results, [])
+                report.write_json(args.json, machine, results)
     results = {case: figures for case, figures in results.items() if figures}
-    verdicts = [*goals.evaluate(goals.GPU_GOALS if on.target else goals.CPU_GOALS, results)]
     machine["seconds"] = round(time.perf_counter() - started, 1)
     print(f"\n{report.tables(results)}")
-    if verdicts:
-        print(f"\n{report.goal_table(verdicts)}")
+    if speedups := report.speedups(results):
+        print(f"\n{speedups}")
     print(f"\n{machine['seconds']} s, of which {machine['seconds_compiling']} s compiling")
     if args.json:
-        report.write_json(args.json, machine, results, verdicts)
+        report.write_json(args.json, machine, results)
     if args.plot and not report.plot(args.plot, machine["device"], results):
         print("No plot: it needs `dense` and one N and K at two or more M.")
     ours = (f for by_name in results.values() for n, f in by_name.items() if n.startswith("ours"))

@@ -87,3 +87,33 @@ def product(case: Case, kind: str) -> np.ndarray:
     """The checked rows of `a @ w.T`, as `[batch, rows, n]`."""
     rows = activations(case, kind, case.batch)[1][:, checked_rows(case.m)]
     return pool_product(kind, case.format, case.k)[rows[..., None], weights(case)[1][:, None]]
+
+
+def routing(case: Case, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each token, `case.chosen` different experts at random, and factors that sum to 1."""
+    rng = np.random.default_rng(0)
+    experts = rng.random((tokens, case.batch)).argsort(axis=1)[:, : case.chosen]
+    factors = rng.uniform(0.5, 1, experts.shape)
+    return experts.astype(np.int32), np.float32(factors / factors.sum(axis=1, keepdims=True))
+
+
+def group_sizes(case: Case) -> np.ndarray:
+    """How many rows each expert gets."""
+    rows = case.m * case.chosen if case.set == "layers" else case.m
+    experts = routing(case, ceil_div(rows, case.chosen))[0].ravel()[:rows]
+    return np.bincount(experts, minlength=case.batch).astype(np.int32)
+
+
+def bytes_read(case: Case, nbytes: int) -> int:
+    """Of weights of that size, what one call reads: with experts, those that get a row."""
+    if case.chosen == 1:
+        return nbytes
+    return nbytes * int(np.count_nonzero(group_sizes(case))) // case.batch
+
+
+def grouped_product(case: Case) -> np.ndarray:
+    """The checked rows of a grouped product."""
+    checked = checked_rows(case.m)
+    experts = np.arange(case.batch).repeat(group_sizes(case))[checked]
+    rows = activations(case, "dense", 1)[1][0, checked]
+    return pool_product("dense", case.format, case.k)[rows[:, None], weights(case)[1][experts]]

@@ -48,6 +48,24 @@ LAYERS = (
 )
 
 
+class Gated(NamedTuple):
+    """A gated layer, in the format that its model is published or commonly served in."""
+
+    model: str
+    format: str
+    hidden: int
+    ffn: int
+    experts: int = 1
+    chosen: int = 1
+
+
+MLP = Gated("Llama-3-8B", "nvfp4", 4096, 14336)
+MIXTURES = (
+    Gated("gpt-oss-20b", "mxfp4", 2880, 2880, 32, 4),
+    Gated("Qwen3-30B-A3B", "nvfp4", 2048, 768, 128, 8),
+)
+
+
 def shards() -> list[Layer]:
     """Every layer whole, and cut 2 and 4 ways wherever that cuts no block of either format."""
     found = list(LAYERS)

@@ -1,7 +1,8 @@
-"""cuBLAS and Humming through torch, in a worker, timed by the same clock kernel in a CUDA graph."""
+"""torch's bfloat16 and Humming, in a worker, timed by the same clock kernel in a CUDA graph."""
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -61,52 +62,84 @@ def _gather(rows: np.ndarray, picks: np.ndarray) -> torch.Tensor:
     return pool[torch.from_numpy(picks).cuda()]
 
 
-def _cublas(case: Case) -> Peer:
-    a, w = (
-        _gather(pool.values, rows).squeeze(0)
-        for pool, rows in (data.activations(case, "dense", case.batch), data.weights(case))
-    )
-    return lambda tensors: a @ tensors[0].mT, [w]
+def _is_grouped(case: Case) -> bool:
+    return case.set == "experts"
 
 
-def _humming(case: Case, contender: str, *, padded: bool) -> Peer:
-    """Humming has no batched product, so the batch is folded into N and shares one `a`."""
-    from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
+def _group_bounds(case: Case) -> torch.Tensor:
+    return torch.from_numpy(np.cumsum([0, *data.group_sizes(case)])).cuda()
 
-    pool, rows = data.activations(case, _kind(contender), 1)
-    a = _gather(pool.values, rows[0])
+
+def _any_rows(case: Case) -> Case:
+    """What the cases that share weights have in common."""
+    return dataclasses.replace(case, m=1, label="")
+
+
+@functools.cache
+def _dense_weights(case: Case) -> torch.Tensor:
     pool, rows = data.weights(case)
+    return _gather(pool.values, rows).squeeze(0)
+
+
+def _cublas(case: Case) -> Peer:
+    pool, rows = data.activations(case, "dense", 1 if _is_grouped(case) else case.batch)
+    a, w = _gather(pool.values, rows).squeeze(0), _dense_weights(_any_rows(case))
+    if not _is_grouped(case):
+        return lambda tensors: a @ tensors[0].mT, [w]
+    ends = _group_bounds(case)[1:].int()
+    return lambda tensors: torch._grouped_mm(a, tensors[0].mT, offs=ends), [w]
+
+
+@functools.cache
+def _humming_layer(case: Case, kind: str, padded: bool) -> Any:
+    """Humming has no batched product, so a batch is folded into N and shares one `a`."""
+    from humming.layer import HummingLayer
+
+    pool, rows = data.weights(case)
+    rows = rows if _is_grouped(case) else rows.ravel()
     nv = case.format == "nvfp4"
     scale_dtype = torch.float8_e4m3fn if nv else torch.float8_e8m0fnu
     state = {
-        "weight": _gather(pool.packed, rows.ravel()).view(torch.int32),
-        "weight_scale": _gather(pool.scales, rows.ravel()).view(scale_dtype),
+        "weight": _gather(pool.packed, rows).view(torch.int32),
+        "weight_scale": _gather(pool.scales, rows).view(scale_dtype),
     }
     scheme = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
     if nv:
         scheme |= {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-        state["weight_scale_2"] = torch.tensor([data.GLOBAL_SCALE], device="cuda")
     with torch.device("cuda"):
         layer = HummingLayer(
-            shape_n=case.batch * case.n,
+            shape_n=rows.shape[-1],
             shape_k=case.k,
             weight_config=scheme,
-            input_config={"dtype": "float8e4m3"} if _kind(contender) == "fp8" else None,
+            input_config={"dtype": "float8e4m3"} if kind == "fp8" else None,
             pad_n_to_multiple=256 if padded else 1,
             pad_k_to_multiple=128 if padded else 1,
             torch_dtype=torch.bfloat16,
+            **({"num_experts": case.batch} if _is_grouped(case) else {}),
         )
+    if nv:
+        state["weight_scale_2"] = torch.full_like(layer.weight_scale_2, data.GLOBAL_SCALE)
     layer.load_from_tensors(state)
     layer.transform()
+    return layer
+
+
+def _humming(case: Case, contender: str, *, padded: bool) -> Peer:
+    from humming.tune import get_heuristics_config
+
+    pool, rows = data.activations(case, _kind(contender), 1)
+    a = _gather(pool.values, rows[0])
+    layer = _humming_layer(_any_rows(case), _kind(contender), padded)
+    style = {"gemm_type": "grouped_contiguous"} if _is_grouped(case) else {}
+    groups = {"expert_layout": _group_bounds(case), "compute_config": style} if style else {}
     # Its own choice for this M. Left to itself it would compile its choices for every M.
-    choices = get_heuristics_config(layer.humming_config)
+    choices = get_heuristics_config(layer.humming_config, **style)
     choice = next(config for low, high, config in choices if low < case.m <= (high or case.m))
 
     def run(tensors: list[torch.Tensor]) -> torch.Tensor:
         for parameter, tensor in zip(layer.parameters(), tensors, strict=True):
             parameter.data = tensor
-        return layer(a, tuning_config=choice)
+        return layer(a, tuning_config=choice, **groups)
 
     return run, [parameter.data for parameter in layer.parameters()]
 
@@ -116,7 +149,8 @@ def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, 
     torch.cuda.empty_cache()  # The last graph's memory, as JAX holds most of the rest.
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     nbytes = sum(t.nbytes for t in tensors)
-    calls = timing.calls_in_span(timing.cold_copies(nbytes, cache_bytes), case.fewest_calls, nbytes)
+    copies = timing.cold_copies(data.bytes_read(case, nbytes), cache_bytes)
+    calls = timing.calls_in_span(copies, case.fewest_calls, nbytes)
     weights = [[t.clone() for t in tensors] for _ in range(calls)]
     start, span = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))
     graph = torch.cuda.CUDAGraph()
@@ -138,7 +172,9 @@ def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, 
         timing.rest(spans[-1])
 
     out = results[-1][..., data.checked_rows(case.m).tolist(), :].float().cpu().numpy()
-    if contender == "cublas":
+    if _is_grouped(case):
+        expected = data.grouped_product(case)
+    elif contender == "cublas":
         expected = data.product(case, "dense")
     else:
         rows = data.activations(case, _kind(contender), 1)[1][0, data.checked_rows(case.m)]

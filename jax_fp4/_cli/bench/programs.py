@@ -15,12 +15,13 @@ from jax import lax
 
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._backend.verify import relative_error
-from jax_fp4._cli.bench import data
+from jax_fp4._cli.bench import data, layers
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.timing import Call, Machine, run_probe
 from jax_fp4._ops.matmul.dense import matmul
 from jax_fp4._ops.matmul.explain import explain
 from jax_fp4._ops.matmul.grouped import grouped_matmul
+from jax_fp4._ops.matmul.layers import mlp, moe
 from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import quantize
 from jax_fp4_kernels import probes
@@ -56,6 +57,7 @@ class Programs:
             "backward": self._backward,
             "scan": self._scan,
             "experts": self._experts,
+            "layers": self._whole_layer,
             "convert": self._convert,
         }.get(case.set, self._product)
         return builder(case, contender)
@@ -77,6 +79,8 @@ class Programs:
             factor = data.GLOBAL_SCALE**-2 if case.format == "nvfp4" else 1.0  # It has none.
         else:
             a = self._activations(case, kind, "fp4" if contender == "ours:fp4" else "dense")
+            if contender == "ours:float16":
+                a = a.astype(jnp.float16)
             w = self._weights(case, "fp4").mT
             if contender == "ours:prepared":
                 if jax.eval_shape(prepare, w).layout == w.layout:
@@ -94,7 +98,7 @@ class Programs:
     def _floor(self, case: Case) -> Program | None:
         if self._on.target is None or not self._on.device_clock:
             return None
-        vectors = ceil_div(_bytes_read(case), 16)
+        vectors = ceil_div(data.bytes_read(case, case.packed_bytes), 16)
         probe = probes.read(self._on.target, vectors)
 
         def make() -> tuple[jax.Array, int]:
@@ -112,8 +116,8 @@ class Programs:
         product, w = self._layer(case, contender)
 
         def both(a: jax.Array, w: Any) -> jax.Array:
-            out, pull_back = jax.vjp(lambda a: product(a, w), a)
-            return pull_back(out)[0]
+            out, backward = jax.vjp(lambda a: product(a, w), a)
+            return backward(out)[0]
 
         def error(out: jax.Array) -> float:
             (_, rows), (pool, columns) = data.activations(case, "dense", 1), data.weights(case)
@@ -133,9 +137,9 @@ class Programs:
             return lax.scan(lambda x, layer: (product(x, layer), None), a, w, unroll=unroll)[0]
 
         def error(out: jax.Array) -> float:
-            (pool, rows), (w, layers) = data.activations(case, "dense", 1), data.weights(case)
+            (pool, rows), (w, chain) = data.activations(case, "dense", 1), data.weights(case)
             expected = pool.values[rows[0]] * _SCAN_START
-            for columns in layers:
+            for columns in chain:
                 expected = (expected @ w.values.T)[:, columns]
             return relative_error(np.asarray(out), expected)
 
@@ -143,13 +147,12 @@ class Programs:
         if style:
             call = Call(scanned, a, stacked, 1)
         else:
-            layers = [jax.jit(operator.getitem)(stacked, i) for i in range(case.batch)]
-            call = Call(lambda a, w: functools.reduce(product, w, a), a, layers, 1)
+            separate = [jax.jit(operator.getitem)(stacked, i) for i in range(case.batch)]
+            call = Call(lambda a, w: functools.reduce(product, w, a), a, separate, 1)
         return Program(call, error, tolerance=0.1)  # Each layer's result is rounded.
 
     def _experts(self, case: Case, contender: str) -> Program:
-        experts = _experts_of_rows(case)
-        sizes = jax.device_put(np.bincount(experts, minlength=case.batch).astype(np.int32))
+        sizes = jax.device_put(data.group_sizes(case))
         a = self._activations(dataclasses.replace(case, batch=1), "dense")
         if contender == "dense":
             w = jnp.swapaxes(self._weights(case, "dense"), 1, 2)
@@ -160,17 +163,31 @@ class Programs:
                 (a, sizes),
                 self._weights(case, "fp4").mT,
                 case.fewest_calls,
-                _bytes_read(case),
+                data.bytes_read(case, case.packed_bytes),
             )
+        return Program(call, lambda out: relative_error(_checked(out), data.grouped_product(case)))
 
-        def error(out: jax.Array) -> float:
-            checked = data.checked_rows(case.m)
-            rows = data.activations(case, "dense", 1)[1][0, checked]
-            columns = data.weights(case)[1][experts[checked]]
-            expected = data.pool_product("dense", case.format, case.k)[rows[:, None], columns]
-            return relative_error(_checked(out), expected)
-
-        return Program(call, error)
+    def _whole_layer(self, case: Case, contender: str) -> Program:
+        (product, gate_up), (_, down) = (self._layer(c, contender) for c in (case, case.down))
+        x = self._activations(dataclasses.replace(case, batch=1), "dense")
+        routing = jax.device_put(data.routing(case, case.m)) if case.batch > 1 else ()
+        layer: Callable[..., jax.Array]
+        if contender == "ours":
+            layer = functools.partial(moe if routing else mlp, kernel=self._kernel)
+        elif routing:
+            grouped = functools.partial(grouped_matmul, kernel=self._kernel)
+            layer = functools.partial(layers.composed_moe, grouped)
+        else:
+            layer = functools.partial(layers.composed_mlp, product)
+        nbytes = data.bytes_read(case, gate_up.nbytes + down.nbytes)
+        call = Call(
+            lambda a, w: layer(a[0], *w, *a[1]),
+            (x, routing),
+            (gate_up, down),
+            case.fewest_calls,
+            nbytes,
+        )
+        return Program(call, lambda out: relative_error(_checked(out), layers.expected(case)))
 
     def _convert(self, case: Case, contender: str) -> Program:
         pool, rows = data.weights(case)
@@ -234,19 +251,6 @@ def operand(pool: data.Pool, rows: np.ndarray, format: str, form: str) -> Any:
         return quantize(pool.values.astype(dense_dtype())[rows], format, global_scale=given)
     parts = pool.packed[rows], pool.scales[rows]
     return jax.device_put(FP4Array.from_parts(*parts, format, global_scale=given))
-
-
-def _experts_of_rows(case: Case) -> np.ndarray:
-    """As a router that sends each token to four different experts."""
-    rng = np.random.default_rng(0)
-    chosen = rng.random((ceil_div(case.m, 4), case.batch)).argsort(axis=1)[:, :4]
-    return np.sort(chosen.ravel()[: case.m])
-
-
-def _bytes_read(case: Case) -> int:
-    if case.set != "experts":
-        return case.packed_bytes
-    return case.packed_bytes // case.batch * len(np.unique(_experts_of_rows(case)))
 
 
 def _checked(out: jax.Array) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ from typing import Any
 from tabulate import tabulate
 
 from jax_fp4._cli.bench.cases import CONTENDERS, Case
-from jax_fp4._cli.bench.goals import Figures, Results
+
+Figures = Mapping[str, Mapping[str, Any]]
+Results = Mapping[Case, Figures]
 
 _FORMAT = 1
+_RIVALS = {"dense": ("dense", "cublas"), "Humming": ("humming",), "composed": ("ours:composed",)}
 
 
 def line(case: Case, contender: str, figure: Mapping[str, Any]) -> str:
@@ -49,17 +53,42 @@ def tables(results: Results) -> str:
     return "\n\n".join(["Microseconds per call:", *parts])
 
 
-def goal_table(verdicts: Sequence[Mapping[str, Any]]) -> str:
-    columns = ("goal", "bound", "worst", "at", "verdict")
-    rows = [[*(v[c] for c in columns), f"{len(v['missed'])} of {v['cases']}"] for v in verdicts]
-    return tabulate(rows, [*columns, "misses"], "github", floatfmt=".3g")
+def fastest(figures: Figures, names: Iterable[str]) -> float | None:
+    """The least time of those contenders, if any has one."""
+    return min((figures[n]["us"] for n in names if "us" in figures.get(n, {})), default=None)
 
 
-def write_json(path: Path, about: Mapping[str, Any], results: Results, verdicts: Any) -> None:
+def speedups(results: Results) -> str:
+    """How many times as fast `ours` is as each rival, for each set, and for each M of `wide`."""
+    groups: dict[tuple[str, int], list[Figures]] = {}
+    for case, figures in results.items():
+        for m in (0, case.m) if case.set == "wide" else (0,):
+            groups.setdefault((case.set, m), []).append(figures)
+
+    def cell(group: list[Figures], rivals: Iterable[str]) -> str:
+        pairs = ((fastest(figures, rivals), fastest(figures, ["ours"])) for figures in group)
+        ratios = [theirs / ours for theirs, ours in pairs if theirs and ours]
+        if not ratios:
+            return ""
+        mean = statistics.geometric_mean(ratios)
+        return f"{mean:.2f} ({min(ratios):.2f} to {max(ratios):.2f}; {len(ratios)})"
+
+    rows = [
+        [f"{name}, M = {m}" if m else name, *(cell(group, r) for r in _RIVALS.values())]
+        for (name, m), group in sorted(groups.items())
+    ]
+    if not (rows := [row for row in rows if any(row[1:])]):
+        return ""
+    table = tabulate(rows, ["set", *_RIVALS], "github", disable_numparse=True)
+    return f"Times as fast as each rival, in the geometric mean (range; cases):\n\n{table}"
+
+
+def write_json(path: Path, about: Mapping[str, Any], results: Results) -> None:
     """Replaces the file whole, so that a run cut short leaves what it had measured."""
     cases = [asdict(case) | {"contenders": figures} for case, figures in results.items() if figures]
     partial = path.with_name(f"{path.name}.partial")
-    document = {"version": _FORMAT, "machine": about, "cases": cases, "goals": verdicts}
+    # "goals" is always empty, and stays for the programs that read version 1.
+    document = {"version": _FORMAT, "machine": about, "cases": cases, "goals": []}
     partial.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
     partial.replace(path)
 

@@ -1,14 +1,22 @@
-"""The project's speed goals, held against the figures of one run."""
+"""Holds the project's speed goals against one run of `python -m jax_fp4 bench --json FILE`.
 
+python benchmarks/goals.py FILE [--ampere]
+"""
+
+import argparse
+import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from jax_fp4._cli.bench.cases import STANDARD, Case
+from tabulate import tabulate
 
-Figures = Mapping[str, Mapping[str, Any]]
-Results = Mapping[Case, Figures]
+from jax_fp4._cli.bench.cases import STANDARD, WIDE_ROWS, Case
+from jax_fp4._cli.bench.report import Figures, Results, fastest
+
 Value = Callable[[Case, Figures], float]
 
 
@@ -28,10 +36,9 @@ class Goal:
 
 
 def _best(figures: Figures, names: str) -> float:
-    times = [figures[n]["us"] for n in names.split() if "us" in figures.get(n, {})]
-    if not times:
+    if (time := fastest(figures, names.split())) is None:
         raise KeyError(names)
-    return min(times)
+    return time
 
 
 def _speed(ours: str, rivals: str) -> Value:
@@ -72,7 +79,33 @@ _ALL, _GEMV, _MX = _within(*STANDARD), _within("gemv"), _within(*STANDARD, forma
 _LARGE = _within(*STANDARD, m=(1024, 2**31))
 _LARGE_MX = _within(*STANDARD, m=(1024, 2**31), format="mxfp4")
 
+_HUMMING = _speed(_OURS, "humming")
+
+
+def _layers(model: str, m: tuple[int, int] = (1, 2**31)) -> Callable[[Case], bool]:
+    return lambda case: _within("layers", m=m)(case) and case.label == model
+
+
 GPU_GOALS = (
+    Goal("wide and experts over Humming", _within("wide", "experts"), _HUMMING, 0.97),
+    Goal("wide, M <= 128 over Humming", _within("wide", m=(1, 128)), _HUMMING, 1.35, mean=True),
+    Goal("wide, M to 512 over bf16", _within("wide", m=(129, 512)), _speed(_OURS, _BF16), 0.9),
+    Goal(
+        "experts from 16 tokens over Humming",
+        lambda c: c.set == "experts" and c.m >= 16 * c.chosen,
+        _HUMMING,
+        1.15,
+        mean=True,
+    ),
+    *(
+        Goal(f"mlp, M = {m} over bf16", _layers("Llama-3-8B", (m, m)), _speed("ours", _BF16), bound)
+        for m, bound in ((1, 2.6), (16, 2.1), (64, 1.85))
+    ),
+    *(
+        Goal(f"moe over composed, {model}", _layers(model), _speed("ours", "ours:composed"), bound)
+        for model, bound in (("gpt-oss-20b", 1.25), ("Qwen3-30B-A3B", 1.45))
+    ),
+    Goal("float16 over bfloat16", _ALL, _speed("ours:float16", "ours"), 0.95),
     Goal("gemv over bf16", _GEMV, _speed(_OURS, _BF16), 2),
     Goal("gemv with FP4 activations over bf16", _GEMV, _speed("ours:fp4", _BF16), 2),
     Goal("over scaled_dot", _ALL, _speed(_OURS, "scaled_dot"), 1),
@@ -114,10 +147,19 @@ GPU_GOALS = (
         1,
         at_most=True,
     ),
+    Goal("experts, few rows over bf16", _within("experts", m=(1, 64)), _speed("ours", _BF16), 2.5),
+    Goal("experts over bf16", _within("experts"), _speed("ours", _BF16), 1),
+)
+
+AMPERE_GOALS = tuple(
     Goal(
-        "experts, few rows over bf16", _within("experts", m=(1, 64)), _speed("ours", "dense"), 2.5
-    ),
-    Goal("experts over bf16", _within("experts"), _speed("ours", "dense"), 1),
+        f"wide, 30 MB or more, M = {m} over bf16",
+        lambda c, m=m: c.set == "wide" and c.m == m and c.packed_bytes >= 30e6,
+        _speed(_OURS, _BF16),
+        2.4 if m == 1 else 1.6 if m <= 16 else 1.1 if m <= 64 else 0.88 if m == 3000 else 0.55,
+        mean=True,
+    )
+    for m in WIDE_ROWS
 )
 
 CPU_GOALS = (
@@ -153,3 +195,25 @@ def evaluate(goals: tuple[Goal, ...], results: Results) -> Iterator[dict[str, An
             "missed": missed,
             "verdict": "missed" if missed else "incomplete" if failed else "met",
         }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--ampere", action="store_true", help="the run had --kernel ampere")
+    args = parser.parse_args()
+    run = json.loads(args.file.read_text(encoding="utf-8"))
+    results = {}
+    for fields in run["cases"]:
+        figures = fields.pop("contenders")
+        results[Case(**fields)] = figures
+    goals = GPU_GOALS if "target" in run["machine"] else CPU_GOALS
+    verdicts = list(evaluate(AMPERE_GOALS if args.ampere else goals, results))
+    columns = ("goal", "bound", "worst", "at", "verdict")
+    rows = [[*(v[c] for c in columns), f"{len(v['missed'])} of {v['cases']}"] for v in verdicts]
+    print(tabulate(rows, [*columns, "misses"], "github", floatfmt=".3g"))
+    return int(not verdicts or any(v["verdict"] != "met" for v in verdicts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
