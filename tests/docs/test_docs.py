@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OPTIONAL = ("flax", "torch")
 
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     for root, package in ((ROOT, "jax_fp4"), (ROOT / "kernels", "jax_fp4_kernels"))
