@@ -18,12 +18,15 @@ from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
 from jax_fp4_kernels.core.problem import (
     Dequantize,
+    Dgrad,
     Epilogue,
+    GatedMlp,
     Matmul,
     Operand,
     Problem,
     Quantization,
     Quantize,
+    Routing,
     ScaledDot,
 )
 from jax_fp4_kernels.core.target import Target
@@ -52,8 +55,19 @@ def _problems() -> Iterator[Problem]:
         yield Matmul(1, 40, 512, 1024, bf16, prepared, "bfloat16", quantize_a=fp4)
         yield Matmul(1, 130, 2048, 1024, bf16, plain, "bfloat16", quantize_a=fp8)
         yield Matmul(4, 300, 1032, 512, bf16, stack, "bfloat16", Epilogue("bfloat16"), grouped=True)
+        yield GatedMlp(9, 512, 384, 256, "bfloat16", plain, plain, "bfloat16", "silu")
+        biases, routing = ("bfloat16", "float32"), Routing(8, 2, "float32")
+        yield GatedMlp(
+            37, 256, 384, 256, "bfloat16", stack, stack, "bfloat16", "gpt_oss", *biases, routing
+        )
+        yield Dgrad(1, 70, 520, 256, "bfloat16", plain, "bfloat16")
+        yield Dgrad(4, 300, 264, 512, "bfloat16", stack, "bfloat16", grouped=True)
         yield Quantize(2, 67, 203, "float32", stack, rule)
         yield Quantize(1, 256, 1024, "bfloat16", Operand(format, tiled, True, scale), "mse")
+        yield Quantize(1, 96, 128, "bfloat16", stack, rule, square_blocks=True)
+        yield Quantize(
+            1, 72, 128, "bfloat16", stack, rule, stochastic=True, transposed=True, hadamard=True
+        )
         yield Dequantize(2, 67, 203, stack, "bfloat16")
     yield ScaledDot(72, 200, 136)
 

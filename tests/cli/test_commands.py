@@ -1,6 +1,7 @@
 import os
 import re
 import sys
+import typing
 
 import jax
 import pytest
@@ -11,7 +12,7 @@ from jax_fp4._backend.verify import Sample
 from jax_fp4._cli import check
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4_kernels import select
-from jax_fp4_kernels.core.problem import Operand, Quantize
+from jax_fp4_kernels.core.problem import Operand, Problem, Quantize
 from jax_fp4_kernels.core.target import TARGETS
 
 
@@ -96,3 +97,10 @@ def test_quantised_bytes_must_match_except_in_padding():
 
     assert with_scale_changed(-1) is None
     assert with_scale_changed(0) == "1 wrong elements in q_scales"
+
+
+def test_check_has_a_sample_of_every_kind_of_problem():
+    problems = list(check._problems())
+    assert {type(problem) for problem in problems} == set(typing.get_args(Problem))
+    for problem in {type(problem): problem for problem in problems}.values():
+        assert set(Sample(problem).inputs) == {buffer.name for buffer in problem.inputs}
