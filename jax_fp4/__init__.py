@@ -12,13 +12,14 @@ from types import ModuleType as _ModuleType
 
 from jax_fp4 import layouts, lora
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._arrays.concatenate import concatenate
+from jax_fp4._arrays.joining import concatenate, pad, stack
 from jax_fp4._arrays.shardings import shardings
 from jax_fp4._backend.fallback import FallbackWarning
 from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
 from jax_fp4._checkpoints.save_compressed import save_compressed_tensors
 from jax_fp4._checkpoints.stored import CheckpointWarning
+from jax_fp4._models.intercept.api import intercept, quantize_for
 from jax_fp4._models.tree import combine, partition, quantize_tree
 from jax_fp4._ops.matmul.dense import matmul
 from jax_fp4._ops.matmul.einsum import dot_general, einsum
@@ -41,19 +42,23 @@ __all__ = [
     "einsum",
     "explain",
     "grouped_matmul",
+    "intercept",
     "layouts",
     "load",
     "lora",
     "matmul",
     "mlp",
     "moe",
+    "pad",
     "partition",
     "prepare",
     "quantize",
+    "quantize_for",
     "quantize_tree",
     "save",
     "save_compressed_tensors",
     "shardings",
+    "stack",
 ]
 
 

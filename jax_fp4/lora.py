@@ -12,65 +12,19 @@ Example:
     [(64, 4), (4, 8)]
 """
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
+from jax_fp4._arrays import paths
+from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._models import low_rank, paths
-from jax_fp4._models.paths import Filter
-from jax_fp4._ops.matmul.dense import matmul
+from jax_fp4._arrays.paths import Filter
+from jax_fp4._models import low_rank
 
 __all__ = ["Adapted", "add", "merge"]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Adapted:
-    """A pytree that stands for an FP4 weight plus a low-rank update, on the right of `@`.
-
-    Attributes:
-        base: the frozen weight, `[..., K, N]` or `[..., N, K]`.
-        lora_a: `[..., K, rank]`.
-        lora_b: `[..., rank, N]`.
-        scale: `alpha / rank`, which multiplies the update.
-    """
-
-    base: FP4Array
-    lora_a: jax.Array
-    lora_b: jax.Array
-    scale: float = dataclasses.field(default=1.0, metadata={"static": True})
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-    @property
-    def T(self) -> "Adapted":
-        return dataclasses.replace(self, base=self.base.T)
-
-    @property
-    def mT(self) -> "Adapted":
-        return dataclasses.replace(self, base=self.base.mT)
-
-    __array_ufunc__ = None  # Makes NumPy's `@` defer to __rmatmul__.
-
-    def __rmatmul__(self, x: ArrayLike) -> jax.Array:
-        y = matmul(x, self.base)
-        x = jnp.asarray(x)
-        rows = x[None] if x.ndim == 1 else x
-        update = rows @ self.lora_a.astype(x.dtype) @ (self.scale * self.lora_b).astype(x.dtype)
-        return y + update.reshape(y.shape)
-
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """The dense weight, with the update added."""
-        update = self.scale * jnp.matmul(self.lora_a, self.lora_b, precision="highest")
-        return (self.base.dequantize() + (update.mT if self.base.axis == -1 else update)).astype(
-            dtype
-        )
 
 
 def add(

@@ -21,10 +21,11 @@ except ModuleNotFoundError as error:
         "jax_fp4.nnx needs Flax: pip install flax", name=error.name
     ) from error
 
+from jax_fp4._arrays import paths
 from jax_fp4._arrays.formats import check_format
-from jax_fp4._models import low_rank, paths
+from jax_fp4._arrays.paths import Filter
+from jax_fp4._models import low_rank
 from jax_fp4._models.nnx_layers import FP4Einsum, FP4Layer, FP4Linear, FP4Param
-from jax_fp4._models.paths import Filter
 from jax_fp4._models.tree import quantize_in_place_of
 from jax_fp4._ops.quantize.quantize import Quantizer
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fp4._arrays import parts, tiles
 from jax_fp4_kernels.core.problem import BLOCK
+
+if TYPE_CHECKING:
+    from jax_fp4._arrays.indexing import Indexer
 
 _NOT_DENSE = (
     "an FP4Array is not a dense array. Multiply with `x @ w`, jax_fp4.matmul or jax_fp4.einsum, "
@@ -38,7 +41,7 @@ class FP4Array:
         global_scale: None, or a float32 factor whose shape is a prefix of `[..., rows]`.
         format: "mxfp4" or "nvfp4".
         layout: "plain", or "blocked" or "aiter", whose leaves have axes of tiles.
-        axis: the block axis counted from the end, or a tuple of adjacent axes blocked as one.
+        axis: the block axis counted from the end, or a rising tuple of axes blocked as one.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -89,8 +92,13 @@ class FP4Array:
     @property
     def shape(self) -> tuple[int, ...]:
         *outer, k = stored_shape(self)
-        position = len(outer) + 1 + block_axes(self)[-1]
-        return (*outer[:position], k // math.prod(self._inner), *self._inner, *outer[position:])
+        rank, extents = (
+            len(outer) + 1 + len(self._inner),
+            (k // math.prod(self._inner), *self._inner),
+        )
+        for axis, extent in zip(block_axes(self), extents, strict=True):
+            outer.insert(rank + axis, extent)
+        return tuple(outer)
 
     @property
     def ndim(self) -> int:
@@ -132,6 +140,47 @@ class FP4Array:
         from jax_fp4._ops.quantize.dequantize import dequantize
 
         return dequantize(self, dtype)
+
+    def transpose(self, *axes: Any) -> "FP4Array":
+        """As `jax.Array.transpose`. Axes that are blocked as one must keep their order.
+
+        Nothing is copied unless the other axes change theirs.
+        """
+        from jax_fp4._arrays.axes import scannable, transpose
+
+        if len(axes) == 1 and not isinstance(axes[0], int):
+            axes = () if axes[0] is None else tuple(axes[0])
+        return scannable(transpose(self, axes or range(self.ndim)[::-1]))
+
+    def reshape(self, *shape: Any, out_sharding: Any = None) -> "FP4Array":
+        """As `jax.Array.reshape`. Raises if a block would be cut.
+
+        Example:
+            >>> import jax.numpy as jnp, jax_fp4
+            >>> jax_fp4.quantize(jnp.ones((64, 24)), "nvfp4", axis=0).reshape(4, 16, 3, -1)
+            FP4Array(nvfp4[4, 16, 3, 8], axis=(-4, -3))
+        """
+        from jax_fp4._arrays.axes import reshape, scannable
+        from jax_fp4._arrays.shardings import with_result_sharding
+
+        def run(w: FP4Array) -> FP4Array:
+            return scannable(reshape(w, shape[0] if len(shape) == 1 else shape))
+
+        return (
+            run(self) if out_sharding is None else with_result_sharding(run, (self,), out_sharding)
+        )
+
+    @property
+    def at(self) -> "Indexer":
+        """`w.at[key].get(...)` is `w[key]` with JAX's options, such as `out_sharding`."""
+        from jax_fp4._arrays.indexing import Indexer
+
+        return Indexer(self)
+
+    def block_until_ready(self) -> "FP4Array":
+        """Waits until the leaves have been computed."""
+        jax.block_until_ready(jax.tree.leaves(self))
+        return self
 
     def __matmul__(self, other: "ArrayLike | FP4Array") -> jax.Array:
         from jax_fp4._ops.matmul.dense import matmul
@@ -211,6 +260,12 @@ def block_axes(w: FP4Array) -> tuple[int, ...]:
     return w.axis if isinstance(w.axis, tuple) else (w.axis,)
 
 
+def outer_axes(w: FP4Array) -> tuple[int, ...]:
+    """The axes that are not blocked, counted from 0. The leaves store them first, in this order."""
+    rank = w.ndim
+    return tuple(i for i in range(rank) if i - rank not in block_axes(w))
+
+
 def row_rank(w: FP4Array) -> int:
     """How many stored axes hold the rows of one matrix. Those before them are batch axes."""
     return min(max(-1 - block_axes(w)[-1], 1), len(stored_shape(w)) - 1)
@@ -229,11 +284,13 @@ def stored_shape(w: FP4Array) -> tuple[int, ...]:
     """`[..., rows, K]`: the shape with the block axes merged and last. Checks the leaves."""
     _check_dtypes(w)
     data_rank = {"plain": 1, "blocked": 2, "aiter": 3}[w.layout]
-    if w.data.ndim < data_rank + max(-1 - block_axes(w)[-1] - (w.layout != "plain"), 0):
+    following = -block_axes(w)[0] - len(block_axes(w))
+    if w.data.ndim < data_rank + max(following - (w.layout != "plain"), 0):
         raise ValueError(
             f"FP4Array: `data` of shape {w.data.shape} has too few axes for axis={w.axis} and "
             f"layout={w.layout!r}. vmap and scan can slice only the batch axes, which come before "
-            "the block axis and the rows. Index the others, as in w[:, i]."
+            "the block axis and the rows. Move another to the front with w.transpose(...), or "
+            "call the function through jax_fp4.intercept, where every axis is the dense one's."
         )
     batch = w.data.shape[:-data_rank]
     if w.layout == "aiter":

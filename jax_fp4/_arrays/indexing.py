@@ -1,55 +1,113 @@
 """Indexing of the axes of an `FP4Array` that are not blocked."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_fp4._arrays.array import FP4Array, assemble, block_axes, stored_shape, with_layout
+from jax_fp4._arrays.axes import scannable
 from jax_fp4._arrays.parts import extend
+from jax_fp4._arrays.shardings import dense_sharding, mesh_axes, with_result_sharding
 
 
-def take(w: FP4Array, key: Any) -> FP4Array:
+@dataclasses.dataclass(frozen=True)
+class Indexer:
+    """`w.at`, and `w.at[key]`."""
+
+    w: FP4Array
+    key: Any = ()
+
+    def __getitem__(self, key: Any) -> "Indexer":
+        return Indexer(self.w, key)
+
+    def get(
+        self,
+        *,
+        out_sharding: NamedSharding | PartitionSpec | None = None,
+        fill_value: float | None = None,
+        **options: Any,
+    ) -> FP4Array:
+        """`w[key]`, with the options of `jax.Array.at`. `fill_value` may be NaN or 0."""
+        if fill_value is not None and fill_value != 0 and not np.isnan(fill_value):
+            raise ValueError(
+                f"FP4Array.at: `fill_value` must be NaN or 0; got {fill_value!r}. Use jnp.where "
+                "on the dequantised result."
+            )
+        # JAX fills bytes with 255 by default, which is a NaN scale in both formats.
+        fill = 0 if fill_value == 0 else None
+        return take(self.w, self.key, out_sharding, fill_value=fill, **options)
+
+
+def take(w: FP4Array, key: Any, out_sharding: Any = None, **options: Any) -> FP4Array:
     """`w[key]`. Indexing the rows of a tiled array gives a plain one."""
-    shape, axes, outer = w.shape, block_axes(w), stored_shape(w)[:-1]
     entries = _one_entry_per_axis(key, w)
     places = [i for i, entry in enumerate(entries) if entry is not None]
-    first, last = places[axes[0]], places[axes[-1]]
-    if not all(map(_is_whole, entries[first : last + 1])):
+    blocked = [places[axis] for axis in block_axes(w)]
+    if not all(_is_whole(entries[i]) for i in blocked):
         raise IndexError(
             f"The block axis of {w} can only be indexed with `:`; got {key!r}. Index the other "
             "axes, or w.dequantize()."
         )
-    before, after = entries[:first], entries[last + 1 :]
+    arrays = {i: entry for i, entry in enumerate(entries) if isinstance(entry, jax.Array)}
 
-    # A new axis stands in for the block axes, so that index arrays on both sides of them stay
-    # apart. NumPy's rules then put it after all axes from `before`, and after moved index axes.
-    leaf_key = (*before, None, *after)
-    result = jax.eval_shape(lambda: jnp.zeros(outer, bool)[leaf_key]).shape
-    following = _axes_after(before, after)
-    position = len(result) - 1 - following
-    new_shape = (*result[:position], *(shape[i] for i in axes), *result[position + 1 :])
-    new_axes = tuple(range(-following - len(axes), -following))
+    def run(w: FP4Array, arrays: dict[int, jax.Array]) -> FP4Array:
+        return _take(w, [arrays.get(i, entry) for i, entry in enumerate(entries)], blocked, options)
 
-    stored_key = [*before, *after]
-    keeps_tiles = w.layout != "plain" and _is_whole(stored_key[-1]) and not _moves(before, after)
-    if not keeps_tiles:
+    if out_sharding is None:
+        out_sharding = _natural_sharding(w, entries, places)
+    if out_sharding is None:
+        return run(w, arrays)
+    return with_result_sharding(run, (w, arrays), out_sharding)
+
+
+def _take(w: FP4Array, entries: list[Any], blocked: list[int], options: dict[str, Any]) -> FP4Array:
+    outer, extents = stored_shape(w)[:-1], [w.shape[axis] for axis in block_axes(w)]
+    # New axes stand in for the block axes, so that index arrays on both sides of one stay apart.
+    leaf_key = tuple(None if i in blocked else entry for i, entry in enumerate(entries))
+    positions = [_position(entries, i) for i in blocked]
+    shape = list(jax.eval_shape(lambda: jnp.zeros(outer, bool)[leaf_key]).shape)
+    for position, extent in zip(positions, extents, strict=True):
+        shape[position] = extent
+
+    def pick(leaf: jax.Array) -> jax.Array:
+        return leaf.at[leaf_key].get(**options).squeeze(positions)
+
+    stored_key = [entry for i, entry in enumerate(entries) if i not in blocked]
+    if w.layout != "plain" and (_moves(entries) or not _is_whole(stored_key[-1])):
         w = with_layout(w, "plain")
-    data, scales = (leaf[leaf_key].squeeze(position) for leaf in (w.data, w.scales))
-
     scale = w.global_scale
     if scale is not None and scale.ndim:
         split = [i for i, entry in enumerate(stored_key) if entry is not None][scale.ndim - 1] + 1
-        rest = stored_key[split:]
-        if _moves(before, after) or any(np.ndim(entry) for entry in rest if _picks(entry)):
-            scale = extend(scale, outer)[leaf_key].squeeze(position)
+        if _moves(entries) or any(np.ndim(entry) for entry in stored_key[split:] if _picks(entry)):
+            scale = pick(extend(scale, outer))
         else:
-            scale = scale[tuple(stored_key[:split])]
-    batch_rank = len(result) - 1 - max(following, 1)
-    if scale is not None and scale.ndim < batch_rank:  # So that `scan` can slice new batch axes.
-        scale = extend(scale, new_shape[:batch_rank])
-    return assemble(data, scales, scale, w.format, new_shape, new_axes, w.layout)
+            scale = scale.at[tuple(stored_key[:split])].get(**options)
+    axes = tuple(position - len(shape) for position in positions)
+    data, scales = pick(w.data), pick(w.scales)
+    return scannable(assemble(data, scales, scale, w.format, tuple(shape), axes, w.layout))
+
+
+def _natural_sharding(w: FP4Array, entries: list[Any], places: list[int]) -> NamedSharding | None:
+    """On an explicit mesh, a look-up is sharded as its indices are, and then as the array is."""
+    indices = [jnp.asarray(entry) for entry in entries if _picks(entry)]
+    own = dense_sharding(w)
+    given = [jax.typeof(index).sharding for index in indices]
+    meshes = [sharding.mesh for sharding in (own, *given) if any(sharding.spec)]
+    if not indices or not meshes:
+        return None
+    looked_up = max(given, key=lambda sharding: (len(sharding.spec), any(sharding.spec))).spec
+    used = {name for entry in looked_up for name in mesh_axes(entry)}
+    spec: list[Any] = []
+    for i, entry in enumerate(entries):
+        if not _picks(entry):
+            kept = own.spec[places.index(i)] if _is_whole(entry) else None
+            spec.append(None if used & set(mesh_axes(kept)) else kept)
+    start = 0 if _moves(entries) else next(i for i, entry in enumerate(entries) if _picks(entry))
+    return NamedSharding(meshes[0], PartitionSpec(*spec[:start], *looked_up, *spec[start:]))
 
 
 def _one_entry_per_axis(key: Any, w: FP4Array) -> list[Any]:
@@ -75,14 +133,14 @@ def _picks(entry: Any) -> bool:
     return not (entry is None or entry is ... or isinstance(entry, slice))
 
 
-def _moves(before: list[Any], after: list[Any]) -> bool:
+def _moves(entries: list[Any]) -> bool:
     """Whether the axes of index arrays move to the front, as they do when the indices are apart."""
-    entries: list[Any] = [*before, None, *after]
     picks = [i for i, entry in enumerate(entries) if _picks(entry)]
     return any(np.ndim(entries[i]) for i in picks) and picks[-1] - picks[0] >= len(picks)
 
 
-def _axes_after(before: list[Any], after: list[Any]) -> int:
-    """How many axes of the result follow the block axes."""
-    ranks = [np.ndim(entry) for entry in after if _picks(entry)]
-    return len(after) - len(ranks) + (0 if _moves(before, after) else max(ranks, default=0))
+def _position(entries: list[Any], i: int) -> int:
+    """The axis of the result that the slice `entries[i]` becomes."""
+    picked_before = sum(map(_picks, entries[:i]))
+    rank = max((np.ndim(entry) for entry in entries if _picks(entry)), default=0)
+    return i - picked_before + (rank if picked_before or _moves(entries) else 0)

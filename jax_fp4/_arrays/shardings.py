@@ -1,20 +1,22 @@
 """Where the leaves of an `FP4Array` go when its dense weight is sharded."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_fp4._arrays import tiles
-from jax_fp4._arrays.array import FP4Array, block_axes, stored_shape
+from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.array import FP4Array, block_axes, outer_axes, stored_shape
 
 
-def shardings(w: FP4Array, spec: Sharding | PartitionSpec) -> Any:
+def shardings(w: FP4Array | Adapted, spec: Sharding | PartitionSpec) -> Any:
     """Turns the sharding of a dense weight into those of `w`'s leaves.
 
     Args:
-        w: an `FP4Array`, or its stand-in from `jax.eval_shape`.
+        w: an `FP4Array` or a `lora.Adapted`, or its stand-in from `jax.eval_shape`.
         spec: a `Sharding` or `PartitionSpec` for an array of `w.shape`.
 
     Returns:
@@ -30,16 +32,16 @@ def shardings(w: FP4Array, spec: Sharding | PartitionSpec) -> Any:
         >>> tuple(jax_fp4.shardings(w, jax.P(None, "model")).data)
         ('model', None)
     """
-    if not isinstance(w, FP4Array):
+    if not isinstance(w, FP4Array | Adapted):
         raise TypeError(
             f"shardings: `w` must be an FP4Array; got {type(w).__name__}. "
             "A dense array takes the sharding as it is."
         )
     if isinstance(spec, NamedSharding):
-        specs = _leaf_specs(w, spec.spec, spec.mesh.shape)
+        specs = leaf_specs(w, spec.spec, spec.mesh.shape, strict=True)
         return jax.tree.map(lambda leaf: spec.update(spec=leaf), specs)
     if isinstance(spec, PartitionSpec):
-        return _leaf_specs(w, spec, jax.sharding.get_abstract_mesh().shape)
+        return leaf_specs(w, spec, jax.sharding.get_abstract_mesh().shape, strict=True)
     if isinstance(spec, Sharding) and spec.is_fully_replicated:
         return jax.tree.map(lambda _: spec, w)
     raise TypeError(
@@ -65,30 +67,75 @@ def leaf_pieces(w: FP4Array, outer: tuple[Any, ...], k: Any = "k") -> dict[Any, 
     return pieces
 
 
-def _leaf_specs(w: FP4Array, spec: PartitionSpec, mesh_shape: Any) -> Any:
+def axis_labels(w: FP4Array | Adapted) -> list[tuple[int | None, ...]]:
+    """The logical axis that each axis of each leaf runs along. K's is the first block axis."""
+    if isinstance(w, Adapted):
+        return [*axis_labels(w.base), *w.factor_axes(range(w.ndim), None)]
+    return leaf_labels(w, outer_axes(w), block_axes(w)[0] + w.ndim)
+
+
+def mesh_axes(entry: Any) -> tuple[Any, ...]:
+    """The names in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else entry if isinstance(entry, tuple) else ()
+
+
+def dense_sharding(w: FP4Array) -> NamedSharding:
+    """The explicit sharding of the dense array that `w` stands for."""
+    sharding = jax.typeof(w.data).sharding
+    entries = dict(zip(axis_labels(w)[0], sharding.spec, strict=True))
+    return sharding.update(spec=PartitionSpec(*map(entries.get, range(w.ndim))))
+
+
+def leaf_specs(w: FP4Array | Adapted, spec: Any, mesh_shape: Any, strict: bool = False) -> Any:
+    """`w` with a `PartitionSpec` for each leaf. Unless `strict`, what cannot be cut is not."""
     if len(spec) > w.ndim:
         raise ValueError(f"shardings: `spec` {spec} has more entries than {w} has axes.")
+    base = w.base if isinstance(w, Adapted) else w
     entries = [*spec, *[None] * (w.ndim - len(spec))]
-    first, *inner = (axis + w.ndim for axis in block_axes(w))
-    outer = tuple(axis for axis in range(w.ndim) if axis != first and axis not in inner)
-    pieces = leaf_pieces(w, outer, first) | dict.fromkeys(inner, 1)
+    first, *inner = (axis + w.ndim for axis in block_axes(base))
+    pieces = leaf_pieces(base, outer_axes(base), first) | dict.fromkeys(inner, 1)
 
     for axis, entry in enumerate(entries):
-        names = (entry,) if isinstance(entry, str) else entry if isinstance(entry, tuple) else ()
+        names = mesh_axes(entry)
         known = all(name in mesh_shape for name in names)
         count = math.prod(mesh_shape[name] for name in names) if known else None
         limit = math.gcd(pieces.get(axis, 0), w.shape[axis])
         if (limit == 1) if count is None else limit % count:
-            raise ValueError(
-                f"shardings: axis {axis} of {w} cannot be cut along {entry!r}"
-                f"{'' if count is None else f' into {count} shards'}. "
-                + _what_works(w, axis, limit, first, inner)
-            )
-    leaves = [
-        PartitionSpec(*(None if axis is None else entries[axis] for axis in labels))
-        for labels in leaf_labels(w, outer, first)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(w), leaves)
+            if strict:
+                raise ValueError(
+                    f"shardings: axis {axis} of {base} cannot be cut along {entry!r}"
+                    f"{'' if count is None else f' into {count} shards'}. "
+                    + _what_works(base, axis, limit, first, inner)
+                )
+            entries[axis] = None
+    return specs_by_labels(w, axis_labels(w), entries)
+
+
+def specs_by_labels(tree: Any, labels: Sequence[Sequence[int | None]], spec: Any) -> Any:
+    """`tree` with a `PartitionSpec` for each leaf, whose axes run along those in `labels`."""
+    entries = dict(enumerate(spec))
+    leaves = [PartitionSpec(*map(entries.get, own)) for own in labels]  # type: ignore[arg-type]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def with_result_sharding(
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    sharding: NamedSharding | PartitionSpec,
+    specs: Callable[..., Any] = leaf_specs,
+) -> Any:
+    """`function(*operands)`, whose result stands for a dense array with an explicit `sharding`.
+
+    JAX refuses to guess how a gather or a reshape of each leaf is sharded, so XLA is left to.
+    """
+    if isinstance(sharding, PartitionSpec):
+        sharding = NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
+    mesh = sharding.mesh.abstract_mesh
+    unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    placed = specs(jax.eval_shape(function, *unsharded), sharding.spec, mesh.shape)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=placed)
+        return jax.jit(automatic)(*operands)
 
 
 def _what_works(w: FP4Array, axis: int, limit: int, first: int, inner: list[int]) -> str:
@@ -99,5 +146,5 @@ def _what_works(w: FP4Array, axis: int, limit: int, first: int, inner: list[int]
     return (
         f"Shards must be equal and unpadded, and in this format and layout hold a multiple of "
         f"{multiple} {'elements of K' if axis == first else 'rows'}, so the numbers of shards "
-        f"that work are {counts}. Shard another axis, or pad the weights before quantising."
+        f"that work are {counts}. Shard another axis, or add zeros with jax_fp4.pad."
     )

@@ -12,11 +12,11 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from tqdm.auto import tqdm
 
 from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.paths import Filter, choose
 from jax_fp4._arrays.shardings import shardings
 from jax_fp4._checkpoints import dialects, experts, files, gguf_file, safetensors_file, saved
 from jax_fp4._checkpoints.checkpoint import Checkpoint
 from jax_fp4._checkpoints.stored import CheckpointWarning, Entry, Stored, fault
-from jax_fp4._models.paths import Filter, choose
 
 Placement = Any  # A Sharding, a PartitionSpec, a device or None.
 

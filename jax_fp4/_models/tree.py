@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jax_fp4._arrays import paths
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import check_format
+from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.shardings import shardings
-from jax_fp4._models import paths
-from jax_fp4._models.paths import Filter
 from jax_fp4._ops.quantize.quantize import quantize
 
 Axis = int | Sequence[int]
@@ -70,9 +70,16 @@ def quantize_tree(
 
 def quantize_in_place_of(x: Any, format: str, **options: Any) -> FP4Array:
     """`quantize`, with the result placed as `x` is."""
-    w = quantize(x, format, **options)
-    sharding = None if isinstance(w.data, jax.core.Tracer) else getattr(x, "sharding", None)
-    return jax.device_put(w, shardings(w, sharding)) if isinstance(sharding, NamedSharding) else w
+    return placed_as(quantize(x, format, **options), x)
+
+
+def placed_as(w: FP4Array, dense: Any) -> FP4Array:
+    """`w`, sharded as `dense` is. It waits, so that the temporaries of many calls never pile up."""
+    if isinstance(w.data, jax.core.Tracer):
+        return w
+    if isinstance(getattr(dense, "sharding", None), NamedSharding):
+        w = jax.device_put(w, shardings(w, dense.sharding))
+    return w.block_until_ready()
 
 
 def partition(params: Any, *, include: Filter = None, exclude: Filter = None) -> tuple[Any, Any]:

@@ -220,7 +220,7 @@ def test_other_bad_leaves_are_refused_at_use():
         lambda w: np.ones(1) + w,
         lambda w: jnp.ones(1) - w,
         lambda w: w.astype(jnp.float32),
-        lambda w: w.reshape(-1),
+        lambda w: w.sum(),
     ],
 )
 def test_use_as_a_dense_array_says_what_to_do(use):

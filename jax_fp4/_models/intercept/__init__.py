@@ -1,0 +1,1 @@
+"""Runs unmodified model code on FP4 weights, by interpreting its jaxpr."""

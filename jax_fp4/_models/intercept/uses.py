@@ -1,0 +1,238 @@
+"""Finds how a jaxpr uses each weight, and from that, which to quantise and along which axes."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_fp4._arrays import axes, paths
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.paths import Filter
+from jax_fp4._models.intercept import jaxprs, moves, products
+from jax_fp4._models.intercept.views import Shape, reshape_groups
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocking:
+    """How a weight of this `shape` is a stack of matrices.
+
+    Attributes:
+        axes: those that its products sum over, which together are K.
+        stacked: those that count layers or experts: each index has inputs of its own.
+    """
+
+    shape: Shape
+    axes: tuple[int, ...]
+    stacked: tuple[int, ...]
+
+    @property
+    def _order(self) -> list[int]:
+        rows = [i for i in range(len(self.shape)) if i not in self.axes + self.stacked]
+        return [*self.stacked, *self.axes, *rows]
+
+    def size(self, own: Sequence[int]) -> int:
+        return math.prod(self.shape[i] for i in own)
+
+    def matrices(self, w: jax.Array) -> jax.Array:
+        """The dense weight as `[matrices, K, N]`."""
+        return w.transpose(self._order).reshape(self.size(self.stacked), self.size(self.axes), -1)
+
+    def restore(self, w: FP4Array) -> FP4Array:
+        """Undoes `matrices`, once they have been quantised along K."""
+        order = self._order
+        unflattened = axes.reshape(w, [self.shape[i] for i in order])
+        return unflattened.transpose([order.index(i) for i in range(len(order))])
+
+
+@dataclasses.dataclass
+class Use:
+    """All that a program does with one weight, in terms of its own axes."""
+
+    summed: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    stacked: set[int] = dataclasses.field(default_factory=set)
+    row_axis: int | None = None  # Set for a table: the axis of the vectors that are looked up.
+    indexed: bool = False  # Whether one vector is taken, as a stack of biases would be too.
+    router: bool = False
+
+    @property
+    def is_ordinary(self) -> bool:
+        special = self.row_axis is not None or self.indexed or self.router
+        return len(set(self.summed)) == 1 and not special
+
+    def blocking(self, shape: Shape) -> Blocking:
+        blocked: Any = self.summed[0] if self.summed else (self.row_axis,)
+        return Blocking(shape, blocked, tuple(sorted(self.stacked - set(blocked))))
+
+
+def find(program: jaxprs.Program, names: Sequence[str | None]) -> dict[str, Use]:
+    """The uses of the weights that are multiplied or looked up. `names` has one for each input."""
+    walk = _Walk()
+    walk.run(
+        program,
+        [
+            _NONE
+            if name is None
+            else _Origin(name, tuple(frozenset({i}) for i in range(v.aval.ndim)))
+            for name, v in zip(names, program.jaxpr.invars, strict=True)
+        ],
+    )
+    found = {name: walk.uses[name] for name in names if name is not None}
+    return {name: use for name, use in found.items() if use.summed or use.row_axis is not None}
+
+
+def choose(
+    caller: str,
+    ordinary: Mapping[str, bool],
+    names: Sequence[str],
+    include: Filter,
+    exclude: Filter,
+) -> set[str]:
+    """The weights that pass the filters. Without `include`, only `ordinary` ones do."""
+    what = "weights that `f` multiplies or looks up"
+    chosen = paths.choose(caller, what, list(ordinary), include, None)
+    if include is None:
+        chosen = {name for name in chosen if ordinary[name]}
+    if exclude is not None:
+        chosen -= paths.matching(caller, "exclude", "parameters", names, exclude)
+    if not chosen:
+        raise ValueError(
+            f"{caller}: no weight is chosen. Routers, tables and weights that are summed along "
+            f"different axes are left out unless `include` names them. `f` uses {list(ordinary)}."
+        )
+    return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """The `View` that knows which axes of the weight each of its own is made from."""
+
+    name: str
+    axes: tuple[frozenset[int], ...]
+    picked: frozenset[int] = frozenset()
+    row_axis: int | None = None  # Set once it has been through a gather.
+
+    def transpose(self, permutation: Sequence[int]) -> Self:
+        return dataclasses.replace(self, axes=tuple(self.axes[i] for i in permutation))
+
+    def reshape(self, old: Shape, new: Shape) -> Self:
+        made = {j: self.of(before) for before, after in reshape_groups(old, new) for j in after}
+        return dataclasses.replace(self, axes=tuple(made.get(j, _NONE) for j in range(len(new))))
+
+    def along(self, axis: int, sizes: Shape, function: Any) -> Self:
+        own, is_range = self.axes[axis], len(sizes) == 1 and sizes[0] > 1
+        axes = (
+            *self.axes[:axis],
+            *[own if is_range else _NONE] * len(sizes),
+            *self.axes[axis + 1 :],
+        )
+        return dataclasses.replace(
+            self, axes=axes, picked=self.picked | (_NONE if is_range else own)
+        )
+
+    def of(self, axes: Any) -> frozenset[int]:
+        return _NONE.union(*(self.axes[i] for i in axes))
+
+
+_NONE: frozenset[Any] = frozenset()
+
+
+class _Walk:
+    """A value is an `_Origin`, or the names of the weights whose products it last came from."""
+
+    def __init__(self) -> None:
+        self.uses: dict[str, Use] = collections.defaultdict(Use)
+
+    def run(self, jaxpr: Any, arguments: Sequence[Any], backward: bool = False) -> list[Any]:
+        jaxpr = jaxprs.opened(jaxpr).jaxpr
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(v: Any) -> Any:
+            return _NONE if isinstance(v, Literal) else values.get(v, _NONE)
+
+        for eqn in jaxpr.eqns:
+            operands = [read(v) for v in eqn.invars]
+            if any(operands):
+                results = self._apply(eqn, operands, backward or jaxprs.is_backward(eqn))
+                values.update(zip(eqn.outvars, results, strict=True))
+        return [read(v) for v in jaxpr.outvars]
+
+    def _apply(self, eqn: JaxprEqn, operands: list[Any], backward: bool) -> list[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in moves.IDENTITIES:
+            return operands
+        if name in moves.MOVES and isinstance(operands[0], _Origin):
+            with contextlib.suppress(ValueError):
+                return self._move(eqn, operands[0])
+        if name in products.PRODUCTS:
+            return [_NONE if backward else self._product(eqn, operands)]
+        if name in jaxprs.CALLS:
+            return self.run(params[jaxprs.CALLS[name]], operands, backward)
+        if name == "scan":
+            consts, carried = jaxprs.scan_counts(eqn)
+            for i, x in enumerate(operands):
+                if i >= consts + carried and isinstance(x, _Origin):
+                    operands[i] = moves.index(x, 0, 0)
+            results = self.run(params["jaxpr"], operands, backward)
+            return [*results[:carried], *map(self._dense, results[carried:])]
+        if name == "while":
+            first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            self.run(params["cond_jaxpr"], operands[:first] + operands[second:], backward)
+            return self.run(params["body_jaxpr"], operands[first:], backward)
+        if name == "cond":
+            branches = [self.run(branch, operands[1:], backward) for branch in params["branches"]]
+            return [
+                _NONE.union(*map(self._dense, results)) for results in zip(*branches, strict=True)
+            ]
+
+        sources = _NONE.union(*map(self._dense, operands))
+        if name in ("top_k", "approx_top_k"):
+            for source in sources:
+                self.uses[source].router = True
+        return [sources] * len(eqn.outvars)
+
+    def _dense(self, x: Any) -> frozenset[str]:
+        """`x` as an activation. If it was gathered from a weight, that weight is a table."""
+        if not isinstance(x, _Origin):
+            return x
+        if x.row_axis is not None:
+            self.uses[x.name].row_axis = x.row_axis
+        return _NONE
+
+    def _move(self, eqn: JaxprEqn, origin: _Origin) -> list[Any]:
+        results = moves.follow(origin, eqn, ())
+        if eqn.primitive.name != "gather":
+            if not moves.is_row_lookup(eqn):
+                return results
+            self.uses[origin.name].indexed = True
+            return [self._dense(origin)]
+        kept = origin.of(i for i, size in enumerate(eqn.params["slice_sizes"]) if size != 1)
+        result = dataclasses.replace(results[0], row_axis=max(kept, default=None))
+        return [self._dense(result) if moves.is_row_lookup(eqn) else result]
+
+    def _product(self, eqn: JaxprEqn, operands: list[Any]) -> frozenset[str]:
+        looked_up = [
+            x.row_axis is not None if isinstance(x, _Origin) else None for x in operands[:2]
+        ]
+        side = products.weight_side(looked_up)
+        w, named = operands[side], products.letters(eqn, side)
+        self._dense(operands[1 - side])
+        if not isinstance(w, _Origin) or products.why_not(eqn, side):
+            self._dense(w)
+            return _NONE
+        summed, others = (
+            w.of(named.summed),
+            [i for i in range(len(w.axes)) if i not in named.summed],
+        )
+        if not summed or not others or summed & (w.of(others) | w.picked):
+            self._dense(w)
+            return _NONE
+        rows = [i for i in others if named.w[i] in named.out and named.w[i] not in named.x]
+        use = self.uses[w.name]
+        use.summed.append(tuple(sorted(summed)))
+        use.stacked |= (w.picked | w.of(others)) - w.of(rows)
+        return frozenset({w.name})

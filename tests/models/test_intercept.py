@@ -1,0 +1,316 @@
+import functools
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_fp4
+from jax_fp4 import FP4Array, Quantizer, intercept, lora, quantize_for
+from jax_fp4._models.intercept.api import choose_weights, observing
+from models.intercepting import assert_close, block_axes, check, normal, widened
+
+X, W, STACK = normal(4, 32), normal(32, 32), normal(4, 32, 32)
+IDS, SIZES = np.array([2, 0, 3, 2]), np.array([1, 0, 2, 1])
+
+
+@jax.custom_vjp
+def doubled_gradient(x, w):
+    return x @ w
+
+
+doubled_gradient.defvjp(
+    lambda x, w: (x @ w, (x, w.T)), lambda saved, g: (2 * g @ saved[1], 3 * saved[0].T @ g)
+)
+
+
+@jax.custom_jvp
+def doubled_tangent(x, w):
+    return x @ w
+
+
+doubled_tangent.defjvp(lambda p, t: (doubled_tangent(*p), 2 * t[0] @ p[1] + 3 * p[0] @ t[1]))
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w), None
+
+
+def moved(w, x):
+    """Every move that keeps the blocks of a `[4, 32, 32]` stack along its second axis."""
+    first, second = jnp.split(w, [8], axis=2)
+    heads = w[0].reshape(2, 16, 4, 8)
+    return [
+        x @ checkpoint_name(lax.stop_gradient(jnp.array(w)), "w")[1],
+        jnp.einsum("nk,tk->tn", jax.device_put(w[2].T), x),
+        w[3].T @ x[0],
+        jnp.einsum("tab,bcad->tdc", x.reshape(4, 2, 16), heads.transpose(1, 2, 0, 3)),
+        x @ w.transpose(1, 2, 0).reshape(32, 128)[:, 3:90:2],
+        x[:, 16:] @ lax.optimization_barrier(w)[:, 16:],
+        jnp.einsum("tk,ekn->etn", x, first) * jnp.einsum("tk,ekn->etn", x, second)[..., :8],
+        x @ jnp.unstack(w)[2][None],
+        x @ w[x.argmax() % 4],
+        jnp.einsum("tk,tkn->tn", x, w[IDS]),
+        jnp.einsum("tk,tkn->tn", x, jnp.take(w, IDS + 1, axis=0)),
+        jax.vmap(lambda x, i: x @ lax.dynamic_index_in_dim(w, i, keepdims=False))(x, IDS),
+        jnp.einsum("tk,tkn->tn", x, w.reshape(2, 2, 32, 32)[IDS % 2, IDS // 2]),
+        jnp.einsum("tok,okn->tn", x[:, None], w[:1]),
+        lax.ragged_dot(x, w, SIZES),
+    ]
+
+
+def controlled(w, x):
+    """Every kind of control flow that has a gradient."""
+    x = lax.scan(jax.checkpoint(layer), x, w, reverse=True)[0]
+    x = lax.fori_loop(0, 2, lambda i, s: (layer(s[0], s[1][i])[0], s[1]), (x, w))[0]
+    x = lax.cond(x.sum() > 0, lambda: x @ w[0], lambda: x @ w[1])
+    x = lax.platform_dependent(x, w[2], cpu=jnp.dot, default=lambda x, w: x @ w)
+    x = jax.jit(lambda x, w: x @ w)(x, jax.jit(lambda w: w[3])(w))
+    return doubled_tangent(doubled_gradient(x, w[0]), w[1])
+
+
+def with_gradient(f):
+    return jax.value_and_grad(lambda w, x: jnp.sin(f(w, x)).sum(), 1)
+
+
+def adapted(params):
+    tree = lora.add(params, rank=4, alpha=2, key=jax.random.key(0))
+
+    def trained(w):
+        return lora.Adapted(w.base, w.lora_a, normal(*w.lora_b.shape), w.scale)
+
+    return jax.tree.map(trained, tree, is_leaf=lambda w: isinstance(w, lora.Adapted))
+
+
+def test_weights_stay_packed_through_moves():
+    assert check(moved, STACK, X).axis == -2
+
+
+def test_control_flow_and_custom_derivatives():
+    check(controlled, STACK, X, transform=with_gradient)
+
+
+def test_a_gradient_taken_inside_the_function_keeps_weights_packed():
+    def f(w, x):
+        return lax.ragged_dot(lax.scan(jax.checkpoint(layer), x, w)[0], w, SIZES)
+
+    check(with_gradient(f), STACK, X)
+
+
+def test_while_under_vmap_inside_and_outside():
+    def f(w, x):
+        return lax.while_loop(
+            lambda s: s[0] < x.argmax() % 3, lambda s: (s[0] + 1, s[1] @ w), (0, x)
+        )[1]
+
+    check(f, W, X[0], transform=lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, X))
+    check(jax.vmap(f, (None, 0)), W, X)
+
+
+def test_layers_stacked_on_an_inner_axis():
+    def f(p, x):
+        def block(x, p):
+            x = jnp.einsum("td,dhk->thk", x, p["in"])
+            x = jnp.tanh(jnp.einsum("thk,hkd->td", x, p["out"]))
+            return lax.ragged_dot(x, p["experts"], SIZES), None
+
+        return lax.scan(block, x, jax.tree.map(lambda w: jnp.moveaxis(w, 1, 0), p))[0]
+
+    sizes = np.array([1, 0.01, 30], np.float32)[:, None, None]
+    params = {"in": normal(32, 3, 2, 16), "out": normal(2, 3, 16, 32) * sizes}
+    small = check(f, {**params, "experts": normal(4, 3, 32, 32)}, X)
+    assert block_axes(small) == {"in": -4, "out": (-4, -2), "experts": -2}
+    own = jax_fp4.quantize(params["out"][:, 1], "nvfp4", axis=(0, 1))
+    np.testing.assert_array_equal(widened(small["out"][:, 1]), widened(own))
+
+
+def test_adapters_follow_moves_and_get_their_gradients():
+    def f(w, x):
+        heads = w[0].reshape(2, 16, 4, 8)
+        x = jnp.einsum("tab,abcd->tcd", x.reshape(4, 2, 16), heads).reshape(4, 32)
+        x = lax.ragged_dot(jnp.einsum("tk,tkn->tn", x, w[IDS]), w, SIZES)
+        return jnp.sin(controlled(w, x)[:, 16:] @ w[1, 16:, :8]).sum()
+
+    w = adapted(quantize_for(controlled, STACK, X, format="nvfp4"))
+    base = widened(w.base)
+    got = jax.value_and_grad(lambda a, b: intercept(f)(lora.Adapted(w.base, a, b, 0.5), X), (0, 1))
+    want = jax.value_and_grad(lambda a, b: f(base + 0.5 * a @ b, X), (0, 1))
+    with jax.default_matmul_precision("highest"):
+        assert_close(jax.jit(got)(w.lora_a, w.lora_b), jax.jit(want)(w.lora_a, w.lora_b))
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_meshes(kind):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
+    explicit = kind == AxisType.Explicit
+    place = jax.sharding.reshard if explicit else lax.with_sharding_constraint
+
+    def out(*spec):
+        return P(*spec) if explicit else None
+
+    def f(p, ids):
+        x = p["embed"].at[ids].get(out_sharding=out("data", None))
+        up = place(p["up"], P(None, "model")).reshape(32, 2, 16)
+        x = jnp.einsum("td,dhk->thk", x, up).reshape(4, 32)
+        x = jnp.dot(x, p["down"], out_sharding=out("data", None))
+
+        @jax.shard_map(in_specs=(P("data", "model"), P("model", "data")), out_specs=P("data"))
+        def local(x, w):
+            return lax.psum(x @ lax.all_gather(w, "data", axis=1, tiled=True), "model")
+
+        return local(place(x, P("data", "model")), place(p["down"], P("model", "data")))
+
+    with jax.set_mesh(mesh):
+        specs = {"embed": P("model"), "up": P("data"), "down": P("model")}
+        params = {name: jax.device_put(W, spec) for name, spec in specs.items()}
+        ids = jax.device_put(IDS, P("data"))
+        small = quantize_for(f, params, ids, format="nvfp4", include=".")
+        assert small["down"].data.sharding.is_equivalent_to(
+            NamedSharding(mesh, P(None, "model")), 2
+        )
+        with jax.default_matmul_precision("highest"):
+            got = jax.jit(intercept(f, dtype=jnp.float32))(small, ids)
+            assert_close(got, jax.jit(f)(jax.device_put(widened(small), specs), ids))
+
+
+def test_the_choice_of_weights():
+    def f(p, ids):
+        x = jnp.tanh(p["tied"][ids] @ p["up"]) * p["norms"][0] + p["positions"][:4]
+        x = x + x @ p["both"] @ p["both"].T
+        scores = jax.jit(lambda x, w: jax.nn.softmax(x @ w))(x, p["router"])
+        x = jnp.einsum("tk,tkn->tn", x, p["experts"][lax.top_k(scores, 1)[1][:, 0]])
+        return x @ p["tied"].T
+
+    names = ("tied", "up", "norms", "positions", "both", "router", "unused")
+    params = {**dict.fromkeys(names, W), "experts": STACK}
+
+    def chosen(**options):
+        shapes = jax.eval_shape(lambda: (params, IDS))
+        return block_axes(quantize_for(f, *shapes, format="mxfp4", **options))
+
+    assert chosen() == {"up": -2, "experts": -2}
+    assert chosen(exclude=["up", "norms"]) == {"experts": -2}
+    assert chosen(include=["tied", "router"]) == {"tied": -1, "router": -2}
+    with pytest.raises(ValueError, match="'norms' matches none of the weights that `f` multiplies"):
+        chosen(include="norms")
+    with pytest.raises(ValueError, match="no weight is chosen"):
+        chosen(exclude="up|experts")
+    check(f, params, IDS, include="tied|up|experts")
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda w: jnp.tanh(w), "`tanh`"),
+        (lambda w: X @ w.T, r"`dot_general`, because it sums over axes \[0\]"),
+        (lambda w: X[:, :8] @ w[:8], "`slice`, because it cuts a block"),
+        (
+            lambda w: lax.scan(lambda c, row: (c + row, None), X[0], w)[0],
+            "`scan`, because .* block",
+        ),
+        (lambda w: w.T, "a result of `f`"),
+    ],
+)
+def test_another_use_is_right_and_names_each_weight_once(f, message, request):
+    w, shared = jax_fp4.quantize(W, "nvfp4", axis=0), jax.jit(f)
+    names = [f"{request.node.callspec.indices['f']}{letter}" for letter in "ab"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got = intercept(lambda p: [shared(p[n]) for n in 2 * names], dtype="float32")(
+            dict.fromkeys(names, w)
+        )
+    assert_close(got[0], f(jnp.asarray(widened(w))), 1e-2)
+    assert [warning.category for warning in caught] == [jax_fp4.FallbackWarning] * 2
+    for warning, name in zip(caught, names, strict=True):
+        assert re.search(f"'{name}' .* for {message}", str(warning.message))
+
+
+def test_arguments_and_results_that_are_not_arrays_and_donation():
+    def f(p, x, *, mode):
+        jnp.tanh(p["w"])  # Dead code is no use.
+        return {
+            "y": x @ p["w"].astype(jnp.float32).astype(x.dtype) if mode == "product" else x,
+            "params": p,
+            "mode": mode,
+        }
+
+    w, x = jax_fp4.quantize(W, "mxfp4", axis=0), jnp.asarray(X, jnp.bfloat16)
+    out = intercept(f)({"w": w}, x, mode="product")
+    assert (out["y"].dtype, out["mode"], out["params"]["w"]) == (jnp.bfloat16, "product", w)
+    step = jax.jit(intercept(lambda w, x: (w, x @ w)), donate_argnums=0)
+    assert isinstance(step(w, x)[0], FP4Array) and w.data.is_deleted()
+
+
+def test_quantisers_apply_to_the_chosen_dense_weights():
+    def f(p, x, product=jnp.dot, grouped=lax.ragged_dot):
+        x = lax.scan(lambda x, w: (product(x, w), None), x, p["stack"])[0]
+        return jnp.sin(grouped(x, p["stack"], SIZES) @ p["head"]).sum()
+
+    options = {"quantize_a": "nvfp4", "quantize_b": "mxfp4"}
+    ours = (functools.partial(g, **options) for g in (jax_fp4.matmul, jax_fp4.grouped_matmul))
+    params = {"stack": STACK, "head": W}
+    got = jax.jit(jax.grad(intercept(f, exclude="head", **options)))(params, X)
+    assert_close(got, jax.jit(jax.grad(f), static_argnums=(2, 3))(params, X, *ours))
+
+
+def test_each_product_and_step_has_its_own_random_bits():
+    product = jax.jit(lambda w: X @ w)
+
+    def f(w):
+        return jnp.stack([product(w), product(w), *lax.map(lambda _: product(w), jnp.arange(2))])
+
+    run = jax.jit(lambda key: intercept(f, quantize_b=Quantizer("nvfp4", key=key))(W))
+    results = np.concatenate([run(jax.random.key(seed)) for seed in (0, 1)])
+    assert len({y.tobytes() for y in results}) == 8
+    assert_close(results.mean(0), X @ W, 0.2)
+
+
+def test_an_observer_sees_what_meets_each_matrix():
+    def f(p, x):
+        x = lax.scan(lambda x, w: (2 * x, x @ w.T), x, jnp.moveaxis(p["layers"], 1, 0))[1][0]
+        return lax.ragged_dot(x, p["experts"][::1], SIZES), X[:, 16:] @ p["experts"][2, 16:]
+
+    params, seen = {"layers": normal(32, 2, 32), "experts": STACK}, []
+    chosen = choose_weights("test", f, params, (X,), None, None)
+    assert [(b.axes, b.stacked) for b in chosen.values()] == [((1,), (0,)), ((2,), (1,))]
+
+    def observe(name, *arrays):
+        jax.debug.callback(lambda *arrays: seen.append((name, *arrays)), *arrays, ordered=True)
+
+    assert_close(jax.jit(observing(f, chosen, observe))(params, X), f(params, X))
+    jax.effects_barrier()
+    assert [(s[0], s[2].tolist(), int(s[3][0])) for s in seen] == [
+        ("layers", [0], 0),
+        ("layers", [1], 0),
+        ("experts", [0, 1, 2, 3], 0),
+        ("experts", [2], 16),
+    ]
+    np.testing.assert_array_equal(seen[1][1], 2 * X[None])
+    np.testing.assert_array_equal(seen[2][4], SIZES)
+    blocking = chosen["layers"]
+    restored = blocking.restore(
+        jax_fp4.quantize(blocking.matrices(params["layers"]), "mxfp4", axis=1)
+    )
+    assert_close(widened(restored), widened(jax_fp4.quantize(params["layers"], "mxfp4")), 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: intercept({"w": W}), TypeError, "`f` must be a function"),
+        (lambda: intercept(jnp.dot, dtype=jnp.int8), TypeError, "`dtype` must be"),
+        (lambda: intercept(jnp.dot, include="w"), ValueError, "where the quantisers apply"),
+        (lambda: quantize_for(jnp.dot, W, W, format="int4"), ValueError, "`format` must be"),
+        (lambda: quantize_for(jnp.add, W, W, format="nvfp4"), ValueError, "found no weights"),
+    ],
+)
+def test_refusals(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
