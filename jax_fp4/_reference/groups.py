@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_fp4_kernels.core.problem import ceil_div, round_up
 
-_TILE_MULTIPLE = 16  # Rows of a tensor-core instruction.
+TILE_MULTIPLE = 16  # Rows of a tensor-core instruction.
 
 
 def group_bounds(group_sizes: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
@@ -98,7 +98,7 @@ def sum_by_expert(
 
 def _height(m: int, shared: int, experts: int) -> int:
     """A tile's rows: an even share of `shared`, and no more than all `m`."""
-    return jax.core.min_dim(m, round_up(ceil_div(shared, experts), _TILE_MULTIPLE))
+    return jax.core.min_dim(m, round_up(ceil_div(shared, experts), TILE_MULTIPLE))
 
 
 def _tiles(

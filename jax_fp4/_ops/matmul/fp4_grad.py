@@ -1,13 +1,259 @@
-"""The backward products in FP4, which `quantize_grad` asks for."""
+"""The backward products in FP4, which `quantize_grad` asks for.
+
+The dgrad sums along N and the wgrad along the tokens, so each operand is quantised again, along
+that axis, by NVIDIA's recipe. The cotangent is rounded stochastically. Both operands of the wgrad
+first pass through a Hadamard transform, which spreads outliers and cancels in their product. `a`
+and `b` are packed in the forward pass, so no dense residual is kept.
+"""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._ops.matmul import fp4_wgrad, primitives
 from jax_fp4._ops.matmul.arguments import Arguments
-from jax_fp4._ops.matmul.product import Product
+from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Names, Product
+from jax_fp4._ops.quantize.quantize import Quantizer, apply_quantizer
+from jax_fp4._primitive.operation import vary_alike
+from jax_fp4._primitive.partitioning import reshard
+from jax_fp4._primitive.rules import explicit_sharding, is_zero, place_like
+from jax_fp4._reference.groups import group_bounds
+from jax_fp4_kernels.core.problem import BLOCK, round_up
+
+_K = "inner"  # The label of the forward product's K, which the backward products keep.
+
+
+class _Operands(NamedTuple):
+    a: Any
+    b: Any
+    quantize_b: Quantizer | None = None
+    quantize_grad: Quantizer | None = None
+    group_sizes: jax.Array | None = None
 
 
 def attach(
     out: jax.Array, product: Product, arguments: Arguments, k_was_last: tuple[bool, bool]
 ) -> jax.Array:
     """`out`, which has no gradient in `a` or `b`, with gradients to them through FP4 products."""
-    raise NotImplementedError("`quantize_grad` is not supported.")
+    quantizer = arguments.quantize_grad
+    if quantizer.square_blocks:
+        raise ValueError(
+            "`quantize_grad` cannot have `square_blocks`, which is for weights. Give it to "
+            "`quantize_b`."
+        )
+    if varying := jax.typeof(out).manual_axis_type.varying:  # Each shard draws its own bits.
+        key = jax.random.fold_in(quantizer.key, lax.axis_index(tuple(sorted(varying))))
+        quantizer = dataclasses.replace(quantizer, key=key)
+    a, b = (x if isinstance(x, FP4Array) else vary_alike(x, out)[0] for x in arguments[:2])
+    operands = _Operands(a, b, arguments.quantize_b, quantizer, arguments.group_sizes)
+    leaves, tree = jax.tree.flatten(operands)
+    linear = product.linear()
+    plan = _Backward(linear.axes, linear.kernel, k_was_last)
+    return _attach_p.bind(out, *leaves, plan=plan, tree=tree)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Backward:
+    """The static part of a backward pass.
+
+    Attributes:
+        k_was_last: for `a` and `b`, whether K is the last axis in memory, as far as is known.
+        came_packed: whether each is an `FP4Array`, which is its own residual.
+        a, b: the types of the operands, or None for one that gets no gradient.
+    """
+
+    axes: Axes
+    kernel: str | None
+    k_was_last: tuple[bool, bool]
+    came_packed: tuple[bool, ...] = ()
+    a: Any = None
+    b: Any = None
+
+    @property
+    def batch(self) -> Names:
+        return tuple(n for n in self.axes.b if n in self.axes.a or n == EXPERT)
+
+    @property
+    def tokens(self) -> Names:
+        return tuple(n for n in self.axes.a if n not in self.batch)
+
+    @property
+    def columns(self) -> Names:
+        return tuple(n for n in self.axes.b if n not in self.batch)
+
+    def packed(
+        self,
+        x: jax.Array,
+        labels: Names,
+        along: Names,
+        quantizer: Quantizer,
+        hadamard: bool = False,
+        last_is_minor: bool = True,
+    ) -> tuple[FP4Array, Names]:
+        """`x` quantised along some of its labels, and the labels that are left.
+
+        Args:
+            last_is_minor: whether the last axis of `x` is also last in memory.
+        """
+        batch = tuple(n for n in self.batch if n in labels)
+        rows = tuple(n for n in labels if n not in batch + along)
+        # The quantiser transposes for itself, so `x` keeps the order that it has in memory.
+        transposed = last_is_minor and labels[-1:] == rows[-1:]
+        order = batch + (along + rows if transposed else rows + along)
+        at = order.index(along[0]) if along else len(batch)
+        x = x.transpose([labels.index(n) for n in order])
+        x = _merged(x, at, at + len(along), BLOCK[quantizer.format] if hadamard else 1)
+        w = apply_quantizer(quantizer, lax.stop_gradient(x), at, hadamard)
+        return dataclasses.replace(w, axis=-1), batch + rows
+
+    def weights(self, b: jax.Array, quantizer: Quantizer) -> FP4Array:
+        """The dgrad's `b`. Of given global scales, only those of whole matrices still apply."""
+        scale = quantizer.global_scale
+        rank = len(self.axes.b) if isinstance(scale, str | None) else jnp.ndim(scale)
+        if self.axes.b[:rank] != self.batch[:rank]:
+            quantizer = dataclasses.replace(quantizer, global_scale=None)
+        labels = (*self.axes.b, _K)
+        return self.packed(b, labels, self.columns, quantizer, False, self.k_was_last[1])[0]
+
+    def activations(self, a: jax.Array, format: str, sizes: jax.Array | None) -> FP4Array:
+        """The wgrad's `a`."""
+        if sizes is not None:  # Rows beyond the groups may hold anything.
+            used = group_bounds(reshard(sizes, jax.P()), len(a))[1].max(initial=0)
+            a = jnp.where(jnp.arange(len(a))[:, None] < used, a, 0)
+        labels = (*self.axes.a, _K)
+        return self.packed(a, labels, self.tokens, _nearest(format), True, self.k_was_last[0])[0]
+
+    def dgrad(self, cotangent: jax.Array, b: FP4Array, quantizer: Quantizer, sizes: Any) -> Any:
+        if quantizer.format == "nvfp4" and quantizer.global_scale is None:
+            quantizer = dataclasses.replace(quantizer, global_scale="row")
+        rounded, labels = self.packed(cotangent, self.axes.out, self.columns, quantizer)
+        axes = Axes(labels, (*self.batch, _K), (*self.axes.a, _K))
+        product = Product(axes, self.a.dtype.name, self.kernel)
+        return place_like(primitives.matmul(product, Inputs(rounded, b, group_sizes=sizes)), self.a)
+
+    def wgrad(self, cotangent: jax.Array, a: FP4Array, quantizer: Quantizer, sizes: Any) -> Any:
+        quantizer = dataclasses.replace(quantizer, global_scale=None)  # The transform changes it.
+        order, dtype = (*self.batch, _K, *self.columns), self.b.dtype.name
+        if sizes is None:
+            rounded, labels = self.packed(cotangent, self.axes.out, self.tokens, quantizer, True)
+            product = Product(Axes((*self.batch, _K), labels, order), dtype, self.kernel)
+            gradient = primitives.matmul(product, Inputs(a, rounded))
+        else:
+            at = self.axes.out.index(ROW)
+            padded = _merged(cotangent, at, at + 1, BLOCK[quantizer.format])
+            sizes = jnp.subtract(*group_bounds(reshard(sizes, jax.P()), len(cotangent))[::-1])
+            gradient = fp4_wgrad.grouped(a, padded, sizes, quantizer.key, self.b, self.kernel)
+        return place_like(gradient.transpose([order.index(n) for n in (*self.axes.b, _K)]), self.b)
+
+
+def _nearest(format: str) -> Quantizer:
+    """Of MXFP4's rules that need no search, "even" has the least error."""
+    return Quantizer(format, scale_rule="even" if format == "mxfp4" else None)
+
+
+def _merged(x: jax.Array, start: int, stop: int, multiple: int) -> jax.Array:
+    """`x` with a run of axes as one, padded with zeros to a multiple."""
+    size = math.prod(x.shape[start:stop])
+    is_padded = size % multiple != 0
+    if sharding := explicit_sharding(x):  # Only the major axis of a run can stay cut.
+        whole = range(start + (not is_padded), stop)
+        x = reshard(x, jax.P(*(None if i in whole else s for i, s in enumerate(sharding.spec))))
+    x = x.reshape(*x.shape[:start], size, *x.shape[stop:])
+    widths = [(0, round_up(size, multiple) - size if i == start else 0) for i in range(x.ndim)]
+    return jnp.pad(x, widths) if is_padded else x
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_gradients(plan: _Backward, out: jax.Array, operands: _Operands) -> jax.Array:
+    return out
+
+
+def _forward(plan: _Backward, out: Any, operands: Any) -> Any:
+    came_packed = tuple(isinstance(x, FP4Array) for x in operands[:2])
+    a_type, b_type = (
+        None if is_packed or not x.perturbed else jax.typeof(x.value).to_tangent_aval()
+        for x, is_packed in zip(operands[:2], came_packed, strict=True)
+    )
+    # What `dequantize` gives has K last in memory.
+    k_was_last = plan.k_was_last[0] or came_packed[0], plan.k_was_last[1] or came_packed[1]
+    plan = _Backward(plan.axes, plan.kernel, k_was_last, came_packed, a_type, b_type)
+    a, b, quantize_b, quantize_grad, sizes = custom_vjp_primal_tree_values(operands)
+    if plan.b is None:
+        a = None
+    elif not came_packed[0]:
+        a = plan.activations(a, quantize_grad.format, sizes)
+    if plan.a is None:
+        b = None
+    elif not came_packed[1]:
+        b = plan.weights(b, quantize_b or _nearest(quantize_grad.format))
+    return out.value, (plan, a, b, quantize_grad, sizes)
+
+
+def _backward(_: _Backward, residuals: Any, cotangent: Any) -> Any:
+    plan, a, b, quantizer, sizes = residuals
+    if is_zero(cotangent):
+        return None, None
+    for_b, for_dgrad, for_wgrad = (
+        dataclasses.replace(quantizer, key=key) for key in jax.random.split(quantizer.key, 3)
+    )
+    da = db = None
+    if plan.a is not None:
+        if plan.came_packed[1]:  # Rounded a second time, they stay unbiased only if stochastically.
+            b = plan.weights(b.dequantize(jnp.bfloat16), Quantizer(for_b.format, key=for_b.key))
+        da = plan.dgrad(cotangent, b, for_dgrad, sizes)
+    if plan.b is not None:
+        if plan.came_packed[0]:
+            a = plan.activations(a.dequantize(jnp.bfloat16), quantizer.format, sizes)
+        db = plan.wgrad(cotangent, a, for_wgrad, sizes)
+    return cotangent, _Operands(da, db)
+
+
+_with_gradients.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+# `_with_gradients`, put off until a derivative is taken. By then `vmap` has made its axis one more
+# of the tokens, where it would otherwise have made a wgrad for each entry, and summed them.
+_attach_p = Primitive("fp4_attach_gradients")
+_attach_p.def_impl(lambda out, *_, **__: out)
+_attach_p.def_abstract_eval(lambda out, *_, **__: out)
+mlir.register_lowering(_attach_p, lambda _, out, *__, **___: [out])
+
+
+def _of_leaves(out: Any, *leaves: Any, plan: _Backward, tree: Any) -> Any:
+    return _with_gradients(plan, out, tree.unflatten(leaves))
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    moving = {i: primals[i] for i, tangent in enumerate(tangents) if not is_zero(tangent)}
+
+    def of_moving(moving: dict[int, jax.Array]) -> jax.Array:
+        return _of_leaves(*(moving.get(*pair) for pair in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, (moving,), ({i: tangents[i] for i in moving},))
+
+
+def _batch(operands: Any, dims: Any, *, plan: _Backward, tree: Any) -> Any:
+    (out, a, *rest), axes = operands, plan.axes
+    only_a = None not in dims[:2] and all(dim is None for dim in dims[2:])
+    if axes.grouped or not only_a or isinstance(tree.unflatten(operands[1:]).a, FP4Array):
+        each = functools.partial(_of_leaves, plan=plan, tree=tree)
+        return jax.vmap(each, tuple(dims))(*operands), 0
+    label = axes.unused_label()
+    plan = dataclasses.replace(plan, axes=Axes((label, *axes.a), axes.b, (label, *axes.out)))
+    out, a = jnp.moveaxis(out, dims[0], 0), jnp.moveaxis(a, dims[1], 0)
+    return _attach_p.bind(out, a, *rest, plan=plan, tree=tree), 0
+
+
+ad.primitive_jvps[_attach_p] = _jvp
+batching.primitive_batchers[_attach_p] = _batch

@@ -75,9 +75,9 @@ class QuantizeOperation(primitive.Operation):
         outer, k, _ = self._sizes(x)
         batch_rank = self.global_rank or 0
         covers = None if self.global_rank is None else "matrix"
-        if self.trailing or self.hadamard or self.square_blocks:
-            batch_rank = max(len(outer) - max(self.trailing, 1), 0)
-        elif self.global_rank == len(outer):
+        if self.trailing or self.square_blocks:
+            batch_rank = len(outer) - max(self.trailing, 1)
+        elif self.global_rank == len(outer) and not self.hadamard:
             batch_rank, covers = 0, "row"
         return Quantize(
             math.prod(outer[:batch_rank]),

@@ -1,0 +1,157 @@
+"""`quantize_grad`, against float64 gradients."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fp4
+import oracle
+from jax_fp4 import Quantizer
+
+KEYS = jax.random.split(jax.random.key(0), 32)
+
+
+def dense(seed, *shape):
+    return oracle.random_dense(seed, shape, np.float32)[0]
+
+
+def distance(got, want):
+    return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
+
+
+def recipe(format, key):
+    return {
+        "quantize_a": format,
+        "quantize_b": Quantizer(format, square_blocks=True),
+        "quantize_grad": Quantizer(format, key=key),
+    }
+
+
+def gradients(product, format, key, x, w, cotangent):
+    return jax.vjp(functools.partial(product, **recipe(format, key)), x, w)[1](cotangent)
+
+
+def over_keys(function, *arguments):
+    return jax.device_get(jax.lax.map(lambda key: function(key, *arguments), KEYS))
+
+
+def square(w, format):
+    data, scales, g = oracle.quantize(w, format, square=True)
+    return oracle.decode(data, scales, format, g, w.shape[-1])
+
+
+def wgrad_operand(x, format):
+    """`x [M, K]` as the wgrad sees it: transformed along M, rounded, and transformed back."""
+    padded = np.pad(x.T, [(0, 0), (0, -len(x) % 32)])
+    rounded = oracle.quantized(
+        oracle.hadamard(padded), format, "even" if format == "mxfp4" else None
+    )
+    back = rounded.reshape(-1, 16) @ oracle.hadamard(np.eye(16)).T
+    return back.reshape(padded.shape).T[: len(x)]
+
+
+def assert_unbiased(samples, want):
+    """One sample is as noisy as FP4 is, and the noise of their mean falls as it should."""
+    noise = distance(samples[0], want)
+    assert 0.05 < noise < 0.3
+    assert distance(samples.mean(0), want) < 1.2 * noise / len(samples) ** 0.5
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_both_gradients_are_unbiased_for_the_packed_operands(format):
+    x, w, cotangent = dense(0, 3, 25, 40), dense(1, 40, 72), dense(2, 3, 25, 72)
+    dx, dw = over_keys(functools.partial(gradients, jax_fp4.matmul, format), x, w, cotangent)
+    assert_unbiased(dx, cotangent @ square(w, format).T)
+    assert_unbiased(dw, wgrad_operand(x.reshape(75, 40), format).T @ cotangent.reshape(75, 72))
+
+
+def test_experts_get_only_their_own_rows():
+    format = "mxfp4"
+    sizes = np.array([5, 0, 150, 1, 30, 3, 2, 2])  # The third needs more than one tile.
+    x, w, cotangent = dense(0, 200, 32), dense(1, 8, 32, 48), dense(2, 200, 48)
+    used = np.arange(200)[:, None] < sizes.sum()
+    product = functools.partial(jax_fp4.grouped_matmul, group_sizes=sizes)
+    spoilt = (np.where(used, x, np.nan), w, np.where(used, cotangent, 1e3))
+    dx, dw = over_keys(functools.partial(gradients, product, format), *spoilt)
+    own = np.eye(9)[np.repeat(np.arange(9), [*sizes, 7]), :8]
+    assert_unbiased(dx, np.einsum("mg,mn,gkn->mk", own, cotangent, square(w, format)))
+    assert_unbiased(dw, np.einsum("mg,mk,mn->gkn", own, wgrad_operand(x * used, format), cotangent))
+    assert not dw[:, 1].any() and not dx[:, sizes.sum() :].any()
+
+
+def test_frozen_weights_give_an_unbiased_gradient_and_the_bias_an_exact_one():
+    (w, values), x, cotangent = (
+        oracle.random_fp4(0, (48, 32), "nvfp4"),
+        dense(1, 9, 32),
+        dense(2, 9, 48),
+    )
+
+    def pulled(key):
+        grad = Quantizer("nvfp4", key=key)
+        f = lambda x, bias: jax_fp4.matmul(x, w.T, bias=bias, quantize_grad=grad)  # noqa: E731
+        return jax.vjp(f, x, jnp.zeros(48))[1](cotangent)
+
+    dx, dbias = over_keys(pulled)
+    assert_unbiased(dx, cotangent @ values)
+    np.testing.assert_allclose(dbias[0], cotangent.sum(0), rtol=1e-4, atol=1e-5)
+
+
+def test_the_transform_helps_where_a_few_tokens_have_large_gradients():
+    """Such a token sets its blocks' scale, and its neighbours' gradients become mostly noise."""
+    rng = np.random.default_rng(0)
+    x, cotangent = rng.standard_normal((2, 256, 64), np.float32)
+    cotangent[::32] *= 10
+    _, dw = jax.jit(gradients, static_argnums=(0, 1))(
+        jax_fp4.matmul, "mxfp4", KEYS[0], x, dense(1, 64, 64), cotangent
+    )
+    parts = oracle.quantize(cotangent.T, "mxfp4", noise=rng.random((64, 256)))
+    untransformed = oracle.quantized(x.T, "mxfp4", "even") @ oracle.decode(*parts[:2], "mxfp4").T
+    assert distance(dw, x.T @ cotangent) < 0.9 * distance(untransformed, x.T @ cotangent)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_residuals_are_packed_and_vmap_only_adds_tokens(mapped):
+    def saved(x, w, key):
+        f = functools.partial(jax_fp4.matmul, **recipe("nvfp4", key))
+        return jax.vjp(jax.vmap(f, (0, None)) if mapped else f, x, w)[1]
+
+    x, w = jnp.zeros((256, 128)), jnp.zeros((128, 64))
+    leaves = jax.tree.leaves(jax.eval_shape(saved, x, w, KEYS[0]))
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) < 0.6 * (x.size + w.size)
+
+
+@pytest.mark.parametrize(("grouped", "format"), [(False, "mxfp4"), (True, "nvfp4")])
+def test_gradients_are_cut_as_their_operands_on_an_explicit_mesh(grouped, format):
+    x, w, cotangent = dense(0, 128, 32), dense(1, 2, 32, 64), dense(2, 128, 64)
+    sizes = np.array([40, 88] if grouped else [128, 0])
+    want_dx = np.einsum("mn,mkn->mk", cotangent, square(w, format).repeat(sizes, 0))
+    if grouped:
+        product = functools.partial(jax_fp4.grouped_matmul, group_sizes=sizes)
+        want, specs = np.stack([x[:40].T @ cotangent[:40], x[40:].T @ cotangent[40:]]), ("y",)
+    else:
+        product, w, want, specs = jax_fp4.matmul, w[0], x.T @ cotangent, (None, "y")
+
+    def loss(x, w, cotangent):
+        return (product(x, w, **recipe(format, jax.random.key(0))) * cotangent).sum()
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)):
+        placed = jax.device_put((x, w, cotangent), (jax.P("x"), jax.P(*specs), jax.P("x")))
+        dx, dw = jax.jit(jax.grad(loss, (0, 1)))(*placed)
+    assert distance(dx, want_dx) < 0.25 and distance(dw, want) < 0.25
+    assert dw.sharding.is_equivalent_to(placed[1].sharding, dw.ndim)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("nvfp4", "needs a key"),
+        (Quantizer("mxfp4"), "needs a key"),
+        (Quantizer("mxfp4", key=KEYS[0], square_blocks=True), "Give it to `quantize_b`"),
+    ],
+)
+def test_bad_quantizers_are_refused(given, message):
+    with pytest.raises(ValueError, match=f"`quantize_grad`.*{message}"):
+        jax_fp4.matmul(dense(0, 2, 32), dense(1, 32, 2), quantize_b="mxfp4", quantize_grad=given)
