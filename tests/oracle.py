@@ -199,6 +199,16 @@ def tiled(data, scales, layout):
     return _scatter(data, grid, 0, r // 16, c // 16, r % 16 * 16 + c % 16), scales
 
 
+def gated(hidden, activation, xp=np):
+    """`[..., F]` from `[..., 2 F]`. With `xp=jax.numpy` it can be differentiated."""
+    if activation == "gpt_oss":
+        gate, up = xp.minimum(hidden[..., 0::2], 7), xp.clip(hidden[..., 1::2], -7, 7)
+        return gate * (1 + xp.tanh(0.851 * gate)) / 2 * (up + 1)
+    gate, up = xp.split(hidden, 2, axis=-1)
+    inner = gate / 2 if activation == "silu" else (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)
+    return gate * (1 + xp.tanh(inner)) / 2 * up
+
+
 def assert_product(got, a, b, tolerance=1e-5, bias=None):
     """`got` is `a @ b + bias`, each element within `tolerance` of its terms' total size."""
     want, bound = np.matmul(a, b), np.matmul(np.abs(a), np.abs(b))

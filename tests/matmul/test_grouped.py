@@ -132,3 +132,46 @@ W = oracle.random_fp4(0, (3, 32, 32), "mxfp4")[0].mT
 def test_mistakes_are_named(arguments, options, error, message):
     with pytest.raises(error, match=message):
         jax_fp4.grouped_matmul(*arguments, **options)
+
+
+def test_a_nan_cotangent_reaches_only_its_own_experts_bias_and_weights():
+    (x, xv), (g, gv) = (oracle.random_dense(i, (70, n), np.float32) for i, n in enumerate([32, 5]))
+    sizes, w = [2, 0, 65, 1], np.ones((4, 32, 5), np.float32)  # One group overflows its tile.
+    g[0, 0], g[69], x[68] = np.nan, np.inf, np.nan
+
+    @jax.jit
+    def gradients(w, bias):
+        return jax.vjp(lambda w, b: grouped32(x, w, sizes, bias=b, quantize_b="mxfp4"), w, bias)[1](
+            g
+        )
+
+    dw, dbias = gradients(w, w[:, 0])
+    gv[0, 0] = np.nan
+    for expert, rows in enumerate(np.split(np.arange(70), np.cumsum(sizes))[:4]):
+        oracle.assert_product(dw[expert], xv[rows].T, gv[rows], TF32)
+        oracle.assert_product(dbias[expert], np.ones(len(rows)), gv[rows])
+
+
+def test_the_bias_gradient_takes_no_memory_for_each_row_and_expert():
+    m, experts = 8192, 1024
+    w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones((experts, 32, 2)), "mxfp4", axis=1))
+    gradient = jax.jit(jax.grad(lambda bias, *rest: grouped32(*rest, bias=bias).sum()))
+    given = np.ones((experts, 2), "f4"), np.ones((m, 32), "f4"), w, np.ones(experts, "i4")
+    assert gradient.lower(*given).compile().memory_analysis().temp_size_in_bytes < m * experts
+
+
+def test_an_activation_scale_for_each_expert_or_row():
+    (x, _), (w, wv) = oracle.random_dense(0, (3, 32)), oracle.random_fp4(1, (3, 4, 32), "nvfp4")
+    scales, sizes = np.array([0.003, 0.07, 0.011], np.float32), [2, 0, 1]
+
+    def check(x, given, of_rows):
+        y = grouped32(x, w.mT, sizes, quantize_a=jax_fp4.Quantizer("nvfp4", global_scale=given))
+        assert_grouped(y, oracle.quantized(x, "nvfp4", global_scale=of_rows), wv.mT, sizes, TF32)
+
+    check(x[:2], scales, scales[[0, 0]])
+    check(x, scales[:, None, None], scales[[0, 0, 2]])
+    check(x, scales[:, None], scales)
+    with pytest.warns(UserWarning, match="3 rows and 3 experts"):
+        check(x, scales, scales)
+    with pytest.raises(ValueError, match="one for each expert"):
+        check(x, scales[:2], None)

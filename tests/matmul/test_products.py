@@ -10,6 +10,7 @@ import pytest
 
 import jax_fp4
 import oracle
+from jax_fp4._backend import dispatch, serve
 
 matmul32 = functools.partial(jax_fp4.matmul, out_dtype=jnp.float32)
 SUMS = 1e-5 if jax.default_backend() == "cpu" else 2e-3  # FP8 tensor cores sum with fewer bits.
@@ -242,3 +243,51 @@ def test_sizes_must_fit_32_bits_but_operands_need_not():
         f.trace(rows(2**31), W)
     with pytest.raises(ValueError, match=r"below 2\^31, but \(batch, M"):
         f.lower(rows(2**16, 2**15), W)
+
+
+@pytest.mark.parametrize("kernel", [None, "reference"])
+@pytest.mark.parametrize("sizes", [(1e-16, 1e-17), (1e35, 1e-30)])
+def test_global_scales_far_from_one(sizes, kernel):
+    a, b = (
+        jax_fp4.quantize(size * oracle.random_dense(i, (4, 64), np.float32)[0], "nvfp4")
+        for i, size in enumerate(sizes)
+    )
+    y = jax_fp4.matmul(a, b.T, out_dtype=jnp.float32, kernel=kernel)
+    oracle.assert_product(y, oracle.values(a), oracle.values(b).T)
+
+
+def test_jaxs_keywords():
+    (x, xv), (w, wv) = oracle.random_dense(0, (3, 32)), oracle.random_fp4(1, (5, 32), "nvfp4")
+    numbers, presets = (((1,), (1,)), ((), ())), jax.lax.DotAlgorithmPreset
+    oracle.assert_product(jax_fp4.dot_general(x, w, numbers, "high", jnp.float32), xv, wv.T)
+    for precision in "float32", "BF16_BF16_F32", presets.DEFAULT, (jax.lax.Precision.HIGHEST,) * 2:
+        call = functools.partial(jax_fp4.matmul, precision=precision, out_sharding=None)
+        assert jax.eval_shape(call, x, w.T).dtype == x.dtype
+    for options, message in [
+        ({"precision": "best"}, "`precision` must be"),
+        ({"out_dtype": "float16", "preferred_element_type": "float32"}, "Pass only one"),
+        ({"out_sharding": "data"}, "`out_sharding` must be"),
+        ({"quantize_grad": "nvfp4"}, "`quantize_grad` needs a key"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            jax_fp4.matmul(x, w.T, **options)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_highest_precision_keeps_every_bit_on_a_gpu_that_multiplies_bfloat16(grouped, monkeypatch):
+    x, xv = oracle.random_dense(0, (5, 32), np.float32)
+    (w, wv), served = oracle.random_fp4(1, (2, 3, 32), "mxfp4"), []
+
+    def choose(problem, *_):
+        served.append(problem.a.dtype)
+        return dispatch.Choice(problem, "reference", "")
+
+    monkeypatch.setattr(serve, "choose", choose)
+    monkeypatch.setattr(dispatch, "GPU_PLATFORMS", ("cpu", "cuda", "rocm"))
+    monkeypatch.setattr(dispatch, "target_of", lambda _: None)
+    if grouped:
+        y = jax_fp4.grouped_matmul(x, w.mT, [0, 9], precision="highest")
+    else:
+        y = jax_fp4.matmul(x, w.mT, precision="highest")[1]
+    oracle.assert_product(y, xv, wv[1].T, 2e-7)
+    assert served == ["bfloat16"]

@@ -312,3 +312,23 @@ def test_shardings_name_the_sizes_that_work(shape, layout, spec, message):
     w, _ = oracle.random_fp4(0, shape, "mxfp4", layout=layout)
     with pytest.raises(ValueError, match=message):
         place(make_mesh("auto"), w, *spec)
+
+
+def test_einsum_gathers_what_is_cut_on_a_second_block_axis(random_weights):
+    mesh, w = make_mesh("explicit"), random_weights(1, (4, 16, 8), (0, 1))
+    x, xv = oracle.random_dense(0, (2, 4, 16), np.float32)
+    einsum = functools.partial(jax_fp4.einsum, "thk,hkd->td", out_sharding=P("data"))
+    y, _ = run(mesh, einsum, place(mesh, x, None, None, "model"), place(mesh, w))
+    oracle.assert_product(y, xv.reshape(2, 64), oracle.values(w).reshape(64, 8), TF32)
+    assert y.sharding.spec == P("data", None)
+
+
+@pytest.mark.skipif(jax.device_count() < 6, reason="needs six devices")
+def test_operands_move_between_two_axes_of_an_odd_mesh():
+    """In one step, this reshard makes XLA abort the process."""
+    mesh = jax.make_mesh((2, 3), ("a", "b"), devices=jax.devices()[:6])
+    x, w = (oracle.random_dense(0, s, np.float32)[0] for s in [(6, 18, 96), (6, 96, 18)])
+    loss = lambda w, x: jax_fp4.matmul(x, w, quantize_a="nvfp4", quantize_b="nvfp4").sum()  # noqa: E731
+    dw, _ = run(mesh, jax.grad(loss), place(mesh, w, ("b", "a")), place(mesh, x, None, "b", "a"))
+    rounded = oracle.quantized(x, "nvfp4", global_scale="row")
+    oracle.assert_product(dw, rounded.mT, np.ones((18, 18)), TF32)

@@ -1,6 +1,7 @@
 """Differentiation, vmap and control flow."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 
 import jax_fp4
 import oracle
-from jax_fp4._backend import devices
+from jax_fp4._backend import devices, dispatch
 from jax_fp4_kernels.core.target import TARGETS
 
 matmul32 = functools.partial(jax_fp4.matmul, out_dtype=jnp.float32)
@@ -219,3 +220,19 @@ def test_scan_cond_while_and_donation():
     for y, wv in zip(run(donated, stack.mT), (values, values[2], values[1]), strict=True):
         oracle.assert_product(y, xv, wv.mT, TF32)
     assert donated.is_deleted()
+
+
+@pytest.mark.parametrize("quantize_a", [None, "nvfp4", "fp8"])
+@pytest.mark.parametrize("sizes", [(), ([3, 5],)], ids=["dense", "grouped"])
+def test_on_a_gpu_a_bfloat16_wgrad_multiplies_bfloat16(quantize_a, sizes, monkeypatch):
+    monkeypatch.setattr(devices, "target_for", lambda _: TARGETS["sm_80"])
+    product = jax_fp4.grouped_matmul if sizes else jax_fp4.matmul
+    options = {"quantize_a": quantize_a, "quantize_b": "nvfp4", "out_dtype": jnp.bfloat16}
+    x, w = jnp.ones((8, 32), jnp.bfloat16), jnp.ones((2,) * len(sizes) + (32, 4))
+    gradient = jax.jit(jax.grad(lambda w: product(x, w, *sizes, **options).sum().astype("f4")))
+    monkeypatch.setattr(
+        dispatch, "choose", lambda tiers, *_: dispatch.Choice(tiers[-1][-1], "reference", "")
+    )
+    text = gradient.trace(w).lower(lowering_platforms=("cuda",)).as_text()
+    dots = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\) -> .*x(\w+)>", text)
+    assert dots == [("bf16", "bf16", "f32")]

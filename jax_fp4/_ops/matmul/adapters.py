@@ -1,34 +1,19 @@
-"""The one place where products take a weight with a low-rank update, such as `lora.Adapted`."""
+"""The one place where products take a `lora.Adapted` weight."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import lax
 
-from jax_fp4._arrays.array import FP4Array, block_axes
+from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.array import FP4Array
 from jax_fp4._ops.matmul import unquantized
 from jax_fp4._ops.matmul.product import Axes, Product
 from jax_fp4._primitive.rules import add_terms
 
 if TYPE_CHECKING:
     from jax_fp4._ops.matmul.arguments import Arguments
-
-
-class Adapted(Protocol):
-    """Stands for `base + scale * lora_a @ lora_b`, with factors for each matrix of `base`.
-
-    `lora_a` is `[..., the block axes, rank]` and `lora_b` is `[..., rank, the rows]`.
-    """
-
-    @property
-    def base(self) -> FP4Array: ...
-    @property
-    def lora_a(self) -> jax.Array: ...
-    @property
-    def lora_b(self) -> jax.Array: ...
-    @property
-    def scale(self) -> Any: ...
 
 
 @jax.tree_util.register_dataclass
@@ -44,20 +29,17 @@ class Update:
 
 def take_apart(caller: str, name: str, x: Any) -> tuple[Any, Update | None]:
     """The base and the update of an adapted weight, or else `x` and None."""
-    if isinstance(x, FP4Array | jax.Array) or not hasattr(x, "lora_a"):
+    if not isinstance(x, Adapted):
         return x, None
-    base, shapes = x.base, (x.lora_a.shape, x.lora_b.shape)
-    blocked = tuple(base.shape[i] for i in block_axes(base))
-    outer = tuple(n for i, n in enumerate(base.shape, -base.ndim) if i not in block_axes(base))
-    cut, rank = max(len(shapes[0]) - len(blocked) - 1, 0), shapes[0][-1:]
-    expected = outer[:cut] + blocked + rank, outer[:cut] + rank + outer[cut:]
+    shapes = x.lora_a.shape, x.lora_b.shape
+    expected = x.factor_axes(x.shape, shapes[0][-1])
     if shapes != expected:
         raise ValueError(
             f"{caller}: the factors of `{name}` must have shapes {expected[0]} and {expected[1]} "
-            f"for {base}; got {shapes[0]} and {shapes[1]}. Make them with "
+            f"for {x.base}; got {shapes[0]} and {shapes[1]}. Make them with "
             "jax_fp4.lora.add."
         )
-    return base, Update(x.lora_a, x.lora_b, x.scale, cut)
+    return x.base, Update(x.lora_a, x.lora_b, x.scale, x.batch_rank)
 
 
 def add_updates(out: jax.Array, product: Product, arguments: "Arguments") -> jax.Array:

@@ -10,11 +10,12 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import dense_array, dense_dtype
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
-from jax_fp4._ops.matmul.adapters import Adapted, Update, take_apart
+from jax_fp4._ops.matmul.adapters import Update, take_apart
 from jax_fp4._ops.quantize.quantize import Quantizer
 
 Factor = ArrayLike | FP4Array | Adapted

@@ -115,6 +115,10 @@ def _pair_up(hidden: jax.Array, mesh_axes: Names) -> jax.Array:
     of two rounds, every shard sends one piece and receives one.
     """
     count, own = lax.axis_size(mesh_axes), lax.axis_index(mesh_axes)
+    if len(mesh_axes) > 1:  # `ppermute` would number the shards in the mesh's order, not in ours.
+        whole = lax.all_gather(hidden, mesh_axes, axis=1, tiled=True)
+        whole = whole.reshape(hidden.shape[0], 2, count, hidden.shape[1] // 2)
+        return whole[:, :, own].reshape(hidden.shape)
     # With an even count, shards i and i + P / 2 feed the same two shards, so they take turns.
     turns = [count % 2 == 0 and 2 * i >= count for i in range(count)]
     halves = jnp.split(hidden, 2, axis=-1)

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import dense_dtype
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
 from jax_fp4._ops.matmul import arguments
-from jax_fp4._ops.matmul.adapters import Adapted, take_apart
+from jax_fp4._ops.matmul.adapters import take_apart
 from jax_fp4._ops.matmul.composition import Layer, LayerInputs
 from jax_fp4._ops.matmul.layer_primitive import apply_layer
 from jax_fp4._ops.quantize.quantize import Quantizer
