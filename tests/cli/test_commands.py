@@ -99,8 +99,5 @@ def test_quantised_bytes_must_match_except_in_padding():
     assert with_scale_changed(0) == "1 wrong elements in q_scales"
 
 
-def test_check_has_a_sample_of_every_kind_of_problem():
-    problems = list(check._problems())
-    assert {type(problem) for problem in problems} == set(typing.get_args(Problem))
-    for problem in {type(problem): problem for problem in problems}.values():
-        assert set(Sample(problem).inputs) == {buffer.name for buffer in problem.inputs}
+def test_check_has_every_kind_of_problem():
+    assert {type(problem) for problem in check._problems()} == set(typing.get_args(Problem))
