@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import tempfile
 import warnings
@@ -8,6 +9,12 @@ if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = (
         os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
     ).strip()
+# LLVM's optimiser takes a third of the suite's time. It stays on under Bazel, and beside a GPU.
+if "TEST_SRCDIR" not in os.environ and importlib.util.find_spec("jax_plugins") is None:
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        + os.environ["XLA_FLAGS"]
+    )
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -91,6 +91,7 @@ def test_hipblaslt_gets_the_global_scale_once_for_each_column():
         ({"quantize_a": Quantization("fp8")}, "sm_80", "FP8"),
         ({}, "sm_75", "float16"),
         ({"a": F32}, "gfx942", "16-bit"),
+        ({"batch": 2, "b": STACK}, "gfx942", "N=520"),
         ({"m": 1 << 20}, "sm_80", None),
         ({"m": 1 << 20, "out_dtype": "float16"}, "sm_80", "256 MB"),
     ],

@@ -66,6 +66,8 @@ def why_not(p: Matmul, target: Target) -> str | None:
                 "on AMD GPUs takes only 16-bit or MXFP4 activations and a bias of the result's "
                 "dtype, and float16 only with NVFP4 weights"
             )
+        if p.b.batched and p.n % 16:  # Triton takes each matrix's scales to be aligned.
+            return f"needs N % 16 == 0 for a batch on AMD GPUs, got N={p.n}"
     elif dtype != "float16" and not target.has(Feature.MMA_SYNC):
         return f"needs float16 activations on {target.name}, got {a.dtype}"
     if _may_lose(p) and p.b.layout not in ("plain", "blocked"):
