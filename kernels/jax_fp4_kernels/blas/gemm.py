@@ -283,6 +283,7 @@ GEMM = Kernel(
     why_not=why_not,
     configs=configs,
     plan=plan,
+    ran_on=frozenset({"sm_90"}),
     fuses=frozenset({"bias"}),
     cost=cost,
     is_default=is_default,

@@ -74,6 +74,10 @@ def _library(newest: int) -> ctypes.CDLL:
     """Not through cuda-bindings, which takes the newest NVRTC it finds, whatever the driver."""
     for place in _places(newest):
         with contextlib.suppress(OSError):
+            # NVRTC opens this by its bare name, and some wheels give it no path to look in.
+            if os.path.isfile(place):
+                for builtins in Path(place).parent.glob(f"libnvrtc-builtins.so.{place[-2:]}.*"):
+                    ctypes.CDLL(str(builtins))
             return ctypes.CDLL(place)
     raise Unavailable(
         f"NVRTC for CUDA {newest} is not installed. Install it with: "
