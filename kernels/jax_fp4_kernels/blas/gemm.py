@@ -40,9 +40,10 @@ _GRANULE = 256  # A chunk starts on a whole tile of every layout.
 _NARROW = 1024  # With fewer columns to a chunk, reading the activations again starts to count.
 
 _TILE = 128  # Rows of the library's usual tile.
-_OF_PEAK_FMA = 0.85
-_OF_PEAK_BYTES = 0.8
-_CALL_CLOCKS = 12_000
+# Fitted to an H200, from 256 to 3000 rows.
+_OF_PEAK_FMA = 0.89
+_OF_PEAK_BYTES = 0.84
+_CALL_CLOCKS = 11_500
 
 
 @dataclass(frozen=True)
