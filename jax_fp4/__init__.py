@@ -19,6 +19,7 @@ from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
 from jax_fp4._checkpoints.save_compressed import save_compressed_tensors
 from jax_fp4._checkpoints.stored import CheckpointWarning
+from jax_fp4._models.calibration import calibrate
 from jax_fp4._models.intercept.api import intercept, quantize_for
 from jax_fp4._models.tree import combine, partition, quantize_tree
 from jax_fp4._ops.matmul.dense import matmul
@@ -36,6 +37,7 @@ __all__ = [
     "FallbackWarning",
     "Plan",
     "Quantizer",
+    "calibrate",
     "combine",
     "concatenate",
     "dot_general",

@@ -1,0 +1,100 @@
+"""`calibrate`, judged by the error of products on inputs that it has not seen."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fp4
+import oracle
+from jax_fp4._models import calibration, gptq
+from jax_fp4._models.intercept.uses import Blocking
+
+K, N = 40, 64  # K ends inside a block.
+
+
+def correlated(seed, rows):
+    """Inputs that lie near a subspace, which the seed picks. More rows extend the same draw."""
+    rng = np.random.default_rng(seed)
+    mix = rng.standard_normal((K, K)) * np.geomspace(1, 1e-4, K)[:, None]
+    return (rng.standard_normal((rows, K)) @ mix).astype(np.float32)
+
+
+def weights(*stack):
+    return oracle.random_dense(0, (*stack, N, K), np.float32)[0].mT
+
+
+def share_of_error(x, fitted, w, format):
+    """The error of `x @ fitted`, as a share of that under the best rule that sees no inputs."""
+    blind = oracle.quantized(w.T, format, "mse").T
+    return np.linalg.norm(x @ (fitted - w)) / np.linalg.norm(x @ (blind - w))
+
+
+def test_each_scanned_layer_and_expert_is_fitted_to_its_own_inputs():
+    sizes = np.array([300, 0, 2, 700], np.int32)
+    inputs = [[correlated(4 * layer + g, 2000) for g in range(4)] for layer in range(2)]
+    xs = np.stack(
+        [np.concatenate([x[:n] for x, n in zip(row, sizes, strict=True)]) for row in inputs]
+    )
+
+    def model(params, xs, label):
+        assert label == "static"
+        layer = jax.checkpoint(lambda _, pair: (None, jax.lax.ragged_dot(*pair, sizes)))
+        return jax.lax.scan(layer, None, (xs, params["experts"]))[1] + params["bias"]
+
+    params = {"experts": weights(2, 4), "bias": np.zeros(N, np.float32)}
+    options = {"format": "nvfp4", "activation_scales": True, "max_bytes": 3 * 4 * K * K}
+    got, scales = jax_fp4.calibrate(model, params, iter([(xs, "static")]), **options)
+    assert got["bias"] is params["bias"]
+    fitted = oracle.values(got["experts"])
+    for layer, g in np.ndindex(2, 4):
+        unseen, w = inputs[layer][g][1000:], params["experts"][layer, g]
+        share = share_of_error(unseen, fitted[layer, g], w, "nvfp4")
+        assert share < (0.7 if sizes[g] > K else 1.1)
+        if sizes[g]:
+            largest = np.abs(inputs[layer][g][: sizes[g]]).max()
+            assert scales["experts"][layer, g] == largest / np.float32(2688)
+    assert (scales["experts"][:, 1] == scales["experts"].max()).all()
+
+
+def test_degenerate_hessians_give_sound_weights():
+    fit, w, x = jax.jit(gptq.fit, static_argnames="format"), weights(), correlated(0, 500)
+    dead, loud = x * (np.arange(K) % 3 > 0), x * np.where(np.arange(K) == 5, 1e6, 1)
+    for seen in 0 * x, dead, loud, x[:1].repeat(500, 0), x * 1e-15, x * 1e15:
+        hessian = (seen.T @ seen).astype(np.float32)
+        data, scales, _ = fit(w.T, hessian, np.float32(seen.any(1).sum()), "mxfp4")
+        fitted = oracle.decode(data, scales, "mxfp4")
+        assert not fitted[:, K:].any()
+        assert share_of_error(np.eye(K), fitted[:, :K].T, w, "mxfp4") < 1.5
+        assert not seen.any() or share_of_error(np.float64(seen), fitted[:, :K].T, w, "mxfp4") < 1
+
+
+def test_a_deeper_model_takes_more_passes_and_no_more_memory():
+    def planned(layers):
+        shapes = {"up": (layers, 4096, 14336), "down": (layers, 14336, 4096)}
+        return calibration._plan({n: Blocking(s, (1,), (0,)) for n, s in shapes.items()}, None)
+
+    for layers in 8, 80:
+        slots, passes = planned(layers)
+        assert sum(count * k * k for k, count in slots.items()) < 5.5 * 14336**2
+        assert (sum(tables["down"] >= 0 for tables in passes) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([], "`batches` is empty"),
+        (None, "`batches` is NoneType"),
+        ([np.ones((2, K))], r"`batches\[0\]` is ndarray.*tuples"),
+        ([(np.ones((2, K)),), (np.full((2, K), np.inf),)], r"`batches\[1\]` is not finite"),
+    ],
+)
+def test_bad_batches_are_refused(batches, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax_fp4.calibrate(lambda w, x: x @ w, weights(), batches, format="nvfp4")
+
+
+def test_a_model_that_makes_nan_is_refused_with_the_weights_name():
+    model, params = lambda p, x: jnp.log(x) @ p["w"], {"w": weights()}
+    with pytest.raises(ValueError, match="inputs of 'w' are not finite"):
+        jax_fp4.calibrate(model, params, [(-np.ones((2, K), np.float32),)], format="mxfp4")
