@@ -180,7 +180,7 @@ def _fit_all(
                 f"calibrate: on `batches`, the inputs of {name!r} are not finite, or their squares "
                 "overflow. Check that `f` gives finite results for these `params` and `batches`."
             )
-        yield jax.tree.map(lambda x, count=len(own): x[:count], parts)
+        yield [None if x is None else x[: len(own)] for x in parts]
 
 
 @functools.partial(jax.jit, static_argnames=("blocking", "format"))

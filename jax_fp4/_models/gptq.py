@@ -65,15 +65,17 @@ def _block_order(activity: jax.Array) -> jax.Array:
 
 
 def _regularized(hessian: jax.Array, tokens: jax.Array) -> jax.Array:
-    """`hessian`, scaled to a mean diagonal of 1 and drawn towards its diagonal and that mean.
+    """`hessian`, in units of a typical channel, drawn towards its diagonal and towards that unit.
 
     Correlations carry over to other inputs less well than the channels' sizes do, and the fewer
-    the tokens, the less either is known. Damping by the mean alone, which a few outlier channels
-    set, left a quarter more KL in SmolLM2. The mean keeps the condition number below 20 K.
+    the tokens, the less either is known. The usual damping, by the mean alone, left a quarter more
+    KL in SmolLM2. Whatever the rank, the correlations' condition number stays below 4 K.
     """
-    mean, tokens = jnp.diagonal(hessian).mean(), jnp.maximum(tokens, 1)
-    hessian /= jnp.where(mean > 0, mean, 1)
-    damping = 0.2 + len(hessian) / tokens
+    diagonal, tokens = jnp.diagonal(hessian), jnp.maximum(tokens, 1)
+    median = jnp.nanmedian(jnp.where(diagonal > 0, diagonal, jnp.nan))
+    typical = jnp.minimum(diagonal.mean(), 4 * median)  # A few outlier channels can set the mean.
+    hessian /= jnp.where(typical > 0, typical, 1)
+    damping = 0.25 + len(hessian) / tokens
     return hessian + jnp.diag(damping * (jnp.diagonal(hessian) + 0.25 + 16 / tokens))
 
 

@@ -1,0 +1,115 @@
+"""The KL divergence from the float32 model under each way of rounding the linear layers' weights.
+
+    python benchmarks/accuracy.py openai-community/gpt2
+    python benchmarks/accuracy.py HuggingFaceTB/SmolLM2-135M-Instruct
+
+The models are those of `examples/`, and need the same extra. Calibration reads Python's own help
+topics, and the KL is over consecutive windows of another text.
+"""
+
+import argparse
+import json
+import pydoc_data.topics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tabulate import tabulate
+from tokenizers import Tokenizer
+
+import jax_fp4
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import gpt2
+import llama
+
+CALIBRATION = (8, 1024)  # Batches, and the tokens in each.
+TARGETS = {"openai-community/gpt2": 0.45, "HuggingFaceTB/SmolLM2-135M-Instruct": 0.6}
+
+
+def load(name: str) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
+    """The function from parameters and tokens to logits, and the parameters."""
+    settings = json.loads(llama.read_text(name, "config.json"))
+    if settings["model_type"] == "gpt2":
+        sizes, params, _ = gpt2.load(name)
+
+        def gpt2_logits(params: Any, tokens: jax.Array) -> jax.Array:
+            cache = gpt2.empty_cache(sizes, params, len(tokens))
+            return gpt2.forward(sizes, params, tokens, 0, cache)[0] @ params["wte.weight"].T
+
+        return gpt2_logits, params
+    config = llama.Config.from_hugging_face(settings)
+
+    def llama_logits(params: Any, tokens: jax.Array) -> jax.Array:
+        cache = llama.empty_cache(config, len(tokens), jnp.float32)
+        return llama.forward(config, params, cache, tokens, 0)[0]
+
+    return llama_logits, llama.gather_params(config, jax_fp4.load(name), jnp.float32)
+
+
+def dequantized(params: Any) -> Any:
+    """The same values, dense, so that one compiled program scores every recipe."""
+
+    def is_packed(x: Any) -> bool:
+        return isinstance(x, jax_fp4.FP4Array)
+
+    return jax.tree.map(lambda x: x.dequantize() if is_packed(x) else x, params, is_leaf=is_packed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="GPT-2 or a Llama, as a hub name or a folder")
+    parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--window", type=int, default=512, help="tokens")
+    options = parser.parse_args()
+
+    tokenizer = Tokenizer.from_str(llama.read_text(options.model, "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+    def windows_of(text: str, count: int, length: int) -> np.ndarray:
+        ids = tokenizer.encode(text).ids
+        if len(ids) < count * length:
+            parser.error(f"the text has {len(ids)} tokens, not {count} windows of {length}")
+        return np.array(ids[: count * length], np.int32).reshape(count, length)
+
+    windows = windows_of(options.text.read_text("utf-8"), options.windows, options.window)
+    batches = [(x,) for x in windows_of("\n".join(pydoc_data.topics.topics.values()), *CALIBRATION)]
+    model, params = load(options.model)
+    predict = jax.jit(lambda params, tokens: jax.nn.log_softmax(model(params, tokens)))
+    divergence = jax.jit(lambda p, q: (jnp.exp(p) * (p - q)).sum(-1).mean())
+    reference = [predict(params, tokens) for tokens in windows]
+    # The table and the head stay dense, tied or not.
+    linear = {"include": r"^h\.|^layers"}
+
+    rows = []
+    for format in "mxfp4", "nvfp4":
+        for recipe in "default", "mse", "calibrate":
+            if recipe == "calibrate":
+                small = jax_fp4.calibrate(
+                    model, params, batches, format=format, max_bytes=1 << 30, **linear
+                )
+            else:
+                rule = None if recipe == "default" else recipe
+                small = jax_fp4.quantize_for(
+                    model, params, windows[0], format=format, scale_rule=rule, **linear
+                )
+            small = dequantized(small)
+            pairs = zip(reference, windows, strict=True)
+            kl = np.array([divergence(p, predict(small, tokens)) for p, tokens in pairs])
+            print(format, recipe, kl, flush=True)
+            if recipe == "default":
+                default = kl
+            rows.append((format, recipe, kl.mean(), kl.sum() / default.sum(), (kl / default).max()))
+    headers = ("format", "rounding", "mean KL", "share of the default's", "in the worst window")
+    print("", tabulate(rows, headers, floatfmt=("", "", ".3f", ".2f", ".2f")), sep="\n")
+    if options.model in TARGETS:
+        print(f"The target for calibrate's share is {TARGETS[options.model]}.")
+
+
+if __name__ == "__main__":
+    main()
