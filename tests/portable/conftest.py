@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -28,8 +30,12 @@ def run_on_device():
 
     def run(kernel, problem, name, inputs, config=None):
         target = devices.attached_target("cuda") or devices.attached_target("rocm")
+        if name == "sm_75" and target.platform == "cuda":  # Later GPUs can run its code too.
+            target = replace(target, features=TARGETS[name].features)
         if refusal := kernel.why_not(problem, target):
             pytest.skip(refusal)
+        if config is not None and TARGETS[name].platform != target.platform:
+            pytest.skip(f"the configuration is for {name}")
         plan = kernel.plan(problem, target, config or kernel.configs(problem, target)[0])
         outputs = jax.jit(lambda arrays: gpu.launch(plan, problem, arrays, kernel.name))(inputs)
         return {name: np.asarray(array) for name, array in outputs.items()}

@@ -18,6 +18,8 @@ from triton.runtime.jit import JITFunction
 import oracle
 from jax_fp4_kernels.core.plan import Binary, Memset, Pointer
 from jax_fp4_kernels.triton import compiler
+from jax_fp4_kernels.triton.device import product
+from portable.gluon_on_triton import interpretable
 from portable.problems import Memory
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
@@ -63,7 +65,8 @@ def _launch(step, variant, memory):
         for name, repair in _repairs(memory).items():
             stack.enter_context(mock.patch.object(Builder, name, repair))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", _interpret))
-        for user in function, tl.sum:  # They know the language by different module names.
+        stack.enter_context(interpretable(variant.warps))
+        for user in product.locate, tl.sum:  # They know the language by different module names.
             stack.callback(interpreter._patch_lang(user.fn).restore)
         interpreter.interpreter_builder.set_grid_dim(*step.grid)
         for program in range(step.grid[0]):
@@ -109,10 +112,14 @@ def _repairs(memory):
             return _handle(_floats(source), kind.scalar)
         return cast(self, source, kind)
 
-    def dot_scaled(self, x, x_scales, _, y, y_scales, *rest):
+    def dot_scaled(self, x, x_scales, _, y, y_scales, y_format, *rest):
         format = "mxfp4" if x_scales.dtype.scalar == tl.uint8 else "nvfp4"
         left = oracle.decode(x.data, x_scales.data, format)
-        right = oracle.decode(y.data.T, y_scales.data, format)
+        if y_format.name == "E4M3":
+            right = y.data.T.copy().view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+            right *= oracle.scale_values(y_scales.data, format).repeat(32, 1)
+        else:
+            right = oracle.decode(y.data.T, y_scales.data, format)
         return _handle(left @ right.T + rest[-1].data, tl.float32)
 
     return {

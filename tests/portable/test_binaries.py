@@ -11,13 +11,12 @@ import pytest
 from jax_fp4_kernels.core.kernel import CompileError, Unavailable
 from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization
 from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.triton import GEMM
+from jax_fp4_kernels.triton import DECODE, GEMM
 from portable.code_object import assert_arguments_match, kernel_metadata
 from portable.problems import product
 
 triton = pytest.importorskip("triton", minversion="3.9")
 
-NAMES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950"]
 NATIVE = {
     ("sm_100", "mxfp4"): r"tcgen05\.mma\S*mxf4\.block_scale",
     ("sm_100", "nvfp4"): r"tcgen05\.mma\S*mxf4nvf4\.block_scale",
@@ -25,16 +24,16 @@ NATIVE = {
     ("sm_120", "nvfp4"): r"mma\.sync\S*block_scale\S*e2m1\.e2m1\.f32\.ue4m3",
     ("gfx950", "mxfp4"): r"v_mfma_scale_f32\S* .*cbsz:4 blgp:4",
 }
-BFLOAT16_MMA = r"mma\S*\.bf16|tcgen05\.mma\S*kind::f16|v_mfma_f32_\w+_bf16"
+BFLOAT16_MMA = r"mma\S*\.bf16|tcgen05\.mma\S*kind::f16|v_[mw]\w+_f32_\w+bf16"
 
 
-def default_plan(p, name):
-    return GEMM.plan(p, TARGETS[name], GEMM.configs(p, TARGETS[name])[0])
+def default_plan(p, name, kernel=GEMM):
+    return kernel.plan(p, TARGETS[name], kernel.configs(p, TARGETS[name])[0])
 
 
-def checked_gemm(p, name, folder):
-    """The GEMM's assembly, once every binary of the plan is found fit to launch."""
-    target, steps = TARGETS[name], default_plan(p, name).steps
+def checked_gemm(p, name, folder, kernel=GEMM):
+    """The product's assembly, once every binary of the plan is found fit to launch."""
+    target, steps = TARGETS[name], default_plan(p, name, kernel).steps
     for step in steps:
         image = step.binary.image
         assert image[:4] == b"\x7fELF" and image[18] == {"cuda": 190, "rocm": 224}[target.platform]
@@ -54,15 +53,30 @@ def checked_gemm(p, name, folder):
             assert_arguments_match(step)
             static = metadata[".group_segment_fixed_size"]
         assert static + step.shared_bytes <= target.shared_bytes
-    return next(step.binary.assembly for step in steps if step.symbol == "gemm")
+    return next(step.binary.assembly for step in steps if step.symbol in ("gemm", "decode"))
+
+
+@pytest.mark.parametrize("kernel,m", [(DECODE, 16), (GEMM, 2048)], ids=["decode", "gemm"])
+@pytest.mark.parametrize("name", TARGETS)
+def test_dense_activations_fit_every_target_and_use_its_mma(name, kernel, m, tmp_path):
+    format = ("mxfp4", "nvfp4")[(list(TARGETS).index(name) + (kernel is GEMM)) % 2]
+    p = product(m, 8192, 4096, "bfloat16", format, "bfloat16")
+    instruction = r"fma\.rn\.f32" if name == "sm_75" else BFLOAT16_MMA
+    assert re.search(instruction, checked_gemm(p, name, tmp_path, kernel))
 
 
 @pytest.mark.parametrize("m", [8, 2048])
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-@pytest.mark.parametrize("name", NAMES)
-def test_dense_activations_use_tensor_cores(name, format, m, tmp_path):
-    p = product(m, 4096, 4096, "bfloat16", format, "bfloat16")
-    assert re.search(BFLOAT16_MMA, checked_gemm(p, name, tmp_path))
+@pytest.mark.parametrize(
+    "name,instruction",
+    [
+        ("sm_100", r"tcgen05\.mma\S*mxf8f6f4\.block_scale"),
+        ("gfx950", r"(?m)v_mfma_scale_f32\S* .*cbsz:4$|v_mfma_scale_f32\S* .*\] blgp:4$"),
+    ],
+)
+def test_fp8_meets_mxfp4_in_the_block_scaled_instruction(name, instruction, m, tmp_path):
+    p = product(m, 4096, 4096, Operand("fp8", global_scale="row"), "mxfp4", "bfloat16")
+    assembly = checked_gemm(p, name, tmp_path)
+    assert re.search(instruction, assembly) and not re.search(BFLOAT16_MMA, assembly)
 
 
 @pytest.mark.parametrize("m", [8, 2048])
@@ -106,7 +120,7 @@ import sys
 sys.modules["triton"] = None
 from jax_fp4_kernels.core.problem import Matmul, Operand
 from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.triton import GEMM
+from jax_fp4_kernels.triton import DECODE, GEMM
 p = Matmul(1, 8, 4096, 4096, Operand("bfloat16"), Operand("nvfp4"), "float32")
 target = TARGETS["sm_80"]
 sys.stdout.buffer.write(GEMM.plan(p, target, GEMM.configs(p, target)[0]).steps[0].binary.image)

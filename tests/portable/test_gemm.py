@@ -1,4 +1,4 @@
-"""The Triton GEMM against the oracle, in Triton's interpreter and on an attached GPU."""
+"""The Triton products against the oracle, in Triton's interpreter and on an attached GPU."""
 
 from dataclasses import replace
 
@@ -9,13 +9,14 @@ import pytest
 import oracle
 from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization
 from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.triton import GEMM
+from jax_fp4_kernels.triton import DECODE, GEMM
 from portable.problems import product, random_product
 
 BF16 = ml_dtypes.bfloat16
 # One target for each way of multiplying: two decoders, and the block-scaled instruction.
 DECODERS = ["sm_80", "gfx942"]
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
+each_kernel = pytest.mark.parametrize("kernel", [GEMM, DECODE], ids=lambda kernel: kernel.name)
 
 
 def check_product(run, target, p, group_sizes=None):
@@ -35,6 +36,23 @@ def test_bfloat16_activations(run, target, format, m, n, k):
 )
 def test_other_activations(run, a):
     check_product(run, "sm_80", product(5, 70, 299, a, "mxfp4"))
+
+
+@pytest.mark.parametrize("target,k", [("sm_100", 299), ("gfx950", 528)])
+def test_fp8_activations_meet_mxfp4_natively(run, target, k):
+    check_product(run, target, product(21, 70, k, Operand("fp8", global_scale="row"), "mxfp4"))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@each_kernel
+def test_two_tiny_global_scales_are_applied_in_turn(run, kernel, splits):
+    operand = Operand("nvfp4", global_scale="tensor")
+    p = product(2, 8, 2048, operand, operand)
+    inputs = {b.name: np.full(b.shape, 0x77, b.dtype) for b in p.inputs}  # 6 times 240
+    inputs["a_global"][:] = inputs["b_global"][:] = 2.0**-76
+    config = replace(kernel.configs(p, TARGETS["sm_80"])[0], splits=splits)
+    got = run(kernel, p, "sm_80", inputs, config)["out"]
+    np.testing.assert_array_equal(got, np.float32(2048 * 1440**2 * 2.0**-152))
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "sm_120", "gfx950"])
@@ -91,7 +109,7 @@ def test_groups(run, target, a, sizes):
     check_product(run, target, p, sizes)
 
 
-def multiply(run, target, x, code, scales, format, out="float32", bias=None):
+def multiply(run, kernel, target, x, code, scales, format, out="float32", bias=None):
     """`x @ w.T`, where `w` holds one code throughout."""
     scales = np.array(scales, np.uint8)[None]
     (m, k), n = x.shape, scales.shape[1]
@@ -101,16 +119,22 @@ def multiply(run, target, x, code, scales, format, out="float32", bias=None):
     p = product(
         m, n, k, x.dtype.name, format, out, epilogue=Epilogue(None if bias is None else "float32")
     )
-    return run(GEMM, p, target, inputs)["out"][0].astype(np.float64)
+    return run(kernel, p, target, inputs)["out"][0].astype(np.float64)
 
 
-@pytest.mark.parametrize("target", DECODERS)
+@pytest.mark.parametrize(
+    "kernel,target",
+    [(GEMM, name) for name in DECODERS] + [(DECODE, n) for n in (*DECODERS, "sm_75", "gfx950")],
+    ids=lambda x: getattr(x, "name", x),
+)
 @pytest.mark.parametrize("code", [1, 15])
 @pytest.mark.parametrize("format,bytes", [("mxfp4", [*range(2, 245), 255]), ("nvfp4", range(256))])
-def test_every_scale_is_exact(run, target, format, bytes, code):
+def test_every_scale_is_exact(run, kernel, target, format, bytes, code):
     block, scales = oracle.BLOCK[format], np.array(bytes)[:, None]
-    got = multiply(run, target, np.ones((1, block), BF16), code, scales, format)
-    want = block * {1: 0.5, 15: -6}[code] * oracle.scale_values(scales.T, format)
+    got = multiply(
+        run, kernel, target, np.ones((1, 32), BF16), code, scales.repeat(32 // block, 1), format
+    )
+    want = 32 * {1: 0.5, 15: -6}[code] * oracle.scale_values(scales.T, format)
     np.testing.assert_array_equal(got, want)
 
 
@@ -121,14 +145,15 @@ def test_every_scale_is_exact(run, target, format, bytes, code):
         (np.float32, [1 + 2.0**-15, 2.0**-60, -(2.0**60), -np.inf, np.nan]),
     ],
 )
-def test_wide_activations_keep_their_bits_and_range(run, dtype, values):
+@each_kernel
+def test_wide_activations_keep_their_bits_and_range(run, kernel, dtype, values):
     x = np.repeat(np.array(values, dtype)[:, None], 32, axis=1)
-    got = multiply(run, "sm_80", x, 2, [[127 - 30], [127 + 20]], "mxfp4")
+    got = multiply(run, kernel, "sm_80", x, 2, [[127 - 30], [127 + 20]], "mxfp4")
     np.testing.assert_array_equal(got, np.outer(values, [2.0**-25, 2.0**25]))
 
 
 def test_split_sums_and_the_bias_are_rounded_once(run):
     x = np.ones((1, 2048), BF16)
     x[0, 0], x[0, 1152:] = 2, -1  # The sum, 257, is no bfloat16, nor are its parts.
-    got = multiply(run, "sm_80", x, 2, np.full((8, 64), 127), "mxfp4", "bfloat16", bias=514)
+    got = multiply(run, GEMM, "sm_80", x, 2, np.full((8, 64), 127), "mxfp4", "bfloat16", bias=514)
     np.testing.assert_array_equal(got, np.full((1, 8), 772))

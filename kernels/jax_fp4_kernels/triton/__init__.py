@@ -2,6 +2,7 @@
 
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.triton.convert import DEQUANTIZE, QUANTIZE
+from jax_fp4_kernels.triton.decode import DECODE
 from jax_fp4_kernels.triton.matmul import GEMM
 
-KERNELS: tuple[Kernel, ...] = (GEMM, QUANTIZE, DEQUANTIZE)
+KERNELS: tuple[Kernel, ...] = (GEMM, DECODE, QUANTIZE, DEQUANTIZE)

@@ -21,6 +21,8 @@ from jax_fp4_kernels.core.target import Target
 
 _TYPES = {"uint8": "u8", "int32": "i32", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _INSTALL = "Install it with: pip install 'triton>=3.9,<3.10' (jax_fp4's `cuda` or `rocm` extra)"
+_GFX950_LIBRARY = Path(__file__).with_name("device") / "gfx950.ll"
+_KNOWN_TO_CUDA_12 = ("sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
 _lock = threading.Lock()  # Triton's settings are global.
 
 
@@ -142,7 +144,7 @@ def _flatten(value: Value) -> Iterator[Argument]:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__)
-    paths = [here, *sorted(here.with_name("device").glob("*.py"))]
+    paths = [here, _GFX950_LIBRARY, *sorted(here.with_name("device").glob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
@@ -151,17 +153,19 @@ def _compile(variant: Variant, target: Target) -> Binary:
         import triton
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
+        from triton.experimental.gluon import GluonASTSource
     except ImportError as error:
         raise Unavailable(f"Triton is not installed. {_INSTALL}") from error
 
     name, constants = f"Triton {triton.__version__}", dict(variant.constants)
     # Without fusion, the global scale and the bias are each rounded as the reference rounds them.
-    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    options: dict[str, object] = {"enable_fp_fusion": False}
+    options |= {"num_warps": variant.warps, "num_stages": variant.stages}
     if target.platform == "cuda":
         gpu, text = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32), "ptx"
     else:
         gpu, text = GPUTarget("hip", target.name, _warp_size(target)), "amdgcn"
-        options["matrix_instr_nonkdim"] = 16
+        options |= {"matrix_instr_nonkdim": 16, "extern_libs": {"gfx950": str(_GFX950_LIBRARY)}}
 
     knobs = triton.knobs
     with (
@@ -173,9 +177,7 @@ def _compile(variant: Variant, target: Target) -> Binary:
     ):
         knobs.cache.dir = folder  # The result goes into our own cache.
         knobs.compilation.disable_line_info = True
-        if target.name in ("sm_90", "sm_100", "sm_120") and (
-            "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ
-        ):
+        if target.name in _KNOWN_TO_CUDA_12 and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ:
             # The older of Triton's two assemblers makes binaries that CUDA 12 drivers load too.
             knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
         try:
@@ -183,7 +185,8 @@ def _compile(variant: Variant, target: Target) -> Binary:
             signature = dict(variant.signature) | dict.fromkeys(constants, "constexpr")
             assert list(signature) == function.arg_names, "arguments are out of order"
             hints = {(i,): [["tt.divisibility", unit]] for i, unit in variant.multiples}
-            source = ASTSource(function, signature, constants, hints)
+            language = GluonASTSource if function.is_gluon() else ASTSource
+            source = language(function, signature, constants, hints)
             compiled = triton.compile(source, target=gpu, options=options)
         except Exception as error:  # Triton's errors have no common base.
             raise CompileError(

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.core.problem import Matmul, ceil_div
-from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.triton.product import is_pair
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,63 @@ _DECODE_PAIR = {
     "cuda": (Config(16, 64, 128, 4, 3), Config(64, 128, 64, 8, 3)),
     "rocm": (Config(16, 64, 128, 4, 2), Config(64, 128, 64, 8, 2)),
 }
+# These GPUs have registers only for short steps, with one matrix of activations or with two.
+_DECODE_WMMA = (Config(16, 64, 128, 4, 2), Config(64, 128, 64, 8, 2))
+_DECODE_WITHOUT_MMA = (Config(16, 64, 32, 4, 1), Config(64, 64, 32, 8, 1))
 _NATIVE = {
     # With a smaller tile, Triton silently leaves tcgen05's block-scaled form.
     "sm_100": (Config(128, 128, 256, 8, 3),),
     "sm_120": (Config(32, 128, 256, 8, 3), Config(128, 128, 128, 8, 3)),
     "gfx950": (Config(16, 64, 256, 4, 2), Config(64, 128, 256, 4, 2), Config(128, 128, 256, 8, 2)),
 }
-_NATIVE |= {"sm_103": _NATIVE["sm_100"], "sm_121": _NATIVE["sm_120"]}
+_NATIVE |= {"sm_103": _NATIVE["sm_100"], "sm_110": _NATIVE["sm_100"], "sm_121": _NATIVE["sm_120"]}
+# FP8 by MXFP4. Triton has no such instruction for sm_120.
+_NATIVE_FP8 = {
+    **dict.fromkeys(("sm_100", "sm_103", "sm_110"), (Config(128, 128, 128, 8, 3),)),
+    "gfx950": (Config(16, 64, 256, 4, 2), Config(64, 128, 256, 4, 2), Config(128, 128, 128, 8, 2)),
+}
 _SHORTEST_SPLIT = 512  # Less of K than this does not repay writing and adding the partial sums.
+# By how an AMD GPU's name starts, so that a Radeon's smaller siblings are known too.
+_AMD_UNITS = {
+    "gfx90a": "mfma2",
+    "gfx942": "mfma3",
+    "gfx950": "mfma4",
+    "gfx110": "wmma1",
+    "gfx115": "wmma1",
+    "gfx120": "wmma2",
+}
+
+
+def matrix_unit(target: Target) -> str | None:
+    """What multiplies bfloat16, as device/fragments.py names it, or None if that is unknown."""
+    if target.platform == "cuda":
+        return "mma" if target.has(Feature.MMA_SYNC) else "fma"
+    return _AMD_UNITS.get(target.name[:6])
 
 
 def is_native(p: Matmul, target: Target) -> bool:
     """Whether the block-scaled instruction serves: both operands in a format that it has."""
     a_format = p.a.dtype if p.quantize_a is None else p.quantize_a.format
+    if a_format == "fp8":
+        return target.name in _NATIVE_FP8 and p.b.dtype == "mxfp4"
     has_format = target.platform == "cuda" or a_format == "mxfp4"
     return target.name in _NATIVE and a_format == p.b.dtype and has_format
 
 
+def _table(p: Matmul, target: Target) -> tuple[Config, ...]:
+    if is_native(p, target):
+        return (_NATIVE_FP8 if p.a.dtype == "fp8" else _NATIVE)[target.name]
+    unit = matrix_unit(target)
+    if unit in ("fma", None):
+        return _DECODE_WITHOUT_MMA
+    if unit in ("wmma1", "wmma2"):
+        return _DECODE_WMMA
+    return (_DECODE_PAIR if is_pair(p) else _DECODE)[target.platform]
+
+
 def configs(p: Matmul, target: Target) -> list[Config]:
     """The default, then the same tile with other splits, then the neighbouring tiles."""
-    decode = _DECODE_PAIR if p.a.dtype in ("float16", "float32") else _DECODE
-    table = _NATIVE[target.name] if is_native(p, target) else decode[target.platform]
+    table = _table(p, target)
     rows = ceil_div(p.m, p.batch) if p.grouped else p.m
     best = next((i for i, tile in enumerate(table) if tile.tile_m >= rows), len(table) - 1)
     default = _split(p, target, table[best])

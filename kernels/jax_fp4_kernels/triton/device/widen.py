@@ -1,0 +1,158 @@
+"""Words of eight FP4 codes to bfloat16, times their block scale, which is exact.
+
+A decoder gives four registers of two elements each, in whatever order costs it least.
+`in_decoder_order` gives the activations that order too.
+
+"shift": a code moved onto a bfloat16's sign and low exponent bits is its value times 2^-126, the
+  subnormal 0.5 included. Packed multiplications then undo that and apply the scale. For NVIDIA.
+"float": the same in float32, which it returns, for NVIDIA GPUs without bfloat16.
+"table": each block's eight magnitudes are worked out once, and byte permutes look them up, four
+  codes at a time. For AMD GPUs, which have no packed bfloat16 multiplication.
+"convert": gfx950's conversion instructions.
+
+AMD's instructions are reached as LLVM intrinsics. After inline assembly, the compiler would not
+insert the wait states that an MFMA needs before it reads the result.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.language import core
+
+from jax_fp4_kernels.triton.device.formats import as_bits, as_float, decode_scales
+from jax_fp4_kernels.triton.device.fragments import axis_range
+
+
+@gluon.constexpr_function
+def shortfall(block, decoder):
+    """How many times too small `widen`'s values are. An E4M3 scale times 2^126 would overflow."""
+    return 128.0 if (block, decoder) == (16, "shift") else 1.0
+
+
+@core.extern
+def _call(name, arguments, _semantic=None):
+    """An LLVM intrinsic, or a function of gfx950.ll, from 32-bit integers to one."""
+    types = {(core.int32,) * len(arguments): (name.value, core.int32)}
+    return core.extern_elementwise("", "", list(arguments), types, True, _semantic=_semantic)
+
+
+@gluon.jit
+def _permute(high, low, selectors):
+    """Each byte of `selectors` picks one of the eight bytes of `low`, then `high`."""
+    return _call("llvm.amdgcn.perm", (high, low, selectors + gl.zeros_like(low)))
+
+
+@gluon.jit
+def _multiply(pair, factor):
+    """Both halves of `pair` times a float32 that bfloat16 holds exactly."""
+    # Adding -0 changes nothing. Before sm_90 there is no plain packed multiplication.
+    ASSEMBLY: gl.constexpr = (
+        "{.reg .b16 low, high; .reg .b32 both, zero; mov.b32 {low, high}, $2;"
+        "mov.b32 both, {high, high}; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, both, zero;}"
+    )
+    return gl.inline_asm_elementwise(ASSEMBLY, "=r,r,r", [pair, as_bits(factor)], gl.int32, True, 1)
+
+
+@gluon.jit
+def _merge(signs, magnitudes):
+    # As one instruction, which the compiler would fold into the masks that follow, and so double.
+    ASSEMBLY: gl.constexpr = "lop3.b32 $0, $1, $2, 0x01FC01FC, 0xE4;"
+    return gl.inline_asm_elementwise(ASSEMBLY, "=r,r,r", [magnitudes, signs], gl.int32, True, 1)
+
+
+@gluon.jit
+def _shifted(word):
+    """Elements (0, 4), (1, 5), (2, 6) and (3, 7), unscaled and times 2^-126."""
+    CODE_BITS: gl.constexpr = 0x81C081C0 - 2**32
+    low, high = _merge(word << 8, word << 2), _merge(word, word >> 6)
+    return low << 4 & CODE_BITS, low & CODE_BITS, high << 4 & CODE_BITS, high & CODE_BITS
+
+
+@gluon.jit
+def _by_shifts(word, scale, BLOCK: gl.constexpr):
+    factor, tiny, pairs = decode_scales(scale, BLOCK), _shifted(word), ()
+    for i in gl.static_range(4):
+        if BLOCK == 16:
+            pairs += (_multiply(tiny[i], factor * (2.0**126 / shortfall(BLOCK, "shift"))),)
+        else:
+            pairs += (_multiply(_multiply(tiny[i], gl.full_like(factor, 2.0**126)), factor),)
+    return pairs
+
+
+@gluon.jit
+def _table_bytes(factor, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, D: gl.constexpr):
+    """The low bytes and the high bytes of four multiples of `factor`, as bfloat16."""
+    first = _permute(as_bits(factor * B), as_bits(factor * A), 0x07030602)
+    second = _permute(as_bits(factor * D), as_bits(factor * C), 0x07030602)
+    return _permute(second, first, 0x05040100), _permute(second, first, 0x07060302)
+
+
+@gluon.jit
+def _by_table(word, scale, BLOCK: gl.constexpr):
+    """Elements (0, 2), (1, 3), (4, 6) and (5, 7)."""
+    SIGNS: gl.constexpr = 0x80808080 - 2**32
+    factor = decode_scales(scale, BLOCK)
+    small_low, small_high = _table_bytes(factor, 0.0, 0.5, 1.0, 1.5)
+    large_low, large_high = _table_bytes(factor, 2.0, 3.0, 4.0, 6.0)
+    pairs = ()
+    for odd in gl.static_range(2):
+        index = word >> 4 * odd & 0x07070707
+        low = _permute(large_low, small_low, index)
+        high = _permute(large_high, small_high, index) | word << 4 * (1 - odd) & SIGNS
+        pairs += (_permute(high, low, 0x05010400), _permute(high, low, 0x07030602))
+    return pairs[0], pairs[2], pairs[1], pairs[3]
+
+
+@gluon.jit
+def _by_conversion(word, scale, is_first, BLOCK: gl.constexpr):
+    """Elements (0, 1), (2, 3), (4, 5) and (6, 7)."""
+    pairs = ()
+    for i in gl.static_range(4):
+        byte = gl.full_like(word, i)
+        if BLOCK == 16:
+            pair = _call("gfx950_nvfp4_pair", (word, byte, scale & 0x7F))
+        else:
+            pair = _call("gfx950_mxfp4_pair", (word, byte, scale << 23))
+            if i == 0:  # One NaN spoils a row, whatever the instruction makes of that scale.
+                pair = gl.where(is_first & (scale == 0xFF), -1, pair)
+        pairs += (pair,)
+    return pairs
+
+
+@gluon.jit
+def _unpack(pairs):
+    return gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(gl.bfloat16, bitcast=True)
+
+
+@gluon.jit
+def widen(words, scales, BLOCK: gl.constexpr, DECODER: gl.constexpr):
+    """`words [rows, chunks, 4]` and each chunk's scale bytes, as `[rows, chunks, 32]`."""
+    place = axis_range(words.shape, 2, words.type.layout)
+    scale = scales.to(gl.int32)[:, :, None] >> place * 8 // BLOCK * 8 & 0xFF
+    if DECODER == "shift":
+        pairs = _by_shifts(words, scale, BLOCK)
+    elif DECODER == "float":
+        pairs = _shifted(words)
+    elif DECODER == "table":
+        pairs = _by_table(words, scale, BLOCK)
+    else:
+        pairs = _by_conversion(words, scale, place == 0, BLOCK)
+    both = gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3]))
+    if DECODER == "float":
+        tiny = as_float(gl.join(both << 16, both & -0x10000))
+        tiny = tiny.reshape(words.shape[0], words.shape[1], 4, 8)
+        factor = gl.convert_layout(decode_scales(scale, BLOCK), gl.SliceLayout(3, tiny.type.layout))
+        elements = tiny * 2.0**126 * factor[:, :, :, None]
+    else:
+        elements = _unpack(both)
+    return elements.reshape(words.shape[0], words.shape[1], 32)
+
+
+@gluon.jit
+def in_decoder_order(x, DECODER: gl.constexpr):
+    """`x [rows, chunks, 16 pairs]` as 32 elements, with each eight in the order of `widen`."""
+    eights = _unpack(x).reshape(x.shape[0], 4 * x.shape[1], 2, 2, 2)
+    if DECODER == "shift" or DECODER == "float":
+        eights = eights.permute(0, 1, 3, 4, 2)
+    elif DECODER == "table":
+        eights = eights.permute(0, 1, 2, 4, 3)
+    return eights.reshape(x.shape[0], x.shape[1], 32)

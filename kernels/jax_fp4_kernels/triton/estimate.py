@@ -1,0 +1,57 @@
+"""How long a Triton product takes, in SM clocks: its busiest SM's arithmetic against memory.
+
+The constants are fitted to an H200. Other GPUs differ by the figures in their `Target`.
+"""
+
+from dataclasses import dataclass
+
+from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
+from jax_fp4_kernels.core.target import Feature, Target
+
+_START = 4000
+_LAUNCH = 3500  # of each step before or after the product
+_OF_PEAK_BYTES = 0.9
+_LATENCY = 1000  # of a step's loads
+_PROGRAM = 2  # steps' worth of latency to start and to store
+# From sm_80 on, CUDA kernels widen FP4 faster. Triton's stand in only where those cannot serve.
+_STAND_IN = 100
+
+
+@dataclass(frozen=True)
+class Work:
+    """A kernel's tiling, its arithmetic for each weight of a tile, and the programs on an SM."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    splits: int
+    clocks_per_weight: float
+    resident: int
+
+
+def vector_lanes(target: Target) -> int:
+    """The vector instructions that an SM or a compute unit issues in a clock, counted by lane."""
+    return 128 if target.platform == "cuda" else 64
+
+
+def widening_penalty(target: Target) -> int:
+    return _STAND_IN if target.has(Feature.MMA_SYNC) else 1
+
+
+def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
+    """The time of `work` and of so many launches that prepare its activations."""
+    matrices, row_tiles = p.batch, p.batch * ceil_div(p.m, work.tile_m)
+    if p.grouped:  # Rows are taken to pick their groups at random.
+        matrices = round(p.batch * (1 - (1 - 1 / p.batch) ** p.m))
+        row_tiles = max(matrices, p.m // work.tile_m + matrices // 2)
+    programs = ceil_div(row_tiles * ceil_div(p.n, work.tile_n) * work.splits, target.sm_count)
+    steps = ceil_div(ceil_div(p.k, work.tile_k), work.splits)
+    bytes_per_clock = _OF_PEAK_BYTES * target.bytes_per_clock * target.sm_count
+
+    arithmetic = programs * steps * work.tile_n * work.tile_k * work.clocks_per_weight
+    memory = matrices * p.n * p.k * (0.5 + 1 / BLOCK[p.b.dtype]) / bytes_per_clock
+    waiting = ceil_div(programs, work.resident) * (steps + _PROGRAM) * _LATENCY
+    total = _START + _LAUNCH * launches + (arithmetic**3 + memory**3 + waiting**3) ** (1 / 3)
+    if work.splits > 1:
+        total += _LAUNCH + 4 * work.splits * p.batch * p.m * p.n / bytes_per_clock
+    return total
