@@ -74,9 +74,13 @@ def _regularized(hessian: jax.Array, tokens: jax.Array) -> jax.Array:
     diagonal, tokens = jnp.diagonal(hessian), jnp.maximum(tokens, 1)
     median = jnp.nanmedian(jnp.where(diagonal > 0, diagonal, jnp.nan))
     typical = jnp.minimum(diagonal.mean(), 4 * median)  # A few outlier channels can set the mean.
-    hessian /= jnp.where(typical > 0, typical, 1)
+    unit = jnp.where(typical > 0, typical, 1)
+    hessian, diagonal = hessian / unit, diagonal / unit
+    # Making up for a huge channel's error would take ruinous changes to the others' weights.
+    cap = lax.rsqrt(jnp.maximum(diagonal / len(hessian), 1))
     damping = 0.25 + len(hessian) / tokens
-    return hessian + jnp.diag(damping * (jnp.diagonal(hessian) + 0.25 + 16 / tokens))
+    damped = diagonal + damping * (diagonal + 0.25 + 16 / tokens)
+    return jnp.where(jnp.eye(len(hessian), dtype=bool), damped[None], hessian * jnp.outer(cap, cap))
 
 
 def _factorize(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
