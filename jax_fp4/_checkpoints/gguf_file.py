@@ -50,7 +50,7 @@ def entries(path: Path) -> list[Entry]:
     weights = [
         _scaled(entry, tensors) for entry in found if entry.kind != entry.parts[0].dtype.name
     ]
-    return leftovers.account_for(weights, tensors, "GGUF has no type for it", declared=False)
+    return leftovers.account_for(weights, tensors, None, declared=False)
 
 
 def _open(gguf: Any, file: Path) -> Any:

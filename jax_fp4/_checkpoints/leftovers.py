@@ -9,29 +9,31 @@ from jax_fp4._checkpoints.stored import Entry, Stored
 # With one of these left over, a weight is not what it seems.
 _WEIGHT_PART = re.compile(
     r"(weight_(packed|qdata|scale|scale_2|scale_inv|global_scale|per_tensor_scale|zero_point|g_idx)"
-    r"|\.(qweight|qzeros|scale2|scale_weight))$"
+    r"|\.(qweight|qzeros))$"
 )
 _PACKED_NAME = re.compile(r"(weight|_proj|[._]blocks)$")
-_SCALE_SUFFIXES = (".scale", ".scales", "_scale", "_scales")
+_SCALE_SUFFIXES = (".scale", ".scales", "_scale", "_scales", "_scale_inv")
 # These change a layer's input or add to its output, whether or not its weight is quantised.
-TRANSFORM = re.compile(r"(pre_quant_scale|svdquant_lora_[ab]|input_(prescale|rotation(_\d+)?))$")
+TRANSFORM = re.compile(
+    r"(pre_quant_scale|\.scale_weight|svdquant_lora_[ab]|input_(prescale|rotation(_\d+)?))$"
+)
 # A quantised layer's other tensors are suspect, apart from biases, records of shape and the scales
 # for quantising its activations.
 _HARMLESS = re.compile(
     r"(bias|_shape|comfy_quant|scale_input|act_per_tensor_scale|\._amax"
-    r"|[._](input|output|bias|[qkv]|prob)_((global_)?scale(_2)?|amax|zero_point))$"
+    r"|[._](input|output|[qkv]|prob)_((global_)?scale(_2)?|amax|zero_point))$"
 )
 
 
 def account_for(
-    weights: list[Entry], tensors: dict[str, Stored], context: str, *, declared: bool
+    weights: list[Entry], tensors: dict[str, Stored], context: str | None, *, declared: bool
 ) -> list[Entry]:
     """`weights`, and the rest of `tensors` as dense entries, each with its errors and cautions.
 
     These go to the layer's weight too, so that leaving a tensor out of a load hides nothing.
 
     Args:
-        context: why a part of a weight was not understood.
+        context: why a part of a weight was not understood; None if every tensor states its type.
         declared: whether a configuration says that the checkpoint is quantised.
     """
     used = {part.name for weight in weights for part in weight.parts}
@@ -45,14 +47,14 @@ def account_for(
     for i, tensor in enumerate(left, len(weights)):
         layer = _layer_of(tensor.name, layers)
         owner = i if layer is None else layers[layer]
-        if _is_part(tensor, tensors, declared):
+        if context and _is_part(tensor, tensors, declared):
             error = tensor.fault(
                 f"({tensor.describe()}) is part of a quantised weight, but {context}. Either the "
                 "weight's other tensors are missing, or its scheme is not one that jax_fp4 reads. "
                 "If the checkpoint has shards, load their folder; or `exclude` this layer."
             )
             entries[i], entries[owner] = entries[i].refused(error), entries[owner].refused(error)
-        elif is_fp8(tensor) and _PACKED_NAME.search(tensor.name):
+        elif is_fp8(tensor) and len(tensor.shape) >= 2:
             entries[i] = entries[i].cautioned(
                 "is FP8 with no scale, and comes as stored. If its scale is in another shard, "
                 "load their folder."
@@ -78,14 +80,15 @@ def _is_part(tensor: Stored, tensors: dict[str, Stored], declared: bool) -> bool
         return True
     if len(tensor.shape) < 2:
         return False
+    if tensor.dtype.itemsize == 1 and tensor.name.endswith(_SCALE_SUFFIXES):
+        return True
     is_integer = tensor.dtype.kind in "iu" and tensor.dtype.itemsize <= 4
+    if not is_integer and not is_fp8(tensor):
+        return False
     stems = tensor.name, tensor.name.removesuffix(".weight")
-    if (is_integer or is_fp8(tensor)) and _PACKED_NAME.search(tensor.name):
-        scaled = any(stem + suffix in tensors for stem in stems for suffix in _SCALE_SUFFIXES)
-        return is_integer or declared or scaled
-    return (tensor.dtype.itemsize == 1 and tensor.name.endswith(_SCALE_SUFFIXES[:2])) or (
-        declared and tensor.name.endswith(("_blocks", "_scales"))
-    )
+    if any(stem + suffix in tensors for stem in stems for suffix in _SCALE_SUFFIXES):
+        return True
+    return (is_integer or declared) and _PACKED_NAME.search(tensor.name) is not None
 
 
 def _unapplied(part: str) -> str:

@@ -63,10 +63,10 @@ def entries(file: Path, tensors: dict[str, Stored], description: Any) -> list[En
     raise ValueError(f"{file} has damaged {KEY!r} metadata: {description!r:.200}")
 
 
-def _is_run_of_axes(axes: list[Any], rank: int) -> bool:
+def _are_rising_axes(axes: list[Any], rank: int) -> bool:
     if not axes or any(type(axis) is not int or not -rank <= axis < 0 for axis in axes):
         return False
-    return axes == list(range(axes[0], axes[0] + len(axes)))
+    return axes == sorted(set(axes))
 
 
 def _array(file: Path, name: str, record: Any, left: dict[str, Stored]) -> Entry:
@@ -80,7 +80,7 @@ def _array(file: Path, name: str, record: Any, left: dict[str, Stored]) -> Entry
         } if (
             format in (("nvfp4",) if scaled else BLOCK)
             and are_sizes(shape)
-            and _is_run_of_axes(axes, len(shape))
+            and _are_rising_axes(axes, len(shape))
         ):
             pass
         case _:

@@ -189,6 +189,13 @@ def test_packed_integers_never_load_as_a_weight(load, dtype):
     assert list(load(tensors, exclude=r"^a\.")) == ["ids"]
 
 
+def test_scales_mark_a_weight_of_any_name_and_a_name_alone_does_not(load):
+    with pytest.raises(ValueError, match=r"'experts.w1' .*quantised"):
+        load({"experts.w1": np.ones((8, 8), E4M3), "experts.w1_scale": np.ones(1)}, DEEPSEEK)
+    dense = dict.fromkeys(["b.weight", "b.scale", "b.scale2", "layer_scales"], np.ones((2, 2)))
+    assert set(load(dense, NVFP4)) == set(dense)
+
+
 def test_fp8_without_its_scale(load):
     tensors = {"b.weight": np.ones((8, 8), E4M3)}
     with pytest.warns(jax_fp4.CheckpointWarning, match="FP8 with no scale"):

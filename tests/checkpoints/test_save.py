@@ -146,3 +146,11 @@ def test_orbax_round_trip(tmp_path):
         back = checkpointer.restore(tmp_path / "step", target)
     for format, (_, values) in pairs.items():
         np.testing.assert_array_equal(oracle.values(back[format]), values.mT)
+
+
+def test_block_axes_that_are_not_adjacent(tmp_path):
+    w = jax_fp4.quantize(oracle.random_dense(0, (2, 16, 3))[0], "mxfp4", axis=(0, 1))
+    jax_fp4.save(tmp_path / "f", {"w": w.transpose(0, 2, 1)})
+    found = jax_fp4.load(tmp_path / "f")["w"]
+    assert (found.shape, found.axis) == ((2, 3, 16), (-3, -1))
+    np.testing.assert_array_equal(oracle.values(found.transpose(0, 2, 1)), oracle.values(w))
