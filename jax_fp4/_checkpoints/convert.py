@@ -1,11 +1,9 @@
 """A dense Hugging Face checkpoint to a compressed-tensors one, with FP4 weights."""
 
-import fnmatch
 import functools
 import itertools
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,20 +15,16 @@ import numpy as np
 
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._checkpoints import compressed_folder, engines, files
-from jax_fp4._checkpoints.checkpoint import dig, quantization_config
+from jax_fp4._checkpoints.checkpoint import quantization_config
 from jax_fp4._checkpoints.compressed_folder import Item
 from jax_fp4._checkpoints.fp4_weight import LARGEST_NVFP4, host_array
+from jax_fp4._checkpoints.linear_layers import Part, choose
 from jax_fp4._checkpoints.load import list_entries, progress_bar
 from jax_fp4._checkpoints.stored import Entry, Stored
 from jax_fp4._ops.quantize.quantize import quantize
-from jax_fp4_kernels.core.problem import BLOCK
 
-# A checkpoint does not record its modules' classes, so linear layers are known by their names.
-_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
-_TABLE_OR_ROUTER = re.compile(r"embed|relative_attention_bias|(^|[._])router(\.|$)|[._]gate$")
 # These store `[K, N]` in a module that compressed-tensors does not quantise.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_ELEMENTS_AT_ONCE = 1 << 20  # Bounds the float32 temporaries of quantising.
 
 
 @dataclass(frozen=True)
@@ -46,32 +40,6 @@ class Layer:
     shape: tuple[int, ...]
     error: float = 0.0
     kept_because: str | None = None
-
-
-@dataclass(frozen=True)
-class _Part:
-    """One array of the output: a source tensor, or some rows of one of its experts."""
-
-    name: str
-    tensor: Stored
-    rows: slice | None = None
-    transposed: bool = False
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.tensor.shape[::-1] if self.transposed else self.tensor.shape
-        return shape if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
-
-    def read(self) -> np.ndarray:
-        values = self.tensor.read().T if self.transposed else self.tensor.read()
-        return values if self.rows is None else values[self.rows]
-
-    def runs(self) -> Iterator[np.ndarray]:
-        """The rows of a matrix, a few at a time."""
-        if self.rows is None:
-            return (run for _, run in self.tensor.chunks(_ELEMENTS_AT_ONCE))
-        values, step = self.read(), max(_ELEMENTS_AT_ONCE // self.shape[1], 1)
-        return (values[start : start + step] for start in range(0, len(values), step))
 
 
 def convert(
@@ -99,7 +67,7 @@ def convert(
     config = _dense_config(folder)
     entries = list_entries(path)
     tensors = [_dense_tensor(entry) for entry in entries]
-    reasons, parts = _choose(path, tensors, config, format, skip)
+    reasons, parts = choose(path, tensors, config, format, skip)
     weights = {p.name: p for name, why in reasons.items() if why is None for p in parts[name]}
     groups = engines.joined(weights)
     largest = functools.cache(lambda name: _largest(weights[name]))
@@ -109,7 +77,7 @@ def convert(
         def items(tensor: Stored) -> Iterator[Item]:
             squares = np.zeros(2)  # Of the change and of the weight, over all the tensor's parts.
 
-            def make(part: _Part) -> np.ndarray | FP4Array:
+            def make(part: Part) -> np.ndarray | FP4Array:
                 if part.name in weights:
                     shared = max(map(largest, groups[part.name]))
                     array, sums = _quantized(part, format, scale_rule, shared)
@@ -157,75 +125,7 @@ def _dense_tensor(entry: Entry) -> Stored:
     return tensor
 
 
-def _choose(
-    path: Path, tensors: list[Stored], config: dict[str, Any], format: str, skip: Sequence[str]
-) -> tuple[dict[str, str | None], dict[str, list[_Part]]]:
-    """Why each tensor of two axes or more stays dense, or None; and what each tensor becomes."""
-    matrices = {t.name.removesuffix(".weight"): t for t in tensors if len(t.shape) >= 2}
-    for pattern in skip:
-        if not fnmatch.filter(matrices, pattern):
-            raise ValueError(
-                f"The pattern {pattern!r} matches no layer of {path}. It must match a whole "
-                f"name, as '*.down_proj' does; the last one here is {max(matrices, default='')!r}."
-            )
-
-    def reason(layer: str, tensor: Stored, part: _Part) -> str | None:
-        if any(fnmatch.fnmatch(layer, pattern) for pattern in skip):
-            return "skipped"
-        floating = tensor.dtype.name in ("bfloat16", "float16", "float32")
-        is_matrix = len(part.shape) == 2 and part.name.endswith(".weight") and all(part.shape)
-        if not is_matrix or not floating:
-            return "not a linear layer"
-        if not _IN_A_BLOCK.search(layer):
-            return "outside the numbered blocks"
-        if _TABLE_OR_ROUTER.search(layer):
-            return "a table or a router"
-        if part.shape[1] % BLOCK[format]:
-            return f"K is not a multiple of {BLOCK[format]}"
-        return None
-
-    parts = {tensor.name: [_Part(tensor.name, tensor)] for tensor in tensors}
-    shapes = {tensor.name: tensor.shape for tensor in tensors}
-    split = {t.name: found for t in matrices.values() if (found := _experts(t, shapes, config))}
-    reasons = {
-        tensor.name: reason(layer, tensor, (split.get(tensor.name) or parts[tensor.name])[0])
-        for layer, tensor in matrices.items()
-    }
-    if all(reasons.values()):
-        causes = "; ".join(sorted({str(why) for why in reasons.values()})) or "no matrices"
-        raise ValueError(f"{path} has no linear layer to quantise ({causes}).")
-    # A module's experts are all linear layers or all stacked, and so are their biases.
-    modules = {name.rpartition("experts.")[0] for name in split if reasons[name] is None}
-    return reasons, parts | {
-        n: p for n, p in split.items() if n.rpartition("experts.")[0] in modules
-    }
-
-
-def _experts(
-    tensor: Stored, shapes: dict[str, tuple[int, ...]], config: dict[str, Any]
-) -> list[_Part]:
-    """The weights or biases of each expert's linear layers, if `tensor` stacks such."""
-    name = engines.STACKED.fullmatch(tensor.name)
-    if name is None or not name["part"].endswith("_proj") or not tensor.nbytes:
-        return []
-    leaf = (name["leaf"] or ".weight")[1:]
-    if len(tensor.shape) != {"weight": 3, "bias": 2}.get(leaf):
-        return []
-    hidden = dig(config, "text_config", "hidden_size") or config.get("hidden_size")
-    transposed = leaf == "weight" and engines.inputs_come_first(
-        tensor.name, shapes, compressed_folder.model_types(config), hidden
-    )
-    layers = engines.expert_rows(
-        name["part"], tensor.shape[1 + transposed], config.get("model_type")
-    )
-    return [
-        _Part(f"{name['layer']}.{i}.{layer}.{leaf}", tensor.at(i), rows, transposed)
-        for i in range(tensor.shape[0])
-        for layer, rows in layers.items()
-    ]
-
-
-def _largest(part: _Part) -> np.float32:
+def _largest(part: Part) -> np.float32:
     """The largest magnitude."""
     found = np.max([np.abs(run.astype(np.float32)).max() for run in part.runs()])
     if not np.isfinite(found):
@@ -243,7 +143,7 @@ def _quantize(
 
 
 def _quantized(
-    part: _Part, format: str, rule: str | None, largest: np.float32
+    part: Part, format: str, rule: str | None, largest: np.float32
 ) -> tuple[FP4Array, np.ndarray]:
     """The weight, and the sums of the squares of its change and of its values."""
     unit = largest or np.float32(LARGEST_NVFP4)  # Keeps the squares within float32's range.

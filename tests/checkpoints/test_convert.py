@@ -10,6 +10,7 @@ import jax_fp4
 import oracle
 from jax_fp4.__main__ import main
 from jax_fp4._checkpoints import convert as converter
+from jax_fp4._checkpoints import linear_layers
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
@@ -72,7 +73,7 @@ def write_dense(folder, tensors, **config):
 
 
 def test_layers_that_engines_join_share_a_global_scale(tmp_path, monkeypatch):
-    monkeypatch.setattr(converter, "_ELEMENTS_AT_ONCE", 16 * 64)
+    monkeypatch.setattr(linear_layers, "_ELEMENTS_AT_ONCE", 16 * 64)
     groups = [["0.q_proj", "0.k_proj", "0.v_proj"], ["0.gate_proj", "0.up_proj"], ["1.q_proj"]]
     layers = [f"{layer}.weight" for group in groups for layer in group]
     dense = {name: oracle.random_dense(i, (48, 64))[0] for i, name in enumerate(layers)}
