@@ -153,7 +153,7 @@ def _compile(variant: Variant, target: Target) -> Binary:
         import triton
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
-        from triton.experimental.gluon import GluonASTSource
+        from triton.experimental.gluon._runtime import GluonASTSource
     except ImportError as error:
         raise Unavailable(f"Triton is not installed. {_INSTALL}") from error
 

@@ -90,8 +90,12 @@ def tiles(p: Matmul, target: Target) -> list[Config]:
 
 
 def configs(p: Matmul, target: Target) -> list[Config]:
+    fitting = tiles(p, target)
+    # A shorter tile would read the weights again. With groups, allow for one that gets an eighth
+    # of the rows, as when every token picks the same expert.
+    least_rows = min(ceil_div(p.m, 8) if p.grouped else p.m, 16, fitting[-1].tile_m)
     found = []
-    for tile in tiles(p, target):
+    for tile in (c for c in fitting if c.tile_m >= least_rows):
         steps = ceil_div(p.k, tile.tile_k)
         # None of the splits is left empty.
         splits = {ceil_div(steps, ceil_div(steps, n)) for n in ((1,) if p.grouped else _SPLITS)}

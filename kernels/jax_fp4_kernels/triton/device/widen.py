@@ -126,7 +126,8 @@ def _unpack(pairs):
 @gluon.jit
 def widen(words, scales, BLOCK: gl.constexpr, DECODER: gl.constexpr):
     """`words [rows, chunks, 4]` and each chunk's scale bytes, as `[rows, chunks, 32]`."""
-    place = axis_range(words.shape, 2, words.type.layout)
+    LAYOUT: gl.constexpr = words.type.layout
+    place = axis_range(words.shape, 2, LAYOUT)
     scale = scales.to(gl.int32)[:, :, None] >> place * 8 // BLOCK * 8 & 0xFF
     if DECODER == "shift":
         pairs = _by_shifts(words, scale, BLOCK)
