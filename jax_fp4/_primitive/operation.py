@@ -72,13 +72,14 @@ def trace_on_shards(
     """Calls `compute` as an `Operation`'s is called, but now, so that it can be differentiated.
 
     The cut along automatic mesh axes is not known yet. With any, it gets the whole arrays.
+    So it does under a sharded `vmap`, where XLA cannot partition a `shard_map` over the other axes.
     """
     types = [jax.typeof(x) for x in operands]
     mesh, split = _mesh_of(types), _explicit_split(signature, types)
     if not mesh.explicit_axes:
         return compute({}, *operands)
     with jax.sharding.use_abstract_mesh(mesh):
-        if not mesh.auto_axes:
+        if not (mesh.auto_axes or private_jax.is_in_sharded_vmap()):
             return partitioning.on_explicit_axes(compute, signature, mesh, split, True)(*operands)
         specs = [spec_of(result.labels, split) for result in signature.results]
         whole = functools.partial(compute, {})

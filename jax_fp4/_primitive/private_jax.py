@@ -32,3 +32,8 @@ def allow_export(custom_calls: Iterable[str]) -> None:
 def coordination_client() -> Any:
     """The key-value store that the processes of a `jax.distributed` job share."""
     return _private("jax._src.distributed", "global_state").client
+
+
+def is_in_sharded_vmap() -> bool:
+    """Whether an enclosing `vmap` maps an axis that is cut along explicit mesh axes."""
+    return bool(_private("jax._src.core", "get_axis_env")().explicit_mesh_axis_names)

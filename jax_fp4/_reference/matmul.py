@@ -38,6 +38,9 @@ def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
 def dgrad(problem: Dgrad, inputs: Arrays) -> dict[str, jax.Array]:
     def times_weights(buffers: Arrays, cotangent: jax.Array) -> jax.Array:
         b = decode(problem.b, buffers, "b", problem.n, problem.k, apply_global=True)
+        if problem.b.global_scale == "row":
+            kind = jnp.finfo(problem.dtype)  # XLA may drop a cast there and back.
+            b = lax.reduce_precision(b, kind.nexp, kind.nmant)
         return jnp.matmul(cotangent.astype(jnp.float32), b, precision=lax.Precision.HIGHEST)
 
     if not problem.grouped:

@@ -21,7 +21,9 @@ import jax_fp4
 import oracle
 from jax_fp4._arrays.array import assemble
 
-SEEDS = range(*map(int, os.environ.get("COMPOSITION_SEEDS", "0:8").split(":")))
+SEEDS = [*range(8), 823]  # The last maps a layer's gradient over a sharded axis.
+if "COMPOSITION_SEEDS" in os.environ:
+    SEEDS = range(*map(int, os.environ["COMPOSITION_SEEDS"].split(":")))
 
 # Each array's axes, by letter. Weights have their blocks along the capital ones.
 SIZES = dict(b=6, t=12, n=18, k=96, h=6, e=6, c=2, f=96, g=192, r=2, j=16)

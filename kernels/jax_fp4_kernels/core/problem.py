@@ -237,7 +237,7 @@ class Dgrad:
     """`out[l] = cotangent[l] @ b[l]`, for dense `cotangent [m, n]` and FP4 `b [n, k]`.
 
     It is the gradient of a `Matmul`'s `a`, and sums along N, across the blocks. `grouped` is as in
-    `Matmul`. A global scale for each row varies along the sum, so the weights may be rounded to
+    `Matmul`. A global scale for each row varies along the sum, so the weights are rounded to
     `dtype`, the cotangent's, with it. Any other multiplies the float32 sums.
     """
 
