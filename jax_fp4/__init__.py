@@ -19,9 +19,12 @@ from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
 from jax_fp4._checkpoints.save_compressed import save_compressed_tensors
 from jax_fp4._checkpoints.stored import CheckpointWarning
+from jax_fp4._models.assign import assign
 from jax_fp4._models.calibration import calibrate
 from jax_fp4._models.intercept.api import intercept, quantize_for
+from jax_fp4._models.labels import with_labels, without_labels
 from jax_fp4._models.tree import combine, partition, quantize_tree
+from jax_fp4._models.weights import summary
 from jax_fp4._ops.matmul.dense import matmul
 from jax_fp4._ops.matmul.einsum import dot_general, einsum
 from jax_fp4._ops.matmul.explain import Plan, explain
@@ -37,6 +40,7 @@ __all__ = [
     "FallbackWarning",
     "Plan",
     "Quantizer",
+    "assign",
     "calibrate",
     "combine",
     "concatenate",
@@ -61,6 +65,9 @@ __all__ = [
     "save_compressed_tensors",
     "shardings",
     "stack",
+    "summary",
+    "with_labels",
+    "without_labels",
 ]
 
 

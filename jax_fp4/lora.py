@@ -1,7 +1,7 @@
 """Low-rank adapters (LoRA) over the frozen FP4 weights of a plain pytree.
 
-Model code that multiplies with `x @ w` or `x @ w.T` runs unchanged. For Flax NNX models, see
-`jax_fp4.nnx.add_lora`.
+Every product, `mlp`, `moe` and `jax_fp4.intercept` take an adapted weight. For the layers that
+`jax_fp4.nnx.quantize_model` swaps, see `jax_fp4.nnx.add_lora`.
 
 Example:
     >>> import jax, jax.numpy as jnp, jax_fp4
@@ -23,8 +23,10 @@ from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._models import low_rank
+from jax_fp4._models.peft import load, save
+from jax_fp4._models.weights import Layer, named_weights
 
-__all__ = ["Adapted", "add", "merge"]
+__all__ = ["Adapted", "add", "load", "merge", "save"]
 
 
 def add(
@@ -36,6 +38,7 @@ def add(
     include: Filter = None,
     exclude: Filter = None,
     dtype: DTypeLike = jnp.float32,
+    batch_rank: int | None = None,
 ) -> Any:
     """A copy of `params` whose chosen `FP4Array`s are `Adapted`. No result changes until trained.
 
@@ -45,28 +48,38 @@ def add(
         alpha: updates are scaled by `alpha / rank`; by 1 if None.
         include, exclude: as in `jax_fp4.quantize_tree`.
         dtype: of the adapters. They are cast to the activations' dtype in a product.
+        batch_rank: how many of the axes that are not blocked count matrices, each with factors of
+            its own. By default those before the block axis, or before the last two.
     """
     scale = low_rank.scale_of("lora.add", rank, alpha)
     names, leaves, structure = paths.flatten(params, FP4Array, Adapted)
     weights = [name for name, x in zip(names, leaves, strict=True) if isinstance(x, FP4Array)]
     chosen = paths.choose("lora.add", "FP4Arrays without an adapter", weights, include, exclude)
     for i, (name, w) in enumerate(zip(names, leaves, strict=True)):
-        if name not in chosen:
-            continue
-        if w.ndim < 2 or w.axis not in (-1, -2):
-            raise ValueError(
-                f"lora.add: {name!r} is {w}, which `@` cannot multiply as a matrix. "
-                "Leave it out with `exclude`."
-            )
-        a, b = low_rank.initial_factors(w, rank, jax.random.fold_in(key, i), dtype)
-        leaves[i] = Adapted(w, a, b, scale)
+        if name in chosen:
+            with paths.naming("lora.add", name):
+                own_key = jax.random.fold_in(key, i)
+                leaves[i] = low_rank.initial(w, rank, scale, own_key, dtype, batch_rank)
     return structure.unflatten(leaves)
 
 
 def merge(params: Any, dtype: DTypeLike = jnp.float32) -> Any:
-    """A copy of `params` with a dense array in place of each `Adapted` weight."""
-    return jax.tree.map(
-        lambda x: x.dequantize(dtype) if isinstance(x, Adapted) else x,
-        params,
-        is_leaf=lambda x: isinstance(x, Adapted),
-    )
+    """A copy of a pytree or an NNX model in which each adapted weight is dense, with its update.
+
+    A layer from `nnx.quantize_model` that has an adapter becomes the dense layer that it was.
+    """
+    weights = named_weights(params)
+    foreign = [path for path in weights if "lora_a" in path]
+    if foreign and not any(isinstance(w, Adapted) for w in weights.values()):
+        raise ValueError(
+            f"lora.merge: {foreign[0]!r} is no part of an adapted FP4 weight. Pass the NNX model "
+            "itself, not its state, and merge another library's adapters with that library."
+        )
+
+    def merged(x: Any) -> Any:
+        if isinstance(x, Layer):
+            adapted = isinstance(x._weight(), Adapted)
+            return x._merged(dtype) if adapted else jax.tree.map(lambda leaf: leaf, x)
+        return x.dequantize(dtype) if isinstance(x, Adapted) else x
+
+    return jax.tree.map(merged, params, is_leaf=lambda x: isinstance(x, Adapted | Layer))

@@ -8,9 +8,9 @@ Example:
     FP4Array(nvfp4[64, 8], axis=-2)
 """
 
+import warnings
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -24,15 +24,25 @@ except ModuleNotFoundError as error:
 from jax_fp4._arrays import paths
 from jax_fp4._arrays.formats import check_format
 from jax_fp4._arrays.paths import Filter
-from jax_fp4._models import low_rank
-from jax_fp4._models.nnx_layers import FP4Einsum, FP4Layer, FP4Linear, FP4Param
-from jax_fp4._models.tree import quantize_in_place_of
-from jax_fp4._ops.quantize.quantize import Quantizer
+from jax_fp4._models import low_rank, nnx_graph
+from jax_fp4._models.names import listing
+from jax_fp4._models.nnx_layers import (
+    DENSE,
+    FP4Einsum,
+    FP4Layer,
+    FP4Linear,
+    FP4Param,
+    contracted_axes,
+    stand_in,
+    why_not_swapped,
+)
+from jax_fp4._models.tree import is_float, placed_as
+from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 
 __all__ = ["FP4Einsum", "FP4Linear", "FP4Param", "add_lora", "quantize_model"]
 
 _Model = TypeVar("_Model", bound=nnx.Module)
-_DENSE = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
+_ANY_MODEL = "jax_fp4.quantize_for and jax_fp4.intercept take any model."
 
 
 def quantize_model(
@@ -48,7 +58,8 @@ def quantize_model(
     """Swaps the `Linear`, `LinearGeneral` and `Einsum` layers of `model` for FP4 ones, in place.
 
     Kernels are blocked along the axes that they contract, and keep their sharding and its
-    annotations. Biases stay `nnx.Param`s. After an error the model is as it was.
+    annotations. Biases and a layer's other variables are kept. After an error the model is as
+    it was.
 
     Args:
         format, scale_rule, global_scale: as in `jax_fp4.quantize`.
@@ -57,36 +68,39 @@ def quantize_model(
 
     Returns:
         `model`, or its replacement if it is such a layer itself.
+
+    Warns:
+        UserWarning: that lists the weights outside such layers and `nnx.Embed`, which stay dense.
     """
     caller = "quantize_model"
     check_format(caller, format)
     if quantize_a is not None and not isinstance(quantize_a, Quantizer):
         Quantizer(quantize_a)  # Refuses an unknown name now, while the model is whole.
-    layers = _layers(caller, model, _DENSE)
-    chosen = paths.choose(
-        caller, "Linear, LinearGeneral or Einsum layers", [*layers], include, exclude
-    )
+    layers = _layers(caller, model, DENSE)
+    others = _other_weights(model)
+    chosen = paths.choose(caller, "layers or other weights", [*layers, *others], include, exclude)
+    if not chosen & layers.keys():
+        raise ValueError(
+            f"{caller}: found no Linear, LinearGeneral or Einsum layers to swap. {_ANY_MODEL}"
+        )
     swaps = {}
     for path, dense in layers.items():
         if path in chosen:
             with paths.naming(caller, path):
-                kernel = quantize_in_place_of(
-                    dense.kernel[...],
-                    format,
-                    axis=_contracted_axes(dense),
-                    scale_rule=scale_rule,
-                    global_scale=global_scale,
-                )
-                kind = FP4Einsum if isinstance(dense, nnx.Einsum) else FP4Linear
-                swaps[id(dense)] = kind(dense, kernel, quantize_a)
-
-    for parent in [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Pytree)]:
-        for name, value in list(vars(parent).items()):
-            children, structure = jax.tree.flatten(value, lambda x: isinstance(x, nnx.Pytree))
-            if any(id(child) in swaps for child in children):
-                swapped = [swaps.get(id(child), child) for child in children]
-                setattr(parent, name, jax.tree.unflatten(structure, swapped))
-    return swaps.get(id(model), model)  # type: ignore[return-value]
+                if reason := why_not_swapped(dense):
+                    raise ValueError(f"{reason}. Leave it out with `exclude`. {_ANY_MODEL}")
+                weights = dense.kernel[...]
+                options = {"scale_rule": scale_rule, "global_scale": global_scale}
+                kernel = quantize(weights, format, axis=contracted_axes(dense), **options)
+                swaps[id(dense)] = stand_in(dense, placed_as(kernel, weights), quantize_a)
+    if dense_left := [path for path in others if path in chosen]:
+        warnings.warn(
+            f"{caller}: some weights are in no Linear, LinearGeneral or Einsum layer. "
+            f"{_ANY_MODEL} To accept this, name them in `exclude`."
+            + listing("These stay dense", dense_left),
+            stacklevel=2,
+        )
+    return nnx_graph.swap(model, swaps)
 
 
 def add_lora(
@@ -110,7 +124,7 @@ def add_lora(
     chosen = paths.choose("add_lora", what, [*layers], include, exclude)
     for path, layer in layers.items():
         if path in chosen:
-            layer._add_lora(rank, scale, rngs.params(), dtype)
+            layer._set_adapter(low_rank.initial(layer.kernel, rank, scale, rngs.params(), dtype))
     return model
 
 
@@ -120,30 +134,20 @@ def _layers(caller: str, model: Any, kinds: Any) -> dict[str, Any]:
             f"{caller}: `model` must be an nnx.Module; got {type(model).__name__}. For a pytree of "
             "parameters, use jax_fp4.quantize_tree and jax_fp4.lora."
         )
-    nodes = nnx.iter_graph(model)
-    return {"/".join(map(str, path)): node for path, node in nodes if isinstance(node, kinds)}
+    return nnx_graph.nodes(model, kinds)
 
 
-def _contracted_axes(dense: Any) -> tuple[int, ...]:
-    """The kernel's summed axes, counted from the end, since `nnx.vmap` may have stacked layers."""
-    own_call = all(type(dense).__call__ is not kind.__call__ for kind in _DENSE)
-    hooks = [getattr(dense, name, None) for name in ("dot_general", "dot_general_cls", "einsum_op")]
-    if own_call or any(hook not in (None, jax.lax.dot_general, jnp.einsum) for hook in hooks):
-        raise ValueError(
-            f"this {type(dense).__name__} has its own `__call__` or product, which a swap would "
-            "lose. Leave it out with `exclude`."
-        )
-    if isinstance(dense, nnx.Linear):
-        return (-2,)
-    if isinstance(dense, nnx.LinearGeneral):
-        end = -len(dense.out_features)
-        return tuple(range(end - len(dense.in_features), end))
-    operands, out = dense.einsum_str.split("->")
-    kernel = operands.split(",")[1]
-    axes = [i for i, letter in enumerate(kernel, -len(kernel)) if letter not in out + "."]
-    if not axes or axes != list(range(axes[0], axes[-1] + 1)) or "." in kernel[axes[0] :]:
-        raise ValueError(
-            f"{dense.einsum_str!r} must sum over adjacent axes of the kernel, with no '...' after "
-            "them, to have blocks along them. Reorder the kernel, or leave it out with `exclude`."
-        )
-    return tuple(axes)
+def _other_weights(model: Any) -> list[str]:
+    """The matrices that no swap can reach, apart from tables and stacked biases and scales."""
+    known = (*DENSE, FP4Layer, nnx.Embed)
+    owned = {
+        id(x) for layer in nnx_graph.nodes(model, known).values() for x in vars(layer).values()
+    }
+    return [
+        path
+        for path, param in nnx_graph.nodes(model, nnx.Param).items()
+        if id(param) not in owned
+        and is_float(param.get_value())
+        and param.ndim >= 2
+        and not path.endswith(("bias", "scale"))
+    ]

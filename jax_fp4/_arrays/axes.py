@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -112,6 +112,21 @@ def scannable(w: FP4Array) -> FP4Array:
     if w.global_scale is None or w.global_scale.ndim >= len(batch):
         return w
     return dataclasses.replace(w, global_scale=extend(w.global_scale, batch))
+
+
+def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The smallest runs of axes that a reshape turns into each other, without those of size 1."""
+    if 0 in old:
+        raise ValueError("it is empty")
+    left, right = ([i for i, size in enumerate(shape) if size != 1] for shape in (old, new))
+    while left:
+        before, after = [left.pop(0)], [right.pop(0)]
+        while excess := math.prod(old[i] for i in before) - math.prod(new[i] for i in after):
+            if excess > 0:
+                after.append(right.pop(0))
+            else:
+                before.append(left.pop(0))
+        yield before, after
 
 
 def _same_blocks(w: FP4Array, shape: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -1,13 +1,13 @@
-"""The two factors of a low-rank update to an FP4 weight with any axes."""
+"""New low-rank adapters."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_fp4._arrays.array import FP4Array, block_axes, row_rank
+from jax_fp4._arrays.adapted import Adapted, factor_axes
+from jax_fp4._arrays.array import FP4Array, block_axes, outer_axes, row_rank
 
 
 def scale_of(caller: str, rank: int, alpha: float | None) -> float:
@@ -17,21 +17,22 @@ def scale_of(caller: str, rank: int, alpha: float | None) -> float:
     return 1.0 if alpha is None else alpha / rank
 
 
-def factor_axes(w: FP4Array, axes: Any, rank: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The sizes or names of the axes of `a [..., K, rank]` and `b [..., rank, rows]`.
-
-    `axes` has those of `w`. Each matrix of `w` has its own factors.
-    """
-    blocked = [axes[i] for i in block_axes(w)]
-    outer = [axis for i, axis in enumerate(axes, -w.ndim) if i not in block_axes(w)]
-    batch_rank = len(outer) - row_rank(w)
-    return (*outer[:batch_rank], *blocked, rank), (*outer[:batch_rank], rank, *outer[batch_rank:])
-
-
-def initial_factors(
-    w: FP4Array, rank: int, key: jax.Array, dtype: DTypeLike
-) -> tuple[jax.Array, jax.Array]:
-    """`a` keeps the variance of its input. `b` is zero, so training starts from `w` itself."""
-    a_shape, b_shape = factor_axes(w, w.shape, rank)
+def initial(
+    w: FP4Array,
+    rank: int,
+    scale: float,
+    key: jax.Array,
+    dtype: DTypeLike,
+    batch_rank: int | None = None,
+) -> Adapted:
+    """`lora_a` keeps the variance of its input. `lora_b` is zero, so training starts from `w`."""
+    count = len(outer_axes(w))
+    if not count:
+        raise ValueError(f"{w} has no rows, so it is no matrix. Leave it out with `exclude`.")
+    batch_rank = count - row_rank(w) if batch_rank is None else batch_rank
+    if batch_rank not in range(count):
+        raise ValueError(f"`batch_rank` must be from 0 to {count - 1} for {w}; got {batch_rank!r}.")
+    a_shape, b_shape = factor_axes(w, w.shape, rank, batch_rank)
     k = math.prod(w.shape[i] for i in block_axes(w))
-    return jax.random.normal(key, a_shape, dtype) * max(k, 1) ** -0.5, jnp.zeros(b_shape, dtype)
+    a = jax.random.normal(key, a_shape, dtype) * max(k, 1) ** -0.5
+    return Adapted(w, a, jnp.zeros(b_shape, dtype), scale)

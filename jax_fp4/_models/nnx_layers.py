@@ -1,7 +1,7 @@
 """The Flax NNX layers that stand in for dense ones. Each is an einsum with an FP4 kernel."""
 
 import string
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +10,38 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
-from jax_fp4._arrays.array import FP4Array, block_axes
+from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.array import FP4Array, block_axes, outer_axes
 from jax_fp4._arrays.formats import DENSE_DTYPES
-from jax_fp4._arrays.shardings import leaf_labels, shardings
-from jax_fp4._models import low_rank
+from jax_fp4._arrays.shardings import axis_labels, shardings
+from jax_fp4._models.weights import Layer
 from jax_fp4._ops.matmul.einsum import einsum
 from jax_fp4._ops.quantize.quantize import Quantizer
+
+DENSE = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
+# The attributes that a swapped layer has in place of `kernel`.
+_OWN = (
+    "data",
+    "scales",
+    "global_scale",
+    "lora_a",
+    "lora_b",
+    "lora_scale",
+    "quantize_a",
+    "_structure",
+    "_dense_type",
+)
 
 
 class FP4Param(nnx.Variable):
     """A leaf of a frozen FP4 kernel. It is no `nnx.Param`, so `nnx.grad` and optimisers skip it."""
 
 
-class FP4Layer(nnx.Module):
+class FP4Layer(nnx.Module, Layer):
     """What `FP4Linear` and `FP4Einsum` share.
 
     Each leaf of the kernel is a variable of its own, because each has its own sharding annotation.
+    The dense layer's other attributes are kept.
 
     Attributes:
         bias: the dense layer's variable, or None.
@@ -33,6 +49,10 @@ class FP4Layer(nnx.Module):
     """
 
     def __init__(self, dense: Any, kernel: FP4Array, quantize_a: Quantizer | str | None) -> None:
+        for name, value in _attributes(dense).items():
+            setattr(
+                self, name, nnx.data(value) if name == "bias" or _holds_arrays(value) else value
+            )
         leaves, self._structure = jax.tree.flatten(kernel)
         variables = [
             FP4Param(leaf, **metadata)
@@ -40,13 +60,16 @@ class FP4Layer(nnx.Module):
         ]
         self.data, self.scales = variables[:2]
         self.global_scale = nnx.data(variables[2] if len(variables) > 2 else None)
-        self.bias = nnx.data(dense.bias)
         self.lora_a: Any = nnx.data(None)
         self.lora_b: Any = nnx.data(None)
         self.lora_scale = 1.0
         self.quantize_a = nnx.data(quantize_a) if isinstance(quantize_a, Quantizer) else quantize_a
-        self.dtype, self.param_dtype = dense.dtype, dense.kernel.dtype
-        self.preferred_element_type = dense.preferred_element_type
+        self.param_dtype = dense.kernel.dtype
+        self._dense_type = type(dense)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     @property
     def kernel(self) -> FP4Array:
@@ -55,32 +78,54 @@ class FP4Layer(nnx.Module):
         leaves = [variable.get_value() for variable in variables if variable is not None]
         return jax.tree.unflatten(self._structure, leaves)
 
-    def _add_lora(self, rank: int, scale: float, key: jax.Array, dtype: DTypeLike) -> None:
-        a, b = low_rank.initial_factors(self.kernel, rank, key, dtype)
-        metadata: list[dict[str, Any]] = [{}, {}]
+    def _weight(self) -> FP4Array | Adapted:
+        if self.lora_a is None:
+            return self.kernel
+        factors = self.lora_a.get_value(), self.lora_b.get_value()
+        return Adapted(self.kernel, *factors, self.lora_scale)
+
+    def _set_adapter(self, w: Adapted) -> None:
+        batch = [
+            (self._annotation() or [None] * w.ndim)[i] for i in outer_axes(w.base)[: w.batch_rank]
+        ]
+        self.lora_a, self.lora_b = (
+            nnx.LoRAParam(x, **self._metadata((*batch, *[None] * (x.ndim - len(batch)))))
+            for x in (w.lora_a, w.lora_b)
+        )
+        self.lora_scale = w.scale
+
+    def _others(self) -> dict[str, Any]:
+        return {name: value for name, value in _attributes(self).items() if name not in _OWN}
+
+    def _merged(self, dtype: DTypeLike) -> Any:
+        dense = jax.tree.map(lambda leaf: leaf, self)
+        for name in _OWN:
+            delattr(dense, name)
+        object.__setattr__(dense, "__class__", self._dense_type)
+        metadata = self._metadata(self._annotation())
+        dense.kernel = nnx.Param(self._weight().dequantize(dtype), **metadata)
+        return dense
+
+    def _annotation(self) -> tuple[Any, ...] | None:
+        """The name of each axis of the kernel, if they have names."""
         names = self.data.get_metadata().get("out_sharding")
-        if isinstance(names, tuple):  # Flax's transforms expect the name of each mapped axis.
-            batch = names[: a.ndim - len(block_axes(self.kernel)) - 1]
-            metadata = [
-                {
-                    **self.data.get_metadata(),
-                    "out_sharding": batch + (None,) * (x.ndim - len(batch)),
-                }
-                for x in (a, b)
-            ]
-        self.lora_a, self.lora_b = nnx.LoRAParam(a, **metadata[0]), nnx.LoRAParam(b, **metadata[1])
-        self.lora_scale = scale
+        if not isinstance(names, tuple) or not names:
+            return None
+        given = dict(zip(axis_labels(self.kernel)[0], names, strict=True))
+        return tuple(map(given.get, range(self.kernel.ndim)))
+
+    def _metadata(self, names: tuple[Any, ...] | None) -> dict[str, Any]:
+        """Flax's transforms expect every variable of a layer to name the axes that they map."""
+        return {**self.data.get_metadata(), "out_sharding": names} if self._annotation() else {}
 
     def _einsum(self, spec: str, x: jax.Array, out_sharding: Any) -> jax.Array:
-        w = self.kernel
+        w = self._weight()
         bias: Any = None if self.bias is None else self.bias[...]
         dtype = self.dtype or jnp.result_type(x, self.param_dtype, *[bias] * (bias is not None))
         if self.dtype is not None or x.dtype.name not in DENSE_DTYPES:
             x = x.astype(dtype)  # Otherwise the product promotes, which costs nothing.
         operands, out, _ = parse_einsum_input((spec, x.shape, w.shape), shapes=True)
-        x_axes, w_axes = operands.split(",")
-
-        sizes = dict(zip(w_axes, w.shape, strict=True))
+        sizes = dict(zip(operands.split(",")[1], w.shape, strict=True))
         features = "".join(axis for axis in out if axis in sizes)
         fused = bias is not None and out.endswith(features)
         y = einsum(
@@ -90,37 +135,21 @@ class FP4Layer(nnx.Module):
             bias=jnp.reshape(bias, [sizes[axis] for axis in features]) if fused else None,
             quantize_a=self.quantize_a,
             out_dtype=self.preferred_element_type or dtype,
+            out_sharding=out_sharding,
         )
         if bias is not None and not fused:
             y += bias.reshape([sizes.get(axis, 1) for axis in out]).astype(y.dtype)
-        if self.lora_a is not None:
-            y += self._update(x, x_axes, w_axes, out).astype(y.dtype)
-        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
-
-    def _update(self, x: jax.Array, x_axes: str, w_axes: str, out: str) -> jax.Array:
-        rank = next(letter for letter in string.ascii_letters if letter not in x_axes + w_axes)
-        a_axes, b_axes = map("".join, low_rank.factor_axes(self.kernel, w_axes, rank))
-        kept = "".join(axis for axis in out if axis in x_axes + a_axes) + rank
-        # Explicit mesh axes want to be told where a sum over a sharded axis goes.
-        sharding = jax.typeof(x).sharding
-        along = dict(zip(x_axes, sharding.spec, strict=True))
-        placed = sharding.update(spec=jax.P(*map(along.get, kept))) if any(along.values()) else None
-        a, b = (
-            self.lora_a[...].astype(x.dtype),
-            (self.lora_scale * self.lora_b[...]).astype(x.dtype),
-        )
-        narrow = jnp.einsum(f"{x_axes},{a_axes}->{kept}", x, a, out_sharding=placed)
-        return jnp.einsum(f"{kept},{b_axes}->{out}", narrow, b)
+        return y
 
 
 class FP4Linear(FP4Layer):
     """What `quantize_model` makes of an `nnx.Linear` or `nnx.LinearGeneral`."""
 
-    def __init__(self, dense: Any, kernel: FP4Array, quantize_a: Quantizer | str | None) -> None:
-        super().__init__(dense, kernel, quantize_a)
-        self.in_features, self.out_features = dense.in_features, dense.out_features
-        self.axis = getattr(dense, "axis", (-1,))
-        self.batch_rank = len(getattr(dense, "batch_axis", ()))
+    axis: tuple[int, ...] = (-1,)  # A `LinearGeneral` has its own.
+
+    @property
+    def batch_rank(self) -> int:
+        return len(getattr(self, "batch_axis", ()))
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         x_axes = string.ascii_lowercase[: inputs.ndim]
@@ -134,14 +163,66 @@ class FP4Linear(FP4Layer):
 class FP4Einsum(FP4Layer):
     """What `quantize_model` makes of an `nnx.Einsum`."""
 
-    def __init__(self, dense: Any, kernel: FP4Array, quantize_a: Quantizer | str | None) -> None:
-        super().__init__(dense, kernel, quantize_a)
-        self.einsum_str, self.kernel_shape = dense.einsum_str, dense.kernel_shape
-
     def __call__(
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None
     ) -> jax.Array:
         return self._einsum(einsum_str or self.einsum_str, inputs, out_sharding)
+
+
+def stand_in(dense: Any, kernel: FP4Array, quantize_a: Quantizer | str | None) -> FP4Layer:
+    return (FP4Einsum if isinstance(dense, nnx.Einsum) else FP4Linear)(dense, kernel, quantize_a)
+
+
+def why_not_swapped(dense: Any) -> str | None:
+    """What a layer has that its stand-in would not honour."""
+    kind = type(dense).__name__
+    own_call = all(type(dense).__call__ is not known.__call__ for known in DENSE)
+    hooks = [getattr(dense, name, None) for name in ("dot_general", "dot_general_cls", "einsum_op")]
+    if own_call or any(hook not in (None, jax.lax.dot_general, jnp.einsum) for hook in hooks):
+        return f"this {kind} has its own `__call__` or product, which a swap would lose"
+    for name, value in _attributes(dense).items():
+        # Another library's adapter hooks into the dense product, which a stand-in never makes.
+        if (
+            name in _OWN
+            or isinstance(value, nnx.LoRAParam)
+            or ("lora" in name and _holds_arrays(value))
+        ):
+            return (
+                f"this {kind} has {name!r}, an adapter or other state that a swap would not apply"
+            )
+    if not contracted_axes(dense):
+        return (
+            f"{dense.einsum_str!r} must sum over adjacent axes of the kernel, with no '...' after "
+            "them, to have blocks along them"
+        )
+    return None
+
+
+def contracted_axes(dense: Any) -> tuple[int, ...]:
+    """The kernel's summed axes, or none if they cannot be blocked as one.
+
+    They are counted from the end, since `nnx.vmap` may have stacked layers.
+    """
+    if isinstance(dense, nnx.Linear):
+        return (-2,)
+    if isinstance(dense, nnx.LinearGeneral):
+        end = -len(dense.out_features)
+        return tuple(range(end - len(dense.in_features), end))
+    operands, out = dense.einsum_str.split("->")
+    kernel = operands.split(",")[1]
+    axes = [i for i, letter in enumerate(kernel, -len(kernel)) if letter not in out + "."]
+    adjacent = axes and axes == list(range(axes[0], axes[-1] + 1))
+    return tuple(axes) if adjacent and "." not in kernel[axes[0] :] else ()
+
+
+def _attributes(layer: Any) -> dict[str, Any]:
+    """All but the kernel and Flax's own records."""
+    found = vars(layer).items()
+    return {name: x for name, x in found if name != "kernel" and not name.startswith("_pytree__")}
+
+
+def _holds_arrays(value: Any) -> bool:
+    return any(map(nnx.is_data, jax.tree.leaves(value, nnx.is_data)))
 
 
 def _leaf_metadata(dense: Any, w: FP4Array) -> list[dict[str, Any]]:
@@ -154,7 +235,6 @@ def _leaf_metadata(dense: Any, w: FP4Array) -> list[dict[str, Any]]:
     if isinstance(given, Sharding):
         annotations = jax.tree.leaves(shardings(w, given))
     else:  # Perhaps logical names, which mean nothing without the user's rules.
-        names = [*given, *[None] * (w.ndim - len(given))]
-        outer = tuple(name for i, name in enumerate(names, -w.ndim) if i not in block_axes(w))
-        annotations = leaf_labels(w, outer, names[block_axes(w)[0]])
+        names = dict(enumerate(given))
+        annotations = [tuple(map(names.get, labels)) for labels in axis_labels(w)]  # type: ignore[arg-type]
     return [{**metadata, "out_sharding": annotation} for annotation in annotations]

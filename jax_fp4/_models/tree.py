@@ -48,7 +48,7 @@ def quantize_tree(
     caller, what = "quantize_tree", "dense weights with two axes or more"
     check_format(caller, format)
     names, leaves, structure = paths.flatten(params, FP4Array)
-    weights = [n for n, x in zip(names, leaves, strict=True) if _is_float(x) and x.ndim >= 2]
+    weights = [n for n, x in zip(names, leaves, strict=True) if is_float(x) and x.ndim >= 2]
     chosen = paths.choose(caller, what, weights, include, exclude)
     axes: dict[str, Axis] = dict.fromkeys(chosen, -2 if isinstance(axis, Mapping) else axis)
     if isinstance(axis, Mapping):
@@ -58,19 +58,10 @@ def quantize_tree(
     for i, name in enumerate(names):
         if name in chosen:
             with paths.naming(caller, name):
-                leaves[i] = quantize_in_place_of(
-                    leaves[i],
-                    format,
-                    axis=axes[name],
-                    scale_rule=scale_rule,
-                    global_scale=global_scale,
-                )
+                options = {"scale_rule": scale_rule, "global_scale": global_scale}
+                w = quantize(leaves[i], format, axis=axes[name], **options)
+                leaves[i] = placed_as(w, leaves[i])
     return structure.unflatten(leaves)
-
-
-def quantize_in_place_of(x: Any, format: str, **options: Any) -> FP4Array:
-    """`quantize`, with the result placed as `x` is."""
-    return placed_as(quantize(x, format, **options), x)
 
 
 def placed_as(w: FP4Array, dense: Any) -> FP4Array:
@@ -100,7 +91,7 @@ def partition(params: Any, *, include: Filter = None, exclude: Filter = None) ->
     """
     names, leaves, structure = paths.flatten(params, FP4Array)
     pairs = list(zip(names, leaves, strict=True))
-    floats = [name for name, leaf in pairs if _is_float(leaf)]
+    floats = [name for name, leaf in pairs if is_float(leaf)]
     chosen = paths.choose("partition", "floating-point arrays", floats, include, exclude)
     return (
         structure.unflatten([leaf if name in chosen else None for name, leaf in pairs]),
@@ -118,5 +109,5 @@ def combine(trainable: Any, frozen: Any) -> Any:
     )
 
 
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     return hasattr(x, "dtype") and hasattr(x, "ndim") and jnp.issubdtype(x.dtype, jnp.floating)

@@ -5,9 +5,10 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+import jax_fp4
 import oracle
 
-nnx = pytest.importorskip("flax.nnx")
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 from jax_fp4.nnx import FP4Linear, add_lora, quantize_model  # noqa: E402
 
@@ -125,3 +126,46 @@ def test_sharding_and_its_annotations_are_kept(axis_type):
         add_lora(layer, rank=2, rngs=nnx.Rngs(0))
         y = nnx.jit(lambda layer, x: layer(x))(layer, jax.device_put(x, P(None, "model")))
     oracle.assert_product(y, x, oracle.values(layer.kernel), bias=layer.bias[...])
+
+
+def test_other_variables_are_kept_and_adapters_and_bare_weights_are_named():
+    def make(**extra):
+        model = nnx.Sequential(nnx.Linear(32, 8, **INIT))
+        model.experts = nnx.Param(jnp.ones((2, 32, 8)))
+        for name, value in extra.items():
+            setattr(model.layers[0], name, value)
+        return model
+
+    gain = nnx.Param(jnp.ones(3))
+    with pytest.warns(UserWarning, match="These stay dense:\n  experts$"):
+        model = quantize_model(make(gain=gain), "mxfp4")
+    assert nnx.state(model, nnx.Param)["layers"][0]["gain"].shape == (3,)
+    assert model.layers[0].gain is gain
+    rows = [row.split()[0] for row in jax_fp4.summary(model).splitlines()[2:]]
+    assert rows == ["experts/value", "layers/0/kernel", "vectors", "total"]
+    with pytest.raises(ValueError, match="'kernel_lora_a', an adapter"):
+        quantize_model(make(kernel_lora_a=gain), "mxfp4", exclude="experts")
+
+
+def test_from_a_checkpoint_through_adapters_to_a_merged_model(tmp_path):
+    def make():
+        return nnx.Sequential(nnx.LinearGeneral(32, (2, 4), rngs=nnx.Rngs(0)))
+
+    (w, values), x = oracle.random_fp4(0, (8, 32), "nvfp4"), init(None, (3, 32), np.float32)
+    arrays = {"q.weight": w, "q.bias": np.arange(8.0)}
+    names = {".*kernel": ("q.weight", lambda w: w.T), ".*bias": "q.bias"}
+    base = jax_fp4.assign(nnx.eval_shape(make), arrays, names)
+    tuned = add_lora(nnx.clone(base), rank=2, alpha=4, rngs=RNGS)
+    (layer,) = tuned.layers
+    layer.lora_b[...] = init(None, (2, 2, 4), np.float32)
+    want = values.T + 2 * np.asarray(layer.lora_a[...]) @ np.reshape(layer.lora_b[...], (2, 8))
+
+    jax_fp4.lora.save(tmp_path, tuned, names)
+    loaded = jax_fp4.lora.load(tmp_path, base, names)
+    merged = jax_fp4.lora.merge(loaded)
+    assert (base.layers[0].lora_a, type(merged.layers[0])) == (None, nnx.LinearGeneral)
+    with pytest.raises(ValueError, match="not its state"):
+        jax_fp4.lora.merge(nnx.state(loaded))
+    for model in loaded, merged:
+        y = nnx.jit(lambda model: model(x))(model)
+        oracle.assert_product(y.reshape(3, 8), np.asarray(x), want, 2e-3, arrays["q.bias"])

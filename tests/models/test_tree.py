@@ -92,7 +92,7 @@ def test_lora_names_the_mistake():
     )
     for params, rank, message in [
         (PARAMS, 2, "found no FP4Arrays"),
-        ({"q": heads}, 2, "'q' is FP4Array.*`exclude`"),
+        ({"q": jax.eval_shape(lambda w: w[:, 0, 0], heads)}, 2, "'q'.*no matrix.*`exclude`"),
         ({"q": heads}, 0, "`rank`"),
     ]:
         with pytest.raises(ValueError, match=message):

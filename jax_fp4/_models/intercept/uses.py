@@ -14,7 +14,7 @@ from jax_fp4._arrays import axes, paths
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._models.intercept import jaxprs, moves, products
-from jax_fp4._models.intercept.views import Shape, reshape_groups
+from jax_fp4._models.intercept.views import Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +120,8 @@ class _Origin:
         return dataclasses.replace(self, axes=tuple(self.axes[i] for i in permutation))
 
     def reshape(self, old: Shape, new: Shape) -> Self:
-        made = {j: self.of(before) for before, after in reshape_groups(old, new) for j in after}
+        groups = axes.reshape_groups(old, new)
+        made = {j: self.of(before) for before, after in groups for j in after}
         return dataclasses.replace(self, axes=tuple(made.get(j, _NONE) for j in range(len(new))))
 
     def along(self, axis: int, sizes: Shape, function: Any) -> Self:

@@ -1,8 +1,7 @@
 """What the interpreter holds in place of a weight, or of a transposed, reshaped or sliced one."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 import jax
@@ -102,7 +101,7 @@ class Marks:
     def reshape(self, old: Shape, new: Shape) -> "Marks":
         arrays, own_axes = [], []
         for x, own in zip(self.arrays, self.own_axes, strict=True):
-            touched = [group for group in reshape_groups(old, new) if set(group[0]) & set(own)]
+            touched = [group for group in axes.reshape_groups(old, new) if set(group[0]) & set(own)]
             before, after = (tuple(i for group in touched for i in group[side]) for side in (0, 1))
             arrays.append(spread(x, own, before, old).reshape([new[i] for i in after]))
             own_axes.append(after)
@@ -190,21 +189,6 @@ def spread(x: jax.Array, own: Sequence[int], wanted: Sequence[int], shape: Shape
     places = [wanted.index(axis) for axis in own if axis in wanted]
     x = x.transpose(sorted(range(x.ndim), key=places.__getitem__))
     return lax.broadcast_in_dim(x, [shape[axis] for axis in wanted], sorted(places))
-
-
-def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The smallest runs of axes that a reshape turns into each other, without those of size 1."""
-    if 0 in old:
-        raise ValueError("it is empty")
-    left, right = ([i for i, size in enumerate(shape) if size != 1] for shape in (old, new))
-    while left:
-        before, after = [left.pop(0)], [right.pop(0)]
-        while excess := math.prod(old[i] for i in before) - math.prod(new[i] for i in after):
-            if excess > 0:
-                after.append(right.pop(0))
-            else:
-                before.append(left.pop(0))
-        yield before, after
 
 
 def _replaced(labels: Sequence[int], axis: int, count: int) -> tuple[int, ...]:

@@ -1,0 +1,125 @@
+"""`assign`: from a checkpoint's flat dict of arrays into a model."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from jax_fp4._arrays import paths
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.axes import reshape_groups
+from jax_fp4._arrays.joining import stack
+from jax_fp4._arrays.paths import Filter
+from jax_fp4._arrays.shardings import shardings
+from jax_fp4._models.names import Names, Source, listing, source
+
+
+def assign(
+    model: Any, arrays: Mapping[str, Any], names: Names = None, *, ignore: Filter = None
+) -> Any:
+    r"""Puts the arrays that `load` gives into a pytree of parameters or an NNX model.
+
+    The model may be abstract, from `jax.eval_shape`. An array takes its place's sharding, and if
+    dense, its dtype. Axes are split or merged to fit, but never transposed unless you ask.
+
+    Args:
+        model: a pytree, or an NNX model, whose `nnx.Param`s are set in place. A layer that
+            `nnx.quantize_model` could swap is swapped if its kernel is FP4.
+        arrays: by name.
+        names: a dict from regular expressions for whole paths to templates of names, where the
+            first match wins, or a function of the path. A path that matches none joins its keys
+            with dots. `{}` in a name stands for the index of a leading axis, along which arrays
+            are stacked. A pair `(name, function)` transforms each array first. None leaves the
+            model's own array in place.
+        ignore: the names that may be left over, as `include` is given in `quantize_tree`.
+
+    Returns:
+        The filled pytree, or the model.
+
+    Raises:
+        ValueError: that lists what is missing and what is left over. The model is as it was.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
+        >>> arrays = {"h.0.up.weight": w, "h.1.up.weight": w}
+        >>> names = {r"layers/(\w+)": (r"h.{}.\1.weight", lambda w: w.T)}
+        >>> jax_fp4.assign({"layers": {"up": jnp.zeros((2, 64, 8))}}, arrays, names)
+        {'layers': {'up': FP4Array(nvfp4[2, 64, 8], axis=-2)}}
+    """
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"assign: `arrays` must be a dict, as jax_fp4.load gives; got {type(arrays).__name__}."
+        )
+    if "flax.nnx" in sys.modules and isinstance(model, sys.modules["flax.nnx"].Module):
+        from jax_fp4._models import nnx_graph
+
+        return nnx_graph.set_params(model, _fitted(nnx_graph.params(model), arrays, names, ignore))
+    own, leaves, structure = paths.flatten(model, FP4Array)
+    places = {path: x for path, x in zip(own, leaves, strict=True) if hasattr(x, "shape")}
+    fitted = _fitted(places, arrays, names, ignore)
+    return structure.unflatten([fitted.get(path, x) for path, x in zip(own, leaves, strict=True)])
+
+
+def _fitted(
+    places: Mapping[str, Any], arrays: Mapping[str, Any], names: Names, ignore: Filter
+) -> dict[str, Any]:
+    """The array for each path in `places` that has a name."""
+    sources = {path: found for path in places if (found := source("assign", names, path))}
+    wanted = {name: path for path, s in sources.items() for name in s.each(places[path].shape)}
+    ignored = (
+        set() if ignore is None else paths.matching("assign", "ignore", "arrays", [*arrays], ignore)
+    )
+    missing = [f"{name}, for {path}" for name, path in wanted.items() if name not in arrays]
+    spare = [name for name in arrays if name not in wanted and name not in ignored]
+    if missing or spare:
+        raise ValueError(
+            "assign: the model and the arrays do not match. Mend `names`, map a path to None to "
+            "keep the model's own array, or pass `ignore`."
+            + listing("Missing", missing)
+            + listing("Left over", spare)
+        )
+    fitted = {}
+    for path, found in sources.items():
+        with paths.naming("assign", path):
+            fitted[path] = _placed(_gathered(found, places[path].shape, arrays), places[path])
+    return fitted
+
+
+def _gathered(found: Source, shape: tuple[int, ...], arrays: Mapping[str, Any]) -> Any:
+    transform, own = found.transform or (lambda x: x), shape[found.stack_rank :]
+    parts = [_reshaped(name, transform(arrays[name]), own) for name in found.each(shape)]
+    if not found.stack_rank:
+        return parts[0]
+    packed = any(isinstance(x, FP4Array) for x in parts)
+    return (stack(parts) if packed else jnp.stack(parts)).reshape(shape)
+
+
+def _reshaped(name: str, x: Any, shape: tuple[int, ...]) -> Any:
+    if x.shape == shape:
+        return x
+    if x.size == jax.ShapeDtypeStruct(shape, bool).size and all(
+        1 in map(len, group) for group in reshape_groups(x.shape, shape)
+    ):
+        return x.reshape(shape)
+    raise ValueError(
+        f"{name!r} has shape {x.shape}, and the model wants {shape}. To transpose it, give "
+        "(name, lambda w: w.T) in `names`."
+    )
+
+
+def _placed(x: Any, place: Any) -> Any:
+    packed = isinstance(x, FP4Array)
+    if not packed and not isinstance(place, FP4Array):
+        x = jnp.asarray(x, place.dtype)
+    sharding = getattr(place, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return x
+    if not isinstance(sharding.mesh, jax.sharding.Mesh):  # From `eval_shape`, under a mesh.
+        if jax.sharding.get_abstract_mesh().empty or not any(sharding.spec):
+            return x
+        return jax.device_put(x, shardings(x, sharding.spec) if packed else sharding.spec)
+    return jax.device_put(x, shardings(x, sharding) if packed else sharding)

@@ -1,0 +1,66 @@
+"""The names that a checkpoint has for the paths of a model."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# From regular expressions for whole paths to templates of names, or a function of the path.
+Names = Mapping[str, Any] | Callable[[str], Any] | None
+
+
+class Source(NamedTuple):
+    """Where a path's array comes from. Each `{}` in `name` stands for an index of a stack."""
+
+    name: str
+    transform: Callable[[Any], Any] | None = None
+
+    @property
+    def stack_rank(self) -> int:
+        return self.name.count("{}")
+
+    def each(self, sizes: Sequence[int]) -> list[str]:
+        """The name of each array of a stack whose leading axes have these `sizes`."""
+        return [self.name.format(*index) for index in np.ndindex(*sizes[: self.stack_rank])]
+
+
+def source(caller: str, names: Names, path: str) -> Source | None:
+    """What `names` says of `path`. By default, that is its keys joined with dots."""
+    path = plain(path)
+    default = path.replace("/", ".")
+    found: Any = default
+    if isinstance(names, Mapping):
+        for pattern, given in names.items():
+            try:
+                if match := re.fullmatch(pattern, path):
+                    template, *rest = given if isinstance(given, tuple) else (given,)
+                    found = template and (match.expand(template), *rest)
+                    break
+            except (TypeError, IndexError, re.error) as error:
+                raise ValueError(
+                    f"{caller}: `names` maps regular expressions to templates; got {pattern!r}: "
+                    f"{given!r}: {error}."
+                ) from None
+    elif names is not None:
+        found = names(path)
+    parts: Any = (found,) if isinstance(found, str) else found
+    if parts is not None and not (isinstance(parts, tuple) and len(parts) in (1, 2)):
+        raise TypeError(
+            f"{caller}: `names` must give a name such as {default!r}, a pair of a name and a "
+            f"function, or None; got {found!r} for {path!r}."
+        )
+    return None if parts is None else Source(*parts)
+
+
+def plain(path: str) -> str:
+    """`path` without the last key that an NNX variable adds as a pytree."""
+    return path.removesuffix("/value")
+
+
+def listing(title: str, names: Sequence[str]) -> str:
+    """Lines of an error message, or nothing if there are no `names`."""
+    more = f"\n  and {len(names) - 20} more" if len(names) > 20 else ""
+    return (
+        "".join(f"\n  {name}" for name in names[:20]).join((f"\n{title}:", more)) if names else ""
+    )

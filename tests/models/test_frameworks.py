@@ -1,0 +1,64 @@
+"""Models written with Flax Linen, Flax NNX, Equinox and Haiku run with no edits and no fallback."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from models.intercepting import block_axes, check, normal
+
+X, IDS, KEY = normal(4, 32), np.array([2, 0, 3, 2]), jax.random.key(0)
+
+
+def filled(make):
+    """The parameters that `make` describes, with nothing compiled to initialise them."""
+    return jax.tree.map(lambda x: jnp.asarray(normal(*x.shape)), jax.eval_shape(make))
+
+
+def test_linen_with_layers_stacked_on_an_inner_axis():
+    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Block(linen.Module):
+        @linen.compact
+        def __call__(self, x, _):
+            return x + linen.MultiHeadDotProductAttention(2, name="attention")(x), None
+
+    model = linen.scan(
+        linen.remat(Block), variable_axes={"params": 1}, split_rngs={"params": True}, length=3
+    )()
+    small = check(
+        lambda p, x: model.apply(p, x, None)[0], filled(lambda: model.init(KEY, X, None)), X
+    )
+    assert sorted(map(str, block_axes(small).values())) == ["(-4, -2)", "-4", "-4", "-4"]
+
+
+def test_nnx():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def make():
+        rngs = nnx.Rngs(0)
+        layers = nnx.vmap(lambda key: nnx.Linear(32, 32, rngs=nnx.Rngs(key)))(
+            jax.random.split(KEY, 4)
+        )
+        return nnx.List([nnx.Embed(32, 32, rngs=rngs), layers])
+
+    def f(model, ids):
+        run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return model[0].attend(run(model[0](ids), model[1]))
+
+    assert list(block_axes(check(f, filled(make), IDS))) == ["1/kernel/value"]
+
+
+def test_equinox():
+    eqx = pytest.importorskip("equinox")
+    model = eqx.nn.MLP(32, 32, 32, 1, key=KEY)
+    arrays, rest = eqx.partition(model, eqx.is_array)
+    small = check(lambda arrays, x: jax.vmap(eqx.combine(arrays, rest))(x), arrays, X)
+    assert block_axes(small) == {"layers/0/weight": -1, "layers/1/weight": -1}
+
+
+def test_haiku():
+    hk = pytest.importorskip("haiku", exc_type=ImportError)
+    model = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([32, 32], name="net")(x)))
+    small = check(model.apply, filled(lambda: model.init(KEY, X)), X)
+    assert block_axes(small) == {"net/~/linear_0/w": -2, "net/~/linear_1/w": -2}
