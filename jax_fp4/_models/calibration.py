@@ -17,6 +17,7 @@ from jax_fp4._arrays.paths import Filter
 from jax_fp4._models import gptq, hessians
 from jax_fp4._models.hessians import NO_SLOT, Pool
 from jax_fp4._models.intercept.api import choose_weights
+from jax_fp4._models.intercept.jaxprs import is_array
 from jax_fp4._models.intercept.uses import Blocking
 from jax_fp4._models.tree import placed_as
 from jax_fp4._primitive.partitioning import reshard
@@ -74,9 +75,9 @@ def calibrate(
         raise ValueError(f"calibrate: `max_bytes` must be a positive integer; got {max_bytes!r}.")
     chosen = choose_weights("calibrate", f, params, batches[0], include, exclude)
     names, leaves, structure = paths.flatten(params, FP4Array, Adapted)
-    params = jax.tree.map(lambda x: jnp.asarray(x) if _is_array(x) else x, params)
+    params = jax.tree.map(lambda x: jnp.asarray(x) if is_array(x) else x, params)
     weights = dict(zip(*paths.flatten(params, FP4Array, Adapted)[:2], strict=True))
-    accumulate = _jitted(f, chosen)
+    accumulate = hessians.accumulator(f, chosen)
     slots, passes = _plan(chosen, max_bytes)
 
     fitted: dict[str, list[Any]] = {name: [] for name in chosen}
@@ -86,7 +87,7 @@ def calibrate(
             pools = {k: Pool.empty(count, k) for k, count in slots.items()}
             for i, batch in enumerate(batches):
                 bar.set_postfix_str(f"batch {i + 1} of {len(batches)}")
-                pools = jax.block_until_ready(accumulate(pools, tables, (params, *batch)))
+                pools = accumulate(pools, tables, (params, *batch))
             for name, blocking in chosen.items():
                 pool = pools[blocking.size(blocking.axes)]
                 for part in _fit_all(name, weights[name], blocking, format, pool, tables[name]):
@@ -103,10 +104,6 @@ def calibrate(
     return (result, scales) if activation_scales else result
 
 
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array) or (isinstance(x, np.ndarray) and x.dtype.kind not in "OSU")
-
-
 def _checked(batches: Any) -> list[tuple[Any, ...]]:
     fix = "Pass a list of tuples of the arguments after `params`, such as [(x,) for x in inputs]."
     if not isinstance(batches, Iterable):
@@ -118,30 +115,13 @@ def _checked(batches: Any) -> list[tuple[Any, ...]]:
         if not isinstance(batch, tuple | list):
             raise TypeError(f"calibrate: `batches[{i}]` is {type(batch).__name__}. {fix}")
         for x in jax.tree.leaves(batch):
-            is_float = _is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
+            is_float = is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
             if is_float and not jnp.isfinite(x).all():
                 raise ValueError(
                     f"calibrate: `batches[{i}]` is not finite: it holds NaN or Inf. Leave that "
                     "batch out, or replace those values; a mask can use a large finite number."
                 )
     return batches
-
-
-def _jitted(f: Callable[..., Any], chosen: Mapping[str, Blocking]) -> Callable[..., Any]:
-    """`hessians.accumulate`, compiled. Arguments that are not arrays reach `f` as they are."""
-
-    @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
-    def compiled(pools: Any, tables: Any, arrays: Any, others: Any, structure: Any) -> Any:
-        leaves = [other if x is None else x for x, other in zip(arrays, others, strict=True)]
-        return hessians.accumulate(f, chosen, pools, tables, structure.unflatten(leaves))
-
-    def call(pools: Any, tables: Any, args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-        arrays = [x if _is_array(x) else None for x in leaves]
-        others = tuple(None if _is_array(x) else x for x in leaves)
-        return compiled(pools, tables, arrays, others, structure)
-
-    return call
 
 
 def _plan(
@@ -169,29 +149,34 @@ def _fit_all(
 ) -> Iterator[Any]:
     """The results of `_fit` for the matrices that have a slot, in order."""
     (matrices,), k = np.nonzero(table != NO_SLOT), pool.hessians.shape[-1]
+    if not np.asarray(_are_finite(pool.hessians))[table[matrices]].all():
+        raise ValueError(
+            f"calibrate: on `batches`, the inputs of {name!r} are not finite, or their squares "
+            "overflow. Check that `f` gives finite results for these `params` and `batches`."
+        )
     limit = _FITTED_AT_ONCE[jax.default_backend() != "cpu"] // (k * k + w.size // len(table))
     at_once = max(min(limit, len(table), len(pool.tokens)), 1)
     for start in range(0, len(matrices), at_once):
         own = matrices[start : start + at_once]
         padded = np.resize(own, at_once)  # One shape, so one compilation.
-        *parts, is_finite = _fit(w, pool, padded, table[padded], blocking, format)
-        if not is_finite:
-            raise ValueError(
-                f"calibrate: on `batches`, the inputs of {name!r} are not finite, or their squares "
-                "overflow. Check that `f` gives finite results for these `params` and `batches`."
-            )
+        parts = _fit(w, pool, padded, table[padded], blocking, format)
         yield [None if x is None else x[: len(own)] for x in parts]
+
+
+@jax.jit
+def _are_finite(hessians: jax.Array) -> jax.Array:
+    return jnp.isfinite(jnp.diagonal(hessians, axis1=1, axis2=2).sum(1))
 
 
 @functools.partial(jax.jit, static_argnames=("blocking", "format"))
 def _fit(
     w: jax.Array, pool: Pool, matrices: Any, slots: Any, blocking: Blocking, format: str
 ) -> Sequence[Any]:
-    """Data, scales, global scales, the largest inputs, and whether the Hessians are finite."""
+    """Data, scales, global scales and the largest inputs."""
     own = jax.tree.map(lambda x: x[slots], pool)
     weights = blocking.matrices(reshard(w, jax.P()))[matrices].mT
     parts = jax.vmap(functools.partial(gptq.fit, format=format))(weights, own.hessians, own.tokens)
-    return *parts, own.largest, jnp.isfinite(jnp.trace(own.hessians, axis1=1, axis2=2)).all()
+    return *parts, own.largest
 
 
 @functools.partial(jax.jit, static_argnames=("blocking", "format"))

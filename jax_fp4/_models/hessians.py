@@ -4,14 +4,17 @@ The Hessians lie in pools, one for each K. A table gives each matrix of each wei
 pool, or none. Tables are arguments, so one program serves every pass over the batches.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_fp4._models.intercept.api import observing
+from jax_fp4._models.intercept.jaxprs import is_array
 from jax_fp4._models.intercept.uses import Blocking
 from jax_fp4._primitive.partitioning import reshard
 from jax_fp4._reference.groups import expert_of_rows, group_bounds
@@ -33,16 +36,47 @@ class Pool(NamedTuple):
         return cls(*(jnp.zeros(shape, jnp.float32) for shape in ((slots, k, k), slots, slots)))
 
 
-def accumulate(
-    f: Callable[..., Any],
-    chosen: Mapping[str, Blocking],
-    pools: Mapping[int, Pool],
-    tables: Mapping[str, jax.Array],
-    args: Sequence[Any],
-) -> dict[int, Pool]:
-    """`pools`, with the inputs that `f(*args)` gives the matrices that have slots. Use `jit`."""
-    refs = jax.tree.map(jax.new_ref, dict(pools))
+def accumulator(f: Callable[..., Any], chosen: Mapping[str, Blocking]) -> Callable[..., Any]:
+    """The function of `(pools, tables, args)` that adds the inputs of `f(*args)` to the pools.
 
+    It consumes `pools`. Arguments that are not arrays reach `f` as they are.
+    """
+    spilled: list[tuple[np.ndarray, np.ndarray, int]] = []
+
+    def spill(x: jax.Array, slots: jax.Array, height: int) -> None:
+        if np.any(slots != NO_SLOT):
+            spilled.append((np.array(x), np.array(slots), height))
+
+    @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
+    def compiled(pools: Any, tables: Any, arrays: Any, others: Any, structure: Any) -> Any:
+        leaves = [other if x is None else x for x, other in zip(arrays, others, strict=True)]
+        refs = jax.tree.map(jax.new_ref, pools)
+        observe = _observer(chosen, refs, tables, spill)
+        observing(f, chosen, observe)(*structure.unflatten(leaves))
+        return jax.tree.map(jax.freeze, refs)
+
+    def accumulate(pools: dict[int, Pool], tables: Any, args: Sequence[Any]) -> dict[int, Pool]:
+        leaves, structure = jax.tree.flatten(args)
+        arrays = [x if is_array(x) else None for x in leaves]
+        others = tuple(None if is_array(x) else x for x in leaves)
+        pools = jax.block_until_ready(compiled(pools, tables, arrays, others, structure))
+        jax.effects_barrier()
+        # Shards report in any order, and the sums must not depend on it.
+        spilled.sort(key=lambda entry: entry[0].tobytes())
+        for x, slots, height in spilled:
+            pools[x.shape[1]] = _added(pools[x.shape[1]], x, slots, height)
+        spilled.clear()
+        return pools
+
+    return accumulate
+
+
+def _observer(
+    chosen: Mapping[str, Blocking],
+    refs: Mapping[int, Pool],
+    tables: Mapping[str, jax.Array],
+    spill: Callable[..., None],
+) -> Callable[..., None]:
     def observe(path: str, x: Any, matrices: Any, columns: Any, sizes: Any) -> None:
         table, k = tables[path], chosen[path].size(chosen[path].axes)
         x, matrices, columns, sizes = jax.tree.map(
@@ -55,19 +89,21 @@ def accumulate(
         x = jnp.zeros_like(x, shape=(len(x), k)).at[:, columns].set(x)
         slots = table.at[matrices].get(mode="fill", fill_value=NO_SLOT)
         slots = jnp.append(slots, NO_SLOT)[expert_of_rows(sizes, len(x))]
-        if axes := jax.sharding.get_abstract_mesh().manual_axes:
-            x, slots = (_from_all_shards(y, axes) for y in (x, slots))
-        matrices_met = min(len(sizes), len(table))
-        _add(refs[k], x, slots, max(ceil_div(len(x), matrices_met), min(len(x), _LEAST_TILE)))
+        even_share = ceil_div(len(x), min(len(sizes), len(table)))
+        height = max(even_share, min(len(x), _LEAST_TILE))
+        if jax.sharding.get_abstract_mesh().manual_axes:  # `shard_map` cannot close over a ref.
+            jax.debug.callback(functools.partial(spill, height=height), x, slots)
+        else:
+            _add(refs[k], x, slots, height)
 
-    observing(f, chosen, observe)(*args)
+    return observe
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _added(pool: Pool, x: jax.Array, slots: jax.Array, height: int) -> Pool:
+    refs = jax.tree.map(jax.new_ref, pool)
+    _add(refs, x, slots, height)
     return jax.tree.map(jax.freeze, refs)
-
-
-def _from_all_shards(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    """Inside `shard_map`, every shard's rows, so that the pools stay the same on all of them."""
-    whole = jnp.zeros_like(x, shape=(lax.axis_size(axes), *x.shape))
-    return lax.collapse(lax.psum(whole.at[lax.axis_index(axes)].set(x), axes), 0, 2)
 
 
 def _add(pool: Pool, x: jax.Array, slots: jax.Array, height: int) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import jax_fp4
 import oracle
-from jax_fp4._models import calibration, gptq
+from jax_fp4._models import calibration, gptq, hessians
 from jax_fp4._models.intercept.uses import Blocking
 
 K, N = 40, 64  # K ends inside a block.
@@ -55,6 +55,17 @@ def test_each_scanned_layer_and_expert_is_fitted_to_its_own_inputs():
             largest = np.abs(inputs[layer][g][: sizes[g]]).max()
             assert scales["experts"][layer, g] == largest / np.float32(2688)
     assert (scales["experts"][:, 1] == scales["experts"].max()).all()
+
+
+def test_shards_add_up_to_the_same_hessian():
+    mesh, x = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), correlated(0, 64)
+    specs = {"in_specs": (jax.P(), jax.P("x")), "out_specs": jax.P("x")}
+    model = jax.shard_map(lambda p, x: x @ p["w"], mesh=mesh, **specs)
+    accumulate = hessians.accumulator(model, {"w": Blocking((K, N), (0,), ())})
+    pools = {K: hessians.Pool.empty(2, K)}
+    pool = accumulate(pools, {"w": np.array([1])}, ({"w": weights()}, x))[K]
+    oracle.assert_product(pool.hessians[1], np.float64(x.T), np.float64(x), 2e-3)
+    assert pool.tokens.tolist() == [0, 64]
 
 
 def test_degenerate_hessians_give_sound_weights():

@@ -1,6 +1,7 @@
 """`quantize_grad`, against float64 gradients."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +91,7 @@ def test_frozen_weights_give_an_unbiased_gradient_and_the_bias_an_exact_one():
     )
 
     def pulled(key):
-        grad = Quantizer("nvfp4", key=key)
+        grad = Quantizer("mxfp4", key=key)
         f = lambda x, bias: jax_fp4.matmul(x, w.T, bias=bias, quantize_grad=grad)  # noqa: E731
         return jax.vjp(f, x, jnp.zeros(48))[1](cotangent)
 
@@ -110,6 +111,21 @@ def test_the_transform_helps_where_a_few_tokens_have_large_gradients():
     parts = oracle.quantize(cotangent.T, "mxfp4", noise=rng.random((64, 256)))
     untransformed = oracle.quantized(x.T, "mxfp4", "even") @ oracle.decode(*parts[:2], "mxfp4").T
     assert distance(dw, x.T @ cotangent) < 0.9 * distance(untransformed, x.T @ cotangent)
+
+
+def test_through_intercept_each_product_and_layer_draws_its_own_bits():
+    x, w, cotangent = dense(0, 32, 32), dense(1, 32, 32), dense(2, 32, 32)
+
+    def loss(params):
+        def layer(total, ws):
+            return total + sum(((x @ w) * cotangent).sum() for w in ws), None
+
+        return jax.lax.scan(layer, 0.0, params)[0]
+
+    in_fp4 = jax_fp4.intercept(loss, quantize_grad=Quantizer("mxfp4", key=KEYS[0]))
+    found = np.concatenate(jax.jit(jax.grad(in_fp4))([np.stack([w, w])] * 2))
+    assert all(distance(dw, x.T @ cotangent) < 0.3 for dw in found)
+    assert all(distance(*pair) > 0.1 for pair in itertools.combinations(found, 2))
 
 
 @pytest.mark.parametrize("mapped", [False, True])
