@@ -105,7 +105,7 @@ def measure(
     cache_for = functools.partial(model.empty_cache, config, context=context, dtype=jnp.bfloat16)
 
     def inputs(batch: int) -> tuple[np.ndarray, int, np.ndarray]:
-        return np.arange(batch, dtype=np.int32), context - tokens, np.zeros(batch, np.int32)
+        return np.arange(batch, dtype=np.int32), context - tokens - 1, np.zeros(batch, np.int32)
 
     lowered = [
         model.decode.lower(config, params, cache_for(b), *inputs(b), tokens) for b in batches
@@ -123,7 +123,7 @@ def measure(
             seconds.append(time.perf_counter() - began)
         # NaN, or texts that run together, would make every token choose the same few experts.
         distinct = len(np.unique(found)) / found.size
-        if not np.isfinite(np.asarray(cache[-1][:, 0], np.float32)).all():
+        if not np.isfinite(np.asarray(cache[-1][0], np.float32)).all():
             raise SystemExit(f"batch {batch}: the last layer's cache is not finite")
         step = statistics.median(seconds[1:]) / tokens
         print(
@@ -140,8 +140,10 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=512, help="cache entries that a step reads")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    if not 0 < args.tokens <= args.context or min(args.repeats, *args.batch) < 1:
-        parser.error("--tokens must be from 1 to --context, and --repeats and --batch at least 1")
+    if not 0 < args.tokens < args.context or min(args.repeats, *args.batch) < 1:
+        parser.error(
+            "--tokens must be positive and below --context, and --repeats and --batch at least 1"
+        )
     measure(GPT_OSS_20B, args.batch, args.tokens, args.context, args.repeats)
 
 

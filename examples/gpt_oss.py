@@ -27,7 +27,8 @@ from jax.sharding import PartitionSpec as P
 import jax_fp4
 
 Params = dict[str, Any]
-Cache = list[jax.Array]  # Per layer, [keys or values, batch, key heads, context, head size].
+Entries = tuple[jax.Array, ...]  # A layer's keys and values: [batch, key heads, context, size].
+Cache = list[Entries]
 
 AXIS = "model"
 PROMPT_CHUNK = 512  # Tokens of each prompt that are read at once.
@@ -141,17 +142,22 @@ def is_fp4(w: Any) -> bool:
 
 
 def empty_cache(config: Config, batch: int, context: int, dtype: Any) -> Cache:
-    shape = (2, batch, config.kv_heads, context, config.head_size)
-    sharding = NamedSharding(config.mesh, P(None, None, AXIS))
-    return [jnp.zeros(shape, dtype, device=sharding) for _ in config.windows]
+    shape = (batch, config.kv_heads, context, config.head_size)
+    sharding = NamedSharding(config.mesh, P(None, AXIS))
+    zeros = functools.partial(jnp.zeros, shape, dtype, device=sharding)
+    return [(zeros(), zeros()) for _ in config.windows]
 
 
-def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
-    return (x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * gain).astype(gain.dtype)
+def inverse_rms(x: jax.Array, eps: float) -> jax.Array:
+    return jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
 
 
-def linear(x: jax.Array, w: jax.Array, bias: jax.Array | float = 0.0) -> jax.Array:
-    return jnp.einsum("...k,nk->...n", x, w, preferred_element_type=jnp.float32) + bias
+def product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """`x @ w.T`, in float32."""
+    x = x.astype(w.dtype)
+    if x.size == x.shape[-1]:  # For one token, XLA's sum is up to three times as fast as its dot.
+        return (x.astype(jnp.float32)[..., None, :] * w).sum(-1)
+    return jnp.einsum("...k,nk->...n", x, w, preferred_element_type=jnp.float32)
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
@@ -169,7 +175,7 @@ def contract(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def attend(
     q: jax.Array,
-    cache: jax.Array,
+    cache: Entries,
     sinks: jax.Array,
     start: jax.Array,
     padding: jax.Array,
@@ -177,29 +183,38 @@ def attend(
 ) -> jax.Array:
     """Causal attention of `q [batch, key heads, group, tokens, size]`, in that shape."""
     batch, heads, group, tokens, size = q.shape
+    context = cache[0].shape[2]
+    # A head's sink takes a share of the softmax and adds nothing. It borrows the next free slot.
+    free = start + tokens
+    span = min(-(-((window or context) + tokens) // 16) * 16, context)
+    first = jnp.maximum(free + 1 - span, 0) if span < context else 0
     # Left free, XLA stores the cache transposed and then turns the keys back at every step.
-    cache = with_layout_constraint(cache, Layout(tuple(range(cache.ndim))))
-    span = min((window or cache.shape[3]) + tokens - 1, cache.shape[3])
-    first = jnp.maximum(start + tokens - span, 0) if span < cache.shape[3] else 0
-    keys, values = jax.lax.dynamic_slice_in_dim(cache, first, span, 3, allow_negative_indices=False)
+    held = with_layout_constraint(cache, Layout((0, 1, 2, 3)))
+    keys, values = (
+        jax.lax.dynamic_slice_in_dim(part, first, span, 2, allow_negative_indices=False)
+        for part in held
+    )
 
     slots = first + jnp.arange(span)
     age = start + jnp.arange(tokens)[:, None] - slots
     visible = (age >= 0) & (age < (window or span)) & (slots >= padding.reshape(-1, 1, 1, 1, 1))
+    others = jnp.where(slots == free, sinks.reshape(heads, group, 1, 1), -jnp.inf)
     scores = contract(q.reshape(batch, heads, -1, size), keys.mT) * size**-0.5
-    scores = jnp.where(visible, scores.reshape(batch, heads, group, tokens, span), -jnp.inf)
-    # A sink takes its share of the softmax, and adds nothing to the result.
-    sinks = sinks.reshape(heads, group, 1, 1).astype(jnp.float32)
-    top = jnp.maximum(scores.max(-1, keepdims=True), sinks)
-    shares = jnp.exp(scores - top)
-    shares /= shares.sum(-1, keepdims=True) + jnp.exp(sinks - top)
+    scores = jnp.where(visible, scores.reshape(batch, heads, group, tokens, span), others)
+    shares = jnp.where(slots == free, 0, jax.nn.softmax(scores))
     return contract(shares.reshape(batch, heads, -1, span), values).reshape(q.shape)
 
 
 def route(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """Each token's best experts, and their weights."""
-    best, experts = jax.lax.top_k(scores, count)
-    return experts, jax.nn.softmax(best)
+    """Each token's best experts, and their weights. `top_k` would launch more kernels."""
+    ids, rivals = jnp.arange(scores.shape[-1]), scores[..., None, :]
+    ahead = (rivals > scores[..., None]) | ((rivals == scores[..., None]) & (ids < ids[:, None]))
+    chosen = ahead.sum(-1)[..., None, :] == jnp.arange(count)[:, None]
+    picked = jnp.where(chosen, ids, 0), jnp.where(chosen, rivals, 0)
+    experts, best = jax.lax.reduce(
+        picked, (0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), [scores.ndim]
+    )
+    return experts, 1 / sum(jnp.exp(best[..., i, None] - best) for i in range(count))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for each kind of layer.
@@ -208,25 +223,31 @@ def block(
     window: int | None,
     layer: Params,
     x: jax.Array,
-    cache: jax.Array,
+    cache: Entries,
     start: jax.Array,
     padding: jax.Array,
     turn: tuple[jax.Array, jax.Array],
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Entries]:
     batch, tokens, _ = x.shape
-    qkv = linear(rms_norm(x, layer["attention_norm"], config.norm_eps), *layer["qkv"])
+    # Dividing by the norm after the product lets that step join the next kernel.
+    w, bias = layer["qkv"]
+    qkv = product(x * layer["attention_norm"], w) * inverse_rms(x, config.norm_eps) + bias
     qkv = qkv.reshape(batch, tokens, config.kv_heads, -1, config.head_size).transpose(0, 2, 3, 1, 4)
-    entries = jnp.stack([rotate(qkv[:, :, -2], *turn), qkv[:, :, -1]]).astype(cache.dtype)
-    cache = jax.lax.dynamic_update_slice_in_dim(
-        cache, entries, start, axis=3, allow_negative_indices=False
+    cache = tuple(
+        jax.lax.dynamic_update_slice_in_dim(
+            old, new.astype(old.dtype), start, 2, allow_negative_indices=False
+        )
+        for old, new in zip(cache, (rotate(qkv[:, :, -2], *turn), qkv[:, :, -1]), strict=True)
     )
     cache = jax.lax.optimization_barrier(cache)  # Or XLA repeats the update in each reader.
     mixed = attend(rotate(qkv[:, :, :-2], *turn), cache, layer["sinks"], start, padding, window)
     mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1)
-    x += linear(mixed.astype(cache.dtype), *layer["out"])
+    w, bias = layer["out"]
+    x += product(mixed, w) + bias
 
-    normed = rms_norm(x, layer["mlp_norm"], config.norm_eps)
-    experts, weights = route(linear(normed, *layer["router"]), config.experts_per_token)
+    w, bias = layer["router"]
+    normed = (x * inverse_rms(x, config.norm_eps) * layer["mlp_norm"]).astype(w.dtype)
+    experts, weights = route(product(normed, w) + bias, config.experts_per_token)
     options = {"activation": "gpt_oss", "out_dtype": jnp.float32}
     x += jax_fp4.moe(normed, experts=experts, weights=weights, **layer["experts"], **options)
     return x, cache
@@ -244,7 +265,7 @@ def forward(
     """The logits that follow `tokens [batch, count]`, which go in the slots from `start`.
 
     `padding [batch]` counts the slots before each text. Rotation depends only on distances, so a
-    slot serves as a position.
+    slot serves as a position. The cache needs one slot more than it holds.
     """
     slots = start + jnp.arange(tokens.shape[1])
     angles = slots[:, None] * np.tile(np.float32(config.frequencies), 2)
@@ -256,7 +277,8 @@ def forward(
     for window, layer, entries in zip(config.windows, params["layers"], cache, strict=True):
         x, entries = block(config, window, layer, x, entries, start, padding, turn)
         updated.append(entries)
-    return linear(rms_norm(x[:, -1], params["norm"], config.norm_eps), params["head"]), updated
+    x = x[:, -1]
+    return product(x * params["norm"], params["head"]) * inverse_rms(x, config.norm_eps), updated
 
 
 @functools.partial(jax.jit, static_argnames=("config", "count"), donate_argnames="cache")

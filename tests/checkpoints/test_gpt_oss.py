@@ -6,6 +6,7 @@ import sys
 import types
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -36,7 +37,7 @@ SETTINGS = {
     },
 }
 LINEAR = {"q_proj": 64, "k_proj": 32, "v_proj": 32, "o_proj": 64}
-PROMPTS = [[5, 17, 2, 40, 9, 33], [7, 1]]
+PROMPTS = [[5, 17, 2, 40, 9, 33, 8, 21, 4, 11], [7, 1]]
 
 
 def script(path):
@@ -80,11 +81,11 @@ def test_logits_and_text_are_those_of_transformers(checkpoint):
     model = script("examples/gpt_oss.py")
     config = model.Config.from_hugging_face(SETTINGS, devices=2)
     params = model.load_params(config, folder, "float32")
-    replies = model.generate(config, params, PROMPTS, 5)
-    tokens, padding = np.array([PROMPTS[0], [0] * 4 + PROMPTS[1]]), np.array([0, 4])
-    cache = model.empty_cache(config, 2, 16, "float32")  # As above, so nothing more is compiled.
+    replies = model.generate(config, params, PROMPTS, 9)
+    tokens, padding = np.array([PROMPTS[0], [0] * 8 + PROMPTS[1]]), np.array([0, 8])
+    cache = model.empty_cache(config, 2, 28, "float32")  # As above, so nothing more is compiled.
     first, cache = model.forward(config, params, cache, tokens, 0, padding)
-    second, _ = model.forward(config, params, cache, np.array(replies)[:, :1], 6, padding)
+    second, _ = model.forward(config, params, cache, np.array(replies)[:, :1], 10, padding)
     for prompt, reply, got in zip(PROMPTS, replies, np.stack([first, second], 1), strict=True):
         with torch.no_grad():
             want = theirs(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1].numpy()
@@ -93,7 +94,7 @@ def test_logits_and_text_are_those_of_transformers(checkpoint):
 
     end = replies[0][2]
     cut = [reply[: (*reply, end).index(end)] for reply in replies]
-    assert model.generate(config, params, PROMPTS, 5, {end}) == cut
+    assert model.generate(config, params, PROMPTS, 9, {end}) == cut
 
 
 def test_from_a_folder_to_text(checkpoint, monkeypatch, capsys):
@@ -110,3 +111,12 @@ def test_the_benchmark_runs(capsys):
     settings = SETTINGS | {"layer_types": ["sliding_attention"]}
     script("benchmarks/gpt_oss.py").measure(settings, [2], tokens=2, context=8, repeats=1)
     assert "batch   2" in capsys.readouterr().out
+
+
+def test_one_tokens_product_and_routing_with_ties():
+    model, rng = script("examples/gpt_oss.py"), np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 1, 64), np.float32), rng.standard_normal((8, 64), np.float32)
+    np.testing.assert_allclose(jax.jit(model.product)(x, w), x @ w.T, atol=1e-5)
+    experts, weights = jax.jit(model.route, static_argnums=1)(np.float32([[0, 2, -1, 2, 0]]), 3)
+    assert experts.tolist() == [[1, 3, 0]]
+    np.testing.assert_allclose(weights[0], np.exp([2, 2, 0]) / (2 * np.e**2 + 1), rtol=1e-6)
