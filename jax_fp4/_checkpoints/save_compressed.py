@@ -151,7 +151,8 @@ def _unstacked(
     }
     for name, array in arrays.items():
         parsed = names[name]
-        if not parsed or parsed["layer"] not in counts:
+        is_routers_bias = name.endswith("bias") and array.ndim < 2
+        if not parsed or parsed["layer"] not in counts or is_routers_bias:
             yield name, array, ()
             continue
         if array.shape[:1] != (counts[parsed["layer"]],) or (

@@ -76,8 +76,11 @@ def test_stacked_experts_become_linear_layers(tmp_path, model_type, gate):
     w = jax.device_put(w, jax_fp4.shardings(w, jax.NamedSharding(mesh, jax.P("x"))))
     bias = np.arange(16, dtype=np.float32).reshape(2, 8)
     arrays = {"experts.gate_up_proj": w.mT, "experts.gate_up_proj_bias": bias}
+    arrays |= {"experts.score_bias": bias[:, 0], "experts.gate_up_proj.input_scale": bias[:, 1]}
     jax_fp4.save_compressed_tensors(tmp_path, arrays, {"model_type": model_type})
     found = jax_fp4.load(tmp_path, stack_experts=True)
+    np.testing.assert_array_equal(found["experts.score_bias"], bias[:, 0])
+    np.testing.assert_allclose(found["experts.up_proj.input_global_scale"], 1 / bias[:, 1:2])
     for layer, rows in ("gate", np.arange(8)[gate]), ("up", np.delete(np.arange(8), gate)):
         got = oracle.values(found[f"experts.{layer}_proj.weight"])
         np.testing.assert_allclose(got, values[:, rows], rtol=2e-7)
