@@ -134,12 +134,14 @@ def _largest(part: Part) -> np.float32:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize(
-    w: jax.Array, format: str, rule: str | None, factor: jax.Array | None, unit: jax.Array
-) -> tuple[FP4Array, jax.Array]:
-    q = quantize(w, format, scale_rule=rule, global_scale=factor)
+def _quantize(w: jax.Array, format: str, rule: str | None, factor: jax.Array | None) -> FP4Array:
+    return quantize(w, format, scale_rule=rule, global_scale=factor)
+
+
+@jax.jit  # Apart from `_quantize`, which XLA would otherwise repeat inside the sum.
+def _squares(q: FP4Array, w: jax.Array, unit: jax.Array) -> jax.Array:
     w = w.astype(jnp.float32)
-    return q, jnp.stack([jnp.square(x / unit).sum() for x in (q.dequantize() - w, w)])
+    return jnp.stack([jnp.square(x / unit).sum() for x in (q.dequantize() - w, w)])
 
 
 def _quantized(
@@ -148,7 +150,10 @@ def _quantized(
     """The weight, and the sums of the squares of its change and of its values."""
     unit = largest or np.float32(LARGEST_NVFP4)  # Keeps the squares within float32's range.
     factor = max(unit / LARGEST_NVFP4, np.finfo(np.float32).tiny) if format == "nvfp4" else None
-    runs = [jax.device_get(_quantize(run, format, rule, factor, unit)) for run in part.runs()]
+    runs = []
+    for run in map(jnp.asarray, part.runs()):
+        q = _quantize(run, format, rule, factor)
+        runs.append(jax.device_get((q, _squares(q, run, unit))))
     data, scales = (
         np.concatenate([getattr(q, leaf) for q, _ in runs]) for leaf in ("data", "scales")
     )
