@@ -142,14 +142,20 @@ def _in_three_terms(
 def optional_kernel(
     problem: GatedMlp | Dgrad, target: Target | None, kernel: str | None
 ) -> dispatch.Choice | None:
-    """The GPU kernel for a problem that other kernels can serve in steps, or None."""
+    """The GPU kernel for a problem that other kernels can serve in steps, or None.
+
+    That none takes the problem is usual. Only one that takes it and cannot be used gives a warning.
+    """
     sizes = [n for buffer in problem.inputs + problem.outputs for n in buffer.shape]
     if target is None or not all(isinstance(n, int) and n > 0 for n in sizes):
         return None
     if not select.rank([problem], target, kernel):
         return None
     choice = dispatch.choose([[problem]], target.platform, target, kernel)
-    return None if choice.kernel is None else choice
+    if choice.kernel is None:
+        fallback.warn(f"jax_fp4 is running a {type(problem).__name__} in steps: {choice.reason}")
+        return None
+    return choice
 
 
 def if_any_kernel(

@@ -83,6 +83,8 @@ def lower(
     automatic = [axis for axis in free if axis not in explicit]
     if mesh.empty:
         automatic = ["any"] if getattr(context, "num_devices", 1) > 1 else []
+    elif isinstance(context, mlir.ShardingContext) and context.abstract_mesh is None:
+        automatic = []  # A mesh is set, but nothing in the program is placed on it.
 
     if automatic and (obstacle := _obstacle(ctx)):
         fallback.warn(

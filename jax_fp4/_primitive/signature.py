@@ -31,11 +31,13 @@ class Signature:
         results: the type and labels of each result.
         pieces: the number of indivisible pieces along a label, where that is not the greatest
             common divisor of its axes. A padded axis has one.
+        first: a label that keeps its mesh axes whenever any operand is cut along it.
     """
 
     operands: tuple[Labels, ...]
     results: tuple[Result, ...]
     pieces: Mapping[str, int] = field(default_factory=dict)
+    first: str | None = None
 
     @property
     def reduced(self) -> tuple[str, ...]:
@@ -55,7 +57,7 @@ class Signature:
 
         Where two labels want one mesh axis, the first of these gets it:
 
-        1. A reduced label that all its operands cut alike (a row-parallel layer).
+        1. `first`, or a reduced label that all its operands cut alike (a row-parallel layer).
         2. A label that a result and an operand cut alike (a column-parallel layer).
         3. A kept label, in the order of the operands (FSDP: the batch wins, weights are gathered).
         4. Any other label of an operand, then of a result.
@@ -65,6 +67,8 @@ class Signature:
         wished = _claims([result.labels for result in self.results], result_specs)
 
         def rank(claim: tuple[str, tuple[str, ...]]) -> int:
+            if claim[0] == self.first:
+                return 1
             if claim[0] in reduced:
                 users = sum(claim[0] in labels for labels in self.operands)
                 return 1 if held.count(claim) == users else 4

@@ -165,6 +165,15 @@ def test_shards_of_gate_and_up_trade_activations_and_not_weights(hidden, tokens,
     assert collectives == sorted(["all-reduce", *exchanges])
 
 
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_experts_stay_where_they_are_when_tokens_share_their_mesh_axis():
+    given, values = make(6)
+    specs = dict.fromkeys(["x", "gate_up", "down"], P("a"))
+    got, collectives = run_sharded(given, (2, 2), specs, "silu")
+    assert_close(got, expected(given, values, "silu"))
+    assert (collectives, got.sharding.spec[0]) == (["all-gather", "all-reduce"], "a")
+
+
 def test_export_and_explain():
     given, values = make(5)
     exported = jax.export.export(jax.jit(jax_fp4.moe))(**given)

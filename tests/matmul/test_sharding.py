@@ -332,3 +332,9 @@ def test_operands_move_between_two_axes_of_an_odd_mesh():
     dw, _ = run(mesh, jax.grad(loss), place(mesh, w, ("b", "a")), place(mesh, x, None, "b", "a"))
     rounded = oracle.quantized(x, "nvfp4", global_scale="row")
     oracle.assert_product(dw, rounded.mT, np.ones((18, 18)), TF32)
+
+
+def test_unplaced_operands_under_a_mesh_give_no_warning():
+    (x, xv), (w, wv) = oracle.random_dense(0, (4, 32)), oracle.random_fp4(1, (8, 32), "nvfp4")
+    with jax.set_mesh(make_mesh("auto")):
+        oracle.assert_product(matmul32(x, jax.tree.map(np.asarray, w.T)), xv, wv.T)

@@ -25,7 +25,8 @@ def dense(seed, *shape):
     "format,scale,layout,dtype,tolerance",
     [
         ("nvfp4", "matrix", "plain", np.float32, TF32),
-        ("nvfp4", "row", "blocked", jnp.bfloat16, 2**-8),
+        # On a GPU there are two roundings: of the weights times their rows' scales, and the result.
+        ("nvfp4", "row", "blocked", jnp.bfloat16, 2**-8 * (1 + (jax.default_backend() == "gpu"))),
         ("nvfp4", "matrix", "plain", jnp.bfloat16, 2**-8),
         ("nvfp4", "matrix", "plain", np.float16, 2**-11),
         ("mxfp4", None, "aiter", jnp.bfloat16, 2**-8),

@@ -82,7 +82,10 @@ def on_shard(
 
     (result,) = signature.results
     if 0 in result.shape or 0 in inputs.group_sizes.shape or _rows(inputs, signature.operands) == 0:
-        return jnp.zeros(result.shape, result.dtype)
+        shape = dict(zip(result.labels, result.shape, strict=True))
+        if EXPERT in shape and EXPERT in split:  # The sizes are those of every shard's experts.
+            shape[EXPERT] //= lax.axis_size(split[EXPERT])
+        return jnp.zeros(tuple(shape.values()), result.dtype)
     return unmapped(signature.operands, result.labels, leaves)
 
 

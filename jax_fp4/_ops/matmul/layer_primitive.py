@@ -20,6 +20,7 @@ from jax_fp4._ops.matmul.arguments import Arguments
 from jax_fp4._ops.matmul.composition import HIDDEN, Layer, LayerInputs
 from jax_fp4._ops.matmul.product import EXPERT
 from jax_fp4._primitive import operation as primitive
+from jax_fp4._primitive.partitioning import reshard
 from jax_fp4._primitive.rules import is_zero, lift, mapped_size
 from jax_fp4._primitive.signature import Labels, Result, Signature, Split, common_pieces
 from jax_fp4_kernels.core.problem import GatedMlp, Routing
@@ -31,10 +32,18 @@ layer_p = primitive.define("fp4_gated_mlp")
 def apply_layer(layer: Layer, inputs: LayerInputs) -> jax.Array:
     leaves, tree = jax.tree.flatten(inputs)
     operation = LayerOperation(layer, tree)
-    for given in inputs.gate_up, inputs.down:
-        if given.b_update is not None or not (given.quantize_a is None or given.quantize_a.fuses):
-            return operation.composed(*leaves)
-    return primitive.bind(layer_p, operation, *leaves)[0]
+    needs_composing = any(
+        given.b_update is not None or not (given.quantize_a is None or given.quantize_a.fuses)
+        for given in (inputs.gate_up, inputs.down)
+    )
+    out = (
+        operation.composed(*leaves)
+        if needs_composing
+        else primitive.bind(layer_p, operation, *leaves)[0]
+    )
+    # Tokens that were gathered for the experts go back to where they came from.
+    placed = jax.typeof(out).sharding.spec
+    return out if any(placed) else reshard(out, jax.P(*jax.typeof(inputs.x).sharding.spec[:-1]))
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class LayerOperation(primitive.Operation):
             blocks = serve.pieces(down.quantize_a.format, down.b.shape[-2])
             pieces = common_pieces(pieces, {HIDDEN: blocks})
         result = Result((*x.shape[:-1], down.b.shape[-1]), self.layer.out_dtype, (*tokens, "d"))
-        return Signature(tuple(labels), (result,), pieces)
+        return Signature(tuple(labels), (result,), pieces, first=EXPERT)
 
     def problem(self, *leaves: jax.Array) -> GatedMlp | None:
         return self._for_kernel(composition.own_share(self.tree.unflatten(leaves), {}), {})[0]

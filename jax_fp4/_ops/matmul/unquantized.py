@@ -6,6 +6,8 @@ shards as the FP4 product beside it does, and its transposes keep 16-bit operand
 """
 
 import dataclasses
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,37 +102,27 @@ class Dot(primitive.Operation):
         summed = [label for label in signature.reduced if label != EXPERT]
         mesh_axes = tuple(axis for label in summed for axis in split.get(label, ()))
         dtype = "float32" if mesh_axes or EXPERT in axes.out else product.out_dtype
-        if not axes.grouped:
-            out = einsum(operands[0], operands[1], axes, dtype, product.exact, platform)
-        else:
-            tiled = Axes(*map(_in_tiles, (axes.a, axes.b, axes.out)))
-
-            def on_tiles(a: jax.Array, b: jax.Array) -> jax.Array:
-                return einsum(a, b, tiled, dtype, product.exact, platform)
-
-            def on_groups(own: Inputs) -> jax.Array:
-                if EXPERT in axes.out:
-                    return groups.sum_by_expert(on_tiles, own.group_sizes, [own.a, own.b])
-                return groups.by_expert(
-                    lambda chosen, tiles: on_tiles(tiles, own.b[chosen]),
-                    own.group_sizes,
-                    [own.a],
-                    serve.experts_at_once(own.b[0].size, platform),
-                )
-
-            (result,) = signature.results
-            if EXPERT in axes.out:  # The sizes are those of every shard's experts.
-                shards = lax.axis_size(split[EXPERT]) if EXPERT in split else 1
-                shape = [
-                    n // shards if label == EXPERT else n
-                    for label, n in zip(axes.out, result.shape, strict=True)
-                ]
-                result = Result(tuple(shape), dtype, axes.out)
+        partial = dataclasses.replace(product, out_dtype=dtype)
+        if axes.grouped:
             inputs = Inputs(operands[0], operands[1], group_sizes=operands[2])
-            out = experts.on_shard(
-                on_groups, inputs, Signature(signature.operands, (result,)), split
-            )
+            on_groups = functools.partial(_grouped, partial, platform)
+            out = experts.on_shard(on_groups, inputs, signature, split)
+        else:
+            out = einsum(operands[0], operands[1], axes, dtype, product.exact, platform)
         return [serve.all_reduce(out, mesh_axes).astype(product.out_dtype)]
+
+
+def _grouped(product: Product, platform: str, inputs: Inputs) -> jax.Array:
+    axes, (a, b, _, _, sizes) = product.axes, inputs
+    tiled = Axes(_in_tiles(axes.a), _in_tiles(axes.b), _in_tiles(axes.out))
+
+    def on_tiles(a: jax.Array, b: jax.Array) -> jax.Array:
+        return einsum(a, b, tiled, product.out_dtype, product.exact, platform)
+
+    if EXPERT in axes.out:
+        return groups.sum_by_expert(on_tiles, sizes, [a, b])
+    at_once = serve.experts_at_once(math.prod(b.shape[1:]), platform)
+    return groups.by_expert(lambda chosen, tiles: on_tiles(tiles, b[chosen]), sizes, [a], at_once)
 
 
 def _in_tiles(labels: Names) -> Names:
