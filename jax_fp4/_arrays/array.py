@@ -1,6 +1,7 @@
 """`FP4Array`: packed codes and scales, with the shape that they stand for."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterator
@@ -89,7 +90,7 @@ class FP4Array:
             )
         return assemble(data, scales, global_scale, format, stored, layout=layout)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         *outer, k = stored_shape(self)
         rank, extents = (

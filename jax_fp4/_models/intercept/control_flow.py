@@ -26,7 +26,7 @@ def _jit(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Contex
         return jax.jit(function, compiler_options=dict(params["compiler_options_kvs"]) or None)
 
     operands = list(map(constrained, operands, params["in_shardings"]))
-    results = run.call(transform, params["jaxpr"], operands, context)
+    results = run.call(transform, eqn, operands, context)
     return list(map(constrained, results, params["out_shardings"]))
 
 
@@ -40,7 +40,7 @@ def _remat(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Cont
     if params["differentiated"] and prevent_cse:  # A backward pass, which must recompute.
         operands = lax.optimization_barrier(operands)
     transform = functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=params["policy"])
-    return run.call(transform, params["jaxpr"], operands, context)
+    return run.call(transform, eqn, operands, context)
 
 
 def _cond(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:

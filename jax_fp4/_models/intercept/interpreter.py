@@ -66,24 +66,30 @@ class Interpreter:
         return [read(v) for v in jaxpr.outvars]
 
     def call(
-        self, transform: Callable[..., Any], jaxpr: Any, operands: Sequence[Any], context: Context
+        self,
+        transform: Callable[..., Any],
+        eqn: JaxprEqn,
+        operands: Sequence[Any],
+        context: Context,
     ) -> list[Any]:
-        """`transform(the function of jaxpr)(*operands)`, for a transform such as `jax.jit`.
+        """`transform(the function that eqn calls)(*operands)`, for a transform such as `jax.jit`.
 
         JAX's caches go by the function and by the pytree of operands, so the weights go in unnamed.
         """
         names = [x.name if isinstance(x, Weight) else "" for x in operands]
-        unnamed = [_renamed(x, "") for x in operands]
-        known = self._functions.setdefault(jaxpr, {})
-        key, alive, before = jax.tree.structure(unnamed), weakref.ref(jaxpr), self._fallbacks
+        unnamed = [_renamed(x) for x in operands]
+        params = dict(eqn.params)
+        alive, before = weakref.ref(params.pop("jaxpr")), self._fallbacks
+        known = self._functions.setdefault(alive(), {})
+        key = jax.tree.structure(unnamed), *params.values()
 
         def function(context: Context, *operands: Any) -> list[Any]:
             return self.run(alive(), list(map(_renamed, operands, names)), context)
 
-        function, traced_names = known.get(key, (function, names))
-        results = transform(function)(context, *unnamed)
+        transformed, traced_names = known.get(key) or (transform(function), names)
+        results = transformed(context, *unnamed)
         if self._fallbacks == before and self._observe is None:  # Both go by name.
-            known[key] = function, traced_names
+            known[key] = transformed, traced_names
         now = dict(zip(traced_names, names, strict=True))
         return [_renamed(x, now[x.name]) if isinstance(x, Weight) else x for x in results]
 
@@ -145,18 +151,21 @@ class Interpreter:
                 products.report(self._observe, named, x, w, rest)
             if not options:
                 return self._on_dense(eqn, operands)
+        precision, out = eqn.params["precision"], eqn.outvars[0].aval
         if products.blocks_fit(w, named.summed):
-            return [products.forward(eqn, named, x, w, rest, options, eqn.outvars[0].aval)]
+            return [
+                products.forward(named, precision, out, _renamed(x), _renamed(w), rest, options)
+            ]
         across = products.Letters(named.out, named.w, named.x).summed
         if context.derivative and products.blocks_fit(w, across):
-            return [products.dgrad(eqn, named, x, w, rest)]
+            return [products.dgrad(named, precision, out, x, _renamed(w), rest)]
         reason = (
             f"it sums over axes {named.summed}, and the blocks run along {list(w.view.block_axes)}"
         )
         return self._on_dense(eqn, operands, reason)
 
 
-def _renamed(x: Any, name: str) -> Any:
+def _renamed(x: Any, name: str = "") -> Any:
     return dataclasses.replace(x, name=name) if isinstance(x, Weight) else x
 
 

@@ -1,6 +1,7 @@
 """`dot_general` and `ragged_dot` with a `Weight`, as calls of the FP4 products."""
 
 import dataclasses
+import functools
 import math
 import string
 from collections.abc import Callable, Sequence
@@ -112,14 +113,15 @@ def blocks_fit(w: Weight, summed: Sequence[int]) -> bool:
     return all(w.aval.shape[i] == 1 for i in set(summed) ^ set(w.view.block_axes))
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def forward(
-    eqn: JaxprEqn, named: Letters, x: Any, w: Weight, rest: Sequence[Any], options: Any, out: Any
+    named: Letters, precision: Any, out: Any, x: Any, w: Weight, rest: Sequence[Any], options: Any
 ) -> jax.Array:
     """The product `named`, of type `out`. `x` is an array, or a `Weight` whose blocks fit too."""
     options = {
         **options,
         "out_dtype": out.dtype,
-        "precision": eqn.params["precision"],
+        "precision": precision,
         "out_sharding": out.sharding if out.sharding.mesh.explicit_axes else None,
     }
     if rest:
@@ -141,12 +143,14 @@ def forward(
     return conformed(y.reshape(out.shape), out) if dropped else y
 
 
-def dgrad(eqn: JaxprEqn, named: Letters, g: jax.Array, w: Weight, rest: Sequence[Any]) -> jax.Array:
+def dgrad(
+    named: Letters, precision: Any, out: Any, g: jax.Array, w: Weight, rest: Sequence[Any]
+) -> jax.Array:
     """A cotangent `g` times the weight, across its blocks: the transpose of an FP4 product."""
-    out, undone = eqn.outvars[0].aval, Letters(named.out, named.w, named.x)
+    kind, undone = jax.typeof(g), Letters(named.out, named.w, named.x)
     _, transposed = jax.vjp(
-        lambda x: conformed(forward(eqn, undone, x, w, rest, {}, jax.typeof(g)), jax.typeof(g)),
-        conformed(jnp.zeros(out.shape, out.dtype), out),  # type: ignore[attr-defined]
+        lambda x: conformed(forward(undone, precision, kind, x, w, rest, {}), kind),
+        conformed(jnp.zeros(out.shape, out.dtype), out),
     )
     return transposed(g)[0]
 
