@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from models.intercepting import block_axes, check, normal
+import jax_fp4
+from models.intercepting import assert_close, block_axes, check, normal, widened
 
 X, IDS, KEY = normal(4, 32), np.array([2, 0, 3, 2]), jax.random.key(0)
 
@@ -51,9 +52,16 @@ def test_nnx():
 
 def test_equinox():
     eqx = pytest.importorskip("equinox")
-    model = eqx.nn.MLP(32, 32, 32, 1, key=KEY)
-    arrays, rest = eqx.partition(model, eqx.is_array)
-    small = check(lambda arrays, x: jax.vmap(eqx.combine(arrays, rest))(x), arrays, X)
+    model = eqx.filter_eval_shape(eqx.nn.MLP, 32, 32, 32, 1, key=KEY)
+    model = jax.tree.map(lambda x: x if callable(x) else jnp.asarray(normal(*x.shape)), model)
+
+    def f(model, x):  # The model's leaves include its activation functions.
+        return jax.vmap(model)(x)
+
+    small = jax_fp4.quantize_for(f, model, X, format="nvfp4")
+    with jax.default_matmul_precision("highest"):
+        got = eqx.filter_jit(jax_fp4.intercept(f))(small, X)
+        assert_close(got, eqx.filter_jit(f)(widened(small), X))
     assert block_axes(small) == {"layers/0/weight": -1, "layers/1/weight": -1}
 
 
