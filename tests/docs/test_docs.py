@@ -12,7 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-OPTIONAL = ("flax", "torch")
+# What to import for each. Flax 0.12.12 installs beside JAX 0.12.2, but its NNX fails there.
+OPTIONAL = {"flax": "flax.nnx", "torch": "torch"}
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [
@@ -24,9 +25,9 @@ MODULES = [
 
 
 def skip_without_its_packages(code):
-    for package in OPTIONAL:
+    for package, module in OPTIONAL.items():
         if re.search(rf"^\s*(>>> )?(import|from) {package}\b", code, re.MULTILINE):
-            pytest.importorskip(package)
+            pytest.importorskip(module, exc_type=ImportError)
 
 
 def run_as_a_user(script, folder):

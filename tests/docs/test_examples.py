@@ -52,7 +52,7 @@ def test_gpt2_with_fp4_weights_scores_near_the_dense_model(run, tmp_path):
 
 
 def test_loras_loss_falls(run):
-    pytest.importorskip("flax")
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     pytest.importorskip("optax")
     losses = [float(loss) for loss in re.findall(r"update +\d+: loss (\S+)", run("lora.py"))]
     assert losses[-1] < losses[0] / 10
