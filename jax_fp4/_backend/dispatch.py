@@ -107,8 +107,9 @@ def choose(
 
 def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str | None) -> Choice:
     failures: dict[str, str] = {}
+    attached, (target, _) = target, select.as_named(target, name)
     for tier in tiers:
-        for kernel, problem, reason in select.rank(tier, target, name):
+        for kernel, problem, reason in select.rank(tier, attached, name):
             try:
                 plan = kernel.plan(problem, target, tuning.config_for(kernel, problem, target))
                 failure = first_use.failure(kernel, problem, target)

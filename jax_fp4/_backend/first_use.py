@@ -47,7 +47,8 @@ def failure(kernel: Kernel, problem: Problem, target: Target) -> str | None:
 
     Raises what `kernel.plan` and `code_of` raise.
     """
-    if devices.attached_target(target.platform) != target:
+    attached = devices.attached_target(target.platform)
+    if attached is None or target not in (attached, attached.as_ampere()):
         return None
     config = tuning.config_for(kernel, problem, target)
     code = code_of(kernel.plan(problem, target, config), problem, target)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_fp4_kernels import aiter, blas, convert, cublaslt, cute, sm90, triton
+from jax_fp4_kernels import aiter, blas, convert, cublaslt, cute, sm80, sm90, triton
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.problem import Matmul, Problem
-from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.core.target import Feature, Target
 
 # Of kernels that cost the same, the earlier one serves.
 KERNELS: tuple[Kernel, ...] = (
@@ -15,6 +15,7 @@ KERNELS: tuple[Kernel, ...] = (
     *aiter.KERNELS,
     *cute.KERNELS,
     *cublaslt.KERNELS,
+    *sm80.KERNELS,
     *blas.KERNELS,
     *convert.KERNELS,
     *triton.KERNELS,
@@ -41,6 +42,14 @@ def verdicts(problem: Problem, target: Target) -> list[tuple[Kernel, str | None]
     return [(k, k.refusal(problem, target)) for k in KERNELS if isinstance(problem, k.solves)]
 
 
+def as_named(target: Target, name: str | None) -> tuple[Target, str | None]:
+    """The target and name to go on with. "ampere" is whatever an A100 gets, on any later GPU."""
+    if name == "ampere" and target.has(Feature.MMA_SYNC):
+        return target.as_ampere(), None
+    is_borrowed = name and name.startswith("ampere") and target.has(Feature.WGMMA)
+    return target.as_ampere() if is_borrowed else target, name
+
+
 def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> list[Candidate]:
     """The kernels that take a problem, best first: the tuned one, then by their predicted time.
 
@@ -50,6 +59,7 @@ def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> l
         name: keep only this family or kernel. None keeps those that may serve unasked.
     """
     usual = "it was asked for" if name else f"it is the first choice on {target.name} for this call"
+    target, name = as_named(target, name)
     tuned = []
     found: dict[str, Candidate] = {}
     for problem in forms:

@@ -3,9 +3,6 @@
 Sizes are ragged on purpose: these are also the cases to run under compute-sanitizer.
 """
 
-import dataclasses
-
-import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -13,67 +10,67 @@ import pytest
 
 import jax_fp4
 import oracle
-from jax_fp4._backend import devices
-from jax_fp4_kernels import select, sm90
-from jax_fp4_kernels.sm90 import gemm, streaming
+from hopper.forcing import Forced, each
+from jax_fp4_kernels.sm80 import gemm as mma
+from jax_fp4_kernels.sm80 import streaming
+from jax_fp4_kernels.sm90 import gemm as wgmma
 
 pytestmark = pytest.mark.gpu
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
 
-GEMV = streaming.Config(1, 1, 3)
-DECODE = streaming.Config(8, 2, 4)
-ORDERED = gemm.Config("ordered", 64, 2, 1, 1, 128, 64)
-PERMUTED = gemm.Config("permuted", 16, 2, 2, 2, 256, 64)
-FP8 = gemm.Config("fp8", 128, 2, 1, 1, 256, 256)
-FP8_PIECES = gemm.Config("fp8", 256, 2, 1, 1, 256, 256)
-BF16_CONFIGS = [
+GEMV = Forced(streaming.Config(1, 1, 3))
+DECODE = Forced(streaming.Config(8, 2, 4))
+ORDERED = Forced(wgmma.Config("ordered", 64, 2, 1, 1, 128, 64))
+PERMUTED = Forced(wgmma.Config("permuted", 16, 2, 2, 2, 256, 64))
+STREAM_K = Forced(wgmma.Config("permuted", 16, 1, 4, 1, 256, 64, "shares"), sm_count=7)
+FP8 = Forced(wgmma.Config("fp8", 128, 2, 1, 1, 256, 256))
+FP8_PIECES = Forced(wgmma.Config("fp8", 256, 2, 1, 1, 256, 256))
+MMA = Forced(mma.Config(16, 2, 4, 2, 4, 256, 2, True), "ampere", sm_count=5)
+MMA_WIDE = Forced(mma.Config(48, 2, 4, 2, 2, 128, 1, True), "ampere")
+
+GEMVS = [GEMV, GEMV._replace(gpu="ampere"), GEMV._replace(gpu="blackwell")]
+# One of each kernel, main loop and way of decoding.
+EVERY_LOOP = [
+    *GEMVS,
     DECODE,
-    streaming.Config(16, 2, 8),
     ORDERED,
-    gemm.Config("ordered", 256, 2, 1, 3, 128, 32),
-    gemm.Config("ordered", 128, 1, 2, 1, 128, 32),
     PERMUTED,
-    gemm.Config("permuted", 16, 1, 4, 1, 256, 64),
-    gemm.Config("permuted", 64, 1, 2, 3, 128, 64),
+    STREAM_K,
+    MMA,
+    MMA_WIDE,
+    MMA._replace(gpu="blackwell"),
+]
+EVERY_DIVISION = [
+    *(forced for forced in EVERY_LOOP if forced not in GEMVS),
+    Forced(streaming.Config(16, 2, 8), "ampere"),
+    DECODE._replace(gpu="blackwell"),
+    Forced(wgmma.Config("ordered", 256, 2, 1, 3, 128, 32)),
+    Forced(wgmma.Config("ordered", 128, 1, 2, 1, 128, 32)),
+    Forced(wgmma.Config("ordered", 32, 1, 2, 1, 256, 64, "shares"), sm_count=5),
+    Forced(wgmma.Config("permuted", 16, 1, 4, 1, 256, 64)),
+    Forced(wgmma.Config("permuted", 24, 2, 2, 1, 256, 64, "shares")),
+    Forced(wgmma.Config("permuted", 64, 1, 2, 3, 128, 64)),
+    Forced(wgmma.Config("permuted", 96, 2, 1, 1, 128, 64, "tail")),
+    Forced(mma.Config(8, 1, 1, 8, 2, 512, 1, False), "ampere"),
+    Forced(mma.Config(24, 4, 2, 4, 2, 256, 1, True), "ampere"),
+    Forced(mma.Config(64, 3, 4, 1, 4, 128, 2, True), "ampere"),
 ]
 FP8_CONFIGS = [
     FP8,
     FP8_PIECES,
-    dataclasses.replace(FP8_PIECES, splits=2),
-    gemm.Config("fp8", 32, 1, 2, 2, 256, 256),
-    gemm.Config("fp8", 16, 4, 1, 1, 256, 256),
+    Forced(wgmma.Config("fp8", 256, 2, 1, 2, 256, 256)),
+    Forced(wgmma.Config("fp8", 32, 1, 2, 2, 256, 256)),
+    Forced(wgmma.Config("fp8", 16, 4, 1, 1, 256, 256)),
+    Forced(wgmma.Config("fp8", 64, 1, 2, 1, 256, 256, "shares"), sm_count=5),
 ]
 FP8_SUMS = 1e-3
-
-
-def each(*configs):
-    names = ["-".join(map(str, dataclasses.astuple(config))) for config in configs]
-    return pytest.mark.parametrize("config", configs, ids=names)
-
-
-@pytest.fixture
-def run(config, monkeypatch):
-    """Calls a product with `config` as the only Hopper configuration."""
-    if devices.target_for("cuda").name != "sm_90":
-        pytest.skip("needs Hopper")
-    name = "gemm" if isinstance(config, gemm.Config) else "gemv" if config.tokens == 1 else "decode"
-    (kernel,) = (k for k in sm90.KERNELS if k.name == f"hopper_{name}")
-    forced = dataclasses.replace(kernel, cost=None, configs=lambda *_: [config])
-    others = [k for k in select.KERNELS if k.family != "hopper"]
-    monkeypatch.setattr(select, "KERNELS", (forced, *others))
-
-    def call(*operands, product=jax_fp4.matmul, out_dtype=jnp.float32, **options):
-        jitted = jax.jit(lambda *x: product(*x, out_dtype=out_dtype, kernel="hopper", **options))
-        return np.asarray(jitted(*operands))
-
-    return call
 
 
 def fp8_values(x):
     return oracle.quantized(x, "fp8")
 
 
-@each(*BF16_CONFIGS)
+@each(*EVERY_DIVISION)
 @each_format
 @pytest.mark.parametrize("m, n, k", [(75, 203, 2911), (9, 130, 1024)])
 def test_product(run, format, m, n, k):
@@ -85,7 +82,7 @@ def test_product(run, format, m, n, k):
     np.testing.assert_array_equal(run(x, w.T, bias=bias), first)
 
 
-@each(GEMV, streaming.Config(1, 1, 1), streaming.Config(1, 1, 16))
+@each(*GEMVS, Forced(streaming.Config(1, 1, 1)), Forced(streaming.Config(1, 1, 16)))
 @each_format
 @pytest.mark.parametrize("m, n, k", [(1, 203, 2880), (2, 7, 64), (1, 130, 8192)])
 def test_one_token_at_a_time(run, format, m, n, k):
@@ -95,7 +92,7 @@ def test_one_token_at_a_time(run, format, m, n, k):
     oracle.assert_product(run(x, w.T, bias=bias), xv, wv.T, bias=bias)
 
 
-@each(GEMV, DECODE, ORDERED, PERMUTED)
+@each(*EVERY_LOOP)
 @each_format
 def test_each_activation_is_exact_whatever_its_neighbours(run, format):
     rng = np.random.default_rng(0)
@@ -109,19 +106,19 @@ def test_each_activation_is_exact_whatever_its_neighbours(run, format):
     np.testing.assert_array_equal(y, x.astype(np.float64) @ oracle.decode(*parts, format).T)
 
 
-@each(GEMV, DECODE, ORDERED, PERMUTED)
+@each(*EVERY_LOOP)
 @pytest.mark.parametrize("dtype, tolerance", [(np.float16, 1e-5), (np.float32, 3e-5)])
-def test_batches_of_wider_activations(run, config, dtype, tolerance):
-    k = 320 if config is GEMV else 350
+def test_batches_of_wider_activations(run, forced, dtype, tolerance):
+    k = 320 if forced in GEMVS else 350
     x, xv = oracle.random_dense(0, (3, 21, k), dtype)
     w, wv = oracle.random_fp4(1, (3, 70, k), "nvfp4")
     oracle.assert_product(run(x, w.mT), xv, wv.swapaxes(1, 2), tolerance)
 
 
-@each(GEMV, DECODE, ORDERED, PERMUTED)
+@each(*EVERY_LOOP)
 @pytest.mark.parametrize("formats", [("mxfp4", "nvfp4"), ("nvfp4", "mxfp4")], ids="-".join)
-def test_fp4_activations_and_blocked_scales(run, config, formats):
-    k = 448 if config is GEMV else 416
+def test_fp4_activations_and_blocked_scales(run, forced, formats):
+    k = 448 if forced in GEMVS else 416
     a, av = oracle.random_fp4(0, (19, k), formats[0], "row")
     w, wv = oracle.random_fp4(1, (150, k), formats[1], layout="blocked")
     oracle.assert_product(run(a, w.T, out_dtype=jnp.float16), av, wv.T, 5e-4)
@@ -137,22 +134,24 @@ def test_rows_that_only_the_decode_kernel_reads(run, format, layout, k):
 
 @each(
     ORDERED,
-    gemm.Config("ordered", 256, 2, 1, 1, 128, 32),
-    gemm.Config("permuted", 160, 2, 1, 1, 128, 64),
+    Forced(wgmma.Config("ordered", 256, 2, 1, 1, 128, 32)),
+    Forced(wgmma.Config("permuted", 160, 2, 1, 1, 128, 64)),
+    Forced(wgmma.Config("permuted", 128, 2, 1, 1, 128, 64, "tail"), sm_count=37),
+    MMA_WIDE,
     FP8,
     FP8_PIECES,
 )
 @pytest.mark.parametrize("k, dtype", [(160, ml_dtypes.bfloat16), (864, np.float16)])
-def test_more_tiles_than_multiprocessors_in_either_way_of_storing(run, config, k, dtype):
+def test_more_tiles_than_sms_in_either_way_of_storing(run, forced, k, dtype):
     x, xv = oracle.random_dense(0, (2, 530, k))
     w, wv = oracle.random_fp4(1, (2, 3000, k), "mxfp4")
     options = {"bias": np.random.default_rng(2).standard_normal(3000).astype(np.float32)}
     tolerance = 1e-5
-    if config in FP8_CONFIGS:
+    if forced in FP8_CONFIGS:
         options["quantize_a"], tolerance, xv = "fp8", FP8_SUMS, fp8_values(x)
     wide = run(x, w.mT, **options)
     oracle.assert_product(wide, xv, wv.swapaxes(1, 2), tolerance, options["bias"])
-    with np.errstate(over="ignore"):  # 16-bit results leave through the copy engine.
+    with np.errstate(over="ignore"):  # 16-bit results leave by TMA.
         want = wide.astype(dtype).view(np.uint16)
     np.testing.assert_array_equal(run(x, w.mT, out_dtype=dtype, **options).view(np.uint16), want)
 
@@ -199,29 +198,53 @@ def test_each_product_of_mxfp4_blocks_is_exact(run, a_scales, w_scales):
     np.testing.assert_array_equal(run(a_array, w_array.T), want)
 
 
-@each(GEMV, DECODE, ORDERED, PERMUTED, FP8, FP8_PIECES)
-def test_each_block_is_exact_whatever_its_neighbours_scales(run, config):
+@each(*EVERY_LOOP, FP8, FP8_PIECES)
+def test_each_block_is_exact_whatever_its_neighbours_scales(run, forced):
     data, scales, _ = oracle.random_parts(0, (130, 1024), "mxfp4")
     scales[::7, 9:14] = np.random.default_rng(1).integers(30, 220, scales[::7, 9:14].shape)
     scales[5, 20] = 255
     x = np.kron(np.eye(32), np.full(32, 448)).astype(ml_dtypes.bfloat16)  # a row for each block
     w = jax_fp4.FP4Array.from_parts(data, scales, "mxfp4")
-    y = run(x, w.T, quantize_a="fp8" if config in FP8_CONFIGS else None)
+    y = run(x, w.T, quantize_a="fp8" if forced in FP8_CONFIGS else None)
     np.testing.assert_array_equal(y, x.astype(np.float64) @ oracle.decode(data, scales, "mxfp4").T)
 
 
-@each(GEMV, DECODE, ORDERED, PERMUTED, FP8, FP8_PIECES)
-def test_groups(run, config):
-    m, experts, k = 300, 37, 320 if config is GEMV else 352
+@each(*EVERY_LOOP)
+def test_float16_meets_every_mxfp4_scale_exactly(run):
+    rng = np.random.default_rng(0)
+    data = oracle.random_parts(0, (160, 640), "mxfp4")[0]
+    scales = rng.integers(100, 140, (160, 20), np.uint8)  # Only 107 to 131 fit float16.
+    scales[::5, ::3] = rng.integers(30, 220, scales[::5, ::3].shape)
+    scales[:32], scales[77, 4] = rng.integers(107, 132, (32, 20)), 255
+    x = np.zeros((20, 640), np.float16)
+    sizes = rng.uniform(1, 2, 20) * 2.0 ** rng.integers(-20, 15, 20)
+    x[np.arange(20), np.arange(20) * 32 + rng.integers(0, 32, 20)] = sizes  # one in each block
+    y = run(x, jax_fp4.FP4Array.from_parts(data, scales, "mxfp4").T)
+    np.testing.assert_array_equal(y, x.astype(np.float64) @ oracle.decode(data, scales, "mxfp4").T)
+
+
+@each(*EVERY_LOOP)
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_every_nvfp4_scale_meets_every_code_exactly(run, dtype):
+    data = np.tile(np.arange(0x10, 0x100, 0x22, dtype=np.uint8), (128, 4))
+    scales = np.repeat(np.arange(128, dtype=np.uint8)[:, None], 4, axis=1)
+    x = np.eye(64, dtype=dtype)
+    y = run(x, jax_fp4.FP4Array.from_parts(data, scales, "nvfp4").T)
+    np.testing.assert_array_equal(y, np.eye(64) @ oracle.decode(data, scales, "nvfp4").T)
+
+
+@each(*EVERY_LOOP, FP8, FP8_PIECES)
+def test_groups(run, forced):
+    m, experts, k = 300, 37, 320 if forced in GEMVS else 352
     x, xv = oracle.random_dense(0, (m, k))
     w, wv = oracle.random_fp4(1, (experts, 140, k), "mxfp4")
     bias = np.random.default_rng(2).standard_normal((experts, 140)).astype(np.float32)
     options, tolerance = {}, 1e-5
-    if config in FP8_CONFIGS:
+    if forced in FP8_CONFIGS:
         options, tolerance, xv = {"quantize_a": "fp8"}, FP8_SUMS, fp8_values(x)
     some = np.zeros(experts, np.int32)
     some[[0, 3, 4, 31, 32, 36]] = 1, 140, -5, 17, 64, 9
-    for sizes in some, np.full(experts, 2**31 - 1, np.int32):
+    for sizes in some, 0 * some, np.full(experts, 2**31 - 1, np.int32):
         y = run(x, w.mT, sizes, product=jax_fp4.grouped_matmul, bias=bias, **options)
         ends = np.minimum(np.cumsum(np.maximum(sizes, 0), dtype=np.int64), m)
         for e, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):

@@ -194,13 +194,21 @@ def test_reference_matches_the_oracle():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["hopper_gemv", "hopper_decode", "hopper_gemm", "triton"])
+@pytest.mark.parametrize(
+    "kernel", ["hopper_gemv", "hopper_decode", "hopper_gemm", "ampere", "ampere_gemm", "triton"]
+)
 def test_named_kernel_matches_the_oracle(kernel):
     if kernel == "triton":
         pytest.importorskip("triton")
     elif jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs Hopper")
-    search(kernel, 12, sizes={"hopper_gemv": ONE_ROW, "hopper_gemm": LARGE}.get(kernel, SMALL))
+    search(
+        kernel,
+        12,
+        sizes={"hopper_gemv": ONE_ROW, "hopper_gemm": LARGE, "ampere_gemm": LARGE}.get(
+            kernel, SMALL
+        ),
+    )
 
 
 def swapped_nibble(data, scales, case):

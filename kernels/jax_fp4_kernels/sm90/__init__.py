@@ -1,36 +1,22 @@
-"""Hopper's matmul kernels, in CUDA C++: they read packed FP4 and decode it in registers."""
+"""Hopper's matmul kernels: a `wgmma` GEMM, and for few rows those of sm80."""
 
-from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.problem import Matmul
-from jax_fp4_kernels.sm90 import choice, estimate, gemm, streaming
+from dataclasses import replace
 
-KERNELS = tuple(
-    Kernel(
-        name,
-        "hopper",
-        Matmul,
-        why_not,
-        configs,
-        plan,
-        frozenset({"sm_90"}),
-        frozenset({"bias"}),
-        cost,
-    )
-    for name, why_not, configs, plan, cost in (
-        (
-            "hopper_gemv",
-            choice.why_not_gemv,
-            choice.gemv_configs,
-            streaming.plan,
-            estimate.of_streaming,
-        ),
-        (
-            "hopper_decode",
-            choice.why_not_decode,
-            choice.decode_configs,
-            streaming.plan,
-            estimate.of_streaming,
-        ),
-        ("hopper_gemm", choice.why_not_gemm, choice.gemm_configs, gemm.plan, estimate.of_gemm),
-    )
-)
+from jax_fp4_kernels import sm80
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.sm80 import family
+from jax_fp4_kernels.sm90 import choice, estimate, gemm
+
+DESIGNS = {
+    "gemv": sm80.GEMV,
+    "decode": sm80.DECODE,
+    "mma": replace(sm80.GEMM, configs=choice.mma_configs),
+    "gemm": family.Design(choice.why_not_gemm, choice.gemm_configs, estimate.of_gemm, gemm.plan),
+}
+
+
+def _why_not_gpu(target: Target) -> str | None:
+    return None if target.has(Feature.WGMMA) else f"needs sm_90, got {target.name}"
+
+
+KERNELS = family.kernels("hopper", DESIGNS, _why_not_gpu, lambda *_: True, frozenset({"sm_90"}))

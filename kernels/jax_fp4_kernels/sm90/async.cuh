@@ -1,6 +1,6 @@
 // Hopper's asynchronous instructions: barriers, tensor copies, clusters and wgmma.
 #pragma once
-#include "sm90/numbers.cuh"
+#include "common/numbers.cuh"
 
 struct alignas(64) TensorMap {
   u8 opaque[128];
@@ -19,9 +19,6 @@ __device__ inline u32 address_in_block(const void* pointer, u32 rank) {
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
-
-// Unlike __syncthreads, warps may reach this from different places.
-__device__ inline void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 __device__ inline bool elect_one() {
   u32 elected;
@@ -80,6 +77,15 @@ __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, in
       : "memory");
 }
 
+__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, int w,
+                                Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done))
+      : "memory");
+}
+
 // Starts to copy a box out. What lies outside the tensor is left out.
 __device__ inline void store_box(const void* from, const TensorMap& map, int x, int y, int z) {
   asm volatile(
@@ -93,35 +99,20 @@ __device__ inline void wait_until_boxes_are_read() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-__device__ inline void show_to_copy_engine() {
+__device__ inline void fence_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Copies the first `inside` of kBytes, and writes zeros for the rest.
-template <int kBytes>
-__device__ inline void copy_bytes(void* to, const void* from, int inside) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-               "l"(from), "n"(kBytes), "r"(inside)
-               : "memory");
-}
-
-// The low word of the descriptor of a K-major tile; adding b / 16 moves it b bytes on. The shuffle
-// lets the compiler keep it in a uniform register.
+// The low word of the descriptor of a K-major tile. The shuffle lets the compiler keep it in a
+// uniform register.
 __device__ inline u32 tile_descriptor(const void* tile) {
   return __shfl_sync(~0u, (shared_address(tile) & 0x3FFFF) >> 4 | 1 << 16, 0);
 }
 
-// The high word: groups of eight rows are 1024 bytes apart, with the 128-byte swizzle.
-constexpr u64 kTileLayout = u64(1024 >> 4) << 32 | u64(1) << 62;
-
-// sums (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
-// writes it out as WGMMA_TEXT and WGMMA_SUMS.
-__device__ inline void wgmma(float (&sums)[TOKENS / PIECES / 2], const u32 (&weights)[4],
-                             u32 tokens, bool add) {
-  asm volatile(WGMMA_TEXT
-               : WGMMA_SUMS
-               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
-                 "l"(kTileLayout | tokens), "r"(int(add)));
+// The whole descriptor, `bytes` on. Its high word says that groups of eight rows are 1024 bytes
+// apart, with the 128-byte swizzle. A 64-bit addition makes both words in one instruction.
+__device__ inline u64 descriptor_at(u32 tile, u32 bytes) {
+  return (u64(1024 >> 4) << 32 | u64(1) << 62 | tile) + bytes / 16;
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,67 +1,106 @@
-"""Which problems each kernel takes, and its configurations in order of their estimated time."""
+"""Which problems the `wgmma` GEMM takes, and the configurations that it chooses among."""
 
-from jax_fp4_kernels.core.problem import BLOCK, Matmul
-from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.sm90 import activations, arguments, estimate, gemm, streaming
+from jax_fp4_kernels.core.problem import Matmul
+from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.sm80 import activations
+from jax_fp4_kernels.sm80 import choice as ampere
+from jax_fp4_kernels.sm80 import gemm as mma
+from jax_fp4_kernels.sm80.role import role
+from jax_fp4_kernels.sm90 import estimate, fp8, gemm
 
-_WORTH_TIMING = 6
-_MOST_GRID_ROWS = 65535
 _MOST_PERMUTED = 32 << 20  # Activations; a copy of more is not worth its scratch memory.
+_MOST_TOKENS_IN_SHARES = 64  # Beyond it, blocks far apart would not keep their tokens in L2.
+
+# For each main loop: tokens, row_groups, ways, stage_k and unit_k.
+_TILES = {
+    "permuted": (
+        (8, 1, 4, 256, 64),
+        (16, 1, 4, 256, 64),
+        (16, 1, 2, 256, 64),
+        (16, 2, 2, 256, 64),
+        (16, 4, 1, 256, 64),
+        (24, 1, 4, 256, 64),
+        (32, 1, 4, 256, 64),
+        (32, 2, 2, 256, 64),
+        (32, 2, 1, 256, 64),
+        (32, 3, 1, 256, 64),
+        (48, 1, 2, 256, 64),
+        (48, 2, 2, 256, 64),
+        (48, 2, 1, 256, 64),
+        (48, 3, 1, 256, 64),
+        (64, 1, 2, 128, 64),
+        (64, 2, 2, 128, 64),
+        (64, 2, 1, 256, 64),
+        (64, 3, 1, 256, 64),
+        (80, 2, 1, 128, 64),
+        (96, 1, 2, 128, 64),
+        (96, 2, 1, 128, 64),
+        (96, 3, 1, 128, 64),
+        (104, 2, 1, 128, 64),
+        (128, 1, 2, 128, 64),
+        (128, 2, 1, 128, 64),
+        (128, 3, 1, 128, 32),
+        (144, 2, 1, 128, 64),
+        (160, 2, 1, 128, 64),
+    ),
+    "ordered": (
+        (16, 1, 4, 256, 64),
+        (32, 1, 2, 256, 64),
+        (64, 1, 2, 256, 64),
+        (128, 1, 2, 128, 32),
+        (128, 2, 1, 128, 64),
+        (160, 2, 1, 128, 64),
+        (192, 2, 1, 128, 64),
+        (208, 2, 1, 128, 32),
+        (256, 2, 1, 128, 32),
+    ),
+    "fp8": (
+        (16, 1, 4, 256, 256),
+        (16, 4, 1, 256, 256),
+        (32, 1, 2, 256, 256),
+        (32, 3, 1, 256, 256),
+        (64, 1, 2, 256, 256),
+        (64, 2, 1, 256, 256),
+        (128, 1, 2, 256, 256),
+        (128, 2, 1, 256, 256),
+        (160, 2, 1, 256, 256),
+        (192, 2, 1, 256, 256),
+        (256, 2, 1, 256, 256),
+    ),
+}
 
 
-def why_not_decode(p: Matmul, target: Target) -> str | None:
-    return None if target.has(Feature.WGMMA) else f"needs sm_90, got {target.name}"
-
-
-def why_not_gemv(p: Matmul, target: Target) -> str | None:
-    if reason := _why_not_rows(p, target):
-        return reason
-    if p.k % 64:
-        return f"needs K a multiple of 64, got {p.k}"
-    if max(p.m, p.batch) > _MOST_GRID_ROWS:
-        return f"takes at most {_MOST_GRID_ROWS} rows and matrices"
-    return None
+def mma_configs(p: Matmul, target: Target) -> list[mma.Config]:
+    """Here `mma.sync` pays only for narrow tiles, by needing no launch before it."""
+    found = ampere.gemm_configs(p, target)
+    return [c for c in found if c.tokens <= 32 and c.rows <= 64] or found
 
 
 def why_not_gemm(p: Matmul, target: Target) -> str | None:
-    if reason := _why_not_rows(p, target):
-        return reason
-    if arguments.blocks(p) * BLOCK[p.b.dtype] % 32:
-        return f"needs NVFP4 rows of a multiple of 32 elements, got K={p.k}; pad K with zeros"
-    return None
-
-
-def _why_not_rows(p: Matmul, target: Target) -> str | None:
-    if reason := why_not_decode(p, target):
-        return reason
-    if p.b.layout == "aiter":
-        return "needs weights in the plain or blocked layout; jax_fp4.prepare converts them"
-    return None
-
-
-def gemv_configs(p: Matmul, target: Target) -> list[streaming.Config]:
-    found = [streaming.Config(1, 1, warps) for warps in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)]
-    return sorted(found, key=lambda c: estimate.of_streaming(p, target, c))[:_WORTH_TIMING]
-
-
-def decode_configs(p: Matmul, target: Target) -> list[streaming.Config]:
-    found = [streaming.Config(8, tiles, warps) for tiles in (2, 1) for warps in (8, 4)]
-    if activations.terms(p) == 1 and p.m > 8:
-        found += [streaming.Config(16, 2, warps) for warps in (8, 4)]
-    return sorted(found, key=lambda c: estimate.of_streaming(p, target, c))[:_WORTH_TIMING]
+    if role(p).by_id:
+        return "reads no ids"
+    reason = ampere.why_not_copied(p)
+    if reason is None and not any(gemm.fits(p, target, c) for c in gemm_configs(p, target)):
+        return f"has no room for the table of {p.batch} groups"
+    return reason
 
 
 def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
+    is_copied = role(p).permuted_in or role(p).rows == "gathered"
     usable = {
-        "ordered": True,
-        "permuted": activations.rows(p) * p.k <= _MOST_PERMUTED,
-        "fp8": p.b.dtype == "mxfp4" and activations.has_fp8_form(p),
+        "ordered": not role(p).permuted_in,
+        "permuted": is_copied or activations.rows(p) * p.k <= _MOST_PERMUTED,
+        "fp8": fp8.takes(p),
     }
-    found = [
-        gemm.Config(loop, tokens, row_groups, ways, splits, stage_k, unit_k)
-        for loop, tokens, row_groups, ways, stage_k, unit_k in estimate.GEMM_STEP
-        if usable[loop]
-        for splits in estimate.USABLE_BY_SPLITS
-    ]
-    found = [c for c in found if gemm.fits(p, target, c)]
-    return sorted(found, key=lambda c: estimate.of_gemm(p, target, c))[:_WORTH_TIMING]
+    found = []
+    for loop in filter(usable.get, _TILES):
+        for tokens, row_groups, ways, stage_k, unit_k in _TILES[loop]:
+            even = "shares" if tokens <= _MOST_TOKENS_IN_SHARES else "tail"
+            divisions = [(splits, "waves") for splits in estimate.USABLE_BY_SPLITS]
+            has_registers = loop != "fp8" or tokens <= 160  # for the state of a schedule
+            divisions = divisions * (not p.grouped) + [(1, even)] * has_registers
+            found += [
+                gemm.Config(loop, tokens, row_groups, ways, splits, stage_k, unit_k, balance)
+                for splits, balance in divisions
+            ]
+    return [c for c in found if gemm.fits(p, target, c)] or found[:1]

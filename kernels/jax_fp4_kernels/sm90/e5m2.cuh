@@ -1,6 +1,6 @@
 // FP4 codes to E5M2, in which a code times a power of two is exact over 27 binades.
 #pragma once
-#include "sm90/numbers.cuh"
+#include "common/numbers.cuh"
 
 constexpr u32 kTopShift = 26;  // puts code 1.0 at 2^13 and code 6.0 in E5M2's last binade
 constexpr float kUndoTopShift = 0x1p-13f;

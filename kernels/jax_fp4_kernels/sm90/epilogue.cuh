@@ -2,11 +2,6 @@
 #pragma once
 #include "sm90/pipeline.cuh"
 
-// A consumer thread's sums come in groups of four: two rows by two tokens, every eighth token. The
-// groups are cut into shares, and the warps with the same rows in each part finish one each.
-constexpr int kGroups = TOKENS / 8;
-constexpr int kShare = (kGroups + kParts - 1) / kParts;
-
 __device__ inline u32 part_of(u32 warp) { return blockIdx.x % SPLITS * WAYS + warp / kRowWarps; }
 
 // Groups count from the start of the warp's share.
@@ -34,13 +29,17 @@ struct Epilogue {
                     : 1.f;
   }
 
+  __device__ float2 finish(int group, int i, const float* sums) const {
+    return Product::finish(token_scale(group, i), rows, sums[i] * kShortfall,
+                           sums[2 + i] * kShortfall);
+  }
+
   __device__ void store(int group, const float* sums) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 8 * group + i;
-      product.store(first_result + u64(u32(product.n)) * u32(token * kOutBytes),
-                    token < tokens_left, token_scale(group, i), rows, sums[i] * kShortfall,
-                    sums[2 + i] * kShortfall);
+      product.store(first_result + u64(product.width()) * u32(token * kOutBytes),
+                    token < tokens_left, rows.first, finish(group, i, sums));
     }
   }
 };
@@ -62,40 +61,40 @@ __device__ inline void stage_results(Pipeline& pipeline, Place<TOKEN_STAGES>& pl
 #pragma unroll
       for (int within = 0; within < kPieceTokens / 8; ++within) {
         const int group = piece * kPieceTokens / 8 + within;
-        *reinterpret_cast<u32*>(first + 1024 * within) = Product::rounded(Product::finish(
-            epilogue.token_scale(group, i), epilogue.rows, sums[4 * group + i] * kShortfall,
-            sums[4 * group + 2 + i] * kShortfall));
+        const float2 y = epilogue.finish(group, i, sums + 4 * group);
+        *reinterpret_cast<u32*>(first + 1024 * within) = round_pair<OUT_DTYPE>(y.x, y.y);
       }
     }
-    show_to_copy_engine();
+    fence_for_tma();
     pipeline.release_tokens(place.index);
   }
 }
 
-__device__ inline void sync_parts() { SPLITS > 1 ? sync_cluster() : sync_block(); }
+__device__ inline void sync_consumers() {
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * kConsumerWarps) : "memory");
+}
 
 // Each warp sends the other parts their shares, and adds what they send to its own.
-__device__ inline void reduce_and_store(Pipeline& pipeline, int warp, const Epilogue& epilogue,
-                                        const Sums& sums) {
+__device__ inline void reduce(float* totals, Pipeline& pipeline, int warp, const Sums& sums) {
+  const u32 lane = fresh_lane();
   const u32 me = part_of(warp);
   const auto warp_of = [&](u32 part) { return part % WAYS * kRowWarps + warp % kRowWarps; };
   const auto inbox = [&](u32 owner) {
-    return reinterpret_cast<float4*>(&pipeline) + warp_of(owner) * ((kParts - 1) * kShare * 32) +
-           epilogue.lane;
+    float4* first = kPersistent ? pipeline.inboxes : reinterpret_cast<float4*>(&pipeline);
+    return first + warp_of(owner) * kInboxFours + lane;
   };
   if (SPLITS > 1 && elect_one())
     pipeline.delivered[warp].arrive_expecting(max(min(kGroups - int(me) * kShare, kShare), 0) *
                                               (kParts - 1) * 512);
 
-  sync_parts();  // every part has drained its pipeline
-  float totals[kShare][4] = {};
+  SPLITS > 1 ? sync_cluster() : sync_consumers();  // The inboxes are free.
 #pragma unroll
   for (int owner = 0; owner * kShare < kGroups; ++owner) {
     const int groups = min(kShare, kGroups - owner * kShare);
     const float* share = sums + 4 * kShare * owner;
     if (owner == me) {
 #pragma unroll
-      for (int i = 0; i < 4 * groups; ++i) totals[i / 4][i % 4] = share[i];
+      for (int i = 0; i < 4 * groups; ++i) totals[i] = share[i];
       continue;
     }
     float4* to = inbox(owner) + (me - (me > owner)) * (kShare * 32);
@@ -107,14 +106,12 @@ __device__ inline void reduce_and_store(Pipeline& pipeline, int warp, const Epil
       SPLITS > 1 ? send_to_block(there + 512 * i, done, four) : void(to[32 * i] = four);
     }
   }
-  SPLITS > 1 ? pipeline.delivered[warp].wait(0) : sync_block();
+  SPLITS > 1 ? pipeline.delivered[warp].wait(0) : sync_consumers();
 
 #pragma unroll
   for (int i = 0; i < (kParts - 1) * kShare; ++i) {
     const float4 four = inbox(me)[32 * i];
-    float (&total)[4] = totals[i % kShare];
+    float* total = totals + i % kShare * 4;
     total[0] += four.x, total[1] += four.y, total[2] += four.z, total[3] += four.w;
   }
-#pragma unroll
-  for (int group = 0; group < kShare; ++group) epilogue.store(group, totals[group]);
 }

@@ -3,16 +3,18 @@
 import math
 from dataclasses import dataclass
 
-from jax_fp4_kernels.core.nvrtc import compile_cuda
-from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch, TensorMap
+from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch, TensorMap, i32
 from jax_fp4_kernels.core.problem import BLOCK, ITEMSIZE, Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.sm90 import activations, arguments
+from jax_fp4_kernels.sm80 import activations, arguments, schedule
+from jax_fp4_kernels.sm80.compiler import compile_kernel
+from jax_fp4_kernels.sm80.role import role
+from jax_fp4_kernels.sm90 import fp8
 
 # Registers of a consumer and of a producer thread, by consumer warpgroups.
 _REGISTERS = {2: (232, 40), 3: (152, 56), 4: (104, 64)}
 _REGISTERS_FOR_PIECES = (240, 24)
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = 1000
 _MOST_STAGES = 12
 _LOOPS = ("ordered", "permuted", "fp8")
 
@@ -29,6 +31,7 @@ class Config:
         splits: blocks that share a tile's K.
         stage_k: the K of one stage of the pipeline, 128 or 256.
         unit_k: the K that is decoded between two batches of wgmma.
+        balance: as in `schedule.Persistence`. Only "waves" goes with splits.
     """
 
     loop: str
@@ -38,6 +41,7 @@ class Config:
     splits: int
     stage_k: int
     unit_k: int
+    balance: str = "waves"
 
     @property
     def rows(self) -> int:
@@ -46,6 +50,11 @@ class Config:
     @property
     def parts(self) -> int:
         return self.ways * self.splits
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether a block takes several tiles. If not, its reduction overwrites the pipeline."""
+        return self.parts == 1 or self.balance != "waves"
 
     @property
     def pieces(self) -> int:
@@ -65,15 +74,29 @@ def _derived_words(p: Matmul, c: Config) -> int:
 def _stage_bytes(p: Matmul, c: Config) -> tuple[int, int]:
     """`sizeof(Stage)` in pipeline.cuh, and the size of one piece of its tokens."""
     itemsize = 1 if c.loop == "fp8" else 2 * activations.terms(p)
-    skewed = p.b.layout == "plain" and _scale_alignment(p) < 4
-    row = c.stage_k // 2 + c.stage_k // BLOCK[p.b.dtype] + 4 * skewed
-    weights = round_up(c.rows * row + 4 * max(1, c.rows * _derived_words(p, c)), 1024)
+    row = c.stage_k // 2 + c.stage_k // BLOCK[p.b.dtype] + 4 * arguments.has_skewed_scales(p)
+    weights = round_up(c.rows * row + 4 * c.rows * _derived_words(p, c), 1024)
     return weights, c.tokens // c.pieces * c.stage_k * itemsize
+
+
+def _inbox_bytes(c: Config) -> int:
+    """What the parts of a tile send one another."""
+    return 4 * c.row_groups * c.ways * (c.parts - 1) * ceil_div(c.tokens // 8, c.parts) * 512
+
+
+def _fixed_bytes(p: Matmul, c: Config) -> int:
+    inbox = _inbox_bytes(c) * c.is_persistent
+    return round_up(_BARRIER_BYTES + schedule.table_bytes(p) + inbox, 1024)
+
+
+def persistence(target: Target, c: Config) -> schedule.Persistence:
+    floats = 8 * c.rows * c.ways * ceil_div(c.tokens // 8, c.ways)
+    return schedule.Persistence(c.balance, target.sm_count, floats, 512 // c.stage_k)
 
 
 def stages(p: Matmul, target: Target, c: Config) -> tuple[int, int]:
     """The lengths of the rings of weights and of tokens. Each way keeps its own places in both."""
-    room = target.shared_bytes - _BARRIER_BYTES
+    room = target.shared_bytes - _fixed_bytes(p, c)
     weights, tokens = _stage_bytes(p, c)
 
     def places(nbytes: int, each: int) -> int:
@@ -85,32 +108,39 @@ def stages(p: Matmul, target: Target, c: Config) -> tuple[int, int]:
 
 def shared_bytes(p: Matmul, target: Target, c: Config) -> int:
     rings = zip(stages(p, target, c), _stage_bytes(p, c), strict=True)
-    return sum(count * size for count, size in rings) + _BARRIER_BYTES
+    return sum(count * size for count, size in rings) + _fixed_bytes(p, c)
 
 
 def fits(p: Matmul, target: Target, c: Config) -> bool:
     """Whether there is room for a pipeline, and for the parts' sums in its place."""
-    inbox = 4 * c.row_groups * c.ways * (c.parts - 1) * ceil_div(c.tokens // 8, c.parts) * 512
-    room = shared_bytes(p, target, c) - _BARRIER_BYTES
-    return min(stages(p, target, c)) >= 2 * c.ways and (c.parts == 1 or inbox <= room)
+    room = shared_bytes(p, target, c) - _fixed_bytes(p, c)
+    units = arguments.tiles(p, c.rows, c.tokens) * ceil_div(p.k, c.stage_k)
+    counted = c.balance == "waves" or units < 2**30
+    return (
+        min(stages(p, target, c)) >= 2 * c.ways
+        and (c.is_persistent or _inbox_bytes(c) <= room)
+        and counted
+    )
 
 
-def _is_staged(p: Matmul, c: Config) -> bool:
+def is_staged(p: Matmul, c: Config) -> bool:
     """Whether results leave through the copy engine. It would overwrite the next group's rows."""
     fitting = c.parts == 1 and c.row_groups == 2 and ITEMSIZE[p.out_dtype] == 2
-    return fitting and p.n % 8 == 0 and not p.grouped
+    return fitting and p.n % 8 == 0 and not (p.grouped or p.epilogue.activation)
 
 
-def _has_head_start(p: Matmul, target: Target, c: Config) -> bool:
+def has_head_start(p: Matmul, target: Target, c: Config) -> bool:
     """Whether widen.cu can fetch what every block reads first."""
     at_once = arguments.tiles(p, c.rows, c.tokens) <= target.sm_count and c.splits == p.batch == 1
-    return at_once and p.b.layout == "plain" and "widen" in activations.conversions(p, c.loop)
+    widened = c.loop != "fp8" and "widen" in activations.conversions(p, c.loop)
+    return at_once and widened and p.b.layout == "plain" and c.balance == "waves"
 
 
 def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
     count = c.tokens // c.pieces // 2
     shape, options = {
         "bfloat16": ("k16.f32.bf16.bf16", "1, 1, 0"),
+        "float16": ("k16.f32.f16.f16", "1, 1, 0"),
         "fp8": ("k32.f32.e5m2.e4m3", "1, 1"),
         "mxfp4": ("k32.f32.e5m2.e5m2", "1, 1"),
     }[x_format]
@@ -124,13 +154,30 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
     }
 
 
-def plan(p: Matmul, target: Target, c: Config) -> LaunchPlan:
+def _weight_map(p: Matmul, c: Config) -> TensorMap:
+    row, width = arguments.blocks(p) * BLOCK[p.b.dtype] // 2, c.stage_k // 2
+    count = p.batch if p.b.batched else 1
+    if p.epilogue.activation in ("silu", "gelu"):  # Each gate's row, then its up projection's.
+        shape, strides = (row, 2, p.n // 2, count), (row * p.n // 2, row, row * p.n)
+        return TensorMap(Pointer("b"), 1, shape, strides, (width, 2, c.rows // 2, 1), width)
+    return TensorMap(
+        Pointer("b"), 1, (row, p.n, count), (row, row * p.n), (width, c.rows, 1), width
+    )
+
+
+def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
-    head_start = _has_head_start(p, target, c)
-    a = activations.stage(p, target, scratch, c.loop, head_start)
+    head_start = has_head_start(p, target, c)
+    if c.loop == "fp8":
+        a = fp8.stage(p, target, scratch)
+    else:
+        a = activations.stage(p, target, scratch, c.loop, head_start)
+    division = persistence(target, c)
     weight_stages, token_stages = stages(p, target, c)
     registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.ways]
-    macros = arguments.product_macros(p, a, c.tokens) | {
+    macros = {
+        **arguments.product_macros(p, a, c.tokens, c.loop),
+        **division.macros(p),
         "LOOP": _LOOPS.index(c.loop),
         "ROW_GROUPS": c.row_groups,
         "WAYS": c.ways,
@@ -140,9 +187,9 @@ def plan(p: Matmul, target: Target, c: Config) -> LaunchPlan:
         "PIECES": c.pieces,
         "STAGES": weight_stages,
         "TOKEN_STAGES": token_stages,
-        "STAGED": _is_staged(p, c),
+        "STAGED": is_staged(p, c),
         "HEAD_START": head_start,
-        "CONVERTED": bool(a.steps),
+        "CONVERTED": bool(a.steps) or role(p).follows,
         "SHARED_BYTES": shared_bytes(p, target, c),
         "SPLITS": c.splits,
         "CONSUMER_REGISTERS": registers[0],
@@ -154,25 +201,29 @@ def plan(p: Matmul, target: Target, c: Config) -> LaunchPlan:
     x_shape = (a.k, p.m, activations.terms(p) * activations.matrices(p))
     x_box = (128 // itemsize, c.tokens // c.pieces, 1)
     x = TensorMap(a.data, itemsize, x_shape, (a.k * itemsize, a.k * itemsize * p.m), x_box, 128)
-    row_bytes = arguments.blocks(p) * BLOCK[p.b.dtype] // 2
-    w_shape = (row_bytes, p.n, p.batch if p.b.batched else 1)
-    w_box = (c.stage_k // 2, c.rows, 1)
-    w = TensorMap(Pointer("b"), 1, w_shape, (row_bytes, row_bytes * p.n), w_box, c.stage_k // 2)
-    maps = [x, w]
-    if _is_staged(p, c):
+    maps = [x, _weight_map(p, c)]
+    if is_staged(p, c):
         strides = (2 * p.n, 2 * p.n * p.m)
         maps.append(
             TensorMap(Pointer("out"), 2, (p.n, p.m, p.batch), strides, (64, *x_box[1:]), 128)
         )
 
     tiles = arguments.tiles(p, c.rows, c.tokens)
-    clusters = min(tiles, target.sm_count) if c.parts == 1 else tiles
+    clusters = min(tiles, target.sm_count) if c.is_persistent else tiles
+    clusters = clusters if c.balance == "waves" else target.sm_count
     launch = Launch(
-        compile_cuda("sm90/gemm.cu", target, macros | _wgmma_macros(c, a.operand.dtype)),
-        "hopper_gemm",
+        compile_kernel("sm90/gemm.cu", target, macros | _wgmma_macros(c, a.operand.dtype)),
+        name,
         (clusters * c.splits, 1, 1),
         128 * (c.row_groups * c.ways + 1),
-        (*maps, *arguments.product_arguments(p, a, c.tokens)),
+        (
+            *maps,
+            *arguments.product_arguments(p, a, c.tokens),
+            a.data,
+            division.scratch(scratch),
+            i32(a.k),
+            i32(division.fixup_stages),
+        ),
         shared_bytes(p, target, c),
         cluster=(c.splits, 1, 1),
         dependent=True,

@@ -12,19 +12,20 @@ __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
 #pragma unroll
   for (int i = 0; i < 4 * kScaleWords; i += kBytes) {
     const int inside = kNearEnd ? min(max(blocks_left + skew - i, 0), kBytes) : kBytes;
-    copy_bytes<kBytes>(to + i / 4, from - skew + (inside ? Product::scale_column(i) : 0), inside);
+    copy_bytes<kBytes>(shared_address(to + i / 4),
+                       from - skew + (inside ? Product::scale_column(i) : 0), inside);
   }
 }
 
 // The first copies wait for the barriers to be set up and for their descriptor to arrive. Meanwhile
 // the consumers fetch each row's first codes and scales. That is safe while earlier kernels write.
-__device__ inline void fetch_first_weights(const Product& product, const Work& work, const u8* w) {
+__device__ inline void fetch_first_weights(const Product& product, const Work& work) {
   if (threadIdx.x >= 2 * kRows) return;
-  const u32 row = threadIdx.x % kRows, row_bytes = product.blocks * (kBlock / 2);
-  const u64 w_row =
-      u64(product.w_matrix(work.tokens)) * product.n + min(work.first_row + row, product.n - 1);
-  fetch_into_l2(threadIdx.x < kRows ? w + w_row * row_bytes + work.first_stage * kRowBytes
-                                    : work.scales(product, row) +
+  const u32 row = threadIdx.x % kRows;
+  const u8* codes = product.codes_of(work.tokens) +
+                    u64(product.stored_row(work.first_row + row)) * product.row_bytes();
+  fetch_into_l2(threadIdx.x < kRows ? codes + work.first_stage * kRowBytes
+                                    : row_scales(product, work, row) +
                                           Product::scale_column(work.first_stage * kStageBlocks));
 }
 
@@ -34,7 +35,7 @@ __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
   const u8* scales[kRows / 32];
 #pragma unroll
   for (int i = 0; i < kRows / 32; ++i)
-    scales[i] = work.scales(product, 32 * i + lane) +
+    scales[i] = row_scales(product, work, 32 * i + lane) +
                 Product::scale_column(work.first_stage * kStageBlocks);
 #pragma unroll 1
   for (int step = work.first_stage; step < work.end_stage; ++step, place.advance()) {
@@ -43,7 +44,12 @@ __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
     pipeline.empty[place.index].wait(place.parity ^ 1);
     if (elect_one()) {
       loaded.arrive_expecting(sizeof stage.w);
-      copy_box(stage.w, w, step * kRowBytes, work.first_row, product.w_matrix(work.tokens), loaded);
+      const int matrix = product.w_matrix(work.tokens);
+      if (kGateFirst) {  // The map has an axis for gate and up, which makes their rows alternate.
+        copy_box(stage.w, w, step * kRowBytes, 0, work.first_row / 2, matrix, loaded);
+      } else {
+        copy_box(stage.w, w, step * kRowBytes, work.first_row, matrix, loaded);
+      }
     }
     __syncwarp();
     const int left = product.blocks - step * kStageBlocks;
@@ -98,7 +104,8 @@ struct TokenLoader {
                  i / kBoxes * matrices + product.x_matrix(work.tokens), loaded);
     }
 #pragma unroll 1
-    for (int piece = 0; STAGED && piece < PIECES; ++piece, place.advance()) {
+    for (int piece = 0; STAGED && work.first_stage == 0 && piece < PIECES;
+         ++piece, place.advance()) {
       claim().arrive();
       pipeline.results_at[place.index] = {work.first_row, work.tokens.first + piece * kPieceTokens,
                                           work.tokens.matrix};

@@ -58,7 +58,7 @@ __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Produc
   for (int first = 0; first < kRows; first += kHelpers) {
     const int row = first + helper;
     u32 words[2];
-    read_scales(words, stage, row, work.skew(product, row));
+    read_scales(words, stage, row, skew_of(product, work, row));
     const u32 largest = extreme_byte<true>(words[0], words[1]);
     const u32 smallest = extreme_byte<false>(words[0] | past_end, words[1] | past_end >> 32);
     wide |= largest - smallest > kTopShift || largest == 255;
@@ -114,8 +114,8 @@ struct TokenScales {
   }
 };
 
-__device__ inline u32 step_of(u32 tokens, int run, int word) {
-  return tokens + (run * kBoxBytes + word * 32) / 16;
+__device__ inline u64 step_of(u32 tokens, int run, int word) {
+  return descriptor_at(tokens, run * kBoxBytes + word * 32);
 }
 
 __device__ inline u32 scale_byte(const Stage& stage, const Share& share, int row, int half,

@@ -9,11 +9,11 @@
 static_assert(STAGE_K == 128 || STAGE_K == 256);
 static_assert(DERIVED_WORDS == kStageBlocks / 2);
 
-constexpr float kShortfall = shortfall(FORMAT);
+constexpr float kShortfall = shortfall<kValue>(FORMAT);
 constexpr int kUnitChunks = UNIT_K / 32;
 constexpr int kUnits = STAGE_K / UNIT_K;
 
-// A bfloat16 multiplier for each block of a row. They are of no use in a stage that has an E8M0
+// A multiplier for each block of a row. In bfloat16 they are of no use in a stage that has an E8M0
 // scale too large to fold 2^126 into.
 struct alignas(DERIVED_WORDS < 4 ? 8 : 16) Multipliers {
   u32 pairs[DERIVED_WORDS];
@@ -22,18 +22,24 @@ struct alignas(DERIVED_WORDS < 4 ? 8 : 16) Multipliers {
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
                                      const Work& work, int, int helper) {
   Stage& stage = pipeline.stages[index];
-  static_assert(kLargestFoldedE8m0 == 128);
-  u32 large = 0;  // the top bit of each byte above it
+  static_assert(kLargestFoldedE8m0<> == 128);
+  u32 large = 0;  // the top bit of each byte above it, or of any general block
 #pragma unroll
   for (int first = 0; first < kRows; first += kHelpers) {
     const int row = first + helper;
     u32 words[kStageBlocks / 4];
-    read_scales(words, stage, row, work.skew(product, row));
+    read_scales(words, stage, row, skew_of(product, work, row));
     Multipliers multipliers;
 #pragma unroll
     for (int i = 0; i < DERIVED_WORDS; ++i) {
       const u32 word = words[i / 2];
-      multipliers.pairs[i] = FORMAT == nvfp4 ? e4m3_multipliers(word >> i % 2 * 16)
+      if (kHasGeneralBlocks) {
+        const u32 low = word >> i % 2 * 16 & 0xFF, high = word >> i % 2 * 16 + 8 & 0xFF;
+        multipliers.pairs[i] = e8m0_multiplier<float16>(low) | e8m0_multiplier<float16>(high) << 16;
+        large |= is_general(low) | is_general(high) ? 0x80 : 0;
+        continue;
+      }
+      multipliers.pairs[i] = FORMAT == nvfp4 ? e4m3_multipliers<kValue>(word >> i % 2 * 16)
                                              : (permute(word, 0, i % 2 ? 0x4342 : 0x4140) << 7) +
                                                    0x10001 * e8m0_multiplier(0);
       large |= word & (word & 0x7F7F7F7F) + 0x7F7F7F7F;
@@ -76,7 +82,8 @@ __device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32
 // Multiplies stages until `count` is used up or one holds a large scale. If K `ends_halfway`
 // through the last, its second half is skipped.
 __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
-                                             int& count, int row, bool ends_halfway) {
+                                             int& count, const Share& share, bool ends_halfway) {
+  const int row = share.row;
   const u32 my_byte = keep(0x4440 + threadIdx.x % 4);
   const bool never = __shfl_sync(~0u, my_byte, 0) == 0;
   int previous = -1;
@@ -94,7 +101,11 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
   for (; count > 0; --count) {
     const int index = cursor.weights.index;
     const Stage& stage = pipeline.stages[index];
-    if (unusual) break;
+    if (kHasGeneralBlocks) {
+      share.general |= unusual;
+    } else if (unusual) {
+      break;
+    }
     const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
 
 #pragma unroll
@@ -106,8 +117,9 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
         for (int word = 0; word < 4 * kUnitChunks; ++word) {
           const int block = (unit * UNIT_K + 8 * word) / kBlock;
           const u32 byte = permute(reinterpret_cast<const u32*>(codes[half])[word], 0, my_byte);
-          weights[word / 2][word % 2 * 2 + half] = multiply(
-              decode_byte(byte), both_halves(multipliers[half].pairs[block / 2], block % 2));
+          weights[word / 2][word % 2 * 2 + half] =
+              multiply<kValue>(decode_byte<kValue>(byte),
+                               both_halves(multipliers[half].pairs[block / 2], block % 2));
         }
       if (unit + 1 < kUnits) load_unit(codes, stage, row, unit + 1);
 
@@ -147,8 +159,8 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
   const bool ends_halfway = SCALE_ALIGNMENT < kStageBlocks &&
                             2 * (share.product.blocks - last_stage * kStageBlocks) <= kStageBlocks;
   for (int count = share.stages;; --count, cursor.advance(WAYS)) {
-    multiply_usual_stages(sums, pipeline, cursor, count, share.row, ends_halfway);
-    if (FORMAT == nvfp4 || count == 0) return;
+    multiply_usual_stages(sums, pipeline, cursor, count, share, ends_halfway);
+    if (FORMAT == nvfp4 || kHasGeneralBlocks || count == 0) return;
     multiply_large_scales(sums, pipeline.stages[cursor.weights.index],
                           pipeline.acquire_tokens(cursor.tokens), share);
     pipeline.release(cursor.weights.index), pipeline.release_tokens(cursor.tokens.index);

@@ -5,16 +5,24 @@
 // are larger and come from L2, so they have a ring of their own. Each main loop defines
 // `multiply_stages`, and `prepare_stage` if it needs the helpers.
 #pragma once
+#include "common/fixup.cuh"
+#include "common/general_blocks.cuh"
 #include "sm90/async.cuh"
-#include "sm90/product.cuh"
 
 constexpr int kRows = 64 * ROW_GROUPS;
 constexpr int kRowWarps = 4 * ROW_GROUPS;
 constexpr int kConsumerWarps = kRowWarps * WAYS;
 constexpr int kParts = SPLITS * WAYS;
+// Whether a block takes several tiles. If not, its reduction overwrites the pipeline.
+constexpr bool kPersistent = kParts == 1 || BALANCE != waves;
+// A consumer thread's sums come in groups of four: two rows by two tokens, every eighth token. The
+// groups are cut into shares, and the warps with the same rows in each part finish one each.
+constexpr int kGroups = TOKENS / 8;
+constexpr int kShare = (kGroups + kParts - 1) / kParts;
+constexpr int kInboxFours = (kParts - 1) * kShare * 32;  // of one warp
 constexpr int kRowBytes = STAGE_K / 2;
 constexpr int kStageBlocks = STAGE_K / kBlock;
-constexpr int kBoxK = X_FORMAT == bfloat16 ? 64 : 128;  // one swizzled row of 128 bytes
+constexpr int kBoxK = kDenseX ? 64 : 128;  // one swizzled row of 128 bytes
 constexpr int kBoxes = STAGE_K / kBoxK;
 constexpr int kPieceTokens = TOKENS / PIECES;
 constexpr int kBoxBytes = kPieceTokens * 128;
@@ -27,14 +35,16 @@ constexpr int kScaleWords = kStageBlocks / 4 + kSkewedScales;
 struct alignas(1024) Stage {
   u8 w[kRows * kRowBytes];
   u32 scales[kRows][kScaleWords];
-  alignas(16) u32 derived[DERIVED_WORDS ? kRows * DERIVED_WORDS : 1];
+#if DERIVED_WORDS
+  alignas(16) u32 derived[kRows * DERIVED_WORDS];
+#endif
 
   // The 16 bytes that hold codes 32 * chunk onwards of a row, after the copy engine's swizzle.
   __device__ const u8* codes(u32 row, u32 chunk) const {
     return w + row * kRowBytes + 16 * (chunk ^ row * kRowBytes / 128 % (kRowBytes / 16));
   }
 
-  // See `Work::skew`.
+  // See `skew_of`.
   __device__ const u8* scale_bytes(u32 row, u32 skew) const {
     return reinterpret_cast<const u8*>(scales[row]) + skew;
   }
@@ -64,12 +74,14 @@ struct Cursor {
 struct Pipeline {
   Stage stages[STAGES];
   u8 tokens[TOKEN_STAGES][TERMS * kBoxes][kBoxBytes];
+  float4 inboxes[kPersistent && kParts > 1 ? kConsumerWarps * kInboxFours : 1];
   int4 results_at[TOKEN_STAGES];  // where the results go that a place of tokens holds, if x >= 0
   uint2 unusual[STAGES];  // from each helper warp: whether some scale needs the general path
   Barrier loaded[STAGES], ready[STAGES], empty[STAGES];
   Barrier tokens_loaded[TOKEN_STAGES], tokens_empty[TOKEN_STAGES];
   Barrier delivered[kConsumerWarps];  // other blocks' sums, for each consumer warp
   Barrier turns[2];                   // see `Turns`
+  GroupTable groups;
 
   // The lanes of a warp would take turns at these, so each consumer warp does a few.
   __device__ void init(int warp) {
@@ -120,22 +132,16 @@ struct Pipeline {
   }
 };
 
-// This block's part of one tile.
-struct Work {
-  Tokens tokens;
-  int first_row;
-  int first_stage, end_stage;
+// Where the scales of a row of the tile start.
+__device__ inline const u8* row_scales(const Product& product, const Work& work, int row) {
+  return product.scales_of(work.tokens) +
+         product.scale_row(product.stored_row(work.first_row + row));
+}
 
-  // Where the scales of a row of the tile start. Rows past the end repeat the last one.
-  __device__ const u8* scales(const Product& product, int row) const {
-    return product.scales_of(tokens) + product.scale_row(min(first_row + row, product.n - 1));
-  }
-
-  // How many bytes into `Stage::scales[row]` they start.
-  __device__ u32 skew(const Product& product, int row) const {
-    return kSkewedScales ? reinterpret_cast<u64>(scales(product, row)) % 4 : 0;
-  }
-};
+// How many bytes into `Stage::scales[row]` they start.
+__device__ inline u32 skew_of(const Product& product, const Work& work, int row) {
+  return kSkewedScales ? reinterpret_cast<u64>(row_scales(product, work, row)) % 4 : 0;
+}
 
 // With tokens in pieces, gives the tensor cores to the two warpgroups in turn. Left alone they fall
 // into step, and both add up a piece while the tensor cores idle.
@@ -163,6 +169,7 @@ struct Share {
   int warp, row;            // the first of its two rows
   u32 skews[2];
   Turns& turns;
+  bool& general;  // set if it left general blocks out
 };
 
 // A row's scale bytes in a stage, without their skew.
@@ -183,11 +190,21 @@ __device__ inline int consumer_row(u32 warp, u32 lane) {
 
 using Sums = float[TOKENS / 2];
 
-// One step of 16 along K on the bfloat16 tensor cores.
+// sums (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
+// writes it out as WGMMA_TEXT and WGMMA_SUMS.
+__device__ inline void wgmma(float (&sums)[TOKENS / PIECES / 2], const u32 (&weights)[4],
+                             u64 tokens, bool add) {
+  asm volatile(WGMMA_TEXT
+               : WGMMA_SUMS
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens),
+                 "r"(int(add)));
+}
+
+// One step of 16 along K on the 16-bit tensor cores.
 __device__ inline void multiply_step(float (&sums)[kPieceTokens / 2], const u32 (&weights)[4],
                                      u32 tokens, int k) {
 #pragma unroll
   for (int term = 0; term < TERMS; ++term)
-    wgmma(sums, weights, tokens + ((term * kBoxes + k / kBoxK) * kBoxBytes + k % kBoxK * 2) / 16,
-          true);
+    wgmma(sums, weights,
+          descriptor_at(tokens, (term * kBoxes + k / kBoxK) * kBoxBytes + k % kBoxK * 2), true);
 }

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from jax_fp4_kernels.core.nvrtc import compile_cuda
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Scratch, i64
 from jax_fp4_kernels.core.problem import Matmul, ceil_div
-from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.sm90 import activations, arguments
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.sm80 import activations, arguments
+from jax_fp4_kernels.sm80.compiler import compile_kernel
+from jax_fp4_kernels.sm80.role import role
+
+_MOST_BLOCKS = 16  # on an SM of sm_86
 
 
 @dataclass(frozen=True)
@@ -27,23 +30,29 @@ class Config:
     def rows(self) -> int:
         return 16 * self.row_tiles
 
-
-def resident(p: Matmul, c: Config) -> int:
-    """The blocks that a multiprocessor has registers for."""
-    warps = 32 if c.tokens == 1 else 16
-    roomy = activations.terms(p) == 2 or c.tokens == 16
-    return warps // (2 if roomy else 1) // c.warps
+    @property
+    def form(self) -> str:
+        """Of the activations."""
+        return "packed" if self.tokens == 1 else "bfloat16"
 
 
-def plan(p: Matmul, target: Target, c: Config) -> LaunchPlan:
+def resident(p: Matmul, target: Target, c: Config) -> int:
+    """The blocks that an SM has registers for."""
+    warps = 16 if c.tokens > 1 else 28 if target.has(Feature.CVT_E2M1) else 32
+    roomy = activations.terms(p, c.form) == 2 or c.tokens == 16
+    return min(max(warps // (2 if roomy else 1) // c.warps, 1), _MOST_BLOCKS)
+
+
+def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
-    a = activations.stage(p, target, scratch, "packed")
+    a = activations.stage(p, target, scratch, c.form)
     w_stride, w_scales_stride = arguments.matrix_bytes(p)
     w_global_batch, w_global_row = p.b.global_strides(p.n)
-    macros = arguments.product_macros(p, a, c.tokens) | {
+    macros = arguments.product_macros(p, a, c.tokens, c.form) | {
+        "NAME": name,
         "ROW_TILES": c.row_tiles,
         "WARPS": c.warps,
-        "RESIDENT": resident(p, c),
+        "RESIDENT": resident(p, target, c),
         "W_ROWS": p.n,
         "W_BLOCKS": arguments.blocks(p),
         "W_STRIDE": w_stride,
@@ -55,11 +64,12 @@ def plan(p: Matmul, target: Target, c: Config) -> LaunchPlan:
         "X_K": a.k,
     }
     if c.tokens == 1:
-        name, grid = "gemv", (ceil_div(p.n, c.rows), p.m, 1 if p.grouped else p.batch)
+        tokens = p.m // role(p).choices if role(p).rows == "combined" else p.m
+        source, grid = "gemv", (ceil_div(p.n, c.rows), tokens, 1 if p.grouped else p.batch)
     else:
-        name, grid = "decode", (arguments.tiles(p, c.rows, c.tokens), 1, 1)
+        source, grid = "decode", (arguments.tiles(p, c.rows, c.tokens), 1, 1)
     term_bytes = 2 * activations.rows(p) * a.k
     given = (a.data, *arguments.product_arguments(p, a, c.tokens), i64(term_bytes))
-    binary = compile_cuda(f"sm90/{name}.cu", target, macros)
-    launch = Launch(binary, f"hopper_{name}", grid, 32 * c.warps, given, dependent=True)
+    binary = compile_kernel(f"sm80/{source}.cu", target, macros)
+    launch = Launch(binary, name, grid, 32 * c.warps, given, dependent=target.has(Feature.PDL))
     return LaunchPlan((*a.steps, launch), scratch.nbytes)

@@ -1,22 +1,22 @@
-// hopper_decode: a few tokens times FP4 weights.
+// The decode kernel: a few tokens times FP4 weights.
 //
 // Ownership: a block owns 16 * ROW_TILES rows and TOKENS tokens. Its warps take steps of 128 along
-//   K in turn, then add their sums through shared memory in a fixed order.
+//   K in turn, then add their accumulators through shared memory in a fixed order.
 // Why fast: weights go from memory straight to registers, 16 bytes a lane and a step ahead,
 //   with no barrier in the loop. A lane keeps the 32 codes that it loaded, in the order that is
 //   cheapest to decode, and the activations are permuted to match: mma.sync does not care about
 //   the order of K.
 // Limits: none on the shape. Every block reads all of its tokens' activations, so many tokens are
 //   better served by gemm.cu.
-#include "sm90/streaming.cuh"
+#include "sm80/streaming.cuh"
 
 constexpr int kStep = 128;
 constexpr int kRows = 16 * ROW_TILES;
 constexpr int kTokenTiles = TOKENS / 8;
 constexpr bool kRagged = W_BLOCKS * kBlock % kStep || X_K != W_BLOCKS * kBlock;
 constexpr bool kOddBlocks = W_BLOCKS * kBlock % 32;
-constexpr int kXWords = X_FORMAT == bfloat16 ? 16 : 4;
-constexpr float kShortfall = shortfall(FORMAT) * shortfall(X_FORMAT);
+constexpr int kXWords = kDenseX ? 16 : 4;
+constexpr float kShortfall = shortfall<bfloat16>(FORMAT) * shortfall<bfloat16>(X_FORMAT);
 
 // A lane's share of one step: 32 consecutive K of each of its rows and tokens.
 struct Step {
@@ -45,7 +45,7 @@ struct Sources {
     }
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
-      to.x[i] += X_FORMAT == bfloat16 ? u64(k) * 2 : k / 2;
+      to.x[i] += kDenseX ? u64(k) * 2 : k / 2;
       to.x_scales[i] += k / kXBlock;
     }
     to.w_left -= k, to.x_left -= k;
@@ -72,7 +72,7 @@ struct Sources {
     }
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
-      if (X_FORMAT == bfloat16) {
+      if (kDenseX) {
 #pragma unroll
         for (int j = 0; j < 4 * TERMS; ++j)
           if (!kRagged || 8 * (j % 4) < x_left)
@@ -85,21 +85,21 @@ struct Sources {
   }
 };
 
-using Sums = float[ROW_TILES][kTokenTiles][4];
+using Accumulators = float[ROW_TILES][kTokenTiles][4];
 
 template <bool kLargeScales>
-__device__ inline void accumulate(Sums& sums, const Step& step) {
+__device__ inline void accumulate(Accumulators& acc, const Step& step) {
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
     u32 x[TERMS * kTokenTiles][4];
 #pragma unroll
     for (int i = 0; i < TERMS * kTokenTiles; ++i) {
       const u32* raw = step.x[i / kTokenTiles][i % kTokenTiles];
-      if constexpr (X_FORMAT == bfloat16) {
+      if constexpr (kDenseX) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) x[i][j] = pair_for_word(raw + 4 * word, j);
       } else {
-        decode_scaled<X_FORMAT, true>(raw[word], step.x_scales[i], word, x[i]);
+        decode_scaled<X_FORMAT, bfloat16, true>(raw[word], step.x_scales[i], word, x[i]);
       }
     }
 #pragma unroll
@@ -107,13 +107,13 @@ __device__ inline void accumulate(Sums& sums, const Step& step) {
       u32 w[2][4];
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        decode_scaled<FORMAT, kLargeScales>(step.w[2 * tile + i][word], step.w_scales[2 * tile + i],
-                                            word, w[i]);
+        decode_scaled<FORMAT, bfloat16, kLargeScales>(step.w[2 * tile + i][word],
+                                                      step.w_scales[2 * tile + i], word, w[i]);
 #pragma unroll
       for (int j = 0; j < 4; j += 2)
 #pragma unroll
         for (int i = 0; i < TERMS * kTokenTiles; ++i)
-          mma(sums[tile][i % kTokenTiles], w[0] + j, w[1] + j, x[i] + j);
+          mma<bfloat16>(acc[tile][i % kTokenTiles], w[0] + j, w[1] + j, x[i] + j);
     }
   }
 }
@@ -122,25 +122,25 @@ __device__ inline bool has_large_scales(const Step& step) {
   u32 largest = 0;
 #pragma unroll
   for (u32 scale : step.w_scales) largest = max(largest, scale);
-  return FORMAT == mxfp4 && __any_sync(~0u, largest > kLargestFoldedE8m0);
+  return FORMAT == mxfp4 && __any_sync(~0u, largest > kLargestFoldedE8m0<>);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-    hopper_decode(STREAMING_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) NAME(STREAMING_PARAMETERS) {
   const Product product = with_known_shape(PRODUCT);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const u32 row_blocks = (W_ROWS + kRows - 1) / kRows;
   const int first_row = blockIdx.x % row_blocks * kRows;
   wait_for_earlier_kernels();
+  if (FOLLOWED) start_next_kernel();
   const Tokens tokens = product.tokens(blockIdx.x / row_blocks);
   if (GROUPED && tokens.count == 0) return;
 
-  // Rows and tokens past the end repeat the last one; their sums are never stored.
+  // Rows and tokens past the end repeat the last one; their results are never stored.
   Sources sources;
   sources.term_stride = term_stride, sources.w_left = W_BLOCKS * kBlock, sources.x_left = X_K;
 #pragma unroll
   for (int i = 0; i < 2 * ROW_TILES; ++i) {
-    const int row = min(first_row + i / 2 * 16 + lane / 4 * 2 + i % 2, W_ROWS - 1);
+    const int row = product.stored_row(first_row + i / 2 * 16 + lane / 4 * 2 + i % 2);
     sources.w[i] = w + product.w_matrix(tokens) * i64(W_STRIDE) +
                    (LAYOUT == aiter ? i64(row / 16) * ((W_BLOCKS + 1) / 2) * 512 + row % 16 * 16
                                     : i64(row) * W_BLOCKS * (kBlock / 2));
@@ -148,9 +148,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
   }
 #pragma unroll
   for (int i = 0; i < kTokenTiles; ++i) {
-    const i64 token =
-        i64(product.x_matrix(tokens)) * m + tokens.first + min(8 * i + lane / 4, tokens.count - 1);
-    sources.x[i] = x + token * (X_FORMAT == bfloat16 ? 2 * i64(X_K) : X_K / 2);
+    const i64 token = i64(product.x_matrix(tokens)) * m +
+                      product.x_row(tokens.first + min(8 * i + lane / 4, tokens.count - 1));
+    sources.x[i] = x + token * (kDenseX ? 2 * i64(X_K) : X_K / 2);
     sources.x_scales[i] = x_scales + token * (X_K / kXBlock);
   }
 
@@ -166,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
   const RowPair rows = product.row_pair(tokens, first_row + 2 * pair);
   const float first_token_scale = product.token_scale(tokens, first_token);
 
-  Sums sums = {};
+  Accumulators acc = {};
 #pragma unroll 1
   for (int step = warp; step < steps; step += WARPS) {
     const Step now = next;
@@ -174,9 +174,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
     if (step + WARPS < steps) sources.load(next);
     __syncwarp();  // keeps the loads above the arithmetic
     if (has_large_scales(now)) {
-      accumulate<true>(sums, now);
+      accumulate<true>(acc, now);
     } else {
-      accumulate<false>(sums, now);
+      accumulate<false>(acc, now);
     }
   }
 
@@ -186,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i)
       partial[warp][i / 2 * 8 + lane % 4 * 2 + i % 2][8 * tile + lane / 4] =
-          make_float2(sums[tile][i / 2][i % 2], sums[tile][i / 2][2 + i % 2]);
+          make_float2(acc[tile][i / 2][i % 2], acc[tile][i / 2][2 + i % 2]);
   __syncthreads();
 #pragma unroll 1
   for (int token = first_token; token < tokens.count; token += kSpread) {
@@ -196,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
       total.x += partial[i][token][pair].x, total.y += partial[i][token][pair].y;
     const float scale =
         token == first_token ? first_token_scale : product.token_scale(tokens, token);
-    product.store(product.result_at(tokens, token, rows.first), rows.first < W_ROWS, scale, rows,
-                  total.x * kShortfall, total.y * kShortfall);
+    product.store(product.result_at(tokens, token, rows.first), rows.first < W_ROWS, rows.first,
+                  Product::finish(scale, rows, total.x * kShortfall, total.y * kShortfall));
   }
 }

@@ -1,14 +1,13 @@
-// hopper_widen: dense or FP8 activations to the bfloat16 rows that the matmul kernels read.
+// cuda_widen: dense or FP8 activations to the 16-bit rows that the matmul kernels read.
 //
-// Rows are padded with zeros to a multiple of 8. float16 and float32 become TERMS = 2 matrices
-// whose sum is the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11.
-//
-// If PERMUTED, rows are padded to a multiple of 128. In each 128, element 32 t + 8 word + j + 4 i,
-// which lane t of a quad decodes as half i of pair j of a word, moves to 32 word + 8 j + 2 t + i.
+// Rows are padded with zeros to a multiple of 8, or if PERMUTED to one of 128, in the order of
+// `permuted_place` in product.cuh. With TERMS = 2 they become two bfloat16 matrices whose sum is
+// the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11. If GATHERED, row
+// i comes from row `sources[i]`.
 //
 // The matmul kernel has no room beside this one, so memory would idle. The starts of `w_rows` rows
 // of its weights are therefore fetched into L2 meanwhile.
-#include "sm90/numbers.cuh"
+#include "common/numbers.cuh"
 
 constexpr int kBytes = SOURCE == float32 ? 4 : SOURCE == fp8 ? 1 : 2;
 
@@ -17,10 +16,7 @@ struct alignas(kBytes == 1 ? 8 : 16) Eight {
 };
 
 __device__ inline float value_at(const u8* bytes) {
-  if (SOURCE == float32) return *reinterpret_cast<const float*>(bytes);
-  if (SOURCE == fp8) return half_to_float(e4m3_to_halves(*bytes));
-  const u16 bits = *reinterpret_cast<const u16*>(bytes);
-  return SOURCE == float16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
+  return SOURCE == fp8 ? half_to_float(e4m3_to_halves(*bytes)) : load_float<SOURCE>(bytes, 0);
 }
 
 // Word j of lane t of a quad becomes word t of lane j, so that stores fill whole sectors.
@@ -35,8 +31,8 @@ __device__ inline void transpose_quad(u32 (&words)[4]) {
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    hopper_widen(const u8* x, uint4* out, i64 rows, int k, const u8* w, const u8* w_scales,
-                 u32 w_rows, u32 row_bytes, u32 scale_bytes) {
+    cuda_widen(const u8* x, const int* sources, uint4* out, i64 rows, int k, const u8* w,
+               const u8* w_scales, u32 w_rows, u32 row_bytes, u32 scale_bytes) {
   wait_for_earlier_kernels();
   start_next_kernel();
   const u32 across = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
@@ -45,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const u64 row = index / across;
   const u32 place = index - row * across, t = place % 4;
   const u32 first = PERMUTED ? place / 16 * 128 + 32 * t + place / 4 % 4 * 8 : 8 * place;
-  x += (row * k + first) * kBytes;
+  x += ((GATHERED && inside ? sources[row] : row) * k + first) * kBytes;
 
   float values[8] = {};
   if (k % 8 == 0 && first < inside) {
@@ -70,11 +66,7 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float &low = values[PERMUTED ? i : 2 * i], &high = values[PERMUTED ? i + 4 : 2 * i + 1];
-      // The first term rounds towards zero, so that no finite value becomes infinite.
-      if (term == 0) asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
-      if (term == 1) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
-      low = isfinite(low) ? low - __uint_as_float(pairs[i] << 16) : 0.f;
-      high = isfinite(high) ? high - __uint_as_float(pairs[i] & 0xFFFF0000) : 0.f;
+      pairs[i] = RESULT == float16 ? round_pair<float16>(low, high) : take_term(term, low, high);
     }
     if (PERMUTED) transpose_quad(pairs);
     out[term * rows * across + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);

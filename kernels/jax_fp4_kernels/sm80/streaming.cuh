@@ -1,6 +1,6 @@
 // What the two kernels for few tokens share: they stream weights from memory into registers.
 #pragma once
-#include "sm90/product.cuh"
+#include "common/product.cuh"
 
 // In the order of `arguments` in streaming.py.
 #define STREAMING_PARAMETERS const u8 *x, PRODUCT_PARAMETERS, i64 term_stride
@@ -14,7 +14,7 @@ __device__ inline Product with_known_shape(Product product) {
   return product;
 }
 
-constexpr int kXBlock = X_FORMAT == nvfp4 ? 16 : 32;
+constexpr int kXBlock = block_of(X_FORMAT);
 
 // Weights are read once, so they are the first to leave L1, which keeps the activations and scales.
 __device__ inline void stream16(u32* to, const u8* from) {
@@ -36,26 +36,4 @@ __device__ inline u32 load_bytes(const u8* from) {
   if (kBytes == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(bytes) : "l"(from));
   if (kBytes == 4) asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(bytes) : "l"(from));
   return bytes;
-}
-
-// Word `index` of a chunk's four, with its block scale applied.
-template <int kFormat, bool kLargeScales>
-__device__ inline void decode_scaled(u32 word, u32 scales, int index, u32 (&pairs)[4]) {
-  decode_word(word, pairs);
-  const u32 multiplier =
-      kFormat == nvfp4
-          ? both_halves(e4m3_multipliers(scales), index / 2)
-          : both_halves(kLargeScales ? e8m0_value(scales) : e8m0_multiplier(scales), 0);
-#pragma unroll
-  for (u32& pair : pairs)
-    pair =
-        multiply(kFormat == mxfp4 && kLargeScales ? multiply(pair, kTwoTo126) : pair, multiplier);
-}
-
-// sums += [16 rows, 16] x [16, 8 columns]. A lane gives two registers of each of its two rows.
-__device__ inline void mma(float (&sums)[4], const u32* upper, const u32* lower, const u32* x) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]));
 }

@@ -1,11 +1,12 @@
-"""The macros and arguments that product.cuh asks of every Hopper matmul kernel."""
+"""The macros and arguments that product.cuh asks of every matmul kernel."""
 
 import math
 
 from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.plan import NULL, Argument, Pointer, i32, i64
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
-from jax_fp4_kernels.sm90.activations import terms
+from jax_fp4_kernels.sm80 import activations
+from jax_fp4_kernels.sm80.role import role
 
 
 def blocks(p: Matmul) -> int:
@@ -13,8 +14,15 @@ def blocks(p: Matmul) -> int:
     return ceil_div(p.k, BLOCK[p.b.dtype])
 
 
+def has_skewed_scales(p: Matmul) -> bool:
+    """Whether some rows of scales start inside a word."""
+    return p.b.layout == "plain" and blocks(p) % 4 != 0
+
+
 def slots(p: Matmul, tokens: int) -> int:
     """The token tiles of one batch entry, or the most that any group sizes need."""
+    if role(p).by_id:
+        return p.m
     if p.grouped:  # Each group, and the rows beyond them, may end in a partial tile.
         return min(p.m, (p.m + (p.batch + 1) * (tokens - 1)) // tokens)
     return ceil_div(p.m, tokens)
@@ -36,19 +44,28 @@ def matrix_bytes(p: Matmul) -> tuple[int, int]:
     return math.prod(data.shape[1:]), math.prod(scales.shape[1:])
 
 
-def product_macros(p: Matmul, a: Staged, tokens: int) -> dict[str, object]:
+def product_macros(p: Matmul, a: Staged, tokens: int, form: str) -> dict[str, object]:
+    joined = role(p)
+    is_copied = joined.rows == "gathered" and activations.conversions(p, form)
     return {
         "FORMAT": p.b.dtype,
         "LAYOUT": p.b.layout,
         "X_FORMAT": a.operand.dtype,
-        "TERMS": terms(p),
+        "TERMS": activations.terms(p, form),
         "TOKENS": tokens,
         "GROUPED": p.grouped,
+        "BATCHED": p.batch > 1,
         "OUT_DTYPE": p.out_dtype,
         "BIAS_DTYPE": p.epilogue.bias or "none",
+        "ACTIVATION": p.epilogue.activation or "linear",
         "X_GLOBAL": a.operand.global_scale is not None,
         "W_GLOBAL": p.b.global_scale is not None,
         "EVEN_N": p.n % 2 == 0,
+        "ROWS": "sorted" if is_copied else joined.rows,
+        "CHOICES": joined.choices if joined.by_id else 1,
+        "ROUTE_DTYPE": joined.route_dtype,
+        "PERMUTED_OUT": joined.permuted_out,
+        "FOLLOWED": joined.followed,
     }
 
 
@@ -75,4 +92,5 @@ def product_arguments(p: Matmul, a: Staged, tokens: int) -> tuple[Argument, ...]
         Pointer("group_sizes") if p.grouped else NULL,
         i64(matrix_bytes(p)[1]),
         *map(i32, numbers),
+        Pointer("routes") if role(p).rows in ("gathered", "combined") else NULL,
     )

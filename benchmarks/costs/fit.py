@@ -1,0 +1,107 @@
+"""Fits the cost model's constants to timings from measure.py, and writes them to costs.json.
+
+    python benchmarks/costs/fit.py benchmarks/costs/timings/CARD.jsonl
+
+It prints the regret: how much slower the predicted winner is than the fastest that was timed.
+"""
+
+import argparse
+import dataclasses
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import trials
+from scipy import optimize, sparse
+from tabulate import tabulate
+
+from jax_fp4_kernels.core import estimate
+from jax_fp4_kernels.core.target import TARGETS
+
+_CLOCKS_PER_US = 1755  # An H200 under load. Only comparisons with unfitted costs depend on it.
+
+
+@dataclasses.dataclass
+class Timing:
+    case: trials.Case
+    family: str
+    label: str
+    estimate: estimate.Estimate
+    clocks: float
+
+
+def read(path: Path) -> list[Timing]:
+    """Those of configurations that still exist."""
+    card, *rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    target = dataclasses.replace(TARGETS[card["name"]], **card)
+    return [
+        Timing(case, t.name.split("_")[0], t.label, t.estimate(), times[t.label] * _CLOCKS_PER_US)
+        for case, times in ((trials.Case(*fields), times) for fields, times in rows)
+        for t in trials.every(case, target)
+        if t.label in times
+    ]
+
+
+def contests(timings: list[Timing]) -> dict[tuple[trials.Case, str], list[Timing]]:
+    found = defaultdict(list)
+    for timing in timings:
+        found[timing.case, timing.family].append(timing)
+    return found
+
+
+def fit(timings: list[Timing]) -> dict[str, float]:
+    """Least squares on the logarithms. Timings weigh more, the nearer they came to winning."""
+    best = {key: min(t.clocks for t in some) for key, some in contests(timings).items()}
+    weights = np.array([(best[t.case, t.family] / t.clocks) ** 3 for t in timings])
+    parts = [(t.estimate.serial, *t.estimate.bounds, {})[:4] for t in timings]
+    names = sorted({name for part in parts for counts in part for name, n in counts.items() if n})
+    column = {name: i for i, name in enumerate(names)}
+    serial, *bounds = (sparse.lil_array((len(timings), len(names))) for _ in range(4))
+    for row, part in enumerate(parts):
+        for matrix, counts in zip((serial, *bounds), part, strict=True):
+            for name in filter(counts.get, counts):
+                matrix[row, column[name]] = counts[name]
+    serial, bounds = serial.tocsr(), [matrix.tocsr() for matrix in bounds]
+    tensor = np.array([t.estimate.tensor_clocks for t in timings])
+    measured, p = np.array([t.clocks for t in timings]), estimate.NORM
+
+    def norm(x: np.ndarray) -> np.ndarray:
+        return (sum((matrix @ x) ** p for matrix in bounds) + tensor**p) ** (1 / p)
+
+    def residuals(x: np.ndarray) -> np.ndarray:
+        return weights * np.log((serial @ x + norm(x)) / measured)
+
+    def jacobian(x: np.ndarray) -> np.ndarray:
+        shares = (m * ((m @ x / norm(x)) ** (p - 1))[:, None] for m in bounds)
+        return (sum(shares, serial) * (weights / (serial @ x + norm(x)))[:, None]).toarray()
+
+    largest = (sum(bounds, serial) / measured[:, None]).max(axis=0).toarray()
+    found = optimize.least_squares(
+        residuals, 0.3 / largest, jacobian, (0, np.inf), x_scale=1 / largest, ftol=1e-4
+    )
+    return {name: float(f"{x:.4g}") for name, x in zip(names, found.x.round(6), strict=True)}
+
+
+def regrets(timings: list[Timing]) -> list[list[object]]:
+    found = defaultdict(list)
+    for (case, family), some in contests(timings).items():
+        chosen = min(some, key=lambda t: t.estimate.clocks)
+        kind = "grouped" if case.experts > 1 else case.activations
+        found[family, kind].append(chosen.clocks / min(t.clocks for t in some))
+    return [[*key, len(r), np.exp(np.log(r).mean()), max(r)] for key, r in sorted(found.items())]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("timings", type=Path)
+    timings = read(parser.parse_args().timings)
+    # What these timings say nothing of, such as Hopper's kernel on another card, stays as it was.
+    constants = json.loads(estimate.CONSTANTS.read_text(encoding="utf-8")) | fit(timings)
+    text = json.dumps(constants, indent=1, sort_keys=True)
+    estimate.CONSTANTS.write_text(text + "\n", encoding="utf-8")
+    print(tabulate(regrets(timings), ["family", "kind", "cases", "mean", "worst"], floatfmt=".3f"))
+
+
+if __name__ == "__main__":
+    main()

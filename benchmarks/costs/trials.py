@@ -1,0 +1,120 @@
+"""The products that the cost model is fitted on, and the configurations timed for each."""
+
+import dataclasses
+import random
+from typing import Any, NamedTuple
+
+from jax_fp4_kernels import sm80, sm90
+from jax_fp4_kernels.core.estimate import Estimate
+from jax_fp4_kernels.core.plan import LaunchPlan
+from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization, ceil_div
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.sm80 import arguments
+from jax_fp4_kernels.sm80.family import Design
+
+_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 200, 256, 320, 384, 512, 1024, 3000)
+# Format, experts, N and K.
+_EXPERTS = (
+    ("mxfp4", 32, 5760, 2880),
+    ("mxfp4", 32, 1440, 2880),
+    ("nvfp4", 128, 1536, 2048),
+    ("nvfp4", 128, 2048, 768),
+    ("nvfp4", 8, 4096, 7168),
+)
+
+
+class Case(NamedTuple):
+    format: str
+    activations: str
+    experts: int
+    m: int
+    n: int
+    k: int
+
+    @property
+    def problem(self) -> Matmul:
+        grouped, fp8 = self.experts > 1, self.activations == "fp8"
+        a = Operand("bfloat16" if fp8 else self.activations)
+        b = Operand(self.format, "plain", grouped, "matrix" if self.format == "nvfp4" else None)
+        options = {"quantize_a": Quantization("fp8") if fp8 else None, "grouped": grouped}
+        return Matmul(self.experts, self.m, self.n, self.k, a, b, a.dtype, **options)
+
+    @property
+    def rough_microseconds(self) -> float:
+        return self.n * self.k * max(2e-7 * min(self.experts, self.m), 3e-9 * self.m)
+
+
+def cases() -> list[Case]:
+    """Shapes are random, so that none of the benchmark's is fitted on."""
+    rng, found = random.Random(0), []
+    for i in range(22):
+        n, k = 128 * round(2 ** rng.uniform(3, 8)), 512 * round(2 ** rng.uniform(1.2, 5.5))
+        k = min(k, 512 * (2**19 // n))
+        if i < 18:
+            found += [
+                Case("nvfp4", "bfloat16", 1, m, n, k) for m in _ROWS if m <= 512 or i % 3 == 0
+            ]
+        else:
+            found += [Case("mxfp4", "fp8", 1, m, n, k) for m in (16, 32, 64, 128, 160, 384, 1024)]
+            found += [Case("nvfp4", "float32", 1, 128, n, k)]
+    for format, experts, n, k in _EXPERTS:
+        rows = sorted({4, 16, *(experts * each for each in (1, 2, 4, 16, 32, 64, 128, 256))})
+        found += [Case(format, "bfloat16", experts, m, n, k) for m in rows]
+    return found
+
+
+class Trial(NamedTuple):
+    name: str
+    design: Design
+    problem: Matmul
+    target: Target
+    config: Any
+
+    @property
+    def label(self) -> str:
+        return " ".join(map(str, (self.name, *dataclasses.astuple(self.config))))
+
+    def plan(self) -> LaunchPlan:
+        return self.design.plan(self.name, self.problem, self.target, self.config)
+
+    def estimate(self) -> Estimate:
+        return self.design.estimate(self.problem, self.target, self.config)
+
+
+def every(case: Case, target: Target) -> list[Trial]:
+    """On Hopper, an A100's kernels are timed too."""
+    families = [("ampere", sm80.DESIGNS, target)]
+    if target.has(Feature.WGMMA):
+        families = [("hopper", sm90.DESIGNS, target), ("ampere", sm80.DESIGNS, target.as_ampere())]
+    return [
+        Trial(f"{family}_{name}", design, case.problem, gpu, config)
+        for family, designs, gpu in families
+        for name, design in designs.items()
+        if design.why_not(case.problem, gpu) is None
+        for config in design.configs(case.problem, gpu)
+    ]
+
+
+def worth_timing(case: Case, target: Target) -> list[Trial]:
+    """Leaves out what is plainly slow, by rules that owe nothing to the fit."""
+    return [trial for trial in every(case, target) if _is_plausible(case, trial)]
+
+
+def _is_plausible(case: Case, trial: Trial) -> bool:
+    p, c = trial.problem, trial.config
+    tokens, is_ampere = arguments.typical_tokens(p), trial.name.startswith("ampere")
+    if case.activations != "bfloat16":
+        loop = "fp8" if case.activations == "fp8" else "permuted"
+        if getattr(c, "loop", None) != loop or c.splits > (2 if loop == "fp8" else 1):
+            return False
+    if trial.name.endswith("gemv"):
+        return tokens <= 2 and c.warps in (2, 4, 8, 16) and not is_ampere
+    if trial.name.endswith("decode"):
+        return tokens <= 16 and (c.tokens == 16) == (tokens > 8) and not is_ampere
+    if tokens > (384 if is_ampere else 24 if trial.name == "hopper_mma" else 2**31):
+        return False
+    across, tiles = ceil_div(tokens, c.tokens), arguments.tiles(p, c.rows, c.tokens)
+    if getattr(c, "splits", 1) > 1 and tiles * c.splits > 3 * trial.target.sm_count:
+        return False
+    narrow = across > (2 if c.tokens < 48 else 4 if c.tokens < 128 else tokens)
+    return not narrow and across * c.tokens <= (1.7 if p.grouped else 1.34) * tokens + 15

@@ -1,0 +1,104 @@
+"""The steps that bring operand `a` into a form that a matmul kernel reads.
+
+The forms are:
+
+- "ordered": bfloat16 or float16 rows, padded to a multiple of 8.
+- "packed": the same, but plain FP4 stays as it is if its rows are whole runs of 16 bytes.
+- "bfloat16": like "packed", but float16 becomes two terms.
+- "permuted": like "ordered", in the order of `permuted_place` and padded to a multiple of 128.
+"""
+
+from dataclasses import replace
+
+from jax_fp4_kernels.convert import staged
+from jax_fp4_kernels.convert.staged import Staged
+from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, i32, i64
+from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.sm80.compiler import compile_kernel
+from jax_fp4_kernels.sm80.role import role
+
+
+def value_dtype(p: Matmul) -> str:
+    """The type of the values of `a` that enter the product."""
+    return p.a.dtype if p.quantize_a is None else p.quantize_a.format
+
+
+def _multiplied_dtype(p: Matmul, form: str) -> str:
+    return "float16" if value_dtype(p) == "float16" and form != "bfloat16" else "bfloat16"
+
+
+def terms(p: Matmul, form: str = "ordered") -> int:
+    """How many 16-bit stacks, one after another, add up to the values."""
+    return 2 if value_dtype(p) in {"float16", "float32"} - {_multiplied_dtype(p, form)} else 1
+
+
+def matrices(p: Matmul) -> int:
+    return p.batch if p.a.batched else 1
+
+
+def rows(p: Matmul) -> int:
+    return matrices(p) * p.m
+
+
+def conversions(p: Matmul, form: str) -> tuple[str, ...]:
+    """What leads to `form` once `a` is quantised: "dequantize" or "widen", in order."""
+    dtype, joined = value_dtype(p), role(p)
+    if dtype not in BLOCK:
+        is_ready = dtype == _multiplied_dtype(p, form) and p.k % 8 == 0
+        return () if joined.permuted_in or (is_ready and form != "permuted") else ("widen",)
+    whole_runs = p.a.layout == "plain" and round_up(p.k, BLOCK[dtype]) % 32 == 0
+    if form in ("packed", "bfloat16") and whole_runs:
+        return ()
+    return ("dequantize", "widen") if form == "permuted" else ("dequantize",)
+
+
+def stage(
+    p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool = False
+) -> Staged:
+    """Quantises `a` if asked to, and converts it to `form`.
+
+    Args:
+        head_start: let widen.cu fetch the start of every row of plain weights into L2.
+    """
+    a = staged.activations(p, "plain", target, scratch)
+    needed = conversions(p, form)
+    if "dequantize" in needed:
+        a = staged.dequantized(a, p, target, scratch)
+    return _widen(a, p, target, scratch, form, head_start) if "widen" in needed else a
+
+
+def _widen(
+    a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool
+) -> Staged:
+    k = round_up(a.k, 128 if form == "permuted" else 8)
+    out = scratch.take(2 * terms(p, form) * rows(p) * k)
+    gathered = role(p).rows == "gathered"
+    macros = {
+        "SOURCE": a.operand.dtype,
+        "RESULT": _multiplied_dtype(p, form),
+        "TERMS": terms(p, form),
+        "PERMUTED": form == "permuted",
+        "GATHERED": gathered,
+    }
+    codes, scales, *_ = p.b.buffers("b", p.batch, p.n, p.k)
+    weights = (p.n if head_start else 0, codes.shape[-1], scales.shape[-1])
+    launch = Launch(
+        compile_kernel("sm80/widen.cu", target, macros),
+        "cuda_widen",
+        (ceil_div(rows(p) * k // 8, 256), 1, 1),
+        256,
+        (
+            a.data,
+            Pointer("routes") if gathered else NULL,
+            out,
+            i64(rows(p)),
+            i32(a.k),
+            Pointer("b"),
+            Pointer("b_scales"),
+            *map(i32, weights),
+        ),
+        dependent=target.has(Feature.PDL),
+    )
+    dense = replace(a.operand, dtype=_multiplied_dtype(p, form))
+    return replace(a, operand=dense, k=k, data=out, steps=(*a.steps, launch))

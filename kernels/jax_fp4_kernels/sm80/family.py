@@ -1,0 +1,65 @@
+"""Makes the `Kernel`s of a family of CUDA matmul kernels, ranked by the cost model."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax_fp4_kernels.core.estimate import Estimate
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import LaunchPlan
+from jax_fp4_kernels.core.problem import GatedMlp, Matmul
+from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.sm80.layer import Layer
+
+_WORTH_TIMING = 6
+
+
+@dataclass(frozen=True)
+class Design:
+    """A kernel's source, apart from the family that names it. `plan` takes that name first."""
+
+    why_not: Callable[[Matmul, Target], str | None]
+    configs: Callable[[Matmul, Target], Sequence[Any]]
+    estimate: Callable[[Matmul, Target, Any], Estimate]
+    plan: Callable[[str, Matmul, Target, Any], LaunchPlan]
+
+
+def kernels(
+    family: str,
+    designs: dict[str, Design],
+    why_not_gpu: Callable[[Target], str | None],
+    is_default: Callable[[Any, Target], bool],
+    ran_on: frozenset[str],
+) -> tuple[Kernel, ...]:
+    """A matmul kernel for each design, and one for whole layers that is made of those."""
+
+    def matmul(name: str, design: Design) -> Kernel:
+        def cost(p: Matmul, target: Target, config: Any) -> float:
+            return design.estimate(p, target, config).clocks
+
+        @functools.lru_cache(1024)
+        def why_not(p: Matmul, target: Target) -> str | None:
+            return why_not_gpu(target) or design.why_not(p, target)
+
+        @functools.lru_cache(1024)
+        def configs(p: Matmul, target: Target) -> Sequence[Any]:
+            ranked = sorted(design.configs(p, target), key=functools.partial(cost, p, target))
+            return tuple(ranked[:_WORTH_TIMING])
+
+        plan, fuses = functools.partial(design.plan, name), frozenset({"bias", "activation"})
+        return Kernel(name, family, Matmul, why_not, configs, plan, ran_on, fuses, cost, is_default)
+
+    products = [matmul(f"{family}_{name}", design) for name, design in designs.items()]
+    layer = Layer(products)
+    whole = Kernel(
+        f"{family}_layer",
+        family,
+        GatedMlp,
+        lambda p, target: why_not_gpu(target) or layer.why_not(p, target),
+        layer.configs,
+        layer.plan,
+        ran_on,
+        is_default=is_default,
+    )
+    return (*products, whole)

@@ -1,0 +1,172 @@
+// The ring of stages in shared memory that gemm.cu fills with cp.async.
+//
+// A stage holds STAGE_K of a tile's codes, scales and activations. Of each 16 rows, the first of
+// every pair comes first, as mma.sync numbers them. Chunks of 16 bytes are swizzled, so that
+// neither the copies nor the warps' reads meet a bank twice.
+#pragma once
+#include "common/schedule.cuh"
+
+constexpr int kWarps = ROW_WARPS * K_WARPS, kThreads = 32 * kWarps;
+constexpr int kRows = 16 * ROW_TILES * ROW_WARPS;
+constexpr int kStageBlocks = STAGE_K / kBlock;
+constexpr int kRowChunks = STAGE_K / 32, kTokenChunks = STAGE_K / 8;
+
+// Scales are copied in aligned pieces, so a row that starts inside a word takes a word more.
+constexpr bool kSkewedScales = LAYOUT == plain && SCALE_ALIGNMENT < 4;
+constexpr int kAlignedScales = SCALE_ALIGNMENT < kStageBlocks ? SCALE_ALIGNMENT : kStageBlocks;
+constexpr int kPieceBytes = LAYOUT == plain && kAlignedScales > 4 ? kAlignedScales : 4;
+constexpr int kScalePitch = kStageBlocks + 4 * kSkewedScales;
+constexpr int kRowPieces = kScalePitch / kPieceBytes;
+
+struct alignas(128) Stage {
+  uint4 x[TERMS][TOKENS][kTokenChunks];
+  uint4 codes[kRows][kRowChunks];
+  u8 scales[kRows][kScalePitch];
+};
+
+// The row of the tile that a row of a stage holds.
+__device__ inline u32 tile_row(u32 row) { return (row & ~15) + row % 8 * 2 + row / 8 % 2; }
+
+__device__ inline u32 code_chunk(u32 row, u32 chunk) {
+  return chunk ^ (kRowChunks < 8 ? row / 2 * WORDS % 4 : row * WORDS % 8);
+}
+
+__device__ inline u32 token_chunk(u32 token, u32 chunk) {
+  return chunk ^ (chunk / 4 & 2) ^ token % 2;
+}
+
+// How many bytes into `Stage::scales[...]` the scales of a row start.
+__device__ inline u32 skew_of(const Product& product, const Tokens& tokens, u32 row) {
+  const u8* start = product.scales_of(tokens) + product.scale_row(product.stored_row(row));
+  return kSkewedScales ? reinterpret_cast<u64>(start) % 4 : 0;
+}
+
+__device__ inline void copy_chunk(u32 to, const u8* from, bool zeros, bool wanted) {
+  asm volatile(
+      "{ .reg .pred zeros, wanted; setp.ne.u32 zeros, %2, 0; setp.ne.u32 wanted, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::128B"
+      " [%0], [%1], 16, zeros; }" ::"r"(to),
+      "l"(from), "r"(u32(zeros)), "r"(u32(wanted))
+      : "memory");
+}
+
+__device__ constexpr int passes(int items) { return (items + kThreads - 1) / kThreads; }
+
+// Every thread's part in filling the ring. It runs STAGES - 1 ahead, across the ends of tiles.
+class Loader {
+ public:
+  __device__ Loader(const Product& product, const Schedule<kRows>& schedule, const u8* x, u32 x_k,
+                    i64 term_stride)
+      : product(product), schedule(schedule), x(x), x_k(x_k), term_stride(term_stride) {}
+
+  // Turns to the next stage, if there is one, which goes to this address in shared memory.
+  __device__ void begin(u32 address) {
+    if (stages_left == 0 && schedule.next(work)) begin_tile();
+    stage = address;
+  }
+
+  // Starts one of kParts of its copies. They share a queue with the reads of shared memory, which
+  // all at once they would hold up.
+  template <int kParts>
+  __device__ void copy(int part) const {
+    constexpr int kCopies = kCodePasses + kScalePasses + TERMS * kTokenPasses;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (i * kParts / kCopies != part) continue;
+      if (i < kScalePasses) {
+        copy_scales(i);
+      } else if (const int j = i - kScalePasses; j < kCodePasses) {
+        copy_codes(j);
+      } else {
+        copy_tokens((j - kCodePasses) / kTokenPasses, (j - kCodePasses) % kTokenPasses);
+      }
+    }
+  }
+
+  __device__ void end() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    stages_left = max(stages_left - 1, 0), k += STAGE_K;
+    codes += STAGE_K / 2, tokens += 2 * STAGE_K;
+#pragma unroll
+    for (const u8*& piece : scales) piece += Product::scale_column(kStageBlocks);
+  }
+
+ private:
+  static constexpr int kCodePasses = passes(kRows * kRowChunks);
+  static constexpr int kScalePasses = passes(kRows * kRowPieces);
+  static constexpr int kTokenPasses = passes(TOKENS * kTokenChunks);
+  static constexpr int kPassRows = kThreads / kRowChunks, kPassTokens = kThreads / kTokenChunks;
+  static_assert(kPassRows % 4 == 0 && kPassTokens % 2 == 0, "each pass has the same swizzle");
+
+  __device__ void begin_tile() {
+    stages_left = work.end_stage - work.first_stage, k = work.first_stage * STAGE_K;
+    codes = product.codes_of(work.tokens) + (u32(k) / 2 + threadIdx.x % kRowChunks * 16);
+    tokens = x + u64(product.x_matrix(work.tokens)) * product.m * x_k * 2 +
+             (2 * u32(k) + threadIdx.x % kTokenChunks * 16);
+#pragma unroll
+    for (int i = 0; i < kCodePasses; ++i)
+      rows[i] =
+          product.stored_row(work.first_row + tile_row(threadIdx.x / kRowChunks + i * kPassRows));
+#pragma unroll
+    for (int i = 0; i < kScalePasses; ++i) {
+      const u32 item = threadIdx.x + i * kThreads;
+      const u32 row = product.stored_row(work.first_row + tile_row(item / kRowPieces));
+      scales[i] = product.scales_of(work.tokens) + product.scale_row(row) +
+                  Product::scale_column(u32(k) / kBlock + item % kRowPieces * kPieceBytes);
+    }
+#pragma unroll
+    for (int i = 0; i < kTokenPasses; ++i) {
+      const int token = threadIdx.x / kTokenChunks + i * kPassTokens;
+      x_rows[i] = token < work.tokens.count ? product.x_row(work.tokens.first + token) : -1;
+    }
+    const u32 row = work.first_row + threadIdx.x % kRows;  // The epilogue would wait for these.
+    if (W_GLOBAL) fetch_into_l2(product.w_global_at(work.tokens, row));
+    if (BIAS_DTYPE != none) fetch_into_l2(product.bias_at(work.tokens, row));
+  }
+
+  __device__ void copy_codes(int i) const {
+    const bool in_tile =
+        (i + 1) * kPassRows <= kRows || threadIdx.x / kRowChunks + i * kPassRows < kRows;
+    copy_chunk(stage + codes_to + 16 * kThreads * i, codes + u64(rows[i]) * product.row_bytes(),
+               k >= codes_end, stages_left > 0 && in_tile);
+  }
+
+  // Scales past the end of K become zero.
+  __device__ void copy_scales(int i) const {
+    const u32 item = threadIdx.x + i * kThreads;
+    const int skew = kSkewedScales ? reinterpret_cast<u64>(scales[i]) % 4 : 0;
+    const int left = product.blocks + skew - u32(k) / kBlock - item % kRowPieces * kPieceBytes;
+    const int inside =
+        SCALE_ALIGNMENT >= kPieceBytes ? (left > 0) * kPieceBytes : min(max(left, 0), kPieceBytes);
+    const bool in_tile = (i + 1) * kThreads <= kRows * kRowPieces || item < kRows * kRowPieces;
+    copy_bytes<kPieceBytes>(stage + kScalesAt + item * kPieceBytes, scales[i] - skew, inside,
+                            stages_left > 0 && in_tile);
+  }
+
+  // Tokens past the end are not copied. Whatever lies there meets only their own accumulators.
+  __device__ void copy_tokens(int term, int i) const {
+    copy_chunk(stage + tokens_to + term * sizeof(Stage::x[0]) + 16 * kThreads * i,
+               tokens + term * term_stride + u64(u32(x_rows[i])) * (2 * x_k), k >= tokens_end,
+               stages_left > 0 && x_rows[i] >= 0);
+  }
+
+  const Product& product;
+  Schedule<kRows> schedule;
+  const u8* x;
+  u32 x_k;
+  i64 term_stride;
+
+  // Where in a stage this thread's first chunks go, and from which `k` they are past the end.
+  static constexpr u32 kCodesAt = sizeof(Stage::x), kScalesAt = kCodesAt + sizeof(Stage::codes);
+  const u32 codes_to = keep(kCodesAt + 16 * code_chunk(threadIdx.x / kRowChunks, threadIdx.x));
+  const u32 tokens_to = keep(16 * token_chunk(threadIdx.x / kTokenChunks, threadIdx.x));
+  const int codes_end = 2 * product.row_bytes() - threadIdx.x % kRowChunks * 32;
+  const int tokens_end = x_k - threadIdx.x % kTokenChunks * 8;
+
+  Work work{};
+  int stages_left = 0, k = 0;
+  u32 stage;
+  const u8 *codes, *tokens, *scales[kScalePasses];
+  u32 rows[kCodePasses];
+  int x_rows[kTokenPasses];
+};

@@ -1,0 +1,25 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fp4
+from jax_fp4._backend import devices
+
+
+@pytest.fixture
+def on_hopper():
+    if devices.target_for("cuda").name != "sm_90":
+        pytest.skip("needs Hopper")
+
+
+@pytest.fixture
+def run(on_hopper, forced, monkeypatch):
+    """Calls a product on the `forced` kernel."""
+    forced.apply(monkeypatch)
+
+    def call(*operands, product=jax_fp4.matmul, out_dtype=jnp.float32, **options):
+        options |= {"out_dtype": out_dtype, "kernel": forced.kernel}
+        return np.asarray(jax.jit(lambda *x: product(*x, **options))(*operands))
+
+    return call
