@@ -68,13 +68,16 @@ def _take(w: FP4Array, entries: list[Any], blocked: list[int], options: dict[str
     outer, extents = stored_shape(w)[:-1], [w.shape[axis] for axis in block_axes(w)]
     # New axes stand in for the block axes, so that index arrays on both sides of one stay apart.
     leaf_key = tuple(None if i in blocked else entry for i, entry in enumerate(entries))
-    positions = [_position(entries, i) for i in blocked]
+    positions = tuple(_position(entries, i) for i in blocked)
     shape = list(jax.eval_shape(lambda: jnp.zeros(outer, bool)[leaf_key]).shape)
     for position, extent in zip(positions, extents, strict=True):
         shape[position] = extent
 
+    def get(leaf: jax.Array, key: Any) -> jax.Array:
+        return jnp.asarray(leaf).at[key].get(**options) if options else leaf[key]
+
     def pick(leaf: jax.Array) -> jax.Array:
-        return leaf.at[leaf_key].get(**options).squeeze(positions)
+        return get(leaf, leaf_key).squeeze(positions)
 
     stored_key = [entry for i, entry in enumerate(entries) if i not in blocked]
     if w.layout != "plain" and (_moves(entries) or not _is_whole(stored_key[-1])):
@@ -85,7 +88,7 @@ def _take(w: FP4Array, entries: list[Any], blocked: list[int], options: dict[str
         if _moves(entries) or any(np.ndim(entry) for entry in stored_key[split:] if _picks(entry)):
             scale = pick(extend(scale, outer))
         else:
-            scale = scale.at[tuple(stored_key[:split])].get(**options)
+            scale = get(scale, tuple(stored_key[:split]))
     axes = tuple(position - len(shape) for position in positions)
     data, scales = pick(w.data), pick(w.scales)
     return scannable(assemble(data, scales, scale, w.format, tuple(shape), axes, w.layout))
@@ -93,11 +96,12 @@ def _take(w: FP4Array, entries: list[Any], blocked: list[int], options: dict[str
 
 def _natural_sharding(w: FP4Array, entries: list[Any], places: list[int]) -> NamedSharding | None:
     """On an explicit mesh, a look-up is sharded as its indices are, and then as the array is."""
-    indices = [jnp.asarray(entry) for entry in entries if _picks(entry)]
+    given = [jax.typeof(entry).sharding for entry in entries if _picks(entry) and np.ndim(entry)]
+    if not given:
+        return None
     own = dense_sharding(w)
-    given = [jax.typeof(index).sharding for index in indices]
     meshes = [sharding.mesh for sharding in (own, *given) if any(sharding.spec)]
-    if not indices or not meshes:
+    if not meshes:
         return None
     looked_up = max(given, key=lambda sharding: (len(sharding.spec), any(sharding.spec))).spec
     used = {name for entry in looked_up for name in mesh_axes(entry)}

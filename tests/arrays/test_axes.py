@@ -88,6 +88,13 @@ def test_pad_hides_what_the_last_block_held():
     assert_values(jax.jit(lambda w: jax_fp4.pad(w, widths))(w), np.pad(want, widths))
 
 
+def test_leaves_on_the_host_are_indexed_there():
+    w, want = stored((2, 32, 3), -2, 1)
+    got = jax.device_get(w)[1, :, [2, 0]]
+    assert isinstance(got.data, np.ndarray)
+    assert_values(got, want[1, :, [2, 0]])
+
+
 def test_lookups_out_of_range_are_filled():
     (w, want), ids = stored((3, 32), -1, 1), np.array([2, 3])
     for fill in None, 0:
