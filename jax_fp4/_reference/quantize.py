@@ -152,7 +152,11 @@ def _e8m0_multiplier(scales: jax.Array) -> jax.Array:
 
 
 def _e4m3_multiplier(reciprocal: jax.Array, scales: jax.Array) -> jax.Array:
-    return lax.optimization_barrier(divide(reciprocal, _e4m3_value(scales)))
+    table = divide(reciprocal, _e4m3_value(jnp.arange(128).reshape(1, 1, 1, -1)))
+    found = jnp.take_along_axis(table, scales, -1, mode="clip")
+    # A division by 1 that XLA cannot see through. It never repeats a division in a fusion, and on
+    # the CPU, which ignores barriers, it would otherwise work out the scale for every element.
+    return lax.optimization_barrier(found / jnp.where(scales > 0, 1, 2).astype(jnp.float32))
 
 
 def _e4m3_value(scales: jax.Array) -> jax.Array:
