@@ -103,6 +103,16 @@ def test_a_gradient_taken_inside_the_function_keeps_weights_packed():
     check(with_gradient(f), STACK, X)
 
 
+def test_a_policy_that_saves_dots_saves_fp4_products():
+    def products(policy):
+        f = intercept(jax.checkpoint(lambda w, x: layer(x, w)[0].sum(), policy=policy))
+        w = jax.eval_shape(lambda: jax_fp4.quantize(W, "nvfp4", axis=0))
+        return str(jax.make_jaxpr(jax.value_and_grad(f, 1))(w, X)).count("fp4_matmul[")
+
+    assert products(jax.checkpoint_policies.dots_with_no_batch_dims_saveable) == 1
+    assert products(None) == 2
+
+
 def test_while_under_vmap_inside_and_outside():
     def f(w, x):
         return lax.while_loop(

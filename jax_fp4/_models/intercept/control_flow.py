@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from jax_fp4._models.intercept import jaxprs, moves
 from jax_fp4._models.intercept.products import Context
 from jax_fp4._models.intercept.views import Weight, constrained
+from jax_fp4._ops.matmul.primitives import matmul_p
 
 if TYPE_CHECKING:
     from jax_fp4._models.intercept.interpreter import Interpreter
@@ -39,8 +40,16 @@ def _remat(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Cont
     prevent_cse = params["prevent_cse"] if isinstance(params["prevent_cse"], bool) else True
     if params["differentiated"] and prevent_cse:  # A backward pass, which must recompute.
         operands = lax.optimization_barrier(operands)
-    transform = functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=params["policy"])
+    policy = params["policy"] and functools.partial(_as_for_dots, params["policy"])
+    transform = functools.partial(jax.checkpoint, prevent_cse=prevent_cse, policy=policy)
     return run.call(transform, eqn, operands, context)
+
+
+def _as_for_dots(policy: Callable[..., Any], primitive: Any, *types: Any, **params: Any) -> Any:
+    """A policy such as `dots_saveable` treats an FP4 product as the plain dot that it replaces."""
+    if primitive is matmul_p:
+        return policy(lax.dot_general_p, *types, dimension_numbers=(((1,), (0,)), ((), ())))
+    return policy(primitive, *types, **params)
 
 
 def _cond(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:
