@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_fp4_kernels import aiter, blas, convert, cublaslt, cute, sm80, sm90, triton
+from jax_fp4_kernels import aiter, blas, convert, cublaslt, cute, dgrad, sm80, sm90, triton
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.problem import Matmul, Problem
@@ -18,6 +18,7 @@ KERNELS: tuple[Kernel, ...] = (
     *sm80.KERNELS,
     *blas.KERNELS,
     *convert.KERNELS,
+    *dgrad.KERNELS,
     *triton.KERNELS,
 )
 

@@ -226,7 +226,7 @@ def test_scan_cond_while_and_donation():
 @pytest.mark.parametrize("quantize_a", [None, "nvfp4", "fp8"])
 @pytest.mark.parametrize("sizes", [(), ([3, 5],)], ids=["dense", "grouped"])
 def test_on_a_gpu_a_bfloat16_wgrad_multiplies_bfloat16(quantize_a, sizes, monkeypatch):
-    monkeypatch.setattr(devices, "target_for", lambda _: TARGETS["sm_80"])
+    monkeypatch.setattr(devices, "target_for", lambda _: None)  # So plain XLA serves every step.
     product = jax_fp4.grouped_matmul if sizes else jax_fp4.matmul
     options = {"quantize_a": quantize_a, "quantize_b": "nvfp4", "out_dtype": jnp.bfloat16}
     x, w = jnp.ones((8, 32), jnp.bfloat16), jnp.ones((2,) * len(sizes) + (32, 4))

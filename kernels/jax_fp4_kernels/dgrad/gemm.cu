@@ -1,0 +1,186 @@
+// cuda_dgrad: bfloat16 cotangent [M, N] @ FP4 weights [N, K], dense or grouped. It sums along N,
+// across the blocks, from the same packed bytes that the forward pass reads.
+//
+// Ownership: a thread block has 256 columns of K and up to ROWS rows of one matrix or group, and
+//   each of its eight multiplying warps 32 of those columns. With SPLITS > 1 it sums a share of N
+//   into float32 scratch, and cuda_dgrad_reduce adds the shares in order.
+// Why fast: a transposing `ldmatrix` hands each lane four codes from each of two rows of N in one
+//   word, which is what `decode_word` turns into the tensor cores' pairs. So weights are decoded
+//   once for each tile, in registers. A tile's width follows its group's size, in steps of 32.
+//   On Hopper a warpgroup of producers loads by TMA, and the others never meet at a barrier.
+// Limits: N % 8 == 0 and K % 32 == 0.
+#include "dgrad/stages.cuh"
+
+__device__ inline u32 running_sum(u32 value, u32 limit) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 before = __shfl_up_sync(~0u, value, distance);
+    if (threadIdx.x % 32 >= distance) value = min(value + before, limit);
+  }
+  return value;
+}
+
+// The rows beyond the groups are one more group, whose matrix is -1. Spare slots get no rows.
+__device__ inline Tile tile_of_groups(u32 slot, const int* sizes, int groups, u32 m) {
+  for (u32 base = 0, start = 0; base <= groups; base += 32) {
+    const u32 lane = threadIdx.x % 32, group = base + lane;
+    const u32 size = group < groups ? min(u32(max(sizes[group], 0)), m) : m;
+    const u32 end = min(start + running_sum(size, m), m), before = __shfl_up_sync(~0u, end, 1);
+    const u32 first = lane == 0 ? start : before, slots = (end - first + ROWS - 1) / ROWS;
+    const u32 slots_end = running_sum(slots, m);
+    if (const u32 reached = __ballot_sync(~0u, slot < slots_end)) {
+      const u32 owner = __ffs(reached) - 1;
+      const u32 row = __shfl_sync(~0u, first + (slot - (slots_end - slots)) * ROWS, owner);
+      const int rows = min(__shfl_sync(~0u, end, owner) - row, ROWS);
+      return {0, base + owner < groups ? int(base + owner) : -1, int(row), rows};
+    }
+    start = __shfl_sync(~0u, end, 31), slot -= __shfl_sync(~0u, slots_end, 31);
+  }
+  return {};
+}
+
+// A word's four pairs of weights. With ROW_SCALES they are rounded once, and otherwise exact.
+__device__ inline void decode_pairs(u32 word, u32 multiplier, u32 remainder, u32 (&pairs)[4]) {
+  decode_word(word, pairs);
+#pragma unroll
+  for (u32& pair : pairs) {
+    if (FORMAT == mxfp4 || ROW_SCALES) pair = multiply(pair, kTwoTo126);
+    if constexpr (ROW_SCALES) {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;"
+          : "+r"(pair)
+          : "r"(multiplier), "r"(multiply(pair, remainder)));
+    } else {
+      pair = multiply(pair, multiplier);
+    }
+  }
+}
+
+// A stage's codes and multipliers for one lane: a word for each eight rows of N.
+struct Words {
+  u32 codes[8];
+  alignas(16) u32 multipliers[kTerms][8];
+
+  __device__ explicit Words(const Stage& stage) {
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const u32 block = warp * kBlocksPerWarp + (FORMAT == nvfp4 ? lane / 16 : 0);
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(codes[i]), "=r"(codes[i + 1]), "=r"(codes[i + 2]), "=r"(codes[i + 3])
+                   : "r"(shared_address(stage.codes) + swizzled(8 * i + lane, warp))
+                   : "memory");
+#pragma unroll
+      for (int term = 0; term < kTerms; ++term)
+        *reinterpret_cast<uint4*>(multipliers[term] + i) =
+            *reinterpret_cast<const uint4*>(&stage.multipliers[term][block][4 * i + lane % 4 * 4]);
+    }
+  }
+};
+
+template <Dtype kType>
+__device__ inline void store_four(void* out, i64 index, float4 four) {
+  if constexpr (kType == float32) {
+    *reinterpret_cast<float4*>(static_cast<float*>(out) + index) = four;
+  } else {
+    *reinterpret_cast<uint2*>(static_cast<u16*>(out) + index) = {round_pair<kType>(four.x, four.y),
+                                                                 round_pair<kType>(four.z, four.w)};
+  }
+}
+
+constexpr Dtype kStored = SPLITS > 1 ? float32 : OUT_DTYPE;
+
+__device__ inline i64 result_index(const Arguments& a, const Tile& tile, int row, int column) {
+  return (i64(tile.entry) * a.m + tile.first_row + row) * a.k + column;
+}
+
+template <int kWidth>
+__device__ inline void compute_tile(const Arguments& a, const Tile& tile) {
+  Pipeline<kWidth> pipeline(a, tile);
+  const float factor = !ROW_SCALES && a.global ? a.global[u64(tile.matrix) * a.global_stride] : 1.f;
+
+  float acc[2][kWidth / 2] = {};
+  finish_steps(acc);
+  int n = tile.first_n, current = 0;
+  u32 parity = 0;
+#pragma unroll 1
+  do {
+    const int next = current + 1 == STAGES ? 0 : current + 1;
+    pipeline.wait(current, parity);
+    const Words words(stages[current]);
+    u32 weights[4][2][4];
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+#pragma unroll
+      for (int i = 2 * step; i < 2 * step + 2; ++i)
+        decode_pairs(words.codes[i], words.multipliers[0][i], words.multipliers[kTerms - 1][i],
+                     weights[step][i % 2]);
+      multiply_step<kWidth>(acc, weights[step], shared_address(stages[current].cotangent), step);
+      pipeline.after_step(step, current, n);
+    }
+    current = next, parity ^= next == 0, n += kStageN;
+  } while (n < tile.end_n);
+  finish_steps(acc);
+
+  constexpr float kShortfall = ROW_SCALES ? 1.f : shortfall<bfloat16>(FORMAT);
+  const auto scaled = [&](float sum) { return sum * kShortfall * factor; };
+  const int lane = threadIdx.x % 32, column = tile.first_k + threadIdx.x / 32 * 32 + lane / 4 * 4;
+  if (column >= a.k) return;
+  i64 index = result_index(a, tile, lane % 4 * 2, column);
+  const int rows_left = tile.rows - lane % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < kWidth / 4; ++i) {  // A lane has two rows of every eight.
+    const int at = i / 2 * 4 + i % 2;
+    const float4 four = {scaled(acc[0][at]), scaled(acc[0][at + 2]), scaled(acc[1][at]),
+                         scaled(acc[1][at + 2])};
+    if (i / 2 * 8 + i % 2 < rows_left) store_four<kStored>(a.out, index, four);
+    index += i % 2 ? 7 * i64(a.k) : a.k;
+  }
+}
+
+template <int kWidth = GROUPED ? 32 : ROWS>
+__device__ inline void compute_narrowest(const Arguments& a, const Tile& tile) {
+  if constexpr (kWidth < ROWS) {
+    if (tile.rows > kWidth) return compute_narrowest<kWidth + 32>(a, tile);
+  }
+  compute_tile<kWidth>(a, tile);
+}
+
+__device__ inline void clear_tile(const Arguments& a, const Tile& tile) {
+  const int column = tile.first_k + threadIdx.x % 64 * 4;
+  for (int row = threadIdx.x / 64; row < tile.rows && column < a.k; row += blockDim.x / 64)
+    store_four<kStored>(a.out, result_index(a, tile, row, column), {});
+}
+
+extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, BLOCKS_PER_SM)
+    cuda_dgrad(SOURCE cotangent, SOURCE codes, const u8* scales, const float* global,
+               const int* group_sizes, void* out, int global_stride, int batch, int m, int n, int k,
+               int share) {
+  const u32 columns = (u32(k) + kTileK - 1) / kTileK, slot = blockIdx.x / columns;
+  Tile tile;
+  if constexpr (GROUPED) {
+    tile = tile_of_groups(slot, group_sizes, batch, m);
+    if (tile.rows == 0) return;
+  } else {
+    const u32 slots = (u32(m) + ROWS - 1) / ROWS;
+    const int entry = slot / slots, row = slot % slots * ROWS;
+    tile = {entry, entry, row, min(m - row, ROWS)};
+  }
+  tile.first_k = blockIdx.x % columns * kTileK, tile.first_n = blockIdx.y * share;
+  tile.end_n = tile.first_n + min(share, n - tile.first_n);
+  if (SPLITS > 1) out = static_cast<float*>(out) + u64(blockIdx.y) * (GROUPED ? 1 : batch) * m * k;
+  const Arguments arguments{cotangent, codes, scales, global, out, global_stride, m, n, k};
+  if (tile.matrix < 0) return clear_tile(arguments, tile);
+  if (take_roles(arguments, tile)) compute_narrowest(arguments, tile);
+}
+
+extern "C" __global__ void cuda_dgrad_reduce(const float4* shares, void* out, i64 fours) {
+  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i >= fours) return;
+  float4 total = shares[i];
+#pragma unroll
+  for (int split = 1; split < SPLITS; ++split) {
+    const float4 more = shares[split * fours + i];
+    total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
+  }
+  store_four<OUT_DTYPE>(out, 4 * i, total);
+}

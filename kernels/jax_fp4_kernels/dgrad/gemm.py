@@ -1,0 +1,164 @@
+"""Plans gemm.cu: the rows in a tile, and into how many shares N is split."""
+
+from dataclasses import dataclass
+
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.core.plan import (
+    NULL,
+    Argument,
+    Launch,
+    LaunchPlan,
+    Pointer,
+    Scratch,
+    TensorMap,
+    i32,
+    i64,
+)
+from jax_fp4_kernels.core.problem import BLOCK, Dgrad, ceil_div, round_up
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.sm80.compiler import compile_kernel
+
+_THREADS, _TILE_K, _STAGE_N = 256, 256, 64
+_ROWS = (32, 64, 96, 128, 160)
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_TILE_CLOCKS, _REDUCE_CLOCKS = 4000, 4000  # To start and end a tile, and the second launch.
+_DECODE_CLOCKS = 5  # For each row of N in a tile, that the tensor cores do not hide.
+# With more rows than this for each matrix, dequantising for a dense product costs less.
+# By whether there is wgmma.
+_MOST_DENSE_ROWS = {True: 1024, False: 256}
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int
+    splits: int
+
+
+def why_not(p: Dgrad, target: Target) -> str | None:
+    if not target.has(Feature.MMA_SYNC):
+        return f"needs an NVIDIA GPU with bfloat16, got {target.name}"
+    if p.dtype != "bfloat16":
+        return f"needs a bfloat16 cotangent, got {p.dtype}"
+    if p.b.layout not in ("plain", "blocked"):
+        return f"cannot read the layout {p.b.layout!r}"
+    if p.n % 8 or p.k % 32:
+        return f"needs N % 8 == 0 and K % 32 == 0, got N={p.n}, K={p.k}"
+    if p.batch > 1 and not p.b.batched:
+        return "needs a matrix of weights for each batch entry"
+    return None
+
+
+def configs(p: Dgrad, target: Target) -> list[Config]:
+    needed = round_up(p.m, 32)
+    found = [
+        Config(rows, splits)
+        for rows in _ROWS
+        for splits in _SPLITS
+        if rows <= needed and _share(p, splits) * (splits - 1) < p.n
+    ]
+    return sorted(found, key=lambda config: cost(p, target, config))[:6]
+
+
+def cost(p: Dgrad, target: Target, config: Config) -> float:
+    """Waves of tiles, each bound by its tensor cores or its memory, then the sum of the shares."""
+    rows = config.rows
+    if p.grouped:  # Sizes scatter about their mean, so a tile of just that height overflows.
+        groups = min(p.batch, p.m)
+        mean = p.m / groups
+        slots = groups * ceil_div(int(mean + 2 * mean**0.5), rows)
+        rows = min(rows, max(32, p.m // slots + 16))
+    else:
+        slots = p.batch * ceil_div(p.m, rows)
+    waves = ceil_div(slots * ceil_div(p.k, _TILE_K) * config.splits, target.sm_count)
+    multiply = rows * _TILE_K / target.fma_per_clock
+    load = _TILE_K * (0.5 + 1 / BLOCK[p.b.dtype]) / target.bytes_per_clock
+    per_row_of_n = max(multiply + _DECODE_CLOCKS, load)
+    clocks = waves * (_share(p, config.splits) * per_row_of_n + _TILE_CLOCKS)
+    if config.splits > 1:
+        clocks += _REDUCE_CLOCKS + _scratch_bytes(p, config) / (
+            target.bytes_per_clock * target.sm_count
+        )
+    return clocks
+
+
+def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
+    has_wgmma, by_row = target.has(Feature.WGMMA), p.b.global_scale == "row"
+    multipliers = (1 + by_row) * _TILE_K // BLOCK[p.b.dtype] * 36 * 4
+    stage_bytes = round_up((config.rows + _STAGE_N) * 128 + multipliers, 1024)
+    room = target.shared_bytes // _blocks_per_sm(config, target) - 2048
+    stages = min(room // stage_bytes, 12 if has_wgmma else 6)
+    box_rows = _ROWS[0] if p.grouped else config.rows
+    macros = {
+        "FORMAT": p.b.dtype,
+        "LAYOUT": p.b.layout,
+        "OUT_DTYPE": p.out_dtype,
+        "GROUPED": p.grouped,
+        "ROW_SCALES": by_row,
+        "ROWS": config.rows,
+        "BOX_ROWS": box_rows,
+        "SPLITS": config.splits,
+        "STAGES": stages,
+        "STAGE_BYTES": stage_bytes,
+        "BLOCKS_PER_SM": _blocks_per_sm(config, target),
+        "HAS_WGMMA": has_wgmma,
+        "HAS_CVT_E2M1": False,  # The hardware pairs codes along K, and this needs them along N.
+    }
+    binary, scratch = compile_kernel("dgrad/gemm.cu", target, macros), Scratch()
+    out = Pointer("out") if config.splits == 1 else scratch.take(_scratch_bytes(p, config))
+    slots = p.batch * ceil_div(p.m, config.rows)
+    if p.grouped:  # Each group, and the rows beyond them, may end in a partial tile.
+        slots = min(p.m, (p.m + (p.batch + 1) * (config.rows - 1)) // config.rows)
+    sizes = p.b.global_strides(p.n)[0], p.batch, p.m, p.n, p.k, _share(p, config.splits)
+    arguments: tuple[Argument, ...] = (
+        *(_tensor_maps(p, box_rows) if has_wgmma else (Pointer("cotangent"), Pointer("b"))),
+        Pointer("b_scales"),
+        Pointer("b_global") if p.b.global_scale else NULL,
+        Pointer("group_sizes") if p.grouped else NULL,
+        out,
+        *map(i32, sizes),
+    )
+    grid = (slots * ceil_div(p.k, _TILE_K), config.splits, 1)
+    threads, shared_bytes = _THREADS + 128 * has_wgmma, stages * (stage_bytes + 16)
+    steps = [Launch(binary, "cuda_dgrad", grid, threads, arguments, shared_bytes)]
+    if config.splits > 1:
+        fours = _results(p) // 4
+        grid, given = (ceil_div(fours, _THREADS), 1, 1), (out, Pointer("out"), i64(fours))
+        steps.append(Launch(binary, "cuda_dgrad_reduce", grid, _THREADS, given))
+    return LaunchPlan(tuple(steps), scratch.nbytes)
+
+
+def _tensor_maps(p: Dgrad, box_rows: int) -> tuple[TensorMap, TensorMap]:
+    shape, strides = (p.n, p.m, 1 if p.grouped else p.batch), (2 * p.n, 2 * p.n * p.m)
+    cotangent = TensorMap(Pointer("cotangent"), 2, shape, strides, (_STAGE_N, box_rows, 1), 128)
+    shape, strides = (p.k // 2, p.n, p.batch), (p.k // 2, p.n * p.k // 2)
+    return cotangent, TensorMap(Pointer("b"), 1, shape, strides, (_TILE_K // 2, _STAGE_N, 1), 128)
+
+
+def _share(p: Dgrad, splits: int) -> int:
+    return round_up(ceil_div(p.n, splits), _STAGE_N)
+
+
+def _blocks_per_sm(config: Config, target: Target) -> int:
+    """As many as have registers for their accumulators."""
+    return 2 if config.rows <= 64 and not target.has(Feature.WGMMA) else 1
+
+
+def _results(p: Dgrad) -> int:
+    return (1 if p.grouped else p.batch) * p.m * p.k
+
+
+def _scratch_bytes(p: Dgrad, config: Config) -> int:
+    return 4 * config.splits * _results(p)
+
+
+DGRAD = Kernel(
+    name="cuda_dgrad",
+    family="cuda",
+    solves=Dgrad,
+    why_not=why_not,
+    configs=configs,
+    plan=plan,
+    ran_on=frozenset({"sm_90"}),
+    cost=cost,
+    is_default=lambda p, t: p.grouped or p.m <= _MOST_DENSE_ROWS[t.has(Feature.WGMMA)],
+)
