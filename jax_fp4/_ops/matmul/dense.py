@@ -42,7 +42,8 @@ def matmul(
         quantize_grad: a `Quantizer` with a key, to run both backward products in FP4.
         out_dtype: bfloat16, float16 or float32. By default that of the dense operands, promoted,
             or bfloat16 if there is none.
-        kernel: forces "reference", "cpu", "hopper", "triton", "cute", "cublaslt" or "aiter".
+        kernel: forces "reference", "cpu", "hopper", "triton", "cute", "cublaslt", "blas", "aiter",
+            or "ampere", which is what an A100 gets, on any later NVIDIA GPU.
         precision: as in JAX. "highest" keeps every bit of a float32 operand on a GPU, where the
             default keeps TF32's. Nothing else depends on it.
         preferred_element_type: JAX's name for `out_dtype`.
