@@ -116,7 +116,7 @@ def time_decoding(sizes: dict[str, tuple[int, ...]], depth: int, batches: list[i
         if not error < 0.05:
             raise AssertionError(f"At batch {batch} the two models differ by {error:.1%}.")
         spans: list[list[float]] = [[], []]
-        for _ in range(9):
+        for _ in range(21):
             for j, (step, w) in enumerate(pair):
                 began = time.perf_counter()
                 for _ in range(30):
@@ -124,8 +124,10 @@ def time_decoding(sizes: dict[str, tuple[int, ...]], depth: int, batches: list[i
                 jax.block_until_ready(states[j])
                 spans[j].append((time.perf_counter() - began) / 30 / depth * 1e6)
         by_hand, intercepted = map(statistics.median, spans)
-        table.append([batch, by_hand, intercepted, intercepted / by_hand])
-    print(tabulate(table, ["batch", "`@`, µs a layer", "intercepted", "ratio"], floatfmt=".3f"))
+        low, ratio, high = statistics.quantiles(b / a for a, b in zip(*spans, strict=True))
+        table.append([batch, by_hand, intercepted, ratio, f"{low:.3f} to {high:.3f}"])
+    headers = ["batch", "`@`, µs a layer", "intercepted", "ratio", "its quartiles"]
+    print(tabulate(table, headers, floatfmt=".3f"))
 
 
 def time_tracing(sizes: dict[str, tuple[int, ...]], depths: list[int]) -> None:
