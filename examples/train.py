@@ -4,8 +4,11 @@
     python examples/train.py nvfp4 mxfp4 --seeds 3 --plot losses.png
 
 Needs `pip install '.[examples]'`. The model is plain JAX and knows nothing of FP4: `intercept` runs
-the forward product and both backward products of each layer's weights in FP4. It predicts the next
-byte of Python's standard library, or of `--text`. A run takes seconds on a GPU, minutes on a CPU.
+the forward product and both backward products of the weights in FP4. As in NVIDIA's recipe, the
+last layer and the head stay in bfloat16. The model predicts the next byte of Python's standard
+library, or of `--text`. The default sizes are for a GPU. On a CPU, this takes a few minutes:
+
+    python examples/train.py --width 128 --layers 3 --batch 8 --steps 600
 """
 
 import argparse
@@ -30,14 +33,18 @@ HELD_OUT = 256  # Windows.
 
 def initialize(key: jax.Array, width: int, layers: int) -> Params:
     shapes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
-    keys = iter(jax.random.split(key, 2 + len(shapes)))
+    keys = iter(jax.random.split(key, 2 + 2 * len(shapes)))
 
     def normal(*shape: int) -> jax.Array:
         return 0.5 * jax.random.normal(next(keys), shape) * shape[-2] ** -0.5
 
+    def weights(*stack: int) -> Params:
+        return {name: normal(*stack, k * width, n * width) for name, (k, n) in shapes.items()}
+
     return {
         "embedding": normal(BYTES, width),
-        "layers": {name: normal(layers, k * width, n * width) for name, (k, n) in shapes.items()},
+        "layers": weights(layers - 1),
+        "last": weights(),
         "head": normal(width, BYTES),
     }
 
@@ -61,6 +68,7 @@ def loss(params: Params, windows: jax.Array) -> jax.Array:
     """Nats for each byte of `windows [batch, CONTEXT + 1]` after the first."""
     params = jax.tree.map(lambda w: w.astype(jnp.bfloat16), params)
     x, _ = jax.lax.scan(layer, params["embedding"][windows[:, :-1]], params["layers"])
+    x, _ = layer(x, params["last"])
     logits = (norm(x) @ params["head"]).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
@@ -70,8 +78,8 @@ def loss_in(format: str, key: jax.Array) -> Any:
         return loss
     return jax_fp4.intercept(
         loss,
-        quantize_a=format,
-        quantize_b=jax_fp4.Quantizer(format, square_blocks=True),
+        quantize_a=jax_fp4.Quantizer(format, scale_rule="mse"),
+        quantize_b=jax_fp4.Quantizer(format, scale_rule="mse", square_blocks=True),
         quantize_grad=jax_fp4.Quantizer(format, key=key),
         include="layers",
     )
@@ -119,14 +127,16 @@ def main() -> None:
     parser.add_argument("formats", nargs="*", default=["nvfp4"], metavar="{nvfp4,mxfp4}")
     parser.add_argument("--text", type=Path, nargs="+", help="files to train on")
     parser.add_argument("--plot", type=Path, default=Path("train.png"))
-    sizes = {"steps": 1000, "batch": 16, "width": 256, "layers": 4, "seeds": 1}
+    sizes = {"steps": 1000, "batch": 32, "width": 256, "layers": 6, "seeds": 1}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     options = parser.parse_args()
     if not set(options.formats) <= {"nvfp4", "mxfp4"}:
         parser.error(f"a format must be nvfp4 or mxfp4; got {options.formats}")
-    if min(getattr(options, name) for name in sizes) < 1 or options.width % HEAD_SIZE:
-        parser.error(f"sizes must be positive, and --width a multiple of {HEAD_SIZE}")
+    if min(getattr(options, name) for name in sizes) < 1 or options.layers < 2:
+        parser.error("sizes must be positive, and --layers at least 2")
+    if options.width % HEAD_SIZE:
+        parser.error(f"--width must be a multiple of {HEAD_SIZE}")
     if not options.plot.parent.is_dir():
         parser.error(f"--plot: there is no folder {options.plot.parent}")
     files = options.text or sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))

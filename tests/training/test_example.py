@@ -11,7 +11,7 @@ def test_fp4_learns_as_bfloat16_does(monkeypatch, capsys, tmp_path):
     pytest.importorskip("matplotlib")
     pytest.importorskip("optax")
     (text := tmp_path / "text").write_text("the quick brown fox " * 4000)
-    sizes = ["--steps=40", "--batch=1", "--width=32", "--layers=1"]
+    sizes = ["--steps=40", "--batch=1", "--width=32", "--layers=2"]
     files = [f"--text={text}", f"--plot={tmp_path / 'loss.png'}"]
     monkeypatch.setattr(sys, "argv", ["train.py", "mxfp4", *sizes, *files])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/train.py"), run_name="__main__")
