@@ -53,6 +53,7 @@ class Variant:
         function: "module.name" within `device`.
         signature: Triton's type for each run-time argument, in order.
         multiples: (argument's position, what divides it).
+        registers: the most that a thread may use on an NVIDIA GPU, or None for no limit.
     """
 
     function: str
@@ -61,6 +62,7 @@ class Variant:
     constants: tuple[tuple[str, object], ...]
     warps: int
     stages: int
+    registers: int | None
 
     @property
     def symbol(self) -> str:
@@ -81,6 +83,7 @@ def launch(
     *,
     warps: int = 4,
     stages: int = 1,
+    registers: int | None = None,
 ) -> Launch:
     """A launch of `programs` programs. `arguments` are in the order of the function's own."""
     multiples = [(i, _multiple(value)) for i, value in enumerate(arguments.values())]
@@ -91,6 +94,7 @@ def launch(
         tuple(constants.items()),
         warps,
         stages,
+        registers,
     )
     binary = compile_variant(variant, target)
     shared_bytes = binary.metadata["shared_bytes"]
@@ -163,6 +167,7 @@ def _compile(variant: Variant, target: Target) -> Binary:
     options |= {"num_warps": variant.warps, "num_stages": variant.stages}
     if target.platform == "cuda":
         gpu, text = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32), "ptx"
+        options["maxnreg"] = variant.registers
     else:
         gpu, text = GPUTarget("hip", target.name, _warp_size(target)), "amdgcn"
         options |= {"matrix_instr_nonkdim": 16, "extern_libs": {"gfx950": str(_GFX950_LIBRARY)}}

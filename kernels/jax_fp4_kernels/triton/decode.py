@@ -28,17 +28,18 @@ class Config:
     splits: int = 1
 
 
-# A warp takes 16 rows and 256 of K at a step, or 32 and 128. The more rows of `a`, the more rows of
-# `b` must share the cost of staging them.
+# The more rows of `a`, the more rows of `b` must share the cost of staging them.
 _TILES = (
     Config(1, 16, 1024, 1, 4),
     Config(1, 32, 512, 2, 2),
     Config(4, 16, 1024, 1, 4),
     Config(4, 32, 512, 2, 2),
     Config(8, 32, 512, 2, 2),
-    Config(16, 32, 512, 2, 2),
+    Config(16, 32, 256, 2, 2),
     Config(16, 64, 256, 2, 2),
-    Config(32, 64, 256, 2, 2),
+    Config(16, 128, 256, 4, 2),
+    Config(32, 64, 128, 4, 1),
+    Config(32, 128, 128, 4, 1),
     Config(64, 128, 128, 4, 1),
 )
 _FMA_TILES = tuple(Config(rows, 16, 512, 1, 4) for rows in (1, 2, 4, 8))
@@ -48,13 +49,14 @@ _WORTH_TIMING = 6
 
 # The main loop's vector instructions for each weight, by decoder and format.
 _INSTRUCTIONS = {
-    "shift": {"mxfp4": 3.4, "nvfp4": 3.6},
+    "shift": {"mxfp4": 3.4, "nvfp4": 3.1},
     "float": {"mxfp4": 5.6, "nvfp4": 5.9},
     "table": {"mxfp4": 2.7, "nvfp4": 3.3},
     "convert": {"mxfp4": 1.0, "nvfp4": 2.1},
 }
-_STAGING = 2.0  # and for each activation
-_RESIDENT_WARPS = 16
+_STAGING = 4  # and the time to stage each activation, in instructions
+_OF_PEAK_FMA = 0.7
+_SHARED_READ = 0.0007  # Clocks for each multiply-add, to read the activations from shared memory.
 
 
 def _decoder(target: Target) -> str:
@@ -103,6 +105,11 @@ def configs(p: Matmul, target: Target) -> list[Config]:
     return sorted(found, key=lambda c: _clocks(p, target, c))[:_WORTH_TIMING]
 
 
+def _is_light(p: Matmul, c: Config) -> bool:
+    """Whether a thread needs at most 128 registers, so that an SM holds 16 warps."""
+    return c.tile_m <= 16 and not product.is_pair(p)
+
+
 def _clocks(p: Matmul, target: Target, c: Config) -> float:
     unit, parts = matrix_unit(target), 2 if product.is_pair(p) else 1
     instructions = _INSTRUCTIONS[_decoder(target)][p.b.dtype] * (2 if unit == "wmma1" else 1)
@@ -110,9 +117,10 @@ def _clocks(p: Matmul, target: Target, c: Config) -> float:
     if unit == "fma":
         multiplying = 2 * c.tile_m / estimate.vector_lanes(target)
     else:
-        multiplying = max(c.tile_m, 8 if unit == "mma" else 16) / target.fma_per_clock
+        rows = max(c.tile_m, 8 if unit == "mma" else 16)
+        multiplying = rows * (1 / (_OF_PEAK_FMA * target.fma_per_clock) + _SHARED_READ)
     each = instructions / estimate.vector_lanes(target) + parts * multiplying
-    resident = _RESIDENT_WARPS // (c.warps_n * c.warps_k)
+    resident = (16 if _is_light(p, c) else 8) // (c.warps_n * c.warps_k)
     work = estimate.Work(c.tile_m, c.tile_n, c.tile_k, c.splits, each, resident)
     return estimate.clocks(p, target, work, launches=not product.is_ready(p))
 
@@ -157,8 +165,12 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
             "WARPS_K": config.warps_k,
         }
         programs = product.programs(p, config.tile_m, config.tile_n, config.splits)
+        # The limit is worth a fourth program on each SM. An A100 would spill under it.
+        limit = 128 if target.has(Feature.WGMMA) and _is_light(p, config) else None
         warps = config.warps_n * config.warps_k
-        return launch("decode.decode", target, programs, arguments, constants, warps=warps)
+        return launch(
+            "decode.decode", target, programs, arguments, constants, warps=warps, registers=limit
+        )
 
     steps = product.summed(p, target, config.splits, scratch, multiply)
     return LaunchPlan((*a.steps, *steps), scratch.nbytes)
@@ -171,6 +183,7 @@ DECODE = Kernel(
     why_not=why_not,
     configs=configs,
     plan=plan,
+    ran_on=frozenset({"sm_90"}),
     fuses=frozenset({"bias"}),
     cost=cost,
 )

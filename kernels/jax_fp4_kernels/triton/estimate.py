@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 
-_START = 4000
+_START = 6000
 _LAUNCH = 3500  # of each step before or after the product
-_OF_PEAK_BYTES = 0.9
-_LATENCY = 1000  # of a step's loads
-_PROGRAM = 2  # steps' worth of latency to start and to store
+_OF_PEAK_BYTES = 0.8
+_LATENCY = 1270  # of a step's loads
 # From sm_80 on, CUDA kernels widen FP4 faster. Triton's stand in only where those cannot serve.
 _STAND_IN = 100
 
@@ -50,8 +49,8 @@ def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
 
     arithmetic = programs * steps * work.tile_n * work.tile_k * work.clocks_per_weight
     memory = matrices * p.n * p.k * (0.5 + 1 / BLOCK[p.b.dtype]) / bytes_per_clock
-    waiting = ceil_div(programs, work.resident) * (steps + _PROGRAM) * _LATENCY
+    waiting = ceil_div(programs, work.resident) * steps * _LATENCY
     total = _START + _LAUNCH * launches + (arithmetic**3 + memory**3 + waiting**3) ** (1 / 3)
     if work.splits > 1:
-        total += _LAUNCH + 4 * work.splits * p.batch * p.m * p.n / bytes_per_clock
+        total += _LAUNCH + 8 * work.splits * p.batch * p.m * p.n / bytes_per_clock
     return total

@@ -17,7 +17,7 @@ from jax_fp4_kernels.triton.tiles import Config, configs, is_native, matrix_unit
 # Every column tile quantises its rows anew, which beats another launch only when they are few.
 _MOST_ROWS_FUSED = 16
 
-_DECODING = 11  # The time to widen a weight and hand it to the MMA, in vector instructions.
+_DECODING = 10  # The time to widen a weight and hand it to the MMA, in vector instructions.
 _OF_PEAK_FMA = 0.6
 
 
@@ -78,8 +78,10 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
             "TILE_K": config.tile_k,
         }
         programs = product.programs(p, config.tile_m, config.tile_n, config.splits)
-        options = {"warps": config.warps, "stages": config.stages}
-        return launch("gemm.gemm", target, programs, arguments, constants, **options)
+        warps, stages = config.warps, config.stages
+        return launch(
+            "gemm.gemm", target, programs, arguments, constants, warps=warps, stages=stages
+        )
 
     steps = product.summed(p, target, config.splits, scratch, multiply)
     return LaunchPlan((*a.steps, *steps), scratch.nbytes)
