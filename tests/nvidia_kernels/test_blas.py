@@ -66,11 +66,16 @@ def test_scratch_is_at_most_a_layer_and_256_mb(n, k, a, bias):
     native.module.check_plan(encode(plan, p.inputs, p.outputs).plan)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100", "sm_120", "gfx942", "gfx1100"])
+# On Ampere, Ada and sm_120, `mma.sync` runs at the full rate, so our own GEMM may be faster.
+@pytest.mark.parametrize(
+    "target",
+    [TARGETS["sm_90"].as_ampere(), *(TARGETS[name] for name in ("sm_100", "gfx942", "gfx1100"))],
+    ids=lambda target: target.name,
+)
 def test_many_rows_get_it_and_few_do_not(target):
     many = Matmul(1, 4096, 8192, 8192, BF16, NV, "bfloat16")
-    assert select.rank([many], TARGETS[target])[0].kernel is gemm.GEMM
-    assert select.rank([replace(many, m=16)], TARGETS[target])[0].kernel is not gemm.GEMM
+    assert select.rank([many], target)[0].kernel is gemm.GEMM
+    assert select.rank([replace(many, m=16)], target)[0].kernel is not gemm.GEMM
 
 
 def test_hipblaslt_gets_the_global_scale_once_for_each_column():
