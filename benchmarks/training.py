@@ -23,7 +23,8 @@ HEADS, KV_HEADS = 32, 8
 
 
 def normal(seed: int, *shape: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+    # Drawn in bfloat16, the mean would be -0.01, which dominates long sums.
+    return jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16)
 
 
 def distance(got: jax.Array, want: jax.Array) -> float:

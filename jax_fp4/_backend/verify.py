@@ -33,7 +33,7 @@ Arrays = Mapping[str, Any]
 _TOLERANCE = 2**-7
 _AITER_TOLERANCE = 2**-5
 
-_NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
@@ -71,7 +71,7 @@ class Sample:
 
 
 def _run(function: Callable[[Arrays], Any], inputs: Arrays) -> Any:
-    return jax.jit(function).lower(inputs).compile(compiler_options=_NO_TUNING)(inputs)
+    return jax.jit(function).lower(inputs).compile(compiler_options=NO_TUNING)(inputs)
 
 
 def _reference(problem: Problem) -> Callable[[Arrays], Arrays]:

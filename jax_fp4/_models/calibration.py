@@ -14,6 +14,7 @@ from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._arrays.formats import check_format
 from jax_fp4._arrays.paths import Filter
+from jax_fp4._backend.verify import NO_TUNING
 from jax_fp4._models import gptq, hessians
 from jax_fp4._models.hessians import NO_SLOT, Pool
 from jax_fp4._models.intercept.api import choose_weights
@@ -168,7 +169,7 @@ def _are_finite(hessians: jax.Array) -> jax.Array:
     return jnp.isfinite(jnp.diagonal(hessians, axis1=1, axis2=2).sum(1))
 
 
-@functools.partial(jax.jit, static_argnames=("blocking", "format"))
+@functools.partial(jax.jit, static_argnames=("blocking", "format"), compiler_options=NO_TUNING)
 def _fit(
     w: jax.Array, pool: Pool, matrices: Any, slots: Any, blocking: Blocking, format: str
 ) -> Sequence[Any]:

@@ -1,7 +1,8 @@
 """Sums the Hessians of a model's products while it runs, on the device.
 
 The Hessians lie in pools, one for each K. A table gives each matrix of each weight a slot in its
-pool, or none. Tables are arguments, so one program serves every pass over the batches.
+pool, or none. Tables are arguments, so one program serves every pass over the batches. It runs too
+few times to repay XLA's autotuning.
 """
 
 import functools
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_fp4._backend.verify import NO_TUNING
 from jax_fp4._models.intercept.api import observing
 from jax_fp4._models.intercept.jaxprs import is_array
 from jax_fp4._models.intercept.uses import Blocking
@@ -47,7 +49,7 @@ def accumulator(f: Callable[..., Any], chosen: Mapping[str, Blocking]) -> Callab
         if np.any(slots != NO_SLOT):
             spilled.append((np.array(x), np.array(slots), height))
 
-    @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
+    @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0, compiler_options=NO_TUNING)
     def compiled(pools: Any, tables: Any, arrays: Any, others: Any, structure: Any) -> Any:
         leaves = [other if x is None else x for x, other in zip(arrays, others, strict=True)]
         refs = jax.tree.map(jax.new_ref, pools)
