@@ -9,30 +9,32 @@
 #pragma once
 #include "common/schedule.cuh"
 
-// The block's first kThreads call these together. Warps that are `active` have kFours float4 a
-// lane.
+// A team of kThreads calls these together. Warps that are `active` have kFours float4 a lane.
 template <int kThreads, int kFours>
 struct Fixup {
   u64* flags;  // one for each share, and behind them the accumulators
+  u32 team = 0;
+  u32 thread = threadIdx.x % kThreads;
 
-  __device__ void contribute(const float* acc, bool active) const {
+  __device__ void contribute(const float* acc, bool active = true) const {
 #pragma unroll
-    for (int i = 0; active && i < kFours; ++i)
-      __stcg(place(share_index(), i),
-             make_float4(acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]));
+    for (int i = 0; i < kFours; ++i)
+      if (active)
+        __stcg(place(share_index(), i),
+               make_float4(acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]));
     sync();
     u64* flag = flags + share_index();
     asm volatile(
         "{ .reg .pred first; setp.eq.u32 first, %2, 0;\n"
         "@first st.release.gpu.global.u64 [%0], %1; }" ::"l"(flag),
-        "l"(key(flag)), "r"(threadIdx.x)
+        "l"(key(flag)), "r"(thread)
         : "memory");
   }
 
-  __device__ void collect(float* acc, u32 contributors, bool active) const {
+  __device__ void collect(float* acc, u32 contributors, bool active = true) const {
 #pragma unroll 1
     for (u32 done = 0; is_first_warp() && done < contributors; done += 32) {
-      u64 *flag = flags + share_index() + min(done + 1 + threadIdx.x, contributors), seen;
+      u64 *flag = flags + share_index() + min(done + 1 + thread, contributors), seen;
       do {
         asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
       } while (__any_sync(~0u, seen != key(flag)));
@@ -53,14 +55,16 @@ struct Fixup {
  private:
   __device__ float4* place(u32 share, int four) const {
     return reinterpret_cast<float4*>(flags + (BLOCKS + 15) / 16 * 16) +
-           (share * kFours * kThreads + threadIdx.x) + four * kThreads;
+           (share * kFours * kThreads + thread) + four * kThreads;
   }
 
   __device__ static u64 key(const u64* flag) {
     return 0x9E3779B97F4A7C15ull ^ reinterpret_cast<u64>(flag);
   }
 
-  __device__ static bool is_first_warp() { return __any_sync(~0u, threadIdx.x == 0); }
+  __device__ bool is_first_warp() const { return __any_sync(~0u, thread == 0); }
 
-  __device__ static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+  __device__ void sync() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kThreads) : "memory");
+  }
 };

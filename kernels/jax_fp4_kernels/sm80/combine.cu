@@ -1,5 +1,4 @@
-// cuda_combine: each token's weighted sum of its experts' float32 results, in the order of its
-// choices.
+// cuda_combine: each token's weighted sum of its experts' float32 results, choice by choice.
 //
 // A thread takes WIDTH columns of one token. `places` is from route.cu, which ended before the
 // launch ahead let this one start.

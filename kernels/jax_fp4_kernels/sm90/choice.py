@@ -11,7 +11,7 @@ from jax_fp4_kernels.sm90 import estimate, fp8, gemm
 _MOST_PERMUTED = 32 << 20  # Activations; a copy of more is not worth its scratch memory.
 _MOST_TOKENS_IN_SHARES = 64  # Beyond it, blocks far apart would not keep their tokens in L2.
 
-# For each main loop: tokens, row_groups, ways, stage_k and unit_k.
+# For each main loop: tokens, row_groups, slices, stage_k and unit_k.
 _TILES = {
     "permuted": (
         (8, 1, 4, 256, 64),
@@ -94,13 +94,13 @@ def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
     }
     found = []
     for loop in filter(usable.get, _TILES):
-        for tokens, row_groups, ways, stage_k, unit_k in _TILES[loop]:
+        for tokens, row_groups, slices, stage_k, unit_k in _TILES[loop]:
             even = "shares" if tokens <= _MOST_TOKENS_IN_SHARES else "tail"
             divisions = [(splits, "waves") for splits in estimate.USABLE_BY_SPLITS]
             has_registers = loop != "fp8" or tokens <= 160  # for the state of a schedule
             divisions = divisions * (not p.grouped) + [(1, even)] * has_registers
             found += [
-                gemm.Config(loop, tokens, row_groups, ways, splits, stage_k, unit_k, balance)
+                gemm.Config(loop, tokens, row_groups, slices, splits, stage_k, unit_k, balance)
                 for splits, balance in divisions
             ]
     return [c for c in found if gemm.fits(p, target, c)] or found[:1]

@@ -1,8 +1,8 @@
-// How the GEMM's consumers turn their sums into results. Include it after the main loop.
+// How the GEMM's consumers turn their accumulators into results. Include it after the main loop.
 #pragma once
 #include "sm90/pipeline.cuh"
 
-__device__ inline u32 part_of(u32 warp) { return blockIdx.x % SPLITS * WAYS + warp / kRowWarps; }
+__device__ inline u32 part_of(u32 warp) { return blockIdx.x % SPLITS * SLICES + warp / kRowWarps; }
 
 // Groups count from the start of the warp's share.
 struct Epilogue {
@@ -15,7 +15,7 @@ struct Epilogue {
 
   __device__ void load(const Work& work, int warp) {
     lane = fresh_lane();
-    const int first = kParts > 1 ? part_of(warp) * kShare * 8 : 0;
+    const int first = kPersistent ? 0 : part_of(warp) * kShare * 8;
     rows = product.row_pair(work.tokens, work.first_row + consumer_row(warp, lane));
 #pragma unroll
     for (int i = 0; 4 * i < kShare; ++i)
@@ -29,17 +29,17 @@ struct Epilogue {
                     : 1.f;
   }
 
-  __device__ float2 finish(int group, int i, const float* sums) const {
-    return Product::finish(token_scale(group, i), rows, sums[i] * kShortfall,
-                           sums[2 + i] * kShortfall);
+  __device__ float2 finish(int group, int i, const float* acc) const {
+    return Product::finish(token_scale(group, i), rows, acc[i] * kShortfall,
+                           acc[2 + i] * kShortfall);
   }
 
-  __device__ void store(int group, const float* sums) const {
+  __device__ void store(int group, const float* acc) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 8 * group + i;
       product.store(first_result + u64(product.width()) * u32(token * kOutBytes),
-                    token < tokens_left, rows.first, finish(group, i, sums));
+                    token < tokens_left, rows.first, finish(group, i, acc));
     }
   }
 };
@@ -47,7 +47,7 @@ struct Epilogue {
 // Storing a wide tile takes thousands of clocks. This leaves it in the places that `TokenLoader`
 // lends, a swizzled box for each row group, so that the next tile can begin meanwhile.
 __device__ inline void stage_results(Pipeline& pipeline, Place<TOKEN_STAGES>& place, int warp,
-                                     const Epilogue& epilogue, const Sums& sums) {
+                                     const Epilogue& epilogue, const Accumulators& acc) {
   static_assert(!STAGED || (kOutBytes == 2 && kParts == 1 && ROW_GROUPS <= TERMS * kBoxes));
   const u32 lane = epilogue.lane, row = consumer_row(warp, lane);
 #pragma unroll
@@ -61,7 +61,7 @@ __device__ inline void stage_results(Pipeline& pipeline, Place<TOKEN_STAGES>& pl
 #pragma unroll
       for (int within = 0; within < kPieceTokens / 8; ++within) {
         const int group = piece * kPieceTokens / 8 + within;
-        const float2 y = epilogue.finish(group, i, sums + 4 * group);
+        const float2 y = epilogue.finish(group, i, acc + 4 * group);
         *reinterpret_cast<u32*>(first + 1024 * within) = round_pair<OUT_DTYPE>(y.x, y.y);
       }
     }
@@ -70,36 +70,59 @@ __device__ inline void stage_results(Pipeline& pipeline, Place<TOKEN_STAGES>& pl
   }
 }
 
+// A persistent block's slices add up a tile in the order in which they finish it, each at its
+// `position`. All but the last go straight on to the next tile, so the tensor cores never drain.
+__device__ inline void pass_along(Accumulators& acc, Pipeline& pipeline, u32 position, u32 parity) {
+  float4* mine = pipeline.chain + threadIdx.x % (32 * kRowWarps);
+  pipeline.passed[SLICES - 1].wait(parity ^
+                                   1);  // The tile before is done, so parities are distinct.
+  if (position > 0) {
+    pipeline.passed[position - 1].wait(parity);
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const float4 four = mine[32 * kRowWarps * i];
+      acc[4 * i] += four.x, acc[4 * i + 1] += four.y;
+      acc[4 * i + 2] += four.z, acc[4 * i + 3] += four.w;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i)
+    if (position + 1 < SLICES)
+      mine[32 * kRowWarps * i] = {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
+  pipeline.passed[position].arrive();
+}
+
 __device__ inline void sync_consumers() {
   asm volatile("bar.sync 1, %0;" ::"n"(32 * kConsumerWarps) : "memory");
 }
 
 // Each warp sends the other parts their shares, and adds what they send to its own.
-__device__ inline void reduce(float* totals, Pipeline& pipeline, int warp, const Sums& sums) {
+__device__ inline void reduce(float* totals, Pipeline& pipeline, int warp,
+                              const Accumulators& acc) {
   const u32 lane = fresh_lane();
   const u32 me = part_of(warp);
-  const auto warp_of = [&](u32 part) { return part % WAYS * kRowWarps + warp % kRowWarps; };
+  const auto warp_of = [&](u32 part) { return part % SLICES * kRowWarps + warp % kRowWarps; };
   const auto inbox = [&](u32 owner) {
-    float4* first = kPersistent ? pipeline.inboxes : reinterpret_cast<float4*>(&pipeline);
-    return first + warp_of(owner) * kInboxFours + lane;
+    return reinterpret_cast<float4*>(&pipeline) + warp_of(owner) * ((kParts - 1) * kShare * 32) +
+           lane;
   };
   if (SPLITS > 1 && elect_one())
     pipeline.delivered[warp].arrive_expecting(max(min(kGroups - int(me) * kShare, kShare), 0) *
                                               (kParts - 1) * 512);
 
-  SPLITS > 1 ? sync_cluster() : sync_consumers();  // The inboxes are free.
+  SPLITS > 1 ? sync_cluster() : sync_consumers();  // every part has drained its pipeline
 #pragma unroll
   for (int owner = 0; owner * kShare < kGroups; ++owner) {
     const int groups = min(kShare, kGroups - owner * kShare);
-    const float* share = sums + 4 * kShare * owner;
+    const float* share = acc + 4 * kShare * owner;
     if (owner == me) {
 #pragma unroll
       for (int i = 0; i < 4 * groups; ++i) totals[i] = share[i];
       continue;
     }
     float4* to = inbox(owner) + (me - (me > owner)) * (kShare * 32);
-    const u32 there = address_in_block(to, owner / WAYS);
-    const u32 done = address_in_block(pipeline.delivered + warp_of(owner), owner / WAYS);
+    const u32 there = address_in_block(to, owner / SLICES);
+    const u32 done = address_in_block(pipeline.delivered + warp_of(owner), owner / SLICES);
 #pragma unroll
     for (int i = 0; i < groups; ++i) {
       const float4 four = {share[4 * i], share[4 * i + 1], share[4 * i + 2], share[4 * i + 3]};

@@ -27,23 +27,25 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
         launches = int(activations.value_dtype(p) == "mxfp4")
     else:
         launches = len(activations.conversions(p, c.loop))
+    each = load.stages if c.is_persistent else load.stages // load.tiles  # without a pause
     issued = {
-        f"wgmma {c.loop} {c.tokens} {c.row_groups} {c.ways} {c.stage_k} {c.unit_k}": steps,
+        f"wgmma {c.loop} {c.tokens} {c.row_groups} {c.slices} {c.stage_k} {c.unit_k}": steps,
         "wgmma NVFP4": steps * (p.b.dtype == "nvfp4"),
         "wgmma second term": steps * c.tokens * (activations.terms(p) - 1),
-        "wgmma idle way": -(load.stages // load.tiles) % c.ways * per_stage * load.tiles,
+        "wgmma idle slice": -each % c.slices * per_stage * load.stages / each,
     }
     stored = "staged" if gemm.is_staged(p, c) else f"{ITEMSIZE[p.out_dtype]}-byte"
+    summed = "chain" if c.is_persistent else "reduction"
     serial = {
         "wgmma start": 1,
         "wgmma start of groups": p.grouped,
         "wgmma start unprefetched": launches > 0 and not gemm.has_head_start(p, target, c),
-        "wgmma first stage": per_stage * c.ways,
-        "wgmma first tokens": c.tokens * c.stage_k * c.ways,
+        "wgmma first stage": per_stage * c.slices,
+        "wgmma first tokens": c.tokens * c.stage_k * c.slices,
         "wgmma tile": load.tiles,
         f"wgmma {stored} result": results / c.splits,
-        "wgmma reduction": load.tiles * (c.parts > 1),
-        "wgmma reduced accumulator": results * (c.parts > 1),
+        f"wgmma {summed}": load.tiles * (c.parts > 1),
+        f"wgmma {summed} accumulator": results * (c.parts > 1),
         "wgmma cluster": load.tiles * (c.splits > 1),
         "wgmma wide cluster": load.tiles * max(c.splits - 2, 0),
         "wgmma cluster accumulator": results * (c.splits > 1),

@@ -1,10 +1,9 @@
 // hopper_gemm: many tokens times FP4 weights, on wgmma.
 //
 // Ownership: a block takes tiles of kRows rows by TOKENS tokens (schedule.cuh). Its last warpgroup
-// loads
-//   (loaders.cuh). The others consume: ROW_GROUPS of 64 rows each, times WAYS that take the stages
-//   in turn. SPLITS blocks of a cluster share a tile's K too. All these parts add their sums
-//   through shared memory, in a fixed order (epilogue.cuh).
+//   loads (loaders.cuh). The others consume: ROW_GROUPS of 64 rows each, times SLICES that take
+//   the stages in turn (sliced-K). SPLITS blocks of a cluster share a tile's K too (split-K). All
+//   these parts add their accumulators through shared memory, in a fixed order (epilogue.cuh).
 // Why fast: weights stay packed until they are in registers, and each is decoded once a tile.
 // Limits: rows of codes and of activations are multiples of 16 bytes. With SPLITS the grid has a
 //   cluster for every tile.
@@ -17,6 +16,9 @@
 #endif
 #include "sm90/epilogue.cuh"
 #include "sm90/loaders.cuh"
+
+// Whether there are registers to hold the epilogue's operands through the main loop.
+constexpr bool kLoadsEarly = PIECES == 1 && !(kChained && kConsumerWarps == 16);
 
 // Calls `visit(work, contributors)` for this block's part of each of its tiles.
 template <bool kOnlyFirst = false, class Visit>
@@ -99,42 +101,45 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   }
 
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-  const int row = keep(consumer_row(warp, threadIdx.x % 32)), way = WAYS > 1 ? warp / kRowWarps : 0;
-  u32 turn = way;  // stages from the start of a tile to this way's first
+  const int row = keep(consumer_row(warp, threadIdx.x % 32)),
+            slice = SLICES > 1 ? warp / kRowWarps : 0;
+  u32 turn = slice, parity = 1;  // `turn` stages of a tile come before this slice's first.
   Cursor cursor;
-  cursor.advance(way);
+  cursor.advance(slice);
   Turns turns(pipeline, warp / 4);
   pipeline.groups.clear_rest(product, 32 * kConsumerWarps);
   each_tile(tiles, fixup_stages, [&](const Work& work, u32 contributors) {
-    Epilogue epilogue{product};
-    if (PIECES == 1) epilogue.load(work, warp);  // Early, if there are registers to hold it.
     const int first = work.first_stage + turn;
-    turn = (turn + work.first_stage - work.end_stage) % WAYS;
-    const int stages = (work.end_stage - first + WAYS - 1) / WAYS;
+    turn = (turn + work.first_stage - work.end_stage) % SLICES;
+    const bool finishes = !kChained || turn == SLICES - 1;
+    Epilogue epilogue{product};
+    if (kLoadsEarly && finishes) epilogue.load(work, warp);
+    const int stages = (work.end_stage - first + SLICES - 1) / SLICES;
     const u32 skew0 = skew_of(product, work, row), skew1 = skew_of(product, work, row + 1);
     bool general = false;
     const Share share{product, work.tokens,    first, stages, warp,
                       row,     {skew0, skew1}, turns, general};
-    Sums sums = {};
-    pin(sums);
-    multiply_stages(sums, pipeline, cursor, share);
+    Accumulators acc = {};
+    pin(acc);
+    multiply_stages(acc, pipeline, cursor, share);
     if (kHasGeneralBlocks && __any_sync(~0u, general))
       add_general_blocks<TOKENS / 8, LOOP == 1>(
-          sums, product, work.tokens, {x, x_k}, work.first_row + row, first * kStageBlocks,
+          acc, product, work.tokens, {x, x_k}, work.first_row + row, first * kStageBlocks,
           work.end_stage * kStageBlocks,
-          [&](u32 block) { return (block / kStageBlocks - first) % WAYS == 0; });
+          [&](u32 block) { return (block / kStageBlocks - first) % SLICES == 0; });
+    if (!kLoadsEarly && finishes) epilogue.load(work, warp);
+    if constexpr (kChained) pass_along(acc, pipeline, turn, parity ^= 1);
+    if (!finishes) return;
     float reduced[4 * kShare] = {};
-    if constexpr (kParts > 1) reduce(reduced, pipeline, warp, sums);
-    float* totals = kParts > 1 ? reduced : sums;
+    if constexpr (!kPersistent) reduce(reduced, pipeline, warp, acc);
+    float* totals = kPersistent ? acc : reduced;
     if (BALANCE != waves) {
-      const Fixup<32 * kConsumerWarps, kShare> fixup{flags};
-      const bool active = 8 * kShare * way < work.tokens.count;
-      if (work.first_stage > 0) return fixup.contribute(totals, active);
-      if (contributors) fixup.collect(totals, contributors, active);
+      const Fixup<32 * kRowWarps, kGroups> fixup{flags, u32(slice)};
+      if (work.first_stage > 0) return fixup.contribute(totals);
+      if (contributors) fixup.collect(totals, contributors);
     }
-    if (PIECES > 1) epilogue.load(work, warp);
     if constexpr (STAGED) {
-      stage_results(pipeline, cursor.tokens, warp, epilogue, sums);
+      stage_results(pipeline, cursor.tokens, warp, epilogue, acc);
     } else {
 #pragma unroll
       for (int group = 0; group < kShare; ++group) epilogue.store(group, totals + 4 * group);

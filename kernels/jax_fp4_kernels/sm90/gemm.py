@@ -27,8 +27,8 @@ class Config:
         loop: the main loop: "ordered", "permuted" or "fp8".
         tokens: per tile, a multiple of 8.
         row_groups: warpgroups with 64 rows each.
-        ways: how many such sets of warpgroups take a block's stages in turn.
-        splits: blocks that share a tile's K.
+        slices: how many such sets of warpgroups take a block's stages in turn (sliced-K).
+        splits: blocks of a cluster that share a tile's K (split-K).
         stage_k: the K of one stage of the pipeline, 128 or 256.
         unit_k: the K that is decoded between two batches of wgmma.
         balance: as in `schedule.Persistence`. Only "waves" goes with splits.
@@ -37,7 +37,7 @@ class Config:
     loop: str
     tokens: int
     row_groups: int
-    ways: int
+    slices: int
     splits: int
     stage_k: int
     unit_k: int
@@ -49,7 +49,7 @@ class Config:
 
     @property
     def parts(self) -> int:
-        return self.ways * self.splits
+        return self.slices * self.splits
 
     @property
     def is_persistent(self) -> bool:
@@ -81,26 +81,25 @@ def _stage_bytes(p: Matmul, c: Config) -> tuple[int, int]:
 
 def _inbox_bytes(c: Config) -> int:
     """What the parts of a tile send one another."""
-    return 4 * c.row_groups * c.ways * (c.parts - 1) * ceil_div(c.tokens // 8, c.parts) * 512
+    return 4 * c.row_groups * c.slices * (c.parts - 1) * ceil_div(c.tokens // 8, c.parts) * 512
 
 
 def _fixed_bytes(p: Matmul, c: Config) -> int:
-    inbox = _inbox_bytes(c) * c.is_persistent
-    return round_up(_BARRIER_BYTES + schedule.table_bytes(p) + inbox, 1024)
+    chain = 4 * c.rows * c.tokens * (c.is_persistent and c.slices > 1)
+    return round_up(_BARRIER_BYTES + schedule.table_bytes(p) + chain, 1024)
 
 
 def persistence(target: Target, c: Config) -> schedule.Persistence:
-    floats = 8 * c.rows * c.ways * ceil_div(c.tokens // 8, c.ways)
-    return schedule.Persistence(c.balance, target.sm_count, floats, 512 // c.stage_k)
+    return schedule.Persistence(c.balance, target.sm_count, c.rows * c.tokens, 512 // c.stage_k)
 
 
 def stages(p: Matmul, target: Target, c: Config) -> tuple[int, int]:
-    """The lengths of the rings of weights and of tokens. Each way keeps its own places in both."""
+    """The lengths of the rings of weights and of tokens. Each slice has its own places in both."""
     room = target.shared_bytes - _fixed_bytes(p, c)
     weights, tokens = _stage_bytes(p, c)
 
     def places(nbytes: int, each: int) -> int:
-        return min(nbytes // each, _MOST_STAGES) // c.ways * c.ways
+        return min(nbytes // each, _MOST_STAGES) // c.slices * c.slices
 
     for_tokens = places(room, weights // c.pieces + tokens)
     return places(room - for_tokens * tokens, weights), for_tokens
@@ -112,19 +111,19 @@ def shared_bytes(p: Matmul, target: Target, c: Config) -> int:
 
 
 def fits(p: Matmul, target: Target, c: Config) -> bool:
-    """Whether there is room for a pipeline, and for the parts' sums in its place."""
+    """Whether there is room for a pipeline, and for the parts' accumulators in its place."""
     room = shared_bytes(p, target, c) - _fixed_bytes(p, c)
     units = arguments.tiles(p, c.rows, c.tokens) * ceil_div(p.k, c.stage_k)
     counted = c.balance == "waves" or units < 2**30
     return (
-        min(stages(p, target, c)) >= 2 * c.ways
+        min(stages(p, target, c)) >= 2 * c.slices
         and (c.is_persistent or _inbox_bytes(c) <= room)
         and counted
     )
 
 
 def is_staged(p: Matmul, c: Config) -> bool:
-    """Whether results leave through the copy engine. It would overwrite the next group's rows."""
+    """Whether results leave through TMA. It would overwrite the next group's rows."""
     fitting = c.parts == 1 and c.row_groups == 2 and ITEMSIZE[p.out_dtype] == 2
     return fitting and p.n % 8 == 0 and not (p.grouped or p.epilogue.activation)
 
@@ -144,13 +143,13 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
         "fp8": ("k32.f32.e5m2.e4m3", "1, 1"),
         "mxfp4": ("k32.f32.e5m2.e5m2", "1, 1"),
     }[x_format]
-    sums = ", ".join(f"%{i}" for i in range(count))
+    acc = ", ".join(f"%{i}" for i in range(count))
     weights = ", ".join(f"%{count + i}" for i in range(4))
     return {
         "WGMMA_TEXT": f'"{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0; '
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}{shape} "
-        f'{{{sums}}}, {{{weights}}}, %{count + 4}, add, {options}; }}"',
-        "WGMMA_SUMS": ",".join(f'"+f"(sums[{i}])' for i in range(count)),
+        f'{{{acc}}}, {{{weights}}}, %{count + 4}, add, {options}; }}"',
+        "WGMMA_ACC": ",".join(f'"+f"(acc[{i}])' for i in range(count)),
     }
 
 
@@ -174,13 +173,13 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         a = activations.stage(p, target, scratch, c.loop, head_start)
     division = persistence(target, c)
     weight_stages, token_stages = stages(p, target, c)
-    registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.ways]
+    registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.slices]
     macros = {
         **arguments.product_macros(p, a, c.tokens, c.loop),
         **division.macros(p),
         "LOOP": _LOOPS.index(c.loop),
         "ROW_GROUPS": c.row_groups,
-        "WAYS": c.ways,
+        "SLICES": c.slices,
         "DERIVED_WORDS": _derived_words(p, c),
         "STAGE_K": c.stage_k,
         "UNIT_K": c.unit_k,
@@ -215,7 +214,7 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         compile_kernel("sm90/gemm.cu", target, macros | _wgmma_macros(c, a.operand.dtype)),
         name,
         (clusters * c.splits, 1, 1),
-        128 * (c.row_groups * c.ways + 1),
+        128 * (c.row_groups * c.slices + 1),
         (
             *maps,
             *arguments.product_arguments(p, a, c.tokens),

@@ -3,7 +3,7 @@
 #pragma once
 #include "sm90/pipeline.cuh"
 
-// One row's scales for a stage. Their rows are too loosely aligned for the copy engine. Scales past
+// One row's scales for a stage. Their rows are too loosely aligned for TMA. Scales past
 // the end of K become zero.
 template <bool kNearEnd>
 __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
@@ -22,6 +22,8 @@ __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
 __device__ inline void fetch_first_weights(const Product& product, const Work& work) {
   if (threadIdx.x >= 2 * kRows) return;
   const u32 row = threadIdx.x % kRows;
+  if (W_GLOBAL) fetch_into_l2(product.w_global_at(work.tokens, work.first_row + row));
+  if (BIAS_DTYPE != none) fetch_into_l2(product.bias_at(work.tokens, work.first_row + row));
   const u8* codes = product.codes_of(work.tokens) +
                     u64(product.stored_row(work.first_row + row)) * product.row_bytes();
   fetch_into_l2(threadIdx.x < kRows ? codes + work.first_stage * kRowBytes

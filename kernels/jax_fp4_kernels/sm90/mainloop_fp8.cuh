@@ -15,9 +15,9 @@ static_assert(FORMAT == mxfp4 && TERMS == 1 && DERIVED_WORDS == 2 && STAGE_K == 
 
 constexpr float kShortfall = 1.f;
 constexpr int kRuns = STAGE_K / 128;
-constexpr int kPieceSums = kPieceTokens / 2;
+constexpr int kPieceAcc = kPieceTokens / 2;
 
-using Partial = float[kPieceSums];
+using Partial = float[kPieceAcc];
 
 // Weights with scales in this range cannot leave float32's while narrow.cu's scales are left out.
 constexpr u32 kLeastUsual = 32, kMostUsual = 210;
@@ -103,14 +103,14 @@ struct TokenScales {
     return __shfl_sync(~0u, e8m0_float(bytes[sum / 16]), sum / 4 % 4 * 8 + lane % 4 * 2 + sum % 2);
   }
 
-  __device__ void restore(Sums& sums) {
+  __device__ void restore(Accumulators& acc) {
     if (X_FORMAT != mxfp4 || restored) return;
     restored = true;
     Spread common;
     load(common, product.blocks);
     const u32 lane = fresh_lane();
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) sums[i] *= at(common, i & ~2, lane) * kUndoTopShift;
+    for (int i = 0; i < TOKENS / 2; ++i) acc[i] *= at(common, i & ~2, lane) * kUndoTopShift;
   }
 };
 
@@ -124,7 +124,7 @@ __device__ inline u32 scale_byte(const Stage& stage, const Share& share, int row
 }
 
 // One block at a time: the lanes that hold the other three of its run give zeros.
-__device__ inline void multiply_by_blocks(Sums& sums, Partial& partial, int piece,
+__device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, int piece,
                                           const Stage& stage, u32 tokens, const Share& share,
                                           const TokenScales& token_scales, int first_block) {
 #pragma unroll 1
@@ -153,27 +153,28 @@ __device__ inline void multiply_by_blocks(Sums& sums, Partial& partial, int piec
     TokenScales::Spread bytes;
     token_scales.load(bytes, first_block + block);
 #pragma unroll
-    for (int i = piece * kPieceSums; i < (piece + 1) * kPieceSums; ++i) {
+    for (int i = piece * kPieceAcc; i < (piece + 1) * kPieceAcc; ++i) {
       const float sum =
-          partial[i % kPieceSums] * kUndoTopShift * (X_FORMAT == mxfp4 ? kUndoTopShift : 1.f);
+          partial[i % kPieceAcc] * kUndoTopShift * (X_FORMAT == mxfp4 ? kUndoTopShift : 1.f);
       const float a = scales[i / 2 % 2], b = TokenScales::at(bytes, i & ~2, lane);
-      sums[i] += a < b ? sum * a * b : sum * b * a;  // The smaller first, against overflow.
+      acc[i] += a < b ? sum * a * b : sum * b * a;  // The smaller first, against overflow.
     }
   }
 }
 
-__device__ inline void promote(Sums& sums, Partial& partial, int piece, const float (&factors)[2]) {
+__device__ inline void promote(Accumulators& acc, Partial& partial, int piece,
+                               const float (&factors)[2]) {
   pin(partial);
 #pragma unroll
-  for (int i = 0; i < kPieceSums; ++i)
-    sums[piece * kPieceSums + i] += partial[i] * factors[i / 2 % 2];
-  pin(sums);
+  for (int i = 0; i < kPieceAcc; ++i) acc[piece * kPieceAcc + i] += partial[i] * factors[i / 2 % 2];
+  pin(acc);
 }
 
 // Multiplies stages until all are `done` or one must go block by block. A stage's last piece is
 // promoted while the next stage's codes are read.
-__device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipeline& pipeline,
-                                             Cursor& cursor, const Share& share, int& done) {
+__device__ inline void multiply_usual_stages(Accumulators& acc, Partial& partial,
+                                             Pipeline& pipeline, Cursor& cursor, const Share& share,
+                                             int& done) {
   float factors[2] = {};
 #pragma unroll
   for (float& sum : partial) sum = 0;
@@ -189,7 +190,7 @@ __device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipel
       codes[i] = read_now(stage.codes(share.row + i % 2, block));
       scales[i] = scale_byte(stage, share, share.row, i % 2, block);
     }
-    promote(sums, partial, PIECES - 1, factors);
+    promote(acc, partial, PIECES - 1, factors);
     if (unusual) return;
 
     u32 weights[4 * kRuns][4];
@@ -205,8 +206,8 @@ __device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipel
     factors[0] = __uint_as_float(shifts.y), factors[1] = __uint_as_float(shifts.w);
 
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(WAYS)) {
-      if (piece > 0) promote(sums, partial, piece - 1, factors);
+    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(SLICES)) {
+      if (piece > 0) promote(acc, partial, piece - 1, factors);
       const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
       share.turns.take();
       wgmma_fence();
@@ -220,26 +221,26 @@ __device__ inline void multiply_usual_stages(Sums& sums, Partial& partial, Pipel
       pipeline.release_tokens(cursor.tokens.index);
     }
     pipeline.release(cursor.weights.index);
-    cursor.weights.advance(WAYS);
+    cursor.weights.advance(SLICES);
   }
-  promote(sums, partial, PIECES - 1, factors);
+  promote(acc, partial, PIECES - 1, factors);
 }
 
-__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+__device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
                                        const Share& share) {
   Partial partial;
   TokenScales token_scales(share.product, share.tokens);
-  for (int done = 0;; ++done, cursor.weights.advance(WAYS)) {
-    if (!token_scales.restored) multiply_usual_stages(sums, partial, pipeline, cursor, share, done);
-    token_scales.restore(sums);
+  for (int done = 0;; ++done, cursor.weights.advance(SLICES)) {
+    if (!token_scales.restored) multiply_usual_stages(acc, partial, pipeline, cursor, share, done);
+    token_scales.restore(acc);
     if (done == share.stages) return;
-    const int first_block = (share.first_stage + done * WAYS) * kStageBlocks;
+    const int first_block = (share.first_stage + done * SLICES) * kStageBlocks;
     const Stage& stage = pipeline.acquire(cursor.weights);
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(WAYS)) {
+    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(SLICES)) {
       const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
       share.turns.take(), share.turns.pass();
-      multiply_by_blocks(sums, partial, piece, stage, tokens, share, token_scales, first_block);
+      multiply_by_blocks(acc, partial, piece, stage, tokens, share, token_scales, first_block);
       pipeline.release_tokens(cursor.tokens.index);
     }
     pipeline.release(cursor.weights.index);

@@ -1,6 +1,6 @@
 // The GEMM's main loop for activations in their own order, which need no launch before it.
 //
-// Activations stay as the copy engine left them, so a lane must decode byte `lane % 4` of every
+// Activations stay as TMA left them, so a lane must decode byte `lane % 4` of every
 // word of its rows, and needs all their scales, which the helpers convert. One unit of K is decoded
 // while the tensor cores work on the one before.
 #pragma once
@@ -58,7 +58,7 @@ __device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& st
 }
 
 // A stage that holds such a scale. This is rare, so it is a small loop that overlaps nothing.
-__device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32 tokens,
+__device__ inline void multiply_large_scales(Accumulators& acc, const Stage& stage, u32 tokens,
                                              const Share& share) {
 #pragma unroll 1
   for (int k = 0; k < STAGE_K; k += 16) {
@@ -73,7 +73,7 @@ __device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32
     }
     pin(weights);
     wgmma_fence();
-    multiply_step(sums, weights, tokens, k);
+    multiply_step(acc, weights, tokens, k);
     wgmma_commit();
     wgmma_wait<0>();
   }
@@ -81,7 +81,7 @@ __device__ inline void multiply_large_scales(Sums& sums, const Stage& stage, u32
 
 // Multiplies stages until `count` is used up or one holds a large scale. If K `ends_halfway`
 // through the last, its second half is skipped.
-__device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+__device__ inline void multiply_usual_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
                                              int& count, const Share& share, bool ends_halfway) {
   const int row = share.row;
   const u32 my_byte = keep(0x4440 + threadIdx.x % 4);
@@ -126,42 +126,42 @@ __device__ inline void multiply_usual_stages(Sums& sums, Pipeline& pipeline, Cur
 #pragma unroll
       for (auto& fragment : weights) pin(fragment);
       if (unit + 1 == kUnits) {
-        cursor.weights.advance(WAYS);
+        cursor.weights.advance(SLICES);
         if (count > 1) begin_stage();
       }
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 2 * kUnitChunks; ++step)
-        multiply_step(sums, weights[step], tokens, unit * UNIT_K + 16 * step);
+        multiply_step(acc, weights[step], tokens, unit * UNIT_K + 16 * step);
       wgmma_commit();
       wgmma_wait<1>();
       pipeline.end_unit(unit, previous, never);
       if (2 * (unit + 1) == kUnits && ends_halfway && count == 1) {
         wgmma_wait<0>();
-        pin(sums);
+        pin(acc);
         pipeline.release(index), pipeline.release_tokens(cursor.tokens.index);
-        cursor.advance(WAYS), count = 0;
+        cursor.advance(SLICES), count = 0;
         return;
       }
     }
     pipeline.release(index);
     previous = cursor.tokens.index;
-    cursor.tokens.advance(WAYS);
+    cursor.tokens.advance(SLICES);
   }
   wgmma_wait<0>();
-  pin(sums);
+  pin(acc);
   if (previous >= 0) pipeline.release_tokens(previous);
 }
 
-__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+__device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
                                        const Share& share) {
-  const int last_stage = share.first_stage + (share.stages - 1) * WAYS;
+  const int last_stage = share.first_stage + (share.stages - 1) * SLICES;
   const bool ends_halfway = SCALE_ALIGNMENT < kStageBlocks &&
                             2 * (share.product.blocks - last_stage * kStageBlocks) <= kStageBlocks;
-  for (int count = share.stages;; --count, cursor.advance(WAYS)) {
-    multiply_usual_stages(sums, pipeline, cursor, count, share, ends_halfway);
+  for (int count = share.stages;; --count, cursor.advance(SLICES)) {
+    multiply_usual_stages(acc, pipeline, cursor, count, share, ends_halfway);
     if (FORMAT == nvfp4 || kHasGeneralBlocks || count == 0) return;
-    multiply_large_scales(sums, pipeline.stages[cursor.weights.index],
+    multiply_large_scales(acc, pipeline.stages[cursor.weights.index],
                           pipeline.acquire_tokens(cursor.tokens), share);
     pipeline.release(cursor.weights.index), pipeline.release_tokens(cursor.tokens.index);
   }

@@ -12,7 +12,7 @@ constexpr int kUnitWords = UNIT_K / 32;
 
 // Shared memory answers a warp only after the wgmma that it has issued. Unless other warpgroups
 // fill that time, a stage's first codes are read before the last batch of the stage before it.
-constexpr bool kReadAhead = ROW_GROUPS * WAYS == 2;
+constexpr bool kReadAhead = ROW_GROUPS * SLICES == 2;
 
 // Where in a stage a lane's first codes and scales of its two rows lie.
 struct Offsets {
@@ -44,7 +44,7 @@ struct Run {
   }
 };
 
-__device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& cursor,
+__device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
                                        const Share& share) {
   const bool never = __shfl_sync(~0u, share.row, 0) < 0;
   int previous = -1;
@@ -100,13 +100,13 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
 #pragma unroll
         for (auto& fragment : weights) pin(fragment);
         if (first + kUnitWords == 4 && run + 1 == kRuns) {
-          cursor.weights.advance(WAYS);
+          cursor.weights.advance(SLICES);
           if (kReadAhead && count > 1) next.load(pipeline.acquire(cursor.weights), offsets, 0);
         }
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < 2 * kUnitWords; ++step)
-          multiply_step(sums, weights[step], tokens, 128 * run + 32 * first + 16 * step);
+          multiply_step(acc, weights[step], tokens, 128 * run + 32 * first + 16 * step);
         wgmma_commit();
         wgmma_wait<1>();
         pipeline.end_unit((4 * run + first) / kUnitWords, previous, never);
@@ -114,9 +114,9 @@ __device__ inline void multiply_stages(Sums& sums, Pipeline& pipeline, Cursor& c
     }
     pipeline.release(index);
     previous = cursor.tokens.index;
-    cursor.tokens.advance(WAYS);
+    cursor.tokens.advance(SLICES);
   }
   wgmma_wait<0>();
-  pin(sums);
+  pin(acc);
   if (previous >= 0) pipeline.release_tokens(previous);
 }

@@ -11,15 +11,15 @@
 
 constexpr int kRows = 64 * ROW_GROUPS;
 constexpr int kRowWarps = 4 * ROW_GROUPS;
-constexpr int kConsumerWarps = kRowWarps * WAYS;
-constexpr int kParts = SPLITS * WAYS;
+constexpr int kConsumerWarps = kRowWarps * SLICES;
+constexpr int kParts = SPLITS * SLICES;
 // Whether a block takes several tiles. If not, its reduction overwrites the pipeline.
 constexpr bool kPersistent = kParts == 1 || BALANCE != waves;
-// A consumer thread's sums come in groups of four: two rows by two tokens, every eighth token. The
-// groups are cut into shares, and the warps with the same rows in each part finish one each.
+constexpr bool kChained = kPersistent && SLICES > 1;
+// A consumer thread's accumulators come in groups of four: two rows by two tokens, every eighth
+// token. Unless the block is persistent, the warps with the same rows in each part finish a share.
 constexpr int kGroups = TOKENS / 8;
-constexpr int kShare = (kGroups + kParts - 1) / kParts;
-constexpr int kInboxFours = (kParts - 1) * kShare * 32;  // of one warp
+constexpr int kShare = kPersistent ? kGroups : (kGroups + kParts - 1) / kParts;
 constexpr int kRowBytes = STAGE_K / 2;
 constexpr int kStageBlocks = STAGE_K / kBlock;
 constexpr int kBoxK = kDenseX ? 64 : 128;  // one swizzled row of 128 bytes
@@ -39,7 +39,7 @@ struct alignas(1024) Stage {
   alignas(16) u32 derived[kRows * DERIVED_WORDS];
 #endif
 
-  // The 16 bytes that hold codes 32 * chunk onwards of a row, after the copy engine's swizzle.
+  // The 16 bytes that hold codes 32 * chunk onwards of a row, after TMA's swizzle.
   __device__ const u8* codes(u32 row, u32 chunk) const {
     return w + row * kRowBytes + 16 * (chunk ^ row * kRowBytes / 128 % (kRowBytes / 16));
   }
@@ -61,8 +61,8 @@ struct Place {
 };
 
 // A parity tells a stage only from the one before it in the same place, which must be complete.
-// Copies finish in any order, so each way keeps its places.
-static_assert(STAGES % WAYS == 0 && TOKEN_STAGES % WAYS == 0 && (PIECES == 1 || WAYS == 1));
+// Copies finish in any order, so each slice keeps its places.
+static_assert(STAGES % SLICES == 0 && TOKEN_STAGES % SLICES == 0 && (PIECES == 1 || SLICES == 1));
 
 struct Cursor {
   Place<STAGES> weights;
@@ -74,13 +74,14 @@ struct Cursor {
 struct Pipeline {
   Stage stages[STAGES];
   u8 tokens[TOKEN_STAGES][TERMS * kBoxes][kBoxBytes];
-  float4 inboxes[kPersistent && kParts > 1 ? kConsumerWarps * kInboxFours : 1];
+  float4 chain[kChained ? kGroups * 32 * kRowWarps : 1];  // see `pass_along`
   int4 results_at[TOKEN_STAGES];  // where the results go that a place of tokens holds, if x >= 0
   uint2 unusual[STAGES];  // from each helper warp: whether some scale needs the general path
   Barrier loaded[STAGES], ready[STAGES], empty[STAGES];
   Barrier tokens_loaded[TOKEN_STAGES], tokens_empty[TOKEN_STAGES];
-  Barrier delivered[kConsumerWarps];  // other blocks' sums, for each consumer warp
+  Barrier delivered[kConsumerWarps];  // other blocks' accumulators, for each consumer warp
   Barrier turns[2];                   // see `Turns`
+  Barrier passed[SLICES];
   GroupTable groups;
 
   // The lanes of a warp would take turns at these, so each consumer warp does a few.
@@ -94,6 +95,7 @@ struct Pipeline {
       if (i < TOKEN_STAGES && STAGED) results_at[i].x = -1;
     }
     if (SPLITS > 1) delivered[warp].init(1);
+    if (kChained && warp < SLICES) passed[warp].init(32 * kRowWarps);
     if (PIECES > 1 && warp < 2) turns[warp].init(128);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -165,7 +167,7 @@ struct Turns {
 struct Share {
   const Product& product;
   const Tokens& tokens;
-  int first_stage, stages;  // every WAYS-th
+  int first_stage, stages;  // every SLICES-th
   int warp, row;            // the first of its two rows
   u32 skews[2];
   Turns& turns;
@@ -188,23 +190,23 @@ __device__ inline int consumer_row(u32 warp, u32 lane) {
   return warp % kRowWarps * 16 + (lane & 4) + (lane & 8) / 4 + (lane & 16) / 2;
 }
 
-using Sums = float[TOKENS / 2];
+using Accumulators = float[TOKENS / 2];
 
-// sums (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
-// writes it out as WGMMA_TEXT and WGMMA_SUMS.
-__device__ inline void wgmma(float (&sums)[TOKENS / PIECES / 2], const u32 (&weights)[4],
-                             u64 tokens, bool add) {
+// acc (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
+// writes it out as WGMMA_TEXT and WGMMA_ACC.
+__device__ inline void wgmma(float (&acc)[TOKENS / PIECES / 2], const u32 (&weights)[4], u64 tokens,
+                             bool add) {
   asm volatile(WGMMA_TEXT
-               : WGMMA_SUMS
+               : WGMMA_ACC
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens),
                  "r"(int(add)));
 }
 
 // One step of 16 along K on the 16-bit tensor cores.
-__device__ inline void multiply_step(float (&sums)[kPieceTokens / 2], const u32 (&weights)[4],
+__device__ inline void multiply_step(float (&acc)[kPieceTokens / 2], const u32 (&weights)[4],
                                      u32 tokens, int k) {
 #pragma unroll
   for (int term = 0; term < TERMS; ++term)
-    wgmma(sums, weights,
+    wgmma(acc, weights,
           descriptor_at(tokens, (term * kBoxes + k / kBoxK) * kBoxBytes + k % kBoxK * 2), true);
 }
