@@ -57,6 +57,8 @@ def cases() -> list[Case]:
         else:
             found += [Case("mxfp4", "fp8", 1, m, n, k) for m in (16, 32, 64, 128, 160, 384, 1024)]
             found += [Case("nvfp4", "float32", 1, 128, n, k)]
+    for n, k in (2560, 512), (5120, 512), (3328, 1024), (3584, 1536), (1280, 7680):
+        found += [Case("nvfp4", "bfloat16", 1, m, n, k) for m in (1, 4, 16, 32, 64, 128, 256)]
     for format, experts, n, k in _EXPERTS:
         rows = sorted({4, 16, *(experts * each for each in (1, 2, 4, 16, 32, 64, 128, 256))})
         found += [Case(format, "bfloat16", experts, m, n, k) for m in rows]
@@ -110,8 +112,12 @@ def _is_plausible(case: Case, trial: Trial) -> bool:
     if trial.name.endswith("gemv"):
         return tokens <= 2 and c.warps in (2, 4, 8, 16) and not is_ampere
     if trial.name.endswith("decode"):
-        return tokens <= 16 and (c.tokens == 16) == (tokens > 8) and not is_ampere
-    if tokens > (384 if is_ampere else 24 if trial.name == "hopper_mma" else 2**31):
+        return (
+            tokens <= (32 if p.k < 2048 else 16)
+            and (c.tokens == 16) == (tokens > 8)
+            and not is_ampere
+        )
+    if tokens > (384 if is_ampere else 2**31):
         return False
     across, tiles = ceil_div(tokens, c.tokens), arguments.tiles(p, c.rows, c.tokens)
     if getattr(c, "splits", 1) > 1 and tiles * c.splits > 3 * trial.target.sm_count:

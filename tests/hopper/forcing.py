@@ -9,7 +9,7 @@ import pytest
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import nvrtc
 from jax_fp4_kernels.core.target import TARGETS, Feature, Target
-from jax_fp4_kernels.sm80 import gemm, streaming
+from jax_fp4_kernels.sm80 import streaming
 
 _BLACKWELL = TARGETS["sm_120"].features & ~Feature.SCALED_MMA
 
@@ -26,8 +26,7 @@ class Forced(NamedTuple):
         if isinstance(self.config, streaming.Config):
             design = "gemv" if self.config.tokens == 1 else "decode"
         else:
-            is_borrowed = isinstance(self.config, gemm.Config) and self.gpu == "hopper"
-            design = "mma" if is_borrowed else "gemm"
+            design = "gemm"
         return f"{'hopper' if self.gpu == 'hopper' else 'ampere'}_{design}"
 
     def apply(self, monkeypatch):

@@ -1,6 +1,7 @@
 """The fused layers on a Hopper GPU, in every way that their products can be joined."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +67,7 @@ def gated(h, activation):
     return gate / (1 + np.exp(-gate)) * up
 
 
+@functools.cache
 class Sample:
     """A layer whose gates reach the clamps, and every expert's results and their bounds."""
 

@@ -169,6 +169,12 @@ struct Product {
     return static_cast<const u8*>(bias) + index * (BIAS_DTYPE == float32 ? 4 : 2);
   }
 
+  // For a kernel with no registers to hold a `RowPair` through its main loop.
+  __device__ void prefetch_row(const Tokens& tokens, u32 row) const {
+    if (W_GLOBAL) fetch_into_l2(w_global_at(tokens, row));
+    if (BIAS_DTYPE != none) fetch_into_l2(bias_at(tokens, row));
+  }
+
   // Call this before the main loop, which then hides the latency of its loads.
   __device__ RowPair row_pair(const Tokens& tokens, int first) const {
     RowPair rows{first, {1.f, 1.f}, {0.f, 0.f}};

@@ -107,7 +107,7 @@ struct Tiles {
 enum Balance { waves, tail, shares };
 
 // Shares count down, so that an owner waits only for blocks that were started before it.
-__device__ inline u32 share_index() { return BLOCKS - 1 - blockIdx.x; }
+__device__ inline u32 share_index() { return gridDim.x - 1 - blockIdx.x; }
 
 template <int kTileRows>
 class Schedule {

@@ -2,13 +2,15 @@
 
 The forms are:
 
-- "ordered": bfloat16 or float16 rows, padded to a multiple of 8.
-- "packed": the same, but plain FP4 stays as it is if its rows are whole runs of 16 bytes.
+- "rows": bfloat16 or float16 rows, padded to a multiple of 8. The kernel can gather them.
+- "ordered": the same, and gathered already.
+- "packed": like "rows", but plain FP4 stays as it is if its rows are whole runs of 16 bytes.
 - "bfloat16": like "packed", but float16 becomes two terms.
 - "permuted": like "ordered", in the order of `permuted_place` and padded to a multiple of 128.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from jax_fp4_kernels.convert import staged
 from jax_fp4_kernels.convert.staged import Staged
@@ -17,6 +19,31 @@ from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 from jax_fp4_kernels.sm80.role import role
+
+MIN_GRID = 1
+
+
+class HeadStart(NamedTuple):
+    """Where the GEMM's blocks start in plain weights, for widen.cu to fetch that into L2.
+
+    Attributes:
+        rows: of all the blocks' first tiles together.
+        share: the stages from one block's start to the next one's, of `stages` in a tile.
+        token_tiles: how many consecutive tiles have the same rows.
+        gates: the rows of gates, if those of the up projection follow them.
+        lines: of 128 bytes, to fetch of each row.
+    """
+
+    rows: int = 0
+    tile_rows: int = 1
+    share: int = 1
+    stages: int = 1
+    token_tiles: int = 1
+    stage_bytes: int = 0
+    n: int = 0
+    row_bytes: int = 0
+    gates: int = 0
+    lines: int = 0
 
 
 def value_dtype(p: Matmul) -> str:
@@ -28,7 +55,7 @@ def _multiplied_dtype(p: Matmul, form: str) -> str:
     return "float16" if value_dtype(p) == "float16" and form != "bfloat16" else "bfloat16"
 
 
-def terms(p: Matmul, form: str = "ordered") -> int:
+def terms(p: Matmul, form: str = "rows") -> int:
     """How many 16-bit stacks, one after another, add up to the values."""
     return 2 if value_dtype(p) in {"float16", "float32"} - {_multiplied_dtype(p, form)} else 1
 
@@ -46,7 +73,8 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
     dtype, joined = value_dtype(p), role(p)
     if dtype not in BLOCK:
         is_ready = dtype == _multiplied_dtype(p, form) and p.k % 8 == 0
-        return () if joined.permuted_in or (is_ready and form != "permuted") else ("widen",)
+        is_copied = form == "permuted" or (form == "ordered" and joined.rows == "gathered")
+        return () if joined.permuted_in or (is_ready and not is_copied) else ("widen",)
     whole_runs = p.a.layout == "plain" and round_up(p.k, BLOCK[dtype]) % 32 == 0
     if form in ("packed", "bfloat16") and whole_runs:
         return ()
@@ -54,39 +82,36 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
 
 
 def stage(
-    p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool = False
+    p: Matmul, target: Target, scratch: Scratch, form: str, head_start: HeadStart | None = None
 ) -> Staged:
-    """Quantises `a` if asked to, and converts it to `form`.
-
-    Args:
-        head_start: let widen.cu fetch the start of every row of plain weights into L2.
-    """
+    """Quantises `a` if asked to, and converts it to `form`."""
     a = staged.activations(p, "plain", target, scratch)
     needed = conversions(p, form)
     if "dequantize" in needed:
         a = staged.dequantized(a, p, target, scratch)
-    return _widen(a, p, target, scratch, form, head_start) if "widen" in needed else a
+    return (
+        _widen(a, p, target, scratch, form, head_start or HeadStart()) if "widen" in needed else a
+    )
 
 
 def _widen(
-    a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str, head_start: bool
+    a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str, head_start: HeadStart
 ) -> Staged:
     k = round_up(a.k, 128 if form == "permuted" else 8)
     out = scratch.take(2 * terms(p, form) * rows(p) * k)
     gathered = role(p).rows == "gathered"
     macros = {
+        "FORMAT": p.b.dtype,
         "SOURCE": a.operand.dtype,
         "RESULT": _multiplied_dtype(p, form),
         "TERMS": terms(p, form),
         "PERMUTED": form == "permuted",
         "GATHERED": gathered,
     }
-    codes, scales, *_ = p.b.buffers("b", p.batch, p.n, p.k)
-    weights = (p.n if head_start else 0, codes.shape[-1], scales.shape[-1])
     launch = Launch(
         compile_kernel("sm80/widen.cu", target, macros),
         "cuda_widen",
-        (ceil_div(rows(p) * k // 8, 256), 1, 1),
+        (max(ceil_div(rows(p) * k // 8, 256), MIN_GRID if head_start.rows else 1), 1, 1),
         256,
         (
             a.data,
@@ -96,7 +121,7 @@ def _widen(
             i32(a.k),
             Pointer("b"),
             Pointer("b_scales"),
-            *map(i32, weights),
+            *map(i32, head_start),
         ),
         dependent=target.has(Feature.PDL),
     )

@@ -43,7 +43,7 @@ def memory(p: Matmul, target: Target) -> Counts:
 
 def conversions(p: Matmul, target: Target, launches: int) -> Counts:
     each = activations.rows(p) * p.k / target.sm_count
-    name = "conversion" if target.has(Feature.PDL) else "conversion without PDL"
+    name = "conversion" if target.has(Feature.PDL) else "gemv start"  # a launch's whole latency
     return {name: launches, "converted element": launches * each}
 
 
@@ -84,7 +84,7 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
         "mma accumulator": together * load.tiles * c.rows * c.tokens,
         "mma reduced accumulator": together * load.tiles * c.rows * c.tokens * (c.k_warps - 1),
         **fixup("mma", division, load),
-        **conversions(p, target, len(activations.conversions(p, "ordered"))),
+        **conversions(p, target, len(activations.conversions(p, "rows"))),
     }
     return Estimate(
         serial, (issued, memory(p, target)), steps * STEP * tokens / target.fma_per_clock

@@ -80,11 +80,11 @@ def persistence(target: Target, c: Config) -> schedule.Persistence:
 
 def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
-    a = activations.stage(p, target, scratch, "ordered")
+    a = activations.stage(p, target, scratch, "rows")
     division, count = persistence(target, c), stages(p, target, c)
     shared_bytes = count * _stage_bytes(p, c) + round_up(schedule.table_bytes(p), 128)
     macros = {
-        **arguments.product_macros(p, a, c.tokens, "ordered"),
+        **arguments.product_macros(p, a, c.tokens, "rows"),
         **division.macros(p),
         "NAME": name,
         "ROW_TILES": c.row_tiles,
@@ -105,10 +105,13 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         i32(a.k),
         i32(division.fixup_stages),
     )
+    # Idle blocks would leave at once, and the busy ones then crowd onto their SMs.
+    load = division.busiest(arguments.tiles(p, c.rows, c.tokens), ceil_div(p.k, c.stage_k))
+    blocks = division.blocks if p.grouped else load.blocks
     launch = Launch(
         compile_kernel("sm80/gemm.cu", target, macros),
         name,
-        (division.blocks, 1, 1),
+        (blocks, 1, 1),
         c.threads,
         given,
         shared_bytes,

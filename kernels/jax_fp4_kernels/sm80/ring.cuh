@@ -119,9 +119,7 @@ class Loader {
       const int token = threadIdx.x / kTokenChunks + i * kPassTokens;
       x_rows[i] = token < work.tokens.count ? product.x_row(work.tokens.first + token) : -1;
     }
-    const u32 row = work.first_row + threadIdx.x % kRows;  // The epilogue would wait for these.
-    if (W_GLOBAL) fetch_into_l2(product.w_global_at(work.tokens, row));
-    if (BIAS_DTYPE != none) fetch_into_l2(product.bias_at(work.tokens, row));
+    product.prefetch_row(work.tokens, work.first_row + threadIdx.x % kRows);
   }
 
   __device__ void copy_codes(int i) const {

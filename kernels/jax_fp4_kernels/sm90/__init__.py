@@ -1,7 +1,5 @@
 """Hopper's matmul kernels: a `wgmma` GEMM, and for few rows those of sm80."""
 
-from dataclasses import replace
-
 from jax_fp4_kernels import sm80
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80 import family
@@ -10,7 +8,6 @@ from jax_fp4_kernels.sm90 import choice, estimate, gemm
 DESIGNS = {
     "gemv": sm80.GEMV,
     "decode": sm80.DECODE,
-    "mma": replace(sm80.GEMM, configs=choice.mma_configs),
     "gemm": family.Design(choice.why_not_gemm, choice.gemm_configs, estimate.of_gemm, gemm.plan),
 }
 

@@ -3,8 +3,7 @@
 from jax_fp4_kernels.core.problem import Matmul
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.sm80 import activations
-from jax_fp4_kernels.sm80 import choice as ampere
-from jax_fp4_kernels.sm80 import gemm as mma
+from jax_fp4_kernels.sm80.choice import why_not_copied
 from jax_fp4_kernels.sm80.role import role
 from jax_fp4_kernels.sm90 import estimate, fp8, gemm
 
@@ -22,14 +21,11 @@ _TILES = {
         (24, 1, 4, 256, 64),
         (32, 1, 4, 256, 64),
         (32, 2, 2, 256, 64),
-        (32, 2, 1, 256, 64),
         (32, 3, 1, 256, 64),
         (48, 1, 2, 256, 64),
         (48, 2, 2, 256, 64),
-        (48, 2, 1, 256, 64),
         (48, 3, 1, 256, 64),
         (64, 1, 2, 128, 64),
-        (64, 2, 2, 128, 64),
         (64, 2, 1, 256, 64),
         (64, 3, 1, 256, 64),
         (80, 2, 1, 128, 64),
@@ -44,7 +40,6 @@ _TILES = {
         (160, 2, 1, 128, 64),
     ),
     "ordered": (
-        (16, 1, 4, 256, 64),
         (32, 1, 2, 256, 64),
         (64, 1, 2, 256, 64),
         (128, 1, 2, 128, 32),
@@ -70,16 +65,10 @@ _TILES = {
 }
 
 
-def mma_configs(p: Matmul, target: Target) -> list[mma.Config]:
-    """Here `mma.sync` pays only for narrow tiles, by needing no launch before it."""
-    found = ampere.gemm_configs(p, target)
-    return [c for c in found if c.tokens <= 32 and c.rows <= 64] or found
-
-
 def why_not_gemm(p: Matmul, target: Target) -> str | None:
     if role(p).by_id:
         return "reads no ids"
-    reason = ampere.why_not_copied(p)
+    reason = why_not_copied(p)
     if reason is None and not any(gemm.fits(p, target, c) for c in gemm_configs(p, target)):
         return f"has no room for the table of {p.batch} groups"
     return reason

@@ -9,6 +9,7 @@ from jax_fp4_kernels.sm90 import gemm
 
 # A cluster stays within one GPC, which leaves some SMs over.
 USABLE_BY_SPLITS = {1: 1, 2: 1, 4: 0.91}
+_L2_BYTES = 24 << 20  # that one SM can reach quickly
 
 
 def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
@@ -27,30 +28,40 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
         launches = int(activations.value_dtype(p) == "mxfp4")
     else:
         launches = len(activations.conversions(p, c.loop))
-    each = load.stages if c.is_persistent else load.stages // load.tiles  # without a pause
     issued = {
         f"wgmma {c.loop} {c.tokens} {c.row_groups} {c.slices} {c.stage_k} {c.unit_k}": steps,
         "wgmma NVFP4": steps * (p.b.dtype == "nvfp4"),
         "wgmma second term": steps * c.tokens * (activations.terms(p) - 1),
-        "wgmma idle slice": -each % c.slices * per_stage * load.stages / each,
     }
     stored = "staged" if gemm.is_staged(p, c) else f"{ITEMSIZE[p.out_dtype]}-byte"
     summed = "chain" if c.is_persistent else "reduction"
     serial = {
         "wgmma start": 1,
         "wgmma start of groups": p.grouped,
-        "wgmma start unprefetched": launches > 0 and not gemm.has_head_start(p, target, c),
+        "wgmma start unprefetched": launches > 0 and gemm.head_start(p, target, c) is None,
         "wgmma first stage": per_stage * c.slices,
         "wgmma first tokens": c.tokens * c.stage_k * c.slices,
         "wgmma tile": load.tiles,
+        "wgmma tile of a group": load.tiles * p.grouped * c.slices,
         f"wgmma {stored} result": results / c.splits,
         f"wgmma {summed}": load.tiles * (c.parts > 1),
         f"wgmma {summed} accumulator": results * (c.parts > 1),
         "wgmma cluster": load.tiles * (c.splits > 1),
         "wgmma wide cluster": load.tiles * max(c.splits - 2, 0),
+        "wgmma wide cluster accumulator": results * max(c.splits - 2, 0),
         "wgmma cluster accumulator": results * (c.splits > 1),
         "wgmma restart": (load.tiles - 1) * (not c.is_persistent),
         **fixup("wgmma", division, load),
         **conversions(p, target, launches),
     }
-    return Estimate(serial, (issued, memory(p, target)))
+    traffic = {**memory(p, target), "wgmma tokens from memory": _spilled(p, target, c, load)}
+    return Estimate(serial, (issued, traffic))
+
+
+def _spilled(p: Matmul, target: Target, c: gemm.Config, load: schedule.Load) -> float:
+    """Under Stream-K blocks are at different K, so L2 must hold all the tokens that they meet."""
+    shared = min(busy_tiles(p, c.rows, c.tokens), 2 * target.sm_count)
+    tokens = min(p.m, c.tokens * max(4, shared // ceil_div(p.n, c.rows)))
+    if not load.contributors or 2 * tokens * p.k <= _L2_BYTES:
+        return 0
+    return shared * 2 * c.tokens * p.k / (target.sm_count * target.bytes_per_clock)

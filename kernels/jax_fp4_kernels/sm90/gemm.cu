@@ -61,6 +61,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
       __cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
   const Product product = PRODUCT;
   const Tiles<kRows> tiles{product, pipeline.groups};
+  const Fixup<32 * kRowWarps, kGroups, kHelpers == 0> fixup{flags};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
   if (!GROUPED && !HEAD_START && warp < kConsumerWarps)
@@ -93,6 +94,10 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
         __syncwarp();
       });
       if (elect_one()) loader.finish();
+    } else if (BALANCE != waves && kHelpers == 0) {
+      if (warp == kConsumerWarps + 2)
+        each_tile(tiles, fixup_stages,
+                  [&](const Work& work, u32 count) { fixup.help(work, count); });
     } else {
       produce(tiles, fixup_stages,
               [&](const Work& work) { prepare_weights(pipeline, place, product, work); });
@@ -114,6 +119,8 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
     const bool finishes = !kChained || turn == SLICES - 1;
     Epilogue epilogue{product};
     if (kLoadsEarly && finishes) epilogue.load(work, warp);
+    if (kChained && !kLoadsEarly && finishes)
+      product.prefetch_row(work.tokens, work.first_row + row);
     const int stages = (work.end_stage - first + SLICES - 1) / SLICES;
     const u32 skew0 = skew_of(product, work, row), skew1 = skew_of(product, work, row + 1);
     bool general = false;
@@ -134,7 +141,6 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
     if constexpr (!kPersistent) reduce(reduced, pipeline, warp, acc);
     float* totals = kPersistent ? acc : reduced;
     if (BALANCE != waves) {
-      const Fixup<32 * kRowWarps, kGroups> fixup{flags, u32(slice)};
       if (work.first_stage > 0) return fixup.contribute(totals);
       if (contributors) fixup.collect(totals, contributors);
     }

@@ -22,8 +22,6 @@ __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
 __device__ inline void fetch_first_weights(const Product& product, const Work& work) {
   if (threadIdx.x >= 2 * kRows) return;
   const u32 row = threadIdx.x % kRows;
-  if (W_GLOBAL) fetch_into_l2(product.w_global_at(work.tokens, work.first_row + row));
-  if (BIAS_DTYPE != none) fetch_into_l2(product.bias_at(work.tokens, work.first_row + row));
   const u8* codes = product.codes_of(work.tokens) +
                     u64(product.stored_row(work.first_row + row)) * product.row_bytes();
   fetch_into_l2(threadIdx.x < kRows ? codes + work.first_stage * kRowBytes
@@ -84,6 +82,8 @@ __device__ inline void prepare_weights(Pipeline& pipeline, Place<STAGES>& place,
   }
 #endif
 }
+
+static_assert(ROWS == own || ROWS == sorted, "TMA cannot gather tokens");
 
 // Run by one thread. If results are STAGED, it lends places to the consumers at the end of a tile,
 // and copies them out when it next needs them.
