@@ -142,7 +142,8 @@ def _fp4(
     noise = None if seeds is None else uniform_noise(seeds, padded_k).reshape(bits.shape)
     codes = e2m1_code(sizes * multiplier(scales), noise) | ((bits >> 28) & 8)
     finite = largest < INFINITY_BITS
-    data = pack(jnp.where(finite, codes, 0).astype(jnp.uint8))
+    kept = finite & (scales > 0) if problem.hadamard else finite
+    data = pack(jnp.where(kept, codes, 0).astype(jnp.uint8))
     scales = jnp.where(finite, scales, NAN_SCALE[format]).astype(jnp.uint8)
     return data.reshape(*x.shape[:-1], data.shape[-2] * data.shape[-1]), scales[..., 0]
 

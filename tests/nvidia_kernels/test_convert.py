@@ -137,6 +137,8 @@ def test_tiles_match_the_oracle_and_xla(run, format, rule, dtype, shape, options
         x = (np.round(x.astype(np.float32) * 64) / 64).astype(dtype)
     with np.errstate(invalid="ignore"):
         values = oracle.hadamard(x) if "hadamard" in options else x
+    if "hadamard" in options and format == "mxfp4":  # Under scale byte 0, so flushed.
+        x[0, 3, :32], values[0, 3, :32] = 2.0**-124 * (np.arange(32) == 0), 0
     noise = None if seeds is None else oracle.noise(seeds, shape[-1])
     want = oracle.quantize(values, format, rule, None, noise, "square_blocks" in options)
     got = quantize(run, x, q, rule, seeds=seeds, **options)

@@ -64,6 +64,7 @@ def assert_unbiased(samples, want):
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_both_gradients_are_unbiased_for_the_packed_operands(format):
     x, w, cotangent = dense(0, 3, 25, 40), dense(1, 40, 72), dense(2, 3, 25, 72)
+    cotangent[0] = cotangent[1, :10] = 0  # Masked tokens, which fill a block.
     dx, dw = over_keys(functools.partial(gradients, jax_fp4.matmul, format), x, w, cotangent)
     assert_unbiased(dx, cotangent @ square(w, format).T)
     assert_unbiased(dw, wgrad_operand(x.reshape(75, 40), format).T @ cotangent.reshape(75, 72))

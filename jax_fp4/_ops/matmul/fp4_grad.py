@@ -148,7 +148,7 @@ class _Backward:
         if sizes is None:
             rounded, labels = self.packed(cotangent, self.axes.out, self.tokens, quantizer, True)
             product = Product(Axes((*self.batch, _K), labels, order), dtype, self.kernel)
-            gradient = primitives.matmul(product, Inputs(a, rounded))
+            gradient = primitives.matmul(product, Inputs(a, fp4_wgrad.with_close_scales(rounded)))
         else:
             at = self.axes.out.index(ROW)
             padded = _merged(cotangent, at, at + 1, BLOCK[quantizer.format])

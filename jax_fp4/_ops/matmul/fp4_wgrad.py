@@ -5,6 +5,7 @@ Each of those takes the whole block, beside a cotangent that is zero in the othe
 transform is orthogonal, those rows then add nothing.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,19 @@ def grouped(
     operation = GroupedWgrad(a.format, b_type.dtype.name, kernel)
     operands = experts, a.data, a.scales, factor, cotangent, seeds, sizes
     return primitive.bind(wgrad_p, operation, *operands)[0]
+
+
+def with_close_scales(w: FP4Array) -> FP4Array:
+    """A transformed cotangent whose zero blocks have their row's largest scale.
+
+    Masked and padding tokens make such blocks. Their own MXFP4 scale, 2^-127, is so far from the
+    others that it would take the product off its fast path on Hopper.
+    """
+    if w.format != "mxfp4":
+        return w
+    largest = w.scales.max(-1, keepdims=True, initial=0)
+    filler = jnp.where(largest == 0, 127, largest)
+    return dataclasses.replace(w, scales=jnp.where(w.scales == 0, filler, w.scales))
 
 
 @dataclass(frozen=True)
@@ -98,7 +112,10 @@ class GroupedWgrad(primitive.Operation):
             a = assemble(take(data), take(scales), scale, self.format, (len(own), k, own.shape[1]))
             axes = Axes(("tile", "inner"), ("tile", "n"), ("tile", "inner", "n"))
             return stacking.matmul(
-                Product(axes, "float32", self.kernel), Inputs(a, rounded), platform, ()
+                Product(axes, "float32", self.kernel),
+                Inputs(a, with_close_scales(rounded)),
+                platform,
+                (),
             )
 
         # A slot stands as so many rows that no tile ends inside one.

@@ -182,7 +182,8 @@ extern "C" __global__ void __launch_bounds__(256, DTYPE == float32 ? 2 : 3)
     const uint2 codes = encode(values, multiplier_of(byte, inverse), seed[r], at.unit);
     const bool finite = largest < kInfinityBits;
     if (at.row + r >= rows || block >= blocks) continue;
-    *reinterpret_cast<uint2*>(data) = finite ? codes : uint2{0, 0};
+    const bool flushed = HADAMARD && byte == 0;
+    *reinterpret_cast<uint2*>(data) = finite && !flushed ? codes : uint2{0, 0};
     if (at.unit % (kBlock / kUnit) == 0) *scales = finite ? byte : kNanScale;
   }
 }

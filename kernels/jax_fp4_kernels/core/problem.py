@@ -272,7 +272,8 @@ class Quantize:
     Attributes:
         stochastic: round with random bits, made from the row's entry in `seeds` and the position.
         transposed: `x` is `[batch, k, rows]`.
-        hadamard: transform each run of 16 along K before rounding. K is whole blocks.
+        hadamard: transform each run of 16 along K before rounding. K is whole blocks. A block
+            whose scale byte is 0, as its values are below 2^-124, then gets zero data.
         square_blocks: as many rows as a block has elements share their scales. Not with `hadamard`.
     """
 
