@@ -27,6 +27,10 @@ class Config:
     warps_k: int
     splits: int = 1
 
+    @property
+    def warps(self) -> int:
+        return self.warps_n * self.warps_k
+
 
 # The more rows of `a`, the more rows of `b` must share the cost of staging them.
 _TILES = (
@@ -54,7 +58,7 @@ _INSTRUCTIONS = {
     "table": {"mxfp4": 2.7, "nvfp4": 3.3},
     "convert": {"mxfp4": 1.0, "nvfp4": 2.1},
 }
-_STAGING = 4  # and the time to stage each activation, in instructions
+_STAGING = 3.3  # and the time to stage each activation, in instructions
 _OF_PEAK_FMA = 0.7
 _SHARED_READ = 0.0007  # Clocks for each multiply-add, to read the activations from shared memory.
 
@@ -120,8 +124,8 @@ def _clocks(p: Matmul, target: Target, c: Config) -> float:
         rows = max(c.tile_m, 8 if unit == "mma" else 16)
         multiplying = rows * (1 / (_OF_PEAK_FMA * target.fma_per_clock) + _SHARED_READ)
     each = instructions / estimate.vector_lanes(target) + parts * multiplying
-    resident = (16 if _is_light(p, c) else 8) // (c.warps_n * c.warps_k)
-    work = estimate.Work(c.tile_m, c.tile_n, c.tile_k, c.splits, each, resident)
+    resident = (16 if _is_light(p, c) else 8) // c.warps
+    work = estimate.Work(c.tile_m, c.tile_n, c.tile_k, c.warps, c.splits, each, resident)
     return estimate.clocks(p, target, work, launches=not product.is_ready(p))
 
 
@@ -167,7 +171,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
         programs = product.programs(p, config.tile_m, config.tile_n, config.splits)
         # The limit is worth a fourth program on each SM. An A100 would spill under it.
         limit = 128 if target.has(Feature.WGMMA) and _is_light(p, config) else None
-        warps = config.warps_n * config.warps_k
+        warps = config.warps
         return launch(
             "decode.decode", target, programs, arguments, constants, warps=warps, registers=limit
         )

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 
-_START = 6000
+_START = 5000
 _LAUNCH = 3500  # of each step before or after the product
-_OF_PEAK_BYTES = 0.8
-_LATENCY = 1270  # of a step's loads
+_OF_PEAK_BYTES = 0.9
+_LATENCY = 1300  # of a step's loads
+_WARP = 17_000  # to find its tile and store its results, in instructions counted by lane
 # From sm_80 on, CUDA kernels widen FP4 faster. Triton's stand in only where those cannot serve.
 _STAND_IN = 100
 
@@ -23,6 +24,7 @@ class Work:
     tile_m: int
     tile_n: int
     tile_k: int
+    warps: int
     splits: int
     clocks_per_weight: float
     resident: int
@@ -47,7 +49,8 @@ def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
     steps = ceil_div(ceil_div(p.k, work.tile_k), work.splits)
     bytes_per_clock = _OF_PEAK_BYTES * target.bytes_per_clock * target.sm_count
 
-    arithmetic = programs * steps * work.tile_n * work.tile_k * work.clocks_per_weight
+    loop = steps * work.tile_n * work.tile_k * work.clocks_per_weight
+    arithmetic = programs * (loop + work.warps * _WARP / vector_lanes(target))
     memory = matrices * p.n * p.k * (0.5 + 1 / BLOCK[p.b.dtype]) / bytes_per_clock
     waiting = ceil_div(programs, work.resident) * steps * _LATENCY
     total = _START + _LAUNCH * launches + (arithmetic**3 + memory**3 + waiting**3) ** (1 / 3)

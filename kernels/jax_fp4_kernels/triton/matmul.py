@@ -42,7 +42,7 @@ def cost(p: Matmul, target: Target, c: Config) -> float:
         penalty, launches = estimate.widening_penalty(target), not product.is_ready(p)
     # Its pipeline has `stages - 1` steps in flight, as if so many programs were.
     resident = (1 if c.tile_m >= 128 else 4) * max(c.stages - 1, 1)
-    work = estimate.Work(c.tile_m, c.tile_n, c.tile_k, c.splits, each, resident)
+    work = estimate.Work(c.tile_m, c.tile_n, c.tile_k, c.warps, c.splits, each, resident)
     return penalty * estimate.clocks(p, target, work, launches)
 
 
