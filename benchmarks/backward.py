@@ -2,7 +2,7 @@
 
     python benchmarks/backward.py
 
-Figures are wall-clock microseconds a layer, the best of three runs of calls kept in flight. Each
+Figures are wall-clock microseconds a layer, the best of five runs of calls kept in flight. Each
 layer has a norm before it and a residual sum around it, and experts have a router.
 """
 
@@ -120,15 +120,19 @@ def jobs(shrink: int) -> Iterator[Job]:
         yield Job(f"straight-through step, {len(x)} tokens", format or "bfloat16", step, dense, x)
 
 
-def microseconds(program: Any, job: Job, calls: int = 10) -> float:
-    times = []
-    for _ in range(4):
+def microseconds(programs: list[Any], found: list[Job], calls: int = 20) -> list[float]:
+    """Each job's best time. They take turns, so that a slow spell of the card falls on all."""
+
+    def once(program: Any, job: Job) -> float:
+        jax.block_until_ready(program(job.weights, job.x))
         start = time.perf_counter()
         for _ in range(calls):
             out = program(job.weights, job.x)
         jax.block_until_ready(out)
-        times.append((time.perf_counter() - start) / calls / job.layers * 1e6)
-    return min(times[1:])
+        return (time.perf_counter() - start) / calls / job.layers * 1e6
+
+    rounds = [list(map(once, programs, found)) for _ in range(5)]
+    return list(map(min, *rounds))
 
 
 def main() -> None:
@@ -140,8 +144,7 @@ def main() -> None:
             threads.map(lambda j: jax.jit(j.function).lower(j.weights, j.x).compile(), found)
         )
     rows, first = [], dict[str, float]()
-    for job, program in zip(found, programs, strict=True):
-        took = microseconds(program, job)
+    for job, took in zip(found, microseconds(programs, found), strict=True):
         rows.append((job.group, job.name, took, took / first.setdefault(job.group, took)))
     headers = (jax.devices()[0].device_kind, "", "µs", "times the first")
     print(tabulate(rows, headers, floatfmt=("", "", ".0f", ".2f")))
