@@ -33,8 +33,10 @@ def _is_default(p: Matmul | GatedMlp, target: Target) -> bool:
         rows = p.m * p.routing.choices // p.routing.experts
         return rows <= _FEW_EXPERT_ROWS or not target.has(Feature.TCGEN05)
     rows, dtype = p.m // p.batch if p.grouped else p.m, activations.value_dtype(p)
-    if target.has(Feature.SCALED_MMA) and dtype in (p.b.dtype, "fp8"):
-        return rows <= _FEW_ROWS and dtype != "fp8" and p.grouped
+    if target.has(Feature.SCALED_MMA) and dtype == p.b.dtype:
+        return rows <= _FEW_ROWS and p.grouped
+    if target.has(Feature.TCGEN05) and (dtype, p.b.dtype) == ("fp8", "mxfp4"):
+        return rows <= _FEW_ROWS
     return not (p.grouped and rows > _FEW_EXPERT_ROWS and target.has(Feature.TCGEN05))
 
 

@@ -9,8 +9,10 @@ from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80 import activations, arguments, schedule
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 
-# What the smallest GPUs have, so that all run the same pipelines.
+# What the smallest GPUs have, so that all run the same pipelines. Only the widest tile, which pays
+# where tensor cores are fast, takes more if there is more.
 _PORTABLE_SHARED_BYTES = 99 * 1024
+_WIDEST = 128
 _RESERVED_BYTES = 1024  # by the driver, for each block
 _MOST_STAGES = 8
 
@@ -60,7 +62,8 @@ def _stage_bytes(p: Matmul, c: Config) -> int:
 
 def stages(p: Matmul, target: Target, c: Config) -> int:
     room = (target.shared_bytes + _RESERVED_BYTES) // c.resident - _RESERVED_BYTES
-    room = min(room, _PORTABLE_SHARED_BYTES)
+    if c.tokens < _WIDEST:
+        room = min(room, _PORTABLE_SHARED_BYTES)
     return min((room - round_up(schedule.table_bytes(p), 128)) // _stage_bytes(p, c), _MOST_STAGES)
 
 
