@@ -10,7 +10,6 @@ The forms are:
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from jax_fp4_kernels.convert import staged
 from jax_fp4_kernels.convert.staged import Staged
@@ -19,31 +18,6 @@ from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 from jax_fp4_kernels.sm80.role import role
-
-MIN_GRID = 1
-
-
-class HeadStart(NamedTuple):
-    """Where the GEMM's blocks start in plain weights, for widen.cu to fetch that into L2.
-
-    Attributes:
-        rows: of all the blocks' first tiles together.
-        share: the stages from one block's start to the next one's, of `stages` in a tile.
-        token_tiles: how many consecutive tiles have the same rows.
-        gates: the rows of gates, if those of the up projection follow them.
-        lines: of 128 bytes, to fetch of each row.
-    """
-
-    rows: int = 0
-    tile_rows: int = 1
-    share: int = 1
-    stages: int = 1
-    token_tiles: int = 1
-    stage_bytes: int = 0
-    n: int = 0
-    row_bytes: int = 0
-    gates: int = 0
-    lines: int = 0
 
 
 def value_dtype(p: Matmul) -> str:
@@ -81,27 +55,20 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
     return ("dequantize", "widen") if form == "permuted" else ("dequantize",)
 
 
-def stage(
-    p: Matmul, target: Target, scratch: Scratch, form: str, head_start: HeadStart | None = None
-) -> Staged:
+def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
     """Quantises `a` if asked to, and converts it to `form`."""
     a = staged.activations(p, "plain", target, scratch)
     needed = conversions(p, form)
     if "dequantize" in needed:
         a = staged.dequantized(a, p, target, scratch)
-    return (
-        _widen(a, p, target, scratch, form, head_start or HeadStart()) if "widen" in needed else a
-    )
+    return _widen(a, p, target, scratch, form) if "widen" in needed else a
 
 
-def _widen(
-    a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str, head_start: HeadStart
-) -> Staged:
+def _widen(a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
     k = round_up(a.k, 128 if form == "permuted" else 8)
     out = scratch.take(2 * terms(p, form) * rows(p) * k)
     gathered = role(p).rows == "gathered"
     macros = {
-        "FORMAT": p.b.dtype,
         "SOURCE": a.operand.dtype,
         "RESULT": _multiplied_dtype(p, form),
         "TERMS": terms(p, form),
@@ -111,18 +78,9 @@ def _widen(
     launch = Launch(
         compile_kernel("sm80/widen.cu", target, macros),
         "cuda_widen",
-        (max(ceil_div(rows(p) * k // 8, 256), MIN_GRID if head_start.rows else 1), 1, 1),
+        (ceil_div(rows(p) * k // 8, 256), 1, 1),
         256,
-        (
-            a.data,
-            Pointer("routes") if gathered else NULL,
-            out,
-            i64(rows(p)),
-            i32(a.k),
-            Pointer("b"),
-            Pointer("b_scales"),
-            *map(i32, head_start),
-        ),
+        (a.data, Pointer("routes") if gathered else NULL, out, i64(rows(p)), i32(a.k)),
         dependent=target.has(Feature.PDL),
     )
     dense = replace(a.operand, dtype=_multiplied_dtype(p, form))

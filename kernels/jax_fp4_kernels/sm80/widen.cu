@@ -4,9 +4,6 @@
 // `permuted_place` in product.cuh. With TERMS = 2 they become two bfloat16 matrices whose sum is
 // the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11. If GATHERED, row
 // i comes from row `sources[i]`.
-//
-// The GEMM has no room beside this kernel, so memory would idle. What each of its blocks reads
-// first is therefore fetched into L2 meanwhile.
 #include "common/numbers.cuh"
 
 constexpr int kBytes = SOURCE == float32 ? 4 : SOURCE == fp8 ? 1 : 2;
@@ -30,28 +27,8 @@ __device__ inline void transpose_quad(u32 (&words)[4]) {
   }
 }
 
-// `HeadStart` in activations.py.
-struct HeadStart {
-  const u8 *codes, *scales;
-  u32 tile_rows, share, stages, token_tiles, stage_bytes, n, row_bytes, gates, lines;
-
-  // For a row of a block's first tile: some lines of its codes, and one of its scales.
-  __device__ void fetch(u32 index) const {
-    const u32 block = index / tile_rows, tile = block * share / stages;
-    u32 row = min(tile / token_tiles * tile_rows + index - block * tile_rows, n - 1);
-    if (gates) row = row / 2 + row % 2 * gates;
-    const u64 start = u64(row) * row_bytes;
-    const u32 first = (block * share - tile * stages) * stage_bytes;
-    fetch_into_l2(scales + (start + min(first, row_bytes - 1)) / (block_of(FORMAT) / 2));
-    for (u32 i = 0; i < lines; ++i)
-      fetch_into_l2(codes + start + min(first + 128 * i, row_bytes - 1));
-  }
-};
-
 extern "C" __global__ void __launch_bounds__(256)
-    cuda_widen(const u8* x, const int* sources, uint4* out, i64 rows, int k, const u8* w,
-               const u8* w_scales, u32 count, u32 tile_rows, u32 share, u32 stages, u32 token_tiles,
-               u32 stage_bytes, u32 n, u32 row_bytes, u32 gates, u32 lines) {
+    cuda_widen(const u8* x, const int* sources, uint4* out, i64 rows, int k) {
   wait_for_earlier_kernels();
   start_next_kernel();
   const u32 across = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
@@ -73,9 +50,6 @@ extern "C" __global__ void __launch_bounds__(256)
       if (first + i < k) values[i] = value_at(x + i * kBytes);
   }
 
-  const HeadStart head{w,           w_scales, tile_rows, share, stages, token_tiles,
-                       stage_bytes, n,        row_bytes, gates, lines};
-  for (u32 i = index; i < count; i += gridDim.x * 256) head.fetch(i);
   if (!inside) return;
 
 #pragma unroll

@@ -84,10 +84,14 @@ def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
     found = []
     for loop in filter(usable.get, _TILES):
         for tokens, row_groups, slices, stage_k, unit_k in _TILES[loop]:
+            if p.grouped and slices > 2:  # Their tiles end too often.
+                continue
             even = "shares" if tokens <= _MOST_TOKENS_IN_SHARES else "tail"
             divisions = [(splits, "waves") for splits in estimate.USABLE_BY_SPLITS]
-            has_registers = loop != "fp8" or tokens <= 160  # for the state of a schedule
-            divisions = divisions * (not p.grouped) + [(1, even)] * has_registers
+            # Wide FP8 tiles have no registers for a schedule. Tiles of few rows and many tokens need
+            # blocks that keep in step, or L2 cannot feed them.
+            can_stream = tokens <= 160 if loop == "fp8" else row_groups > 1 or even == "shares"
+            divisions = divisions * (not p.grouped) + [(1, even)] * can_stream
             found += [
                 gemm.Config(loop, tokens, row_groups, slices, splits, stage_k, unit_k, balance)
                 for splits, balance in divisions

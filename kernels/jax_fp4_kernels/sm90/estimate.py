@@ -38,11 +38,9 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
     serial = {
         "wgmma start": 1,
         "wgmma start of groups": p.grouped,
-        "wgmma start unprefetched": launches > 0 and gemm.head_start(p, target, c) is None,
         "wgmma first stage": per_stage * c.slices,
-        "wgmma first tokens": c.tokens * c.stage_k * c.slices,
         "wgmma tile": load.tiles,
-        "wgmma tile of a group": load.tiles * p.grouped * c.slices,
+        "wgmma tile of a group": load.tiles * p.grouped,
         f"wgmma {stored} result": results / c.splits,
         f"wgmma {summed}": load.tiles * (c.parts > 1),
         f"wgmma {summed} accumulator": results * (c.parts > 1),
@@ -51,11 +49,11 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
         "wgmma wide cluster accumulator": results * max(c.splits - 2, 0),
         "wgmma cluster accumulator": results * (c.splits > 1),
         "wgmma restart": (load.tiles - 1) * (not c.is_persistent),
+        "wgmma tokens from memory": _spilled(p, target, c, load),
         **fixup("wgmma", division, load),
         **conversions(p, target, launches),
     }
-    traffic = {**memory(p, target), "wgmma tokens from memory": _spilled(p, target, c, load)}
-    return Estimate(serial, (issued, traffic))
+    return Estimate(serial, (issued, memory(p, target)))
 
 
 def _spilled(p: Matmul, target: Target, c: gemm.Config, load: schedule.Load) -> float:

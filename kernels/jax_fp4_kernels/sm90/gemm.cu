@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   const Fixup<32 * kRowWarps, kGroups, kHelpers == 0> fixup{flags};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
-  if (!GROUPED && !HEAD_START && warp < kConsumerWarps)
+  if (!GROUPED && warp < kConsumerWarps)
     each_tile<true>(tiles, fixup_stages,
                     [&](const Work& work, u32) { fetch_first_weights(product, work); });
   if (elect_one()) {

@@ -16,8 +16,6 @@ _REGISTERS = {2: (232, 40), 3: (152, 56), 4: (104, 64)}
 _REGISTERS_FOR_PIECES = (240, 24)
 _BARRIER_BYTES = 1000
 _MOST_STAGES = 12
-_BAND = 4  # token tiles, as in schedule.cuh
-_GATE_FIRST = ("silu", "gelu")
 _LOOPS = ("ordered", "permuted", "fp8")
 
 
@@ -130,34 +128,6 @@ def is_staged(p: Matmul, c: Config) -> bool:
     return fitting and p.n % 8 == 0 and not (p.grouped or p.epilogue.activation)
 
 
-LINES = {64: 2}
-
-
-def head_start(p: Matmul, target: Target, c: Config) -> activations.HeadStart | None:
-    """What widen.cu can fetch for the blocks, if it runs and their tiles are simply ordered."""
-    widened = c.loop != "fp8" and "widen" in activations.conversions(p, c.loop)
-    token_tiles, stages = ceil_div(p.m, c.tokens), ceil_div(p.k, c.stage_k)
-    if not widened or p.b.layout != "plain" or p.grouped or p.batch > 1 or token_tiles > _BAND:
-        return None
-    tiles = arguments.tiles(p, c.rows, c.tokens)
-    blocks, share = min(tiles * c.splits, target.sm_count), stages
-    if c.balance == "shares" or (c.balance == "tail" and tiles < 2 * target.sm_count):
-        load = persistence(target, c).busiest(tiles, stages)
-        if c.balance == "shares" or load.contributors:
-            blocks, share = load.blocks, load.stages
-    if c.splits > 1:  # In parts of a stage, so that the shares stay equal.
-        share, stages, stage_bytes = stages, stages * c.splits, c.stage_k // 2 // c.splits
-    else:
-        stage_bytes = c.stage_k // 2
-    gates = p.n // 2 * (p.epilogue.activation in _GATE_FIRST)
-    where = share, stages, token_tiles, stage_bytes, p.n, _row_bytes(p), gates
-    return activations.HeadStart(blocks * c.rows, c.rows, *where, LINES.get(c.rows, 2))
-
-
-def _row_bytes(p: Matmul) -> int:
-    return arguments.blocks(p) * BLOCK[p.b.dtype] // 2
-
-
 def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
     count = c.tokens // c.pieces // 2
     shape, options = {
@@ -177,9 +147,9 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
 
 
 def _weight_map(p: Matmul, c: Config) -> TensorMap:
-    row, width = _row_bytes(p), c.stage_k // 2
+    row, width = arguments.blocks(p) * BLOCK[p.b.dtype] // 2, c.stage_k // 2
     count = p.batch if p.b.batched else 1
-    if p.epilogue.activation in _GATE_FIRST:  # Each gate's row, then its up projection's.
+    if p.epilogue.activation in ("silu", "gelu"):  # Each gate's row, then its up projection's.
         shape, strides = (row, 2, p.n // 2, count), (row * p.n // 2, row, row * p.n)
         return TensorMap(Pointer("b"), 1, shape, strides, (width, 2, c.rows // 2, 1), width)
     return TensorMap(
@@ -189,11 +159,10 @@ def _weight_map(p: Matmul, c: Config) -> TensorMap:
 
 def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
-    fetched = head_start(p, target, c)
     if c.loop == "fp8":
         a = fp8.stage(p, target, scratch)
     else:
-        a = activations.stage(p, target, scratch, c.loop, fetched)
+        a = activations.stage(p, target, scratch, c.loop)
     division = persistence(target, c)
     weight_stages, token_stages = stages(p, target, c)
     registers = _REGISTERS_FOR_PIECES if c.pieces > 1 else _REGISTERS[c.row_groups * c.slices]
@@ -210,7 +179,6 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         "STAGES": weight_stages,
         "TOKEN_STAGES": token_stages,
         "STAGED": is_staged(p, c),
-        "HEAD_START": fetched is not None,
         "CONVERTED": bool(a.steps) or role(p).follows,
         "SHARED_BYTES": shared_bytes(p, target, c),
         "SPLITS": c.splits,
