@@ -88,8 +88,8 @@ def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
                 continue
             even = "shares" if tokens <= _MOST_TOKENS_IN_SHARES else "tail"
             divisions = [(splits, "waves") for splits in estimate.USABLE_BY_SPLITS]
-            # Wide FP8 tiles have no registers for a schedule. Tiles of few rows and many tokens need
-            # blocks that keep in step, or L2 cannot feed them.
+            # Wide FP8 tiles have no registers for a schedule. Those of few rows and many tokens
+            # need blocks that keep in step, or L2 cannot feed them.
             can_stream = tokens <= 160 if loop == "fp8" else row_groups > 1 or even == "shares"
             divisions = divisions * (not p.grouped) + [(1, even)] * can_stream
             found += [
