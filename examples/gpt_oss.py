@@ -346,9 +346,9 @@ def main() -> None:
     settings = json.loads((args.folder / "config.json").read_bytes())
     config = Config.from_hugging_face(settings, args.devices)
     tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
-    ends = {tokenizer.token_to_id(end) for end in ("<|return|>", "<|call|>", "<|endoftext|>")}
     if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled one encodes.
         tokenizer = tokenizer.compile()
+    ends = {tokenizer.token_to_id(end) for end in ("<|return|>", "<|call|>", "<|endoftext|>")}
     params = load_params(config, args.folder, args.dtype)
 
     chats = [
