@@ -51,9 +51,9 @@ def contests(timings: list[Timing]) -> dict[tuple[trials.Case, str], list[Timing
 
 
 def fit(timings: list[Timing]) -> dict[str, float]:
-    """Least squares on the logarithms. Timings weigh more, the nearer they came to winning."""
+    """Least squares on the logarithms. Timings weigh more, the nearer they come to winning."""
     best = {key: min(t.clocks for t in some) for key, some in contests(timings).items()}
-    weights = np.array([(best[t.case, t.family] / t.clocks) ** 3 for t in timings])
+    winners = np.array([best[t.case, t.family] for t in timings])
     parts = [(t.estimate.serial, *t.estimate.bounds, {})[:4] for t in timings]
     names = sorted({name for part in parts for counts in part for name, n in counts.items() if n})
     column = {name: i for i, name in enumerate(names)}
@@ -77,10 +77,14 @@ def fit(timings: list[Timing]) -> dict[str, float]:
         return (sum(shares, serial) * (weights / (serial @ x + norm(x)))[:, None]).toarray()
 
     largest = (sum(bounds, serial) / measured[:, None]).max(axis=0).toarray()
-    found = optimize.least_squares(
-        residuals, 0.3 / largest, jacobian, (0, np.inf), x_scale=1 / largest, ftol=1e-4
-    )
-    return {name: float(f"{x:.4g}") for name, x in zip(names, found.x.round(6), strict=True)}
+    x, fastest = 0.3 / largest, measured
+    for _ in range(2):  # The second time, so do those that are wrongly predicted to.
+        weights = np.minimum(winners / fastest, 1) ** 3
+        x = optimize.least_squares(
+            residuals, x, jacobian, (0, np.inf), x_scale=1 / largest, ftol=1e-4
+        ).x
+        fastest = np.minimum(measured, serial @ x + norm(x))
+    return {name: float(f"{x:.4g}") for name, x in zip(names, x.round(6), strict=True)}
 
 
 def regrets(timings: list[Timing]) -> list[list[object]]:

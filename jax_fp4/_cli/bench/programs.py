@@ -187,7 +187,11 @@ class Programs:
             case.fewest_calls,
             nbytes,
         )
-        return Program(call, lambda out: relative_error(_checked(out), layers.expected(case)))
+        # Written by hand, a layer rounds to bfloat16 five times where ours does twice.
+        tolerance = data.TOLERANCE * (1 if contender == "ours" else 2)
+        return Program(
+            call, lambda out: relative_error(_checked(out), layers.expected(case)), None, tolerance
+        )
 
     def _convert(self, case: Case, contender: str) -> Program:
         pool, rows = data.weights(case)

@@ -41,10 +41,11 @@ def memory(p: Matmul, target: Target) -> Counts:
     return {"memory": nbytes / (target.sm_count * target.bytes_per_clock)}
 
 
-def conversions(p: Matmul, target: Target, launches: int) -> Counts:
+def conversions(p: Matmul, target: Target, launches: int, name: str | None = None) -> Counts:
+    """Without a fitted `name`, a launch counts as a GEMV's start, of which PDL hides half."""
     each = activations.rows(p) * p.k / target.sm_count
-    name = "conversion" if target.has(Feature.PDL) else "gemv start"  # a launch's whole latency
-    return {name: launches, "converted element": launches * each}
+    starts = launches / 2 if name is None and target.has(Feature.PDL) else launches
+    return {name or "gemv start": starts, "converted element": launches * each}
 
 
 def fixup(name: str, division: schedule.Persistence, load: schedule.Load) -> Counts:
@@ -73,7 +74,7 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
     shape = f"mma {c.tokens} {c.row_tiles} {c.row_warps} {c.k_warps} {c.words} {c.stage_k}"
     issued = {
         f"{shape} {c.resident}": steps * (20 + tokens) / (20 + c.tokens),
-        "mma E4M3 in software": steps * (p.b.dtype == "nvfp4" and not target.has(Feature.CVT_E4M3)),
+        "mma MXFP4": steps * (p.b.dtype == "mxfp4") / c.words,
         "mma SM part empty": steps * (c.resident - together) / together,
     }
     serial = {
@@ -107,6 +108,7 @@ def of_streaming(p: Matmul, target: Target, c: streaming.Config) -> Estimate:
     serial = {
         f"{name} start": 1,
         f"{name} wave": waves,
+        "decode wave of 16 tokens": waves * (c.tokens == 16),
         f"{name} search": waves * ceil_div(p.batch, 32) * (p.grouped and not role(p).by_id),
         **conversions(p, target, len(activations.conversions(p, c.form))),
     }

@@ -25,7 +25,6 @@ from jax_fp4_kernels.sm80 import routing
 from jax_fp4_kernels.sm80.role import LayerMatmul, Role
 
 _ROUTING_CLOCKS = 6000  # for both of its launches
-_OVERLAP_CLOCKS = 3000  # in which the GEMM fetches its first weights, while the product before ends
 _DENSE_BYTES = 2
 
 
@@ -145,7 +144,7 @@ class Layer:
             first, second = (self._best(q, target) for q in _products(p, by_id, permuted))
             if first and second:
                 sorting = _ROUTING_CLOCKS * (p.routing is not None and not by_id)
-                clocks = first[0] + second[0] + sorting - _OVERLAP_CLOCKS * permuted
+                clocks = first[0] + second[0] + sorting
                 found[Config(by_id, permuted, first[1], second[1])] = clocks
         return dict(sorted(found.items(), key=lambda item: item[1]))
 

@@ -5,10 +5,12 @@ from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, ceil_div
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.sm80 import activations, schedule
 from jax_fp4_kernels.sm80.estimate import STEP, busy_tiles, conversions, fixup, memory
+from jax_fp4_kernels.sm80.role import role
 from jax_fp4_kernels.sm90 import gemm
 
 # A cluster stays within one GPC, which leaves some SMs over.
 USABLE_BY_SPLITS = {1: 1, 2: 1, 4: 0.91}
+_EXPOSED_START = 0.4  # In a layer, the rest passes while the product before ends.
 _L2_BYTES = 24 << 20  # that one SM can reach quickly
 
 
@@ -31,12 +33,13 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
     issued = {
         f"wgmma {c.loop} {c.tokens} {c.row_groups} {c.slices} {c.stage_k} {c.unit_k}": steps,
         "wgmma NVFP4": steps * (p.b.dtype == "nvfp4"),
+        "wgmma power": steps * c.tokens * min(load.blocks / target.sm_count, 1),  # The clock drops.
         "wgmma second term": steps * c.tokens * (activations.terms(p) - 1),
     }
     stored = "staged" if gemm.is_staged(p, c) else f"{ITEMSIZE[p.out_dtype]}-byte"
     summed = "chain" if c.is_persistent else "reduction"
     serial = {
-        "wgmma start": 1,
+        "wgmma start": _EXPOSED_START if role(p).follows else 1,
         "wgmma start of groups": p.grouped,
         "wgmma first stage": per_stage * c.slices,
         "wgmma tile": load.tiles,
@@ -51,7 +54,7 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
         "wgmma restart": (load.tiles - 1) * (not c.is_persistent),
         "wgmma tokens from memory": _spilled(p, target, c, load),
         **fixup("wgmma", division, load),
-        **conversions(p, target, launches),
+        **conversions(p, target, launches, "wgmma conversion"),
     }
     return Estimate(serial, (issued, memory(p, target)))
 
