@@ -10,7 +10,7 @@ import jax_fp4_kernels
 from jax_fp4._backend import dispatch
 from jax_fp4_kernels.core import nvrtc, tuning
 
-_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".json")
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".ll", ".json")
 # Installing or upgrading a package with one of these in its name can change the kernel.
 _COMPILERS = ("triton", "nvrtc", "cutlass", "cublas", "aiter")
 
