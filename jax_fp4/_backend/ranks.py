@@ -8,7 +8,7 @@ import contextlib
 
 import jax
 
-from jax_fp4._primitive import private_jax
+from jax_fp4._backend import private_jax
 
 
 def published(name: str) -> str | None:

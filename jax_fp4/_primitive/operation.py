@@ -19,10 +19,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
 
-from jax_fp4._backend import native
+from jax_fp4._backend import native, private_jax
 from jax_fp4._backend.dispatch import GPU_PLATFORMS
 from jax_fp4._backend.fingerprint import fingerprint
-from jax_fp4._primitive import partitioning, private_jax
+from jax_fp4._primitive import partitioning
 from jax_fp4._primitive.signature import Signature, Split, spec_of
 
 private_jax.allow_export((native.CPU_MATMUL, native.GPU_LAUNCH))

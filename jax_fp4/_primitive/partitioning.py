@@ -12,8 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_fp4._backend import fallback
-from jax_fp4._primitive import private_jax
+from jax_fp4._backend import fallback, private_jax
 from jax_fp4._primitive.signature import Labels, Signature, Split, mesh_axes_of, spec_of
 
 # Takes a `Split` and a shard of each operand, and gives a shard of each result.
