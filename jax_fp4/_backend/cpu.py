@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fp4._arrays.tiles import LAYOUTS
 from jax_fp4._backend import native
 from jax_fp4_kernels.core.problem import Matmul
 
 FUSES = frozenset({"bias"})
 
 _VERSION = 1  # Of the attributes and buffers; `ffi/cpu/handler.cc` refuses any other.
-_LAYOUTS = ("plain", "blocked", "aiter")
 
 
 def why_not(problem: Matmul) -> str | None:
     if problem.quantize_a is not None:
         return "needs `a` to be quantised beforehand"
     for operand in problem.a, problem.b:
-        if operand.layout not in _LAYOUTS:
+        if operand.layout not in LAYOUTS:
             return f"cannot read the layout {operand.layout!r}"
     return None
 

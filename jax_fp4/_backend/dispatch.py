@@ -1,13 +1,14 @@
 """Chooses the kernel for a problem and emits its call."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from jax_fp4._backend import cpu, devices, fallback, first_use, gpu
+from jax_fp4._reference.matmul import Arrays
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
@@ -15,7 +16,6 @@ from jax_fp4_kernels.core.plan import LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Problem, ScaledDot
 from jax_fp4_kernels.core.target import Target
 
-Arrays = Mapping[str, jax.Array]
 Reference = Callable[[Any, Arrays], Arrays]
 
 GPU_PLATFORMS = ("cuda", "rocm")

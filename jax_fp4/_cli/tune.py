@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from tabulate import tabulate
 from tqdm import tqdm
 
+from jax_fp4._arrays.formats import DENSE_DTYPES
 from jax_fp4._backend import dispatch, first_use, gpu, serve
 from jax_fp4._backend.verify import Sample, describe
 from jax_fp4._cli import options, timing
@@ -21,7 +22,6 @@ from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, Operand, Quantization
 from jax_fp4_kernels.core.target import Target
 
-_DENSE = ("bfloat16", "float16", "float32")
 _NOISE = 1.02  # A candidate must beat the default by this factor to replace it.
 
 
@@ -29,11 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="+", type=options.shape, metavar="[L,]M,N,K")
     parser.add_argument("--format", choices=list(BLOCK), required=True, help="of the weights")
     parser.add_argument(
-        "--activations", choices=[*_DENSE, *BLOCK], default="bfloat16", help="default: bfloat16"
+        "--activations",
+        choices=[*DENSE_DTYPES, *BLOCK],
+        default="bfloat16",
+        help="default: bfloat16",
     )
     parser.add_argument("--quantize-a", choices=[*BLOCK, "fp8"], help="as in matmul")
     parser.add_argument("--scale-rule", metavar="RULE", help="of --quantize-a")
-    parser.add_argument("--out-dtype", choices=_DENSE, help="as in matmul")
+    parser.add_argument("--out-dtype", choices=DENSE_DTYPES, help="as in matmul")
     parser.add_argument("--prepared", action="store_true", help="weights come from prepare")
     parser.add_argument("--grouped", action="store_true", help="grouped_matmul with L experts")
     parser.add_argument("--kernel", help="only this kernel or family")

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import io
+import math
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from jax_fp4._backend import devices, dispatch, first_use, gpu, native, ranks, trial
 from jax_fp4._reference.matmul import reference
 from jax_fp4_kernels import blas, select
-from jax_fp4_kernels.core.kernel import Kernel, Unavailable, last_resort
+from jax_fp4_kernels.core.kernel import Kernel, Unavailable
 from jax_fp4_kernels.core.plan import Binary, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Operand, ScaledDot
 from jax_fp4_kernels.core.target import TARGETS
@@ -152,7 +153,7 @@ def test_the_next_kernel_serves_when_the_library_has_no_algorithm(child, monkeyp
     monkeypatch.setenv(first_use.SWITCH, "0")
     monkeypatch.setattr(native.module, "blas_algorithms", refuse)
     problem = dataclasses.replace(PROBLEM, m=4096, n=4096, k=4096)
-    monkeypatch.setattr(select, "KERNELS", (*blas.KERNELS, kernel(cost=last_resort)))
+    monkeypatch.setattr(select, "KERNELS", (*blas.KERNELS, kernel(cost=lambda *_: math.inf)))
     choice = dispatch.choose([[problem]], "cuda", TARGET, None)
     assert choice.kernel.name == "new" and "no bfloat16 algorithm" in choice.warning
 

@@ -36,10 +36,6 @@ class Context:
     quantizers: dict[str, Quantizer]
     derivative: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    @property
-    def has_keys(self) -> bool:
-        return any(q.key is not None for q in self.quantizers.values())
-
     def fold_in(self, number: Any) -> "Context":
         """The context of one equation, or one step of a loop, with random bits of its own."""
         folded = {

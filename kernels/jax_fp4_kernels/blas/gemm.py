@@ -183,7 +183,7 @@ def _column_bytes(p: Matmul, target: Target) -> int:
 
 def _room(p: Matmul, nbytes: int) -> int:
     """What that much scratch leaves for a chunk."""
-    rows = p.m * (p.batch if p.a.batched else 1)
+    rows = p.m * p.a_matrices
     staging = rows * (3 * p.k + 64) if p.a.is_fp4 or p.quantize_a else 0
     return nbytes - staging - _workspace_bytes(p) - 4 * p.n - 4096
 
@@ -223,9 +223,8 @@ def _activations(p: Matmul, target: Target, scratch: Scratch) -> Staged:
     a = staged.activations(p, "plain", target, scratch)
     if not a.operand.is_fp4:
         return a
-    matrices = p.batch if p.a.batched else 1
-    out = scratch.take(2 * matrices * p.m * p.k)
-    steps = a.steps + _dequantize(a, matrices, p.m, p.k, out, "bfloat16", target)
+    out = scratch.take(2 * p.a_matrices * p.m * p.k)
+    steps = a.steps + _dequantize(a, p.a_matrices, p.m, p.k, out, "bfloat16", target)
     dense = replace(a.operand, dtype="bfloat16", layout="plain")
     return Staged(dense, p.k, out, NULL, a.global_scale, steps)
 

@@ -48,7 +48,7 @@ def activations(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Sta
     if p.quantize_a is None:
         return a
     problem = Quantize(
-        _matrices(p),
+        p.a_matrices,
         p.m,
         p.k,
         p.a.dtype,
@@ -65,16 +65,12 @@ def activations(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Sta
 def dequantized(a: Staged, p: Matmul, target: Target, scratch: Scratch) -> Staged:
     """FP4 activations in bfloat16, which is exact as the global scale is left to the epilogue."""
     codes = replace(a.operand, batched=True, global_scale=None)
-    problem = Dequantize(_matrices(p), p.m, a.k, codes, "bfloat16")
+    problem = Dequantize(p.a_matrices, p.m, a.k, codes, "bfloat16")
     out = scratch.take(problem.outputs[0].nbytes)
     at = {"q": a.data, "q_scales": a.scales, "out": out}
     steps = dequantize_steps(problem, target, at, scratch)
     dense = replace(a.operand, dtype="bfloat16", layout="plain")
     return replace(a, operand=dense, data=out, scales=NULL, steps=a.steps + steps)
-
-
-def _matrices(p: Matmul) -> int:
-    return p.batch if p.a.batched else 1
 
 
 def _stored_k(operand: Operand, k: int) -> int:

@@ -1,6 +1,5 @@
 """What every kernel module provides."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,8 +63,3 @@ class Kernel:
         assert isinstance(problem, Matmul)
         left = " or ".join(problem.epilogue.split(self.fuses)[1].steps)
         return self.why_not(problem, target) or f"fuses no {left}, and {reason}"
-
-
-def last_resort(*_: object) -> float:
-    """The cost of a kernel that serves only where no other does."""
-    return math.inf

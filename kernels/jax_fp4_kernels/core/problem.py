@@ -151,6 +151,10 @@ class Matmul:
     grouped: bool = False
 
     @property
+    def a_matrices(self) -> int:
+        return self.batch if self.a.batched else 1
+
+    @property
     def inputs(self) -> tuple[Buffer, ...]:
         found = [*self.a.buffers("a", self.batch, self.m, self.k)]
         if self.quantize_a is not None and self.quantize_a.global_scale is not None:

@@ -88,7 +88,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
 
 
 def _activations(p: Matmul, target: Target, config: Config, scratch: Scratch) -> Activations:
-    matrices = p.batch if p.a.batched else 1
+    matrices = p.a_matrices
     shape, rows = (matrices, p.m, p.k), matrices * p.m
     given = Typed(Pointer("a"), p.inputs[0].dtype)
     k = round_up(p.k, 8)

@@ -49,7 +49,7 @@ def is_ready(p: Matmul) -> bool:
 
 
 def as_bfloat16(p: Matmul, target: Target, scratch: Scratch) -> Activations:
-    matrices, k = p.batch if p.a.batched else 1, round_up(p.k, 8)
+    matrices, k = p.a_matrices, round_up(p.k, 8)
     given = Typed(Pointer("a"), p.inputs[0].dtype)
     if is_ready(p):
         return Activations("bfloat16", given, k)
