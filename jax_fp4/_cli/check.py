@@ -111,6 +111,7 @@ def _results(only: str | None) -> Iterator[tuple[str, Verdicts | str]]:
 
 
 def _check_gpu(kernel: Kernel, target: Target) -> Verdicts | str:
+    target, _ = select.as_named(target, kernel.name)
     problems = [kernel.share(p) for p in _problems() if isinstance(p, kernel.solves)]
     refusals = [kernel.why_not(p, target) for p in problems]
     taken = [p for p, refusal in zip(problems, refusals, strict=True) if refusal is None]

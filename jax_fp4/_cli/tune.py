@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     for shape, asked in zip(args.shapes, problems, strict=True):
         print(f"\n{args.format} {','.join(map(str, shape))}", flush=True)
         served = serve.choose(asked, on.platform, on.target, args.kernel).problem
-        stored.append(_tune(served, on, on.target, args.kernel))
+        stored.append(_tune(served, on, *select.as_named(on.target, args.kernel)))
     return int(not all(stored))
 
 

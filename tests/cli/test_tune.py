@@ -76,6 +76,15 @@ def test_noise_does_not_unseat_the_default(kernels):
     assert tuning.preferred(PROBLEM, TARGET) == "first"
 
 
+def test_ampere_is_tuned_on_hopper_as_calls_will_find_it(kernels, monkeypatch):
+    hopper = TARGETS["sm_90"]
+    monkeypatch.setattr(timing, "machine", lambda: timing.Machine("cuda", hopper, 1, False))
+    kernels(dataclasses.replace(kernel("ampere_a", 100, 50), family="ampere"))
+    assert main(["tune", "2,16,64", "--format", "mxfp4", "--kernel", "ampere"]) == 0
+    assert tuning.preferred(PROBLEM, hopper.as_ampere()) == "ampere_a"
+    assert tuning.preferred(PROBLEM, hopper) is None
+
+
 def test_nothing_is_kept_if_nothing_is_right(kernels):
     kernels(kernel("first", WRONG))
     assert main(["tune", "2,16,64", "--format", "mxfp4"]) == 1

@@ -41,6 +41,9 @@ def test_few_rows_get_these_kernels_and_many_the_vendors(target, format):
     assert {family(m, n=2880, k=2880, experts=32) for m in (4, 64, 1024)} == {"ampere"}
     if target.fma_per_clock >= 1024:  # Slower tensor cores hide the decoding at any M.
         assert family(4096) == "blas"
+        other = Operand(next(f for f in BLOCK if f != format))  # No GPU mixes them natively.
+        mixed = dataclasses.replace(problem(format, 4096, target), a=other)
+        assert select.rank([mixed], target)[0].kernel.family == "blas"
 
 
 @pytest.mark.parametrize(

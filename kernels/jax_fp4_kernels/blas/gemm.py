@@ -104,7 +104,8 @@ def cost(p: Matmul, target: Target, config: Config) -> float:
 
 def is_default(p: Matmul, target: Target) -> bool:
     """Hopper's kernels match the library with no scratch, and FP4 tensor cores outrun it."""
-    is_native = target.has(Feature.SCALED_MMA) and staged.quantized_operand(p, "plain").is_fp4
+    is_alike = staged.quantized_operand(p, "plain").dtype == p.b.dtype
+    is_native = is_alike and target.has(Feature.SCALED_MMA)
     return p.m > _TILE and not (is_native or target.has(Feature.WGMMA))
 
 

@@ -34,12 +34,8 @@ def terms(p: Matmul, form: str = "rows") -> int:
     return 2 if value_dtype(p) in {"float16", "float32"} - {_multiplied_dtype(p, form)} else 1
 
 
-def matrices(p: Matmul) -> int:
-    return p.batch if p.a.batched else 1
-
-
 def rows(p: Matmul) -> int:
-    return matrices(p) * p.m
+    return p.a_matrices * p.m
 
 
 def conversions(p: Matmul, form: str) -> tuple[str, ...]:

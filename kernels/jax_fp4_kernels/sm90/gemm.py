@@ -188,7 +188,7 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     }
 
     itemsize = 1 if c.loop == "fp8" else 2
-    x_shape = (a.k, p.m, activations.terms(p) * activations.matrices(p))
+    x_shape = (a.k, p.m, activations.terms(p) * p.a_matrices)
     x_box = (128 // itemsize, c.tokens // c.pieces, 1)
     x = TensorMap(a.data, itemsize, x_shape, (a.k * itemsize, a.k * itemsize * p.m), x_box, 128)
     maps = [x, _weight_map(p, c)]
