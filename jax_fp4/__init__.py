@@ -32,6 +32,7 @@ from jax_fp4._ops.matmul.grouped import grouped_matmul
 from jax_fp4._ops.matmul.layers import mlp, moe
 from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
+from jax_fp4._primitive import scan as _scan  # noqa: F401
 from jax_fp4_kernels import __version__ as __version__
 
 __all__ = [

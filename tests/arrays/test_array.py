@@ -168,6 +168,21 @@ def test_a_new_batch_axis_can_be_scanned():
     )
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("shape", [(64, 8), (64, 3, 8)])
+def test_scanning_the_block_axis_says_how_to_mend_it(format, shape):
+    w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones(shape), format, axis=0))
+    with pytest.raises(ValueError, match=r"scan .* w\.transpose"):
+        jax.eval_shape(lambda w: jax.lax.map(FP4Array.dequantize, w), w)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_a_scan_over_another_scalar_keeps_the_error_of_jax(format):
+    layers = jax_fp4.quantize(jnp.ones((3, 4, 32)), format)
+    with pytest.raises(IndexError):
+        jax.lax.scan(lambda carry, _: (carry, None), 0, (layers, jnp.float32(1)))
+
+
 def test_indexing_a_tiled_array():
     w, values = oracle.random_fp4(0, (2, 40, 96), "mxfp4", layout="aiter")
     matrix, rows = jax.jit(lambda w, ids: (w[1].dequantize(), w[1, ids]))(w, IDS)
