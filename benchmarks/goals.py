@@ -1,6 +1,6 @@
 """Holds the project's speed goals against one run of `python -m jax_fp4 bench --json FILE`.
 
-python benchmarks/goals.py FILE [--ampere]
+python benchmarks/goals.py FILE [--ampere] [--before EARLIER_FILE]
 """
 
 import argparse
@@ -8,7 +8,7 @@ import json
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,8 @@ GPU_GOALS = (
     Goal("wide and experts over Humming", _within("wide", "experts"), _HUMMING, 0.97),
     Goal("wide, M <= 128 over Humming", _within("wide", m=(1, 128)), _HUMMING, 1.35, mean=True),
     Goal("wide, M to 512 over bf16", _within("wide", m=(129, 512)), _speed(_OURS, _BF16), 0.9),
+    Goal("wide: time over more rows'", _within("wide"), _speed("taller", _OURS), 1.05, True),
+    Goal("time over the earlier run's", lambda _: True, _speed("before", _OURS), 1.03, True),
     Goal(
         "experts from 16 tokens over Humming",
         lambda c: c.set == "experts" and c.m >= 16 * c.chosen,
@@ -197,17 +199,38 @@ def evaluate(goals: tuple[Goal, ...], results: Results) -> Iterator[dict[str, An
         }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--ampere", action="store_true", help="the run had --kernel ampere")
-    args = parser.parse_args()
-    run = json.loads(args.file.read_text(encoding="utf-8"))
+def read(file: Path) -> tuple[dict[str, Any], Results]:
+    run = json.loads(file.read_text(encoding="utf-8"))
     results = {}
     for fields in run["cases"]:
         figures = fields.pop("contenders")
         results[Case(**fields)] = figures
-    goals = GPU_GOALS if "target" in run["machine"] else CPU_GOALS
+    return run["machine"], results
+
+
+def with_own_rivals(results: Results, before: Results) -> Results:
+    """Adds two of our own times to each case: its least with more rows, and its earlier one."""
+
+    def rivals(case: Case) -> Figures:
+        taller = [f for c, f in results.items() if c.m > case.m and replace(c, m=case.m) == case]
+        found = {}
+        for name, runs in ("taller", taller), ("before", [before.get(case, {})]):
+            if times := [time for figures in runs if (time := fastest(figures, _OURS.split()))]:
+                found[name] = {"us": min(times)}
+        return found
+
+    return {case: figures | rivals(case) for case, figures in results.items()}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--ampere", action="store_true", help="the run had --kernel ampere")
+    parser.add_argument("--before", type=Path, help="an earlier run on the same card")
+    args = parser.parse_args()
+    machine, results = read(args.file)
+    results = with_own_rivals(results, read(args.before)[1] if args.before else {})
+    goals = GPU_GOALS if "target" in machine else CPU_GOALS
     verdicts = list(evaluate(AMPERE_GOALS if args.ampere else goals, results))
     columns = ("goal", "bound", "worst", "at", "verdict")
     rows = [[*(v[c] for c in columns), f"{len(v['missed'])} of {v['cases']}"] for v in verdicts]

@@ -101,6 +101,23 @@ def test_the_goals_script_reads_a_run(tmp_path, monkeypatch, capsys, second, wor
     assert status == (verdict != "met")
 
 
+def test_the_goals_script_finds_cases_slower_than_more_rows_or_than_before(
+    tmp_path, monkeypatch, capsys
+):
+    def write(name, times):
+        run = {cases.Case("wide", "nvfp4", 1, m, n, 64): {"ours": {"us": t}} for m, n, t in times}
+        report.write_json(tmp_path / name, {"target": ""}, run)
+        return str(tmp_path / name)
+
+    now = write("now", [(128, 64, 9.0), (200, 64, 13.0), (256, 64, 10.0), (512, 32, 1.0)])
+    before = write("before", [(128, 64, 6.0), (200, 64, 13.0)])
+    monkeypatch.setattr(sys, "argv", ["goals.py", now, "--before", before])
+    assert runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/goals.py"))["main"]() == 1
+    out = capsys.readouterr().out
+    assert re.search(r"more rows' .*\| +1.3 \| nvfp4 200,64,64 .*\| 1 of 2 ", out)
+    assert re.search(r"earlier run's .*\| +1.5 \| nvfp4 128,64,64 .*\| 1 of 2 ", out)
+
+
 def test_speedups_are_over_the_faster_dense_rival_and_give_the_worst_case():
     first, second, third = [case for case in cases.wide(0) if case.m == 1][:3]
     results = {
