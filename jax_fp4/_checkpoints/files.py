@@ -4,6 +4,7 @@ import json
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,14 +18,17 @@ CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG = "config.json", "params.json", "hf_quan
 _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/[\w.-]+)(/(?P<gguf>.+\.gguf))?")
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth", ".ckpt")
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<part>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
+_LAYER = re.compile(r"(?P<stack>\D*\b(layers|blocks?))\.(?P<number>\d+)\.")
+_ANY_INDEX = "[!.]*.safetensors.index.json"  # Diffusers and Mistral give theirs other names.
 
 
 def read_json(file: Path) -> dict[str, Any]:
     """A JSON object, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    text = file.read_bytes()
     try:
-        found = json.loads(file.read_bytes())
+        found = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
+        raise ValueError(f"{file} is not valid JSON: {error}. It starts {text[:40]!r}.") from None
     if not isinstance(found, dict):
         raise ValueError(f"{file} must hold a JSON object; got {found!r:.60}")
     return found
@@ -85,10 +89,12 @@ def _download(
     if gguf is not None:
         return fetch([part.as_posix() for part in numbered_parts(Path(gguf))]) / gguf
     # Repositories often hold a second copy of the weights, so fetch only those that will be read.
-    folder = fetch([CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, INDEX, SINGLE, *extras], "*/*")
-    if (folder / INDEX).exists():
-        fetch(sorted(set(_read_index(folder / INDEX).values())))
-    elif not (folder / SINGLE).exists():
+    folder = fetch([CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, _ANY_INDEX, SINGLE, *extras], "*/*")
+    index = _find_index(folder)
+    listed = sorted(set(_read_index(index).values())) if index else []
+    if listed:
+        fetch(listed)
+    if not any((folder / name).exists() for name in (SINGLE, *listed)):
         fetch(["*.safetensors"], "*/*")
     return folder
 
@@ -120,12 +126,30 @@ def _require_whole_series(files: list[Path]) -> None:
         # Of the writers that count from zero, some stop before `count` and gpt-oss's stops at it.
         (last,) = _series(file, [count])
         if not last.is_file():
-            warnings.warn(
-                f"{last} may be missing: the shards count from zero, and no index lists them. "
-                f"Put the checkpoint's {INDEX} beside them.",
-                CheckpointWarning,
-                stacklevel=2,
-            )
+            _warn_of_missing(last, "the shards count from zero")
+
+
+def check_first_shard(shards: dict[Path, list[str]], tensors: Iterable[str]) -> None:
+    """Shards 0 to N without the first have a whole series' names, so only tensors can tell."""
+    unlisted = (file for file, promised in shards.items() if not promised)
+    zeroth = next((first for file in unlisted for first in _series(file, [0])), None)
+    if zeroth is None or zeroth.is_file():
+        return
+    stacks = defaultdict(list)
+    for layer in filter(None, map(_LAYER.match, tensors)):
+        stacks[layer["stack"]].append(layer["number"])
+    largest = max(stacks, key=lambda stack: len(stacks[stack]), default=None)
+    if largest and "0" not in stacks[largest]:
+        _warn_of_missing(zeroth, f"the shards do not hold '{largest}.0'")
+
+
+def _warn_of_missing(shard: Path, evidence: str) -> None:
+    warnings.warn(
+        f"{shard} may be missing: {evidence}, and no index lists them. "
+        f"Put the checkpoint's {INDEX} beside them.",
+        CheckpointWarning,
+        stacklevel=3,
+    )
 
 
 def require(files: Iterable[Path]) -> None:
@@ -147,25 +171,34 @@ def _read_index(index: Path) -> dict[str, str]:
     return places
 
 
+def _find_index(folder: Path) -> Path | None:
+    if os.path.lexists(folder / INDEX):
+        return folder / INDEX
+    others = list(folder.glob(_ANY_INDEX))
+    return others[0] if len(others) == 1 and not (folder / SINGLE).exists() else None
+
+
+def _is_stale(folder: Path, listed: Iterable[Path]) -> bool:
+    """Whether an index is that of the dense original, which some converters copy over their own."""
+    has_others = (folder / SINGLE).exists() or any(folder.glob("model-*-of-*.safetensors"))
+    return has_others and not any(map(os.path.lexists, listed))
+
+
 def shards(path: Path) -> dict[Path, list[str]]:
     """The safetensors files to read, each with the tensors that an index promises it has."""
-    if path.is_dir() and os.path.lexists(path / INDEX):
-        path /= INDEX
-    elif path.is_dir() and not (path / SINGLE).exists():
-        # Diffusers and Mistral give theirs other names.
-        indexes = list(path.glob("[!.]*.safetensors.index.json"))
-        path = indexes[0] if len(indexes) == 1 else path
-    if path.name.endswith(".index.json"):
+    index = _find_index(path) if path.is_dir() else path
+    if index and index.name.endswith(".index.json"):
         promised: dict[Path, list[str]] = {}
-        for name, shard in _read_index(path).items():
-            promised.setdefault(path.parent / shard, []).append(name)
-        for file, names in promised.items():
-            if not file.is_file():
-                raise FileNotFoundError(
-                    f"{file} is missing; {path.name} says that it holds tensor {names[0]!r}. "
-                    "Download the whole checkpoint."
-                )
-        return dict(sorted(promised.items()))
+        for name, shard in _read_index(index).items():
+            promised.setdefault(index.parent / shard, []).append(name)
+        if index == path or not _is_stale(path, promised):
+            for file, names in promised.items():
+                if not file.is_file():
+                    raise FileNotFoundError(
+                        f"{file} is missing; {index.name} says that it holds tensor {names[0]!r}. "
+                        "Download the whole checkpoint."
+                    )
+            return dict(sorted(promised.items()))
     if not path.is_dir():
         return {path: []}
 
@@ -199,5 +232,7 @@ def merge(tensors: dict[str, Stored], more: Iterable[Stored]) -> None:
     """Adds one file's tensors to those of the files before it."""
     for tensor in more:
         if tensor.name in tensors:
-            raise tensor.fault(f"is also in {tensors[tensor.name].file}. Keep one of them.")
+            raise tensor.fault(
+                f"is also in {tensors[tensor.name].file}. Load one of the files by its own path."
+            )
         tensors[tensor.name] = tensor

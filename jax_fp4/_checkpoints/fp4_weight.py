@@ -73,6 +73,13 @@ def entry(
     return Entry(name, parts, shape, format, read)
 
 
+def as_e4m3(tensor: Stored) -> Stored:
+    """For writers that may type E4M3 as its bits."""
+    if tensor.dtype != np.uint8:
+        return tensor
+    return dataclasses.replace(tensor, dtype=np.dtype(jnp.float8_e4m3fn))
+
+
 def host_array(
     data: np.ndarray, scales: np.ndarray, format: str, global_scale: Any = None
 ) -> FP4Array:

@@ -47,8 +47,11 @@ def entries(path: Path) -> list[Entry]:
         found += [_entry(gguf, file, tensor) for tensor in reader.tensors]
     tensors: dict[str, Stored] = {}
     files.merge(tensors, (entry.parts[0] for entry in found))
+    # A weight that was cast to floats from NVFP4 keeps its scale, which is then warned of.
     weights = [
-        _scaled(entry, tensors) for entry in found if entry.kind != entry.parts[0].dtype.name
+        _scaled(entry, _factor(entry, tensors))
+        for entry in found
+        if entry.kind != entry.parts[0].dtype.name or _factor(entry, tensors)
     ]
     return leftovers.account_for(weights, tensors, None, declared=False)
 
@@ -104,10 +107,13 @@ def _entry(gguf: Any, file: Path, tensor: Any) -> Entry:
     return Entry(raw.name, (raw,), shape, "float32", dequantize)
 
 
-def _scaled(entry: Entry, tensors: dict[str, Stored]) -> Entry:
-    """`entry` with NVFP4's global scale, which is a tensor of its own."""
+def _factor(entry: Entry, tensors: dict[str, Stored]) -> Stored | None:
+    """NVFP4's global scale is a tensor of its own."""
     names = f"{entry.name.removesuffix('.weight')}.scale", f"{entry.name}.scale"
-    factor = next((tensors[name] for name in names if name in tensors), None)
+    return next((tensors[name] for name in names if name in tensors), None)
+
+
+def _scaled(entry: Entry, factor: Stored | None) -> Entry:
     if entry.kind != "nvfp4" or factor is None:
         return entry
     try:

@@ -51,7 +51,7 @@ def load(
             function of the name. Only those arrays are read.
         exclude: the same, for the arrays to leave out.
         layout: for NVFP4 under ModelOpt's names in a file that does not record its layout:
-            "modelopt", "modelopt_swizzled" or "comfyui".
+            "modelopt", "modelopt_swizzled" or "comfyui". It overrides what a file does record.
         revision: the branch, tag or commit of a Hugging Face id.
         progress: whether to show a progress bar. By default a terminal gets one after a second.
 
@@ -137,6 +137,8 @@ def _safetensors_entries(path: Path, layout: str | None) -> list[Entry]:
         else:
             files.merge(foreign, files.current(tensors, homes))
             headers |= metadata
+    if path.is_dir():
+        files.check_first_shard(shards, foreign)
     if foreign:
         folder = path if path.is_dir() else path.parent
         entries += dialects.entries(Checkpoint(foreign, headers, folder, layout))

@@ -93,6 +93,8 @@ QUARK_TILES = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_si
             "u1",
         ),
         (DEEPSEEK, "scale", (128, 128), (2, 3), E8M0),
+        (QUARK, "weight_scale_inv", (128, 128), (2, 3), "f4"),
+        (compressed(strategy="channel"), "weight_scale_inv", (128, 128), (2, 3), "f4"),
     ],
 )
 @pytest.mark.parametrize("batch", [(), (5,)])
@@ -148,6 +150,34 @@ def test_the_header_tells_comfyui_from_modelopts_diffusion_export(load, shape):
     assert_values(load(tensors, metadata=header, layout=layout)["a.weight"], values)
 
 
+@pytest.mark.parametrize("high_first", [False, True])
+@pytest.mark.parametrize("scales", ["linear", "swizzled"])
+def test_sglangs_settings_give_the_layout(load, high_first, scales):
+    tensors, values = swizzled((128, 64), high_first)
+    if scales == "linear":
+        tensors["a.weight_scale"] = nvfp4((128, 64))[0]["a.weight_scale"]
+    config = NVFP4 | {"swap_weight_nibbles": high_first, "checkpoint_weight_scale_layout": scales}
+    header = {"quantization_config": json.dumps(config)}
+    assert_values(load(tensors, config, header)["a.weight"], values)
+    with pytest.raises(ValueError, match="checkpoint_weight_scale_layout is 'shuffled'"):
+        load(tensors, config | {"checkpoint_weight_scale_layout": "shuffled"})
+
+
+def test_comfyuis_scales_may_be_typed_as_bytes(load):
+    tensors, values = swizzled((48, 80), high_first=True)
+    tensors["a.weight_scale"] = tensors["a.weight_scale"].view("u1")
+    tensors["a.comfy_quant"] = np.frombuffer(b'{"format": "nvfp4"}', np.uint8)
+    assert_values(load(tensors)["a.weight"], values)
+
+
+def test_modelopts_other_ways_to_name_an_algorithm(load):
+    tensors, values = nvfp4()
+    assert_values(load(tensors, {"quant_method": "modelopt"})["a.weight"], values)
+    data, scales, _ = oracle.random_parts(0, (8, 64), "mxfp4")
+    arrays = load({"a.weight": data, "a.weight_scale": scales}, NVFP4 | {"quant_algo": "mxfp4"})
+    assert_values(arrays["a.weight"], oracle.decode(data, scales, "mxfp4"))
+
+
 @pytest.mark.parametrize("header", [None, {"quantization_config": json.dumps(NVFP4)}])
 def test_a_layout_that_nothing_proves_gets_a_warning(load, header):
     tensors, values = nvfp4((128, 64))
@@ -179,6 +209,19 @@ def test_only_an_online_rotation_is_refused(load):
     for name in "a.input_rotation", "shared_input_rotation_32":
         with pytest.raises(ValueError, match=f"online rotation.*{name}"):
             load(tensors | {name: np.ones((32, 32), np.int8)}, QUARK)
+
+
+def test_only_an_online_transform_is_refused(load):
+    tensors = {"b.weight": np.ones((8, 8), E4M3), "b.weight_scale": np.full(1, 3, "f4")}
+
+    def rotated(*places):
+        group = {"type": "hadamard", "apply": [{"location": place} for place in places]}
+        return compressed() | {"transform_config": {"config_groups": {"R": group}}}
+
+    assert_values(load(tensors, rotated("weight_output", "weight_input"))["b.weight"], 3)
+    for place in "input", "output", "k_cache":
+        with pytest.raises(ValueError, match="'R' rotates activations at run time"):
+            load(tensors, rotated(place, "weight_input"))
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "u4", "i4"])
@@ -213,6 +256,11 @@ def test_an_unknown_scheme_is_named_with_its_own_layer(load):
     tensors = nvfp4()[0] | {"b.weight": np.ones((2, 2), "u1")}
     with pytest.raises(ValueError, match=r"config.json: quant_algo is 'W4A16_AWQ'.*'b.weight'"):
         load(tensors, mixed("W4A16_AWQ"))
+    wildcard = QUARK | {"layer_quant_config": {"*b*.weight": {"weight": {"dtype": "uint4"}}}}
+    with pytest.raises(ValueError, match=r"dtype is 'uint4'.*'b.weight'"):
+        load(tensors, wildcard)
+    with pytest.raises(ValueError, match=r"type is 'int'.*'b.weight'"):
+        load(tensors | {"b.weight": np.ones((2, 2), "i1")}, compressed(type="int"))
     for settings in {"format": "awq_w4a16"}, {"format": "int8_tensorwise", "convrot": True}:
         marker = np.frombuffer(json.dumps(settings).encode(), np.uint8)
         with pytest.raises(ValueError, match=f"'b.weight' is in ComfyUI's.*{settings['format']}"):
@@ -265,3 +313,16 @@ def test_shards_that_count_from_zero(tmp_path):
     files[1].rename(files[2])
     with pytest.raises(FileNotFoundError, match=files[1].name):
         jax_fp4.load(tmp_path)
+
+
+def test_a_missing_first_shard_is_known_by_its_first_layer(tmp_path):
+    files = [tmp_path / f"model-{i:05}-of-00002.safetensors" for i in range(3)]
+    for i, file in enumerate(files):
+        save_file({f"model.layers.{i}.w": np.ones(1)}, file)
+    jax_fp4.load(tmp_path)
+    files[0].unlink()
+    with pytest.warns(jax_fp4.CheckpointWarning, match=f"{files[0].name} may be missing"):
+        jax_fp4.load(tmp_path)
+    jax_fp4.load(files[1])
+    save_file({"model.layers.0.w": np.ones(1), "head.layers.1.w": np.ones(1)}, files[2])
+    jax_fp4.load(tmp_path)

@@ -96,11 +96,11 @@ def test_links_into_a_store_of_blobs(checkpoint, tmp_path):
     assert_loads(made, made.folder)
 
 
-def test_a_hub_id_fetches_only_the_shards_in_the_index(checkpoint, tmp_path, monkeypatch):
+@pytest.fixture
+def published(checkpoint, tmp_path, monkeypatch):
+    """A checkpoint that stands for "owner/model-1.5" at "v2", and is downloaded to `cache`."""
     hub = pytest.importorskip("huggingface_hub")
-    made = checkpoint("ct_nvfp4")
-    (made.write(2) / "consolidated.safetensors").write_text("a second copy")
-    cache = tmp_path / "cache"
+    made, cache = checkpoint("ct_nvfp4"), tmp_path / "cache"
     cache.mkdir()
 
     def download(repo, *, revision, allow_patterns, ignore_patterns):
@@ -111,8 +111,25 @@ def test_a_hub_id_fetches_only_the_shards_in_the_index(checkpoint, tmp_path, mon
         return str(cache)
 
     monkeypatch.setattr(hub, "snapshot_download", download)
-    assert_loads(made, "owner/model-1.5", revision="v2")
-    assert not (cache / "consolidated.safetensors").exists()
+    return made
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_an_index_of_the_dense_original_is_passed_over(published, shards):
+    places = {published.name: "model-00001-of-00009.safetensors"}
+    (published.write(shards) / INDEX).write_text(json.dumps({"weight_map": places}))
+    assert_loads(published, published.folder)
+    assert_loads(published, "owner/model-1.5", revision="v2")
+    with pytest.raises(FileNotFoundError, match="00009"):
+        jax_fp4.load(published.folder / INDEX)
+
+
+@pytest.mark.parametrize("index", [INDEX, f"diffusion_pytorch_{INDEX}"])
+def test_a_hub_id_fetches_only_the_shards_in_the_index(published, tmp_path, monkeypatch, index):
+    (published.write(2) / "consolidated.safetensors").write_text("a second copy")
+    (published.folder / INDEX).rename(published.folder / index)
+    assert_loads(published, "owner/model-1.5", revision="v2")
+    assert not (tmp_path / "cache/consolidated.safetensors").exists()
 
     monkeypatch.chdir(tmp_path)
     for typo in "cache/model", "folder/model.safetensors", "./a/b", "model":
@@ -296,6 +313,9 @@ def test_pickles_and_pointers_are_recognised_and_not_opened(tmp_path):
             jax_fp4.load(path)
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ValueError, match="git lfs pull"):
+        jax_fp4.load(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / INDEX)
+    with pytest.raises(ValueError, match=r"index.json is not valid JSON.*git-lfs"):
         jax_fp4.load(tmp_path)
 
 

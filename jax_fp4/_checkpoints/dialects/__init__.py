@@ -7,6 +7,8 @@ tensors, because the layer names in settings overlap, name parents and have othe
 """
 
 import dataclasses
+import fnmatch
+import functools
 import re
 
 from jax_fp4._checkpoints import leftovers
@@ -44,10 +46,12 @@ def entries(checkpoint: Checkpoint) -> list[Entry]:
             f"decoded. jax_fp4 reads the FP4 and FP8 schemes of "
             f"{', '.join(dialect.TITLE for dialect in DIALECTS)} and GGUF."
         ) from None
+    if checkpoint.config:
+        readers.append(functools.partial(deepseek.inherited, checkpoint))
     weights = [w for tensor in checkpoint.tensors.values() if (w := _weight(tensor, readers))]
     context = f"no quantization_config in {checkpoint.folder / 'config.json'} says how to read it"
     if checkpoint.config:
-        context = f"{checkpoint.source} declares {dialects[-1].TITLE}'s scheme"
+        context = f"{checkpoint.source} declares the scheme of {dialects[-1].TITLE}"
     return leftovers.account_for(
         weights, checkpoint.tensors, context, declared=bool(checkpoint.config)
     )
@@ -62,12 +66,17 @@ def _weight(tensor: Stored, readers: list[Reader]) -> Entry | None:
 
 
 def _example(checkpoint: Checkpoint, layer: str) -> str:
-    """A tensor that an unknown setting is for."""
+    """A tensor that an unknown setting is for. Beside FP4, signed integers are the likeliest."""
     packed = [
         t for t in checkpoint.tensors.values() if t.dtype.kind in "iu" or t.dtype.itemsize == 1
     ]
     tensor = max(
         packed or checkpoint.tensors.values(),
-        key=lambda t: (layer.strip("*") in t.name, "weight" in t.name, t.nbytes),
+        key=lambda t: (
+            fnmatch.fnmatchcase(t.name, f"*{layer}*"),
+            "weight" in t.name,
+            t.dtype.kind == "i" and len(t.shape) > 1,
+            t.nbytes,
+        ),
     )
     return f"tensor {tensor.name!r} of {tensor.file.name}"

@@ -58,6 +58,7 @@ def reader(checkpoint: Checkpoint) -> Reader:
             )
         scales = checkpoint.companion(data, *names)
         if format == "nvfp4":
+            scales = fp4_weight.as_e4m3(scales)
             factor = checkpoint.companion(data, f"{data.name}_scale_2")
             weight = fp4_weight.entry(
                 data.name, format, data, scales, factor, swizzled=True, high_first=True

@@ -47,10 +47,19 @@ def reader(checkpoint: Checkpoint) -> Reader:
     return read
 
 
+def _refuse_online_transforms(config: dict[str, Any]) -> None:
+    """A transform of a weight is folded into it, and leaves nothing to do at run time."""
+    transforms = sections(config, "transform_config")
+    for name, group in (sections(transforms, "config_groups") or transforms).items():
+        uses = dig(group, "apply")
+        places = [dig(use, "location") for use in uses] if isinstance(uses, list) else [None]
+        if any(place not in ("weight_input", "weight_output") for place in places):
+            raise UnknownScheme(f"transform_config's {name!r:.100} rotates activations at run time")
+
+
 def _check_settings(config: dict[str, Any]) -> tuple[list[str], list[tuple[int, int]]]:
     """The FP4 formats that are declared, and the tiles that FP8 layers may have."""
-    if config.get("transform_config"):
-        raise UnknownScheme("transform_config rotates the weights")
+    _refuse_online_transforms(config)
     expect(config.get("sparsity_config"), format=("dense", None))
     groups = [
         group for group in sections(config, "config_groups").values() if dig(group, "weights")

@@ -11,6 +11,12 @@ def matches(checkpoint: Checkpoint) -> bool:
     return checkpoint.method == "fp8"
 
 
+def inherited(checkpoint: Checkpoint, data: Stored) -> Entry | None:
+    """A layer that another writer copied from an FP8 original, such as a draft layer."""
+    scales = checkpoint.find(f"{data.name}_scale_inv") if scaled_weight.is_fp8(data) else None
+    return scaled_weight.entry(data.name, data, scales, [(128, 128)]) if scales else None
+
+
 def reader(checkpoint: Checkpoint) -> Reader:
     expect(checkpoint.config, expert_dtype=("fp4", "mxfp4", "nvfp4", "fp8", None))
     sizes = checkpoint.config.get("weight_block_size")

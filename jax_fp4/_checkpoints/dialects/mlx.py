@@ -1,6 +1,5 @@
 """MLX: `weight` in uint32 words and `scales`, with `biases` for its affine integers."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -13,7 +12,6 @@ from jax_fp4._checkpoints.stored import CHUNK, Entry, Stored, aligned_empty
 
 TITLE = "MLX"
 
-_E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 _MODES = ("affine", "mxfp4", "nvfp4", "mxfp8", None)
 _MODE_BY_WORDS_IN_A_BLOCK = {2: "nvfp4", 4: "mxfp4", 8: "mxfp8"}
 
@@ -43,11 +41,11 @@ def reader(checkpoint: Checkpoint) -> Reader:
         words = data.shape[-1] / max(math.prod(scales.shape[-1:]), 1)
         mode = _MODE_BY_WORDS_IN_A_BLOCK.get(words, "mxfp4")  # type: ignore[call-overload]
         if mode == "mxfp8":
-            data = dataclasses.replace(data.as_bytes(), dtype=_E4M3)
+            data = fp4_weight.as_e4m3(data.as_bytes())
             return scaled_weight.entry(data.name, data, scales, [scaled_weight.MX_TILE])
         factor = None
         if mode == "nvfp4":
-            scales = dataclasses.replace(scales, dtype=_E4M3)
+            scales = fp4_weight.as_e4m3(scales)
             factor = checkpoint.find(f"{layer}.global_scale")  # A matrix's largest value.
         return fp4_weight.entry(
             data.name, mode, data.as_bytes(), scales, factor, unit=fp4_weight.LARGEST_NVFP4
@@ -77,9 +75,8 @@ def _affine(data: Stored, scales: Stored, biases: Stored, settings: dict[str, An
         steps, offsets = (part.read().reshape(-1, k // size, 1) for part in (scales, biases))
         values = aligned_empty((math.prod(rows), k // size, size), ml_dtypes.bfloat16)
         for span, chunk in data.as_bytes().chunks(CHUNK // 8):
-            eights = np.zeros(
-                (chunk.size // width, 8), np.uint8
-            )  # Eight levels fill `width` bytes.
+            # Eight levels fill `width` bytes.
+            eights = np.zeros((chunk.size // width, 8), np.uint8)
             eights[:, :width] = chunk.reshape(-1, width)
             levels = (eights.view("<i8") >> (width * np.arange(8))) & (2**width - 1)
             levels = levels.astype(np.float32).reshape(-1, k // size, size)

@@ -9,9 +9,11 @@ from jax_fp4._checkpoints.stored import Entry, Stored
 TITLE = "ModelOpt"
 
 _NVFP4 = ("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "NVFP4_SVD")
-_MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
+_MXFP4 = ("MXFP4", "mxfp4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 _TILED_FP8 = ("FP8_BLOCK_SCALES", "FP8_PB_WO", "fp8_pb_wo")
 _ALGORITHMS = (*_NVFP4, *_MXFP4, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", *_TILED_FP8)
+# SGLang adds these settings to a diffusion model's.
+_HIGH_FIRST, _SCALE_LAYOUT = "swap_weight_nibbles", "checkpoint_weight_scale_layout"
 _UNPROVEN = (
     "is read in ModelOpt's plain layout, but nothing in the file proves that: ComfyUI and "
     "ModelOpt's diffusion export use the same names and shapes for other layouts. Pass "
@@ -28,6 +30,7 @@ def matches(checkpoint: Checkpoint) -> bool:
 def reader(checkpoint: Checkpoint) -> Reader:
     algorithms, tiles = _check_settings(checkpoint) if checkpoint.config else (set(), [])
     swizzled = _is_swizzled(checkpoint)
+    high_first = checkpoint.layout is None and bool(checkpoint.config.get(_HIGH_FIRST))
 
     def read(data: Stored) -> Entry | None:
         # Llama 4 and gpt-oss keep a layer's experts in one `[E, K, N]` tensor with no `.weight`.
@@ -53,9 +56,8 @@ def reader(checkpoint: Checkpoint) -> Reader:
                 "layout='comfyui' or 'modelopt_swizzled'."
             )
         factor = checkpoint.companion(data, f"{stem}_scale_2")
-        weight = fp4_weight.entry(
-            data.name, "nvfp4", data, scales, factor, swizzled=bool(swizzled), transposed=fused
-        )
+        order = {"swizzled": bool(swizzled), "high_first": high_first, "transposed": fused}
+        weight = fp4_weight.entry(data.name, "nvfp4", data, scales, factor, **order)
         return weight.cautioned(_UNPROVEN) if swizzled is None and len(data.shape) == 2 else weight
 
     return read
@@ -63,13 +65,16 @@ def reader(checkpoint: Checkpoint) -> Reader:
 
 def _check_settings(checkpoint: Checkpoint) -> tuple[set[str], list[tuple[int, int]]]:
     """The algorithms that are declared, and the tiles that FP8 layers may have."""
+    expect(checkpoint.config, swap_weight_nibbles=(False, True, None))
+    expect(checkpoint.config, checkpoint_weight_scale_layout=("linear", "swizzled", None))
     layers = {"": checkpoint.config}
     if checkpoint.config.get("quant_algo") == "MIXED_PRECISION":
         layers = sections(checkpoint.config, "quantized_layers")
     tiles = {(128, 128), scaled_weight.MX_TILE}
     for layer, settings in layers.items():
-        expect(settings, layer, quant_algo=_ALGORITHMS)
-        algorithm, size = settings["quant_algo"], settings.get("group_size")
+        # Some diffusion exports name no algorithm, nor does one that quantises only the KV cache.
+        expect(settings, layer, quant_algo=(*_ALGORITHMS, None))
+        algorithm, size = dig(settings, "quant_algo"), dig(settings, "group_size")
         if algorithm in _NVFP4 + _MXFP4:
             expect(settings, layer, group_size=(16 if algorithm in _NVFP4 else 32, None))
         elif algorithm in _TILED_FP8 and size is not None:
@@ -78,9 +83,11 @@ def _check_settings(checkpoint: Checkpoint) -> tuple[set[str], list[tuple[int, i
 
 
 def _is_swizzled(checkpoint: Checkpoint) -> bool | None:
-    """None if that is not known. Only the export that writes settings in the header swizzles."""
+    """None if that is not known. An export that swizzles unsaid has settings in its header."""
     if checkpoint.layout is not None:
         return checkpoint.layout == "modelopt_swizzled"
+    if recorded := checkpoint.config.get(_SCALE_LAYOUT):
+        return recorded == "swizzled"
     if checkpoint.config and "quantization_config" not in checkpoint.metadata:
         return False
     for name, data in checkpoint.tensors.items():

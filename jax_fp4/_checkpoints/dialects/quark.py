@@ -33,9 +33,10 @@ def reader(checkpoint: Checkpoint) -> Reader:
         is_fp8 = scaled_weight.is_fp8(data)
         if not data.name.endswith("weight") or not (is_fp8 or (formats and data.dtype == np.uint8)):
             return None
-        scales = checkpoint.companion(data, f"{data.name}_scale")
         if is_fp8:
-            return scaled_weight.entry(data.name, data, scales, tiles)
+            scales = checkpoint.find(f"{data.name}_scale")
+            return scaled_weight.entry(data.name, data, scales, tiles) if scales else None
+        scales = checkpoint.companion(data, f"{data.name}_scale")
         format = max(formats, key=lambda f: scales.dtype.name in fp4_weight.SCALE_DTYPES[f])
         factor = checkpoint.companion(data, f"{data.name}_scale_2") if format == "nvfp4" else None
         return fp4_weight.entry(data.name, format, data, scales, factor)
