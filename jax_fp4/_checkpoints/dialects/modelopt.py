@@ -12,8 +12,6 @@ _NVFP4 = ("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "NVFP4_SVD")
 _MXFP4 = ("MXFP4", "mxfp4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 _TILED_FP8 = ("FP8_BLOCK_SCALES", "FP8_PB_WO", "fp8_pb_wo")
 _ALGORITHMS = (*_NVFP4, *_MXFP4, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", *_TILED_FP8)
-# SGLang adds these settings to a diffusion model's.
-_HIGH_FIRST, _SCALE_LAYOUT = "swap_weight_nibbles", "checkpoint_weight_scale_layout"
 _UNPROVEN = (
     "is read in ModelOpt's plain layout, but nothing in the file proves that: ComfyUI and "
     "ModelOpt's diffusion export use the same names and shapes for other layouts. Pass "
@@ -30,7 +28,7 @@ def matches(checkpoint: Checkpoint) -> bool:
 def reader(checkpoint: Checkpoint) -> Reader:
     algorithms, tiles = _check_settings(checkpoint) if checkpoint.config else (set(), [])
     swizzled = _is_swizzled(checkpoint)
-    high_first = checkpoint.layout is None and bool(checkpoint.config.get(_HIGH_FIRST))
+    high_first = checkpoint.layout is None and bool(checkpoint.config.get("swap_weight_nibbles"))
 
     def read(data: Stored) -> Entry | None:
         # Llama 4 and gpt-oss keep a layer's experts in one `[E, K, N]` tensor with no `.weight`.
@@ -65,6 +63,7 @@ def reader(checkpoint: Checkpoint) -> Reader:
 
 def _check_settings(checkpoint: Checkpoint) -> tuple[set[str], list[tuple[int, int]]]:
     """The algorithms that are declared, and the tiles that FP8 layers may have."""
+    # SGLang adds these two to a diffusion model's settings.
     expect(checkpoint.config, swap_weight_nibbles=(False, True, None))
     expect(checkpoint.config, checkpoint_weight_scale_layout=("linear", "swizzled", None))
     layers = {"": checkpoint.config}
@@ -83,10 +82,10 @@ def _check_settings(checkpoint: Checkpoint) -> tuple[set[str], list[tuple[int, i
 
 
 def _is_swizzled(checkpoint: Checkpoint) -> bool | None:
-    """None if that is not known. An export that swizzles unsaid has settings in its header."""
+    """None if that is not known. Only the export that writes settings in the header may not say."""
     if checkpoint.layout is not None:
         return checkpoint.layout == "modelopt_swizzled"
-    if recorded := checkpoint.config.get(_SCALE_LAYOUT):
+    if recorded := checkpoint.config.get("checkpoint_weight_scale_layout"):
         return recorded == "swizzled"
     if checkpoint.config and "quantization_config" not in checkpoint.metadata:
         return False
