@@ -74,9 +74,10 @@ def gather_params(config: Config, arrays: dict[str, Weight], dtype: Any) -> Para
 
     def take(*names: str) -> Weight:
         parts = [arrays.pop(f"{name}.weight") for name in names]
-        if isinstance(parts[0], jax_fp4.FP4Array):
+        if all(isinstance(w, jax_fp4.FP4Array) for w in parts):
             return jax_fp4.concatenate(parts, axis=0)
-        return jnp.concatenate(parts).astype(dtype)
+        dense = [w.dequantize() if isinstance(w, jax_fp4.FP4Array) else w for w in parts]
+        return jnp.concatenate(dense).astype(dtype)
 
     def layer(at: str) -> Params:
         return {

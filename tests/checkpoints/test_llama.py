@@ -49,6 +49,7 @@ def random_checkpoint():
         for name, shape in SHAPES.items():
             pair = oracle.random_fp4(len(values), shape, "nvfp4")
             packed[f"{at}.{name}"], values[f"{at}.{name}"] = pair
+    del packed["model.layers.1.self_attn.k_proj"]  # As `--skip` leaves it, between two in FP4.
     arrays = {name: jnp.asarray(value, jnp.float32) for name, value in values.items()} | packed
     return {f"{name}.weight": array for name, array in arrays.items()}, values
 
