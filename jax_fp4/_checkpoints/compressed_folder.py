@@ -22,6 +22,7 @@ from jax_fp4_kernels.core.problem import BLOCK
 
 # Tokenisers, templates and licences go along unchanged. Code and other weights do not.
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*")
+_OF_OTHER_WEIGHTS = (files.MODELOPT_CONFIG, "adapter_config.json")
 INPUT_SCALE = ".input_global_scale"
 
 
@@ -112,7 +113,7 @@ def write(
 
 
 def _is_companion(name: str) -> bool:
-    if name.startswith(".") or name.endswith(".index.json") or name == files.MODELOPT_CONFIG:
+    if name.startswith(".") or name.endswith(".index.json") or name in _OF_OTHER_WEIGHTS:
         return False
     return any(fnmatch.fnmatch(name, pattern) for pattern in COMPANIONS)
 
@@ -132,15 +133,25 @@ def _description(items: list[Item]) -> dict[str, Any]:
     targets: dict[tuple[str, bool], list[str]] = {}
     # A head that is tied to the embedding is a linear layer with no tensor of its own.
     dense = set() if matrices.get("lm_head.weight") else {"lm_head"}
-    for name, format in matrices.items():
+    # transformers decodes experts by the first group whose pattern mentions any, shared or not.
+    for name, format in sorted(matrices.items(), key=lambda pair: ".experts." not in pair[0]):
         layer = name.removesuffix(".weight")
         if format:
             targets.setdefault((format, layer + INPUT_SCALE in names), []).append(layer)
         else:
             dense.add(layer)
+    quantized = {layer for layers in targets.values() for layer in layers}
+    ignore = engines.selectors(dense, quantized)
+    if all(map(engines.IN_A_BLOCK.search, quantized)):  # Covers tied heads of any name, too.
+        ignore.append(engines.OUTSIDE_THE_BLOCKS)
+
+    def chosen(layers: list[str]) -> list[str]:
+        rest = quantized.difference(layers)
+        return engines.selectors(layers, rest) if rest else ["Linear"]
+
     groups = [
         {
-            "targets": sorted(layers) if len(targets) > 1 else ["Linear"],
+            "targets": chosen(layers),
             "format": STORED_FORMATS[format],
             "weights": _rounding(format, dynamic=False),
         }
@@ -153,7 +164,7 @@ def _description(items: list[Item]) -> dict[str, Any]:
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": sorted(dense),
+        "ignore": ignore,
     }
 
 

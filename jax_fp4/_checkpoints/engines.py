@@ -1,8 +1,9 @@
 """How vLLM and transformers expect a model's layers to be named and scaled."""
 
+import functools
 import re
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from jax_fp4._checkpoints.stored import CheckpointWarning
 
@@ -21,6 +22,9 @@ _JOINED = (
 _GROUP_OF = {member: group[0] for group in _JOINED for member in group}
 # A layer's experts in one tensor, which compressed-tensors stores as a linear layer for each.
 STACKED = re.compile(r"(?P<layer>(.*\.)?experts)\.(?P<part>[A-Za-z_]\w*?)(?P<leaf>_bias|\.\w+)?")
+IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
+# An entry of `ignore` for every other name. An engine's layer that has no name is not matched.
+OUTSIDE_THE_BLOCKS = r"re:(?!(.*\.)?\d+\.)\w"
 
 
 def joined(weights: Iterable[str]) -> dict[str, list[str]]:
@@ -34,15 +38,56 @@ def joined(weights: Iterable[str]) -> dict[str, list[str]]:
 
 def warn_of_mixed_groups(kinds: dict[str, str | None]) -> None:
     """`kinds` has the format of each matrix, or None for a dense one."""
-    for group in joined(kinds).values():
-        if len({kinds[name] for name in group}) > 1:
+    groups = {group[0]: group for group in joined(kinds).values()}
+    for name in kinds:
+        if (module := _experts_of(name)) and name.endswith(".weight"):
+            groups.setdefault(module, []).append(name)
+    for group in groups.values():
+        examples = {kinds[name]: name for name in reversed(group)}
+        if len(examples) > 1:
+            names = ", ".join(sorted(examples.values()))
             warnings.warn(
-                f"vLLM joins {', '.join(group)} into one layer, and refuses them unless all are "
-                "dense or all have one format.",
+                f"vLLM joins {names} into one layer, and refuses them unless all are dense or all "
+                "have one format.",
                 CheckpointWarning,
                 stacklevel=3,
             )
             return
+
+
+def selectors(layers: Collection[str], others: Collection[str]) -> list[str]:
+    """The entries of `targets` or `ignore` that choose `layers` and none of `others`.
+
+    They are matched against the engine's names, and transformers changes the prefixes of many
+    models' as it loads them. So a pattern for the ends of the names follows the names themselves.
+    """
+    names = sorted(_with_first_experts(layers, others))
+    lines = "".join(f".{layer}\n" for layer in _with_first_experts(others, layers))
+    is_free = functools.cache(lambda ending: not re.search(rf"\.{ending}\n", lines))
+    endings = {next(filter(is_free, _endings(name)), "") for name in names} - {""}
+    return [*names, rf"re:(.*\.)?({'|'.join(sorted(endings))})$"] if endings else names
+
+
+def _with_first_experts(layers: Collection[str], others: Collection[str]) -> set[str]:
+    """vLLM asks after a module's experts by three names, however they are stored."""
+    modules = set(map(_experts_of, layers)) - set(map(_experts_of, others)) - {""}
+    return {*layers, *(f"{at}.0.{part}_proj" for at in modules for part in ("gate", "up", "down"))}
+
+
+def _experts_of(name: str) -> str:
+    """The module of routed experts that `name` is in, or nothing."""
+    found = re.match(r"(.*\.)?experts(?=\.)", name)
+    return found[0] if found else ""
+
+
+def _endings(layer: str) -> Iterator[str]:
+    """Patterns for a name from its block's number on, or from further back, the widest first."""
+    words = layer.split(".")
+    block = next((i for i, word in enumerate(words[:-1]) if word.isdigit()), -1)
+    exact = [re.escape(word) for word in words]
+    for parts in [r"\d+" if word.isdigit() else word for word in exact], exact:
+        for start in range(block, -1, -1):
+            yield r"\.".join(parts[start:])
 
 
 def expert_rows(part: str, rows: int, model_type: object) -> dict[str, slice]:

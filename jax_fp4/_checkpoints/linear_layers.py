@@ -15,8 +15,8 @@ from jax_fp4._checkpoints.stored import Stored
 from jax_fp4_kernels.core.problem import BLOCK
 
 # A checkpoint does not record its modules' classes, so linear layers are known by their names.
-_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _TABLE_OR_ROUTER = re.compile(r"embed|relative_attention_bias|(^|[._])router(\.|$)|[._]gate$")
+_DRAFT_HEAD = re.compile(r"(shared_head\.head|eh_proj)$")  # vLLM takes these only dense.
 _ELEMENTS_AT_ONCE = 1 << 20  # Bounds the float32 temporaries of quantising.
 
 
@@ -65,10 +65,12 @@ def choose(
         is_matrix = len(part.shape) == 2 and part.name.endswith(".weight") and all(part.shape)
         if not is_matrix or not floating:
             return "not a linear layer"
-        if not _IN_A_BLOCK.search(layer):
+        if not engines.IN_A_BLOCK.search(layer):
             return "outside the numbered blocks"
         if _TABLE_OR_ROUTER.search(layer):
             return "a table or a router"
+        if _DRAFT_HEAD.search(layer):
+            return "part of a draft head"
         if part.shape[1] % BLOCK[format]:
             return f"K is not a multiple of {BLOCK[format]}"
         return None

@@ -58,6 +58,11 @@ def save_compressed_tensors(
     """
     if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
         raise TypeError(f"{_CALLER}: `arrays` must be a flat mapping from names to arrays.")
+    if not isinstance(config, Mapping | str | os.PathLike):
+        raise TypeError(
+            f"{_CALLER}: `config` must be a mapping, a folder or a Hugging Face id; got "
+            f"{type(config).__name__}. For a transformers configuration, pass `config.to_dict()`."
+        )
     folder = compressed_folder.new_folder(path)
     checked = {name: _checked(name, array) for name, array in arrays.items()}
     if not any(isinstance(array, FP4Array) for array in checked.values()):

@@ -18,6 +18,8 @@ LINEAR = ["model.layers.0.mlp.gate_proj", "model.layers.1.self_attn.q_proj"]
 DENSE = {
     "model.embed_tokens": (16, 64),
     "model.layers.0.mlp.gate": (16, 64),
+    "model.layers.2.shared_head.head": (16, 64),
+    "model.layers.2.eh_proj": (16, 128),
     "model.layers.0.narrow": (16, 24),
     "model.layers.0.conv": (2, 4, 64),
     "model.norm": (64,),
@@ -34,6 +36,7 @@ def source(tmp_path):
         safetensors.save_file(dict(tensors[i::2]), folder / f"m-0000{i + 1}-of-00002.safetensors")
     (folder / "config.json").write_text('{"model_type": "llama"}')
     (folder / "tokenizer.json").write_text("{}")
+    (folder / "adapter_config.json").write_text("{}")
     (folder / "pytorch_model.bin").write_text("another copy")
     return folder, dict(tensors)
 
@@ -58,7 +61,8 @@ def test_linear_layers_are_quantised_and_reported(source, tmp_path, capsys, form
         np.testing.assert_array_equal(arrays[f"{layer}.weight"], tensors[f"{layer}.weight"])
     assert re.search(r"narrow .* dense: K is not a multiple", printed)
     config = json.loads((out / "config.json").read_text())
-    assert set(config["quantization_config"]["ignore"]) == {*DENSE, "lm_head"} - {"model.norm"}
+    names = {name for name in config["quantization_config"]["ignore"] if name[:3] != "re:"}
+    assert names == {*DENSE, "lm_head"} - {"model.norm"}
     others = {file.name for file in out.iterdir() if ".safetensors" not in file.name}
     assert others == {"config.json", "tokenizer.json"}
 

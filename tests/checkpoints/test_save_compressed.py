@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import numpy as np
@@ -47,6 +48,46 @@ def test_both_formats_either_way_round_in_several_shards(tmp_path, monkeypatch):
         compressor = library.BaseCompressor.get_value_from_registry(scheme.format)
         theirs = compressor.decompress(layer, scheme)["weight"].float().numpy()
         np.testing.assert_allclose(theirs, want, rtol=2**-7)  # It works in bfloat16.
+
+
+def formats_for_engines(folder, layers):
+    """By compressed-tensors' rule, where each of `layers` is a Linear."""
+    described = settings(folder)["quantization_config"]
+
+    def among(layer, entries):
+        patterns = (entry[3:] for entry in entries if entry.startswith("re:"))
+        return {layer, "Linear"} & set(entries) or any(re.match(p, layer) for p in patterns)
+
+    groups = described["config_groups"].values()
+    return [
+        None
+        if among(layer, described["ignore"])
+        else " ".join(g["format"][:5] for g in groups if among(layer, g["targets"]))
+        for layer in layers
+    ]
+
+
+@pytest.mark.parametrize("second", ["nvfp4", "mxfp4"])
+def test_engines_find_each_layers_format_under_their_own_names(tmp_path, second):
+    layers = [  # The checkpoint's name, the engine's, and the format.
+        ("lm.model.layers.0.o_proj", "model.lm.layers.0.o_proj", None),
+        ("lm.model.layers.10.o_proj", "model.lm.layers.10.o_proj", "nvfp4"),
+        ("lm.model.layers.10.fc", "model.lm.layers.10.fc", second),
+        ("vision.encoder.layers.10.fc", "model.vision.encoder.layers.10.fc", None),
+        ("vision.merger.mlp.0", "model.vision.merger.mlp.0", None),
+        ("embed_tokens", "tied_head", None),
+        ("lm.model.layers.1.experts.0.w1", "model.lm.layers.1.experts.0.gate_proj", None),
+        ("lm.model.layers.2.experts.0.w1", "model.lm.layers.2.experts.0.gate_proj", second),
+    ]
+    dense = np.ones((8, 64), np.float32)
+    arrays = {
+        f"{name}.weight": oracle.random_fp4(0, (8, 64), format)[0] if format else dense
+        for name, _, format in layers
+    }
+    jax_fp4.save_compressed_tensors(tmp_path, arrays, {})
+    stored, renamed, formats = map(list, zip(*layers, strict=True))
+    assert formats_for_engines(tmp_path, stored) == formats
+    assert formats_for_engines(tmp_path, renamed) == formats
 
 
 @pytest.mark.parametrize("ratio", [0.5, 0.3])
@@ -102,5 +143,10 @@ def test_what_engines_would_misread_is_refused_and_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.warns(jax_fp4.CheckpointWarning, match="vLLM joins w1.weight, w3.weight"):
         jax_fp4.save_compressed_tensors(tmp_path, {"w1.weight": w, "w3.weight": one[None]}, {})
+    with pytest.warns(jax_fp4.CheckpointWarning, match="joins experts.0.w1.weight, experts.1.w2"):
+        experts = {"experts.0.w1.weight": w, "experts.1.w2.weight": one[None]}
+        jax_fp4.save_compressed_tensors(tmp_path / "experts", experts, {})
+    with pytest.raises(TypeError, match="`config` must be"):
+        jax_fp4.save_compressed_tensors(tmp_path / "new", {"a.weight": w}, None)
     with pytest.raises(FileExistsError, match="new or empty"):
         jax_fp4.save_compressed_tensors(tmp_path, {"a.weight": w}, {})
