@@ -64,9 +64,12 @@ def quantization_config(folder: Path) -> tuple[str, dict[str, Any]]:
     """Where `folder` describes a quantisation, and the description, which may be empty."""
     source = ""
     config: dict[str, Any] = {}
-    for file in folder / files.CONFIG, folder / files.MISTRAL_CONFIG:
-        if not config and file.exists():
-            source, config = str(file), _settings(file, _find_settings(files.read_json(file)))
+    if (file := folder / files.CONFIG).exists():
+        source, config = str(file), _settings(file, _find_settings(files.read_json(file)))
+    # Anyone may keep a file of this name beside their weights, with anything in it.
+    file = folder / files.MISTRAL_CONFIG
+    if not config and file.is_file() and isinstance(params := parse_json(file.read_bytes()), dict):
+        source, config = str(file), _settings(file, _find_settings(params))
     # ModelOpt's own file completes its entry in config.json, or one left from an FP8 original.
     file = folder / files.MODELOPT_CONFIG
     if file.exists() and config.get("quant_method") in (None, "modelopt", "modelopt_fp4", "fp8"):

@@ -288,6 +288,13 @@ def test_settings_are_found_where_each_family_keeps_them(tmp_path):
         (tmp_path / file).unlink()
 
 
+@pytest.mark.parametrize("text", ["", "[0.1, 0.01]", '{"step": 1}\n{"step": 2}\n'])
+def test_a_params_file_that_is_not_mistrals_is_passed_over(tmp_path, text):
+    save_file({"norm": np.arange(3, dtype="f4")}, tmp_path / "model.safetensors")
+    (tmp_path / "params.json").write_text(text)
+    assert jax_fp4.load(tmp_path)["norm"].tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize("index", ["model", "diffusion_pytorch_model"])
 def test_the_index_decides_between_shards(tmp_path, index):
     new = {"a.weight": np.ones((8, 64), "f4")}
