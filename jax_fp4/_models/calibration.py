@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from tqdm.auto import tqdm
 
 from jax_fp4._arrays import paths
@@ -14,10 +15,11 @@ from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._arrays.formats import check_format
 from jax_fp4._arrays.paths import Filter
+from jax_fp4._arrays.shardings import shardings
 from jax_fp4._backend.verify import NO_TUNING
 from jax_fp4._models import gptq, hessians
 from jax_fp4._models.hessians import NO_SLOT, Pool
-from jax_fp4._models.intercept.api import choose_weights
+from jax_fp4._models.intercept.api import choose_weights, rounded
 from jax_fp4._models.intercept.jaxprs import is_array
 from jax_fp4._models.intercept.uses import Blocking
 from jax_fp4._models.tree import placed_as
@@ -78,6 +80,10 @@ def calibrate(
     names, leaves, structure = paths.flatten(params, FP4Array, Adapted)
     params = jax.tree.map(lambda x: jnp.asarray(x) if is_array(x) else x, params)
     weights = dict(zip(*paths.flatten(params, FP4Array, Adapted)[:2], strict=True))
+    for name, blocking in chosen.items():  # A shard that cuts a block is refused before the work.
+        if isinstance(sharding := weights[name].sharding, NamedSharding):
+            with paths.naming("calibrate", name):
+                shardings(rounded.eval_shape(weights[name], blocking, format), sharding)
     accumulate = hessians.accumulator(f, chosen)
     slots, passes = _plan(chosen, max_bytes)
 

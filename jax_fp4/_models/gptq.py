@@ -126,4 +126,4 @@ def _round_block(
 
 
 def _codes(scaled: jax.Array) -> jax.Array:
-    return (e2m1_code(jnp.abs(scaled)) + 8 * (scaled < 0)).astype(jnp.uint8)
+    return (e2m1_code(jnp.abs(scaled)) + jnp.where(scaled < 0, 8, 0)).astype(jnp.uint8)

@@ -18,7 +18,6 @@ from jax_fp4._backend.verify import NO_TUNING
 from jax_fp4._models.intercept.api import observing
 from jax_fp4._models.intercept.jaxprs import is_array
 from jax_fp4._models.intercept.uses import Blocking
-from jax_fp4._primitive.partitioning import reshard
 from jax_fp4._reference.groups import expert_of_rows, group_bounds
 from jax_fp4_kernels.core.problem import ceil_div
 
@@ -44,14 +43,18 @@ def accumulator(f: Callable[..., Any], chosen: Mapping[str, Blocking]) -> Callab
     It consumes `pools`. Arguments that are not arrays reach `f` as they are.
     """
     spilled: list[tuple[np.ndarray, np.ndarray, int]] = []
+    statics: list[list[Any]] = []  # `jit` is given an index, since these need not be hashable.
 
     def spill(x: jax.Array, slots: jax.Array, height: int) -> None:
         if np.any(slots != NO_SLOT):
             spilled.append((np.array(x), np.array(slots), height))
 
     @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0, compiler_options=NO_TUNING)
-    def compiled(pools: Any, tables: Any, arrays: Any, others: Any, structure: Any) -> Any:
-        leaves = [other if x is None else x for x, other in zip(arrays, others, strict=True)]
+    def compiled(pools: Any, tables: Any, arrays: Any, index: int, structure: Any) -> Any:
+        leaves = [own if x is None else x for x, own in zip(arrays, statics[index], strict=True)]
+        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+        if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
+            pools = jax.sharding.reshard(pools, jax.NamedSharding(mesh, jax.P()))
         refs = jax.tree.map(jax.new_ref, pools)
         observe = _observer(chosen, refs, tables, spill)
         observing(f, chosen, observe)(*structure.unflatten(leaves))
@@ -60,8 +63,11 @@ def accumulator(f: Callable[..., Any], chosen: Mapping[str, Blocking]) -> Callab
     def accumulate(pools: dict[int, Pool], tables: Any, args: Sequence[Any]) -> dict[int, Pool]:
         leaves, structure = jax.tree.flatten(args)
         arrays = [x if is_array(x) else None for x in leaves]
-        others = tuple(None if is_array(x) else x for x in leaves)
-        pools = jax.block_until_ready(compiled(pools, tables, arrays, others, structure))
+        others = [None if is_array(x) else x for x in leaves]
+        if others not in statics:
+            statics.append(others)
+        pools = compiled(pools, tables, arrays, statics.index(others), structure)
+        jax.block_until_ready(pools)
         jax.effects_barrier()
         # Shards report in any order, and the sums must not depend on it.
         spilled.sort(key=lambda entry: entry[0].tobytes())
@@ -81,9 +87,6 @@ def _observer(
 ) -> Callable[..., None]:
     def observe(path: str, x: Any, matrices: Any, columns: Any, sizes: Any) -> None:
         table, k = tables[path], chosen[path].size(chosen[path].axes)
-        x, matrices, columns, sizes = jax.tree.map(
-            lambda y: reshard(lax.stop_gradient(y), jax.P()), (x, matrices, columns, sizes)
-        )
         if x.size == 0:
             return
         if sizes is None:

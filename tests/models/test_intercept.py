@@ -55,6 +55,7 @@ def moved(w, x):
         x[:, 16:] @ lax.optimization_barrier(w)[:, 16:],
         jnp.einsum("tk,ekn->etn", x, first) * jnp.einsum("tk,ekn->etn", x, second)[..., :8],
         x @ jnp.unstack(w)[2][None],
+        lax.broadcast_in_dim(w[1], (1, 32, 32), (2, 1)) @ x[0],
         x @ w[x.argmax() % 4],
         jnp.einsum("tk,tkn->tn", x, w[IDS]),
         jnp.einsum("tk,tkn->tn", x, jnp.take(w, IDS + 1, axis=0)),
@@ -101,6 +102,48 @@ def test_a_gradient_taken_inside_the_function_keeps_weights_packed():
         return lax.ragged_dot(lax.scan(jax.checkpoint(layer), x, w)[0], w, SIZES)
 
     check(with_gradient(f), STACK, X)
+
+
+def test_a_product_may_sum_over_each_tokens_experts_too():
+    def f(w, x):
+        chosen = w[np.stack([IDS, 3 - IDS], 1)]
+        return jnp.einsum("tek,tekn->tn", jnp.stack([x, x * x], 1), chosen)
+
+    assert check(with_gradient(f), STACK, X).axis == -2
+
+
+def test_weights_that_are_handed_back_stay_packed():
+    @jax.checkpoint
+    def apply(x, w):
+        return layer(x, w)[0], w
+
+    @jax.jit
+    def stack(x, w):
+        x, w = lax.scan(apply, x, w.swapaxes(0, 1))
+        return x, w.swapaxes(0, 1)
+
+    def f(p, x):
+        x, w = lax.fori_loop(0, 2, lambda i, state: stack(*state), (x, p["inner"]))
+        x, w = stack(*lax.while_loop(lambda s: abs(s[0]).max() > 9, lambda s: stack(*s), (x, w)))
+        x, last = lax.cond(x.sum() > 0, apply, lambda x, w: apply(-x, w), x, p["last"].T.T)
+        return x @ last, {"inner": w, "last": last}
+
+    small = quantize_for(f, {"inner": normal(32, 2, 32), "last": W}, X, format="nvfp4")
+    with jax.default_matmul_precision("highest"):
+        y, returned = jax.jit(intercept(f))(small, X)
+        assert_close((y, widened(returned)), jax.jit(f)(widened(small), X))
+    assert block_axes(returned) == {"inner": -3, "last": -2}
+
+
+def test_weights_that_change_places_in_a_loop_are_not_taken_for_unchanged():
+    def f(w):
+        return lax.fori_loop(0, 3, lambda i, s: (s[1], s[0], s[2].T), (w[0], w[1], w[2]))
+
+    w = jax_fp4.quantize(STACK, "nvfp4", axis=1)
+    with pytest.warns(jax_fp4.FallbackWarning, match="a result of `scan`"):
+        got = jax.jit(intercept(f, dtype="float32"))(w)
+    values = widened(w)
+    assert_close(got, (values[1], values[0], values[2].T))
 
 
 def test_a_policy_that_saves_dots_saves_fp4_products():
@@ -188,6 +231,7 @@ def test_meshes(kind):
         with jax.default_matmul_precision("highest"):
             got = jax.jit(intercept(f, dtype=jnp.float32))(small, ids)
             assert_close(got, jax.jit(f)(jax.device_put(widened(small), specs), ids))
+        assert jax.eval_shape(intercept(f), adapted(small), ids).shape == got.shape
 
 
 def test_the_choice_of_weights():
@@ -213,6 +257,27 @@ def test_the_choice_of_weights():
     with pytest.raises(ValueError, match="no weight is chosen"):
         chosen(exclude="up|experts")
     check(f, params, IDS, include="tied|up|experts")
+
+
+def test_inputs_among_the_parameters_and_weights_summed_two_ways_stay_dense():
+    def f(p, x):
+        heads = p["latent"].reshape(32, 2, 16)  # As in MLA, whose keys are absorbed into queries.
+        x = x[:, :8] @ heads[:, 0, :8].T @ heads[:, 0, 8:]
+        state = lax.fori_loop(0, 2, lambda i, state: jnp.tanh(W @ state), p["state"])
+        return x, state, p["project"] @ p["queries"].T
+
+    params = {"latent": W, "state": W, "project": W, "queries": X}
+    shapes = jax.eval_shape(lambda: (params, X))
+    assert block_axes(quantize_for(f, *shapes, format="mxfp4")) == {"project": -1}
+
+
+def test_a_clash_of_types_points_to_dtype():
+    def f(p, x):
+        return lax.scan(layer, x, p["w"])[0] * p["gain"] + p["bias"]
+
+    w = jax.eval_shape(lambda: jax_fp4.quantize(STACK, "nvfp4", axis=1))
+    with pytest.raises(TypeError, match=r"weights as float32\. .* `dtype`"):
+        intercept(f)({"w": w, "gain": X, "bias": X}, X.astype(jnp.bfloat16))
 
 
 @pytest.mark.parametrize(

@@ -38,13 +38,13 @@ def test_each_scanned_layer_and_expert_is_fitted_to_its_own_inputs():
     )
 
     def model(params, xs, label):
-        assert label == "static"
+        assert label == {"unhashable"}
         layer = jax.checkpoint(lambda _, pair: (None, jax.lax.ragged_dot(*pair, sizes)))
         return jax.lax.scan(layer, None, (xs, params["experts"]))[1] + params["bias"]
 
     params = {"experts": weights(2, 4), "bias": np.zeros(N, np.float32)}
     options = {"format": "nvfp4", "activation_scales": True, "max_bytes": 3 * 4 * K * K}
-    got, scales = jax_fp4.calibrate(model, params, iter([(xs, "static")]), **options)
+    got, scales = jax_fp4.calibrate(model, params, iter([(xs, {"unhashable"})]), **options)
     assert got["bias"] is params["bias"]
     fitted = oracle.values(got["experts"])
     for layer, g in np.ndindex(2, 4):
@@ -66,6 +66,46 @@ def test_shards_add_up_to_the_same_hessian():
     pool = accumulate(pools, {"w": np.array([1])}, ({"w": weights()}, x))[K]
     oracle.assert_product(pool.hessians[1], np.float64(x.T), np.float64(x), 2e-3)
     assert pool.tokens.tolist() == [0, 64]
+
+
+def test_gathered_experts_that_one_product_sums_over_get_their_own_hessians():
+    def model(params, x):
+        return jnp.einsum("btek,tekn->btn", x, params["w"][ids])
+
+    x = correlated(0, 32).reshape(2, 8, 2, K)
+    ids = np.random.default_rng(0).integers(3, size=(8, 2))
+    accumulate = hessians.accumulator(model, {"w": Blocking((3, K, N), (1,), (0,))})
+    pools, tables = {K: hessians.Pool.empty(3, K)}, {"w": np.arange(3)}
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("x")))
+    pool = accumulate(pools, tables, ({"w": weights(3)}, sharded))[K]
+    for expert, hessian in enumerate(np.asarray(pool.hessians)):
+        own = np.float64(x[:, ids == expert]).reshape(-1, K)
+        oracle.assert_product(hessian, own.T, own, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((1, N), (0,)), ((K, 1), (0,)), ((1, K, N), (0, 1)), ((2, K, N), (1,))]
+)
+def test_the_result_has_the_structure_that_quantize_for_gives(shape, axes):
+    def model(w):
+        return jnp.tensordot(jnp.ones([shape[i] for i in axes]), w, ([*range(len(axes))], axes))
+
+    def restored(w):
+        blocking = Blocking(shape, axes, ())
+        return blocking.restore(jax_fp4.quantize(blocking.matrices(w), "nvfp4", axis=1))
+
+    w = jax.ShapeDtypeStruct(shape, np.float32)
+    got, want = jax.eval_shape(restored, w), jax_fp4.quantize_for(model, w, format="nvfp4")
+    assert jax.tree.flatten(got) == jax.tree.flatten(want)
+
+
+def test_shards_that_cut_a_block_are_refused_before_the_model_runs():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    params = {"w": jax.device_put(weights(), jax.NamedSharding(mesh, jax.P("x")))}
+    model, batches = lambda p, x: jnp.log(x) @ p["w"], [(-np.ones((2, K), np.float32),)]
+    with pytest.raises(ValueError, match=r"at 'w': .* cannot be cut"):
+        jax_fp4.calibrate(model, params, batches, format="mxfp4")
 
 
 def test_degenerate_hessians_give_sound_weights():

@@ -124,9 +124,7 @@ def quantize_for(
     for i, (name, x) in enumerate(zip(names, leaves, strict=True)):
         if name not in chosen:
             continue
-        convert = functools.partial(
-            _quantize, blocking=chosen[name], format=format, rule=scale_rule
-        )
+        convert = functools.partial(rounded, blocking=chosen[name], format=format, rule=scale_rule)
         with paths.naming("quantize_for", name):
             if isinstance(x, jax.ShapeDtypeStruct):
                 leaves[i] = jax.eval_shape(convert, x)
@@ -164,6 +162,8 @@ def observing(
     - `x` is `[B, M, k]`, and `x[b]` meets the matrix `matrices[b]`; `group_sizes` is None.
     - Or for experts `x` is `[M, k]`, and its `g`th group of rows meets `matrices[g]`.
     - `columns [k]` says where in K each column of `x` lies: all of them, unless K is cut.
+
+    None of them is sharded along an explicit mesh axis.
     """
 
     def marks(blocking: Blocking) -> Marks:
@@ -212,9 +212,17 @@ class _Call:
             args, kwargs = self._structure.unflatten(leaves)
             return self._f(*args, **kwargs)
 
-        dtype = self._dtype or _commonest_dtype(self._leaves)
+        dtype = jnp.dtype(self._dtype or _commonest_dtype(self._leaves))
         types = [_dense_type(self._leaves[i], dtype) for i in self.inputs]
-        self._program, self._rebuild = jaxprs.trace(function, types)
+        try:
+            self._program, self._rebuild = jaxprs.trace(function, types)
+        except TypeError as error:
+            if dtype.name in str(error) and any(isinstance(x, _PACKED) for x in self._leaves):
+                error.add_note(
+                    f"intercept: `f` saw its FP4 weights as {dtype}. If it expects another type, "
+                    "pass that as `dtype`."
+                )
+            raise
 
     def uses(self) -> dict[str, uses.Use]:
         weights = [i < self._count and _is_dense_weight(self._leaves[i]) for i in self.inputs]
@@ -232,15 +240,15 @@ class _Call:
                 x = jnp.asarray(x)
                 x = Weight(chosen[name], x, name, v.aval, True) if name in chosen else x
             arguments.append(x)
-        results = [
-            x.view.array
-            if isinstance(x, Weight) and isinstance(x.view, Packed) and x.whole
-            else interpreter.dense(x, "a result of `f`")
-            for x in interpreter.run(self._program, arguments, context)
-        ]
-        return self._rebuild(
-            [x if isinstance(x, (jax.Array, *_PACKED)) else jnp.asarray(x) for x in results]
-        )
+
+        def result(x: Any) -> Any:
+            is_packed = isinstance(x, Weight) and isinstance(x.view, Packed)
+            if is_packed and x.whole and list(x.view.order) == sorted(x.view.order):
+                return x.view.array
+            x = interpreter.dense(x, "a result of `f`")
+            return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+        return self._rebuild(list(map(result, interpreter.run(self._program, arguments, context))))
 
 
 def _check_callable(caller: str, f: Any) -> None:
@@ -273,13 +281,13 @@ def _dense_type(x: Any, dtype: DTypeLike) -> Any:
         return x
     base = x.base if isinstance(x, Adapted) else x
     return jax.typeof(base.data).update(
-        shape=base.shape, dtype=jnp.dtype(dtype), sharding=dense_sharding(base)
+        shape=base.shape, dtype=dtype, sharding=dense_sharding(base)
     )
 
 
 @functools.partial(jax.jit, static_argnames=("blocking", "format", "rule"))
-def _quantize(x: jax.Array, blocking: Blocking, format: str, rule: str | None) -> FP4Array:
-    """Each layer and expert gets a global scale of its own, wherever its axis lies."""
+def rounded(x: jax.Array, blocking: Blocking, format: str, rule: str | None = None) -> FP4Array:
+    """`x` in FP4. Each layer and expert gets a global scale of its own, wherever its axis lies."""
     last = max(blocking.axes + blocking.stacked)
     leading = [i for i in range(last + 1) if i not in blocking.axes]
     order = [*leading, *blocking.axes, *range(last + 1, x.ndim)]

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_fp4._models.intercept import jaxprs, moves
 from jax_fp4._models.intercept.products import Context
-from jax_fp4._models.intercept.views import Weight, constrained
+from jax_fp4._models.intercept.views import Weight, constrained, shardings_of
 from jax_fp4._ops.matmul.primitives import matmul_p
 
 if TYPE_CHECKING:
@@ -52,40 +52,46 @@ def _as_for_dots(policy: Callable[..., Any], primitive: Any, *types: Any, **para
     return policy(primitive, *types, **params)
 
 
-def _cond(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:
-    def branch(jaxpr: Any) -> list[Any]:
-        return [run.dense(x, "a result of `cond`") for x in run.run(jaxpr, operands[1:], context)]
+class _Results:
+    """What a branch, loop or `shard_map` gives. Weights that it hands back stay outside it.
 
-    branches = [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]]
-    if platforms := eqn.params.get("branches_platforms"):
-        pairs = zip(platforms, branches, strict=True)
-        return lax.platform_dependent(**{p: f for own, f in pairs for p in own or ["default"]})
-    return lax.switch(operands[0], branches)
+    A loop's state is the first of its results, so both methods take that too.
+    """
 
-
-class _Carry:
-    """The state of a loop. Weights that each step hands on unchanged stay outside it."""
-
-    def __init__(self, run: "Interpreter", loop: str, body: Any, start: int, values: list[Any]):
-        body = jaxprs.opened(body).jaxpr
+    def __init__(self, run: "Interpreter", eqn: JaxprEqn, operands: Sequence[Any]) -> None:
         self._fixed = {
-            i: x
-            for i, x in enumerate(values)
-            if isinstance(x, Weight) and body.outvars[i] is body.invars[start + i]
+            place: operands[i]
+            for place, i in enumerate(jaxprs.forwarded(eqn))
+            if i is not None and isinstance(operands[i], Weight)
         }
-        self._dense = functools.partial(run.dense, operation=f"the state of `{loop}`")
+        self._dense = functools.partial(run.dense, operation=f"a result of `{eqn.primitive}`")
 
     def inside(self, values: Sequence[Any]) -> list[Any]:
         return [None if i in self._fixed else self._dense(x) for i, x in enumerate(values)]
 
-    def whole(self, state: Sequence[Any]) -> list[Any]:
-        return [self._fixed.get(i, x) for i, x in enumerate(state)]
+    def whole(self, values: Sequence[Any]) -> list[Any]:
+        return [self._fixed.get(i, x) for i, x in enumerate(values)]
+
+
+def _cond(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:
+    results = _Results(run, eqn, operands)
+
+    def branch(jaxpr: Any) -> list[Any]:
+        return results.inside(run.run(jaxpr, operands[1:], context))
+
+    branches = [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]]
+    if platforms := eqn.params.get("branches_platforms"):
+        pairs = zip(platforms, branches, strict=True)
+        named = {platform: f for own, f in pairs for platform in own or ["default"]}
+        return results.whole(lax.platform_dependent(**named))
+    return results.whole(lax.switch(operands[0], branches))
 
 
 def _while(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:
     params = eqn.params
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    carry = _Carry(run, "while", params["body_jaxpr"], second - first, operands[second:])
+    carry = _Results(run, eqn, operands)
+    start = 0, carry.inside(operands[second:])
 
     def test(state: Any) -> Any:
         arguments = [*operands[:first], *carry.whole(state[1])]
@@ -97,7 +103,7 @@ def _while(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Cont
         return state[0] + 1, carry.inside(results)
 
     if not params["cond_jaxpr"].out_avals[0].shape:
-        return carry.whole(lax.while_loop(test, body, (0, carry.inside(operands[second:])))[1])
+        return carry.whole(lax.while_loop(test, body, start)[1])
 
     def masked(state: Any) -> Any:  # Under `vmap`, each entry stops when its own test fails.
         going, (step, new) = test(state), body(state)
@@ -110,40 +116,29 @@ def _while(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Cont
         )
         return step, kept
 
-    start = 0, carry.inside(operands[second:])
     return carry.whole(lax.while_loop(lambda state: test(state).any(), masked, start)[1])
 
 
 def _scan(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:
     params, (consts, carried) = eqn.params, jaxprs.scan_counts(eqn)
-    stacks = operands[consts + carried :]
-    carry = _Carry(run, "scan", params["jaxpr"], consts, operands[consts : consts + carried])
+    stacks, results = operands[consts + carried :], _Results(run, eqn, operands)
     sliced, builders = zip(*(_layers(run, x) for x in stacks), strict=True) if stacks else ((), ())
-    body = jaxprs.opened(params["jaxpr"]).jaxpr
-    weights = {
-        id(v): x
-        for v, x in zip(body.invars[consts + carried :], stacks, strict=True)
-        if isinstance(x, Weight)
-    }
-    forwarded = [weights.get(id(v)) for v in body.outvars[carried:]]
 
     def step(state: Any, xs: Any) -> Any:
         number, slices = xs
         layers = [build(x, number) for build, x in zip(builders, slices, strict=True)]
-        arguments = [*operands[:consts], *carry.whole(state), *layers]
-        results = run.run(params["jaxpr"], arguments, context.fold_in(number))
-        stacked = zip(results[carried:], forwarded, strict=True)
-        ys = [None if w else run.dense(y, "a result of `scan`") for y, w in stacked]
-        return carry.inside(results[:carried]), ys
+        arguments = [*operands[:consts], *results.whole(state), *layers]
+        own = results.inside(run.run(params["jaxpr"], arguments, context.fold_in(number)))
+        return own[:carried], own[carried:]
 
     state, ys = lax.scan(
         step,
-        carry.inside(operands[consts : consts + carried]),
+        results.inside(operands[consts : consts + carried]),
         (jnp.arange(params["length"]), sliced),
         reverse=params["reverse"],
         unroll=params["unroll"],
     )
-    return [*carry.whole(state), *(w or y for y, w in zip(ys, forwarded, strict=True))]
+    return results.whole([*state, *ys])
 
 
 def _layers(run: "Interpreter", x: Any) -> tuple[Any, Callable[[Any, Any], Any]]:
@@ -181,28 +176,30 @@ def _shard_map(
     run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context
 ) -> list[Any]:
     params, specs = eqn.params, list(eqn.params["in_specs"])
+    results = _Results(run, eqn, operands)
     for i, x in enumerate(operands):
         if isinstance(x, Weight):
             try:
                 specs[i] = x.specs(specs[i], params["mesh"].shape, strict=True)
+                if any(x.aval.sharding.spec):  # Explicit, so adapters and marks must be cut alike.
+                    operands[i] = jax.sharding.reshard(x, shardings_of(x, x.aval.sharding))
             except ValueError as error:
                 operands[i] = run.dense(
                     x, "`shard_map`", str(error).removeprefix("shardings: ").rstrip(".")
                 )
 
     def body(context: Context, *operands: Any) -> tuple[Any, ...]:
-        results = run.run(params["jaxpr"], operands, context)
-        return tuple(run.dense(x, "a result of `shard_map`") for x in results)
+        return tuple(results.inside(run.run(params["jaxpr"], operands, context)))
 
-    results = jax.shard_map(
+    mapped = jax.shard_map(
         body,
         mesh=params["mesh"],
         in_specs=(jax.P(), *specs),
         out_specs=tuple(params["out_specs"]),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
-    )(context, *operands)
-    return list(results)
+    )
+    return results.whole(mapped(context, *operands))
 
 
 RULES = {

@@ -152,12 +152,11 @@ class Interpreter:
             if not options:
                 return self._on_dense(eqn, operands)
         precision, out = eqn.params["precision"], eqn.outvars[0].aval
-        if products.blocks_fit(w, named.summed):
+        if products.blocks_fit(named, w, out):
             return [
                 products.forward(named, precision, out, _renamed(x), _renamed(w), rest, options)
             ]
-        across = products.Letters(named.out, named.w, named.x).summed
-        if context.derivative and products.blocks_fit(w, across):
+        if context.derivative and products.blocks_fit(named.undone, w, eqn.invars[1 - side].aval):
             return [products.dgrad(named, precision, out, x, _renamed(w), rest)]
         reason = (
             f"it sums over axes {named.summed}, and the blocks run along {list(w.view.block_axes)}"
@@ -199,9 +198,9 @@ def _move(eqn: JaxprEqn, w: Weight, *indices: Any) -> list[Any]:
     else:
         views = moves.follow(w.view, eqn, indices)
     dense = [None] * len(views) if w.dense is None else jaxprs.bind(eqn, [w.dense, *indices])
-    looked_up = w.looked_up or name == "gather"
+    whole, looked_up = w.whole and name == "transpose", w.looked_up or name == "gather"
     results = [
-        Weight(view, x, w.name, v.aval, w.quantized, False, looked_up)
+        Weight(view, x, w.name, v.aval, w.quantized, whole, looked_up)
         for view, x, v in zip(views, dense, eqn.outvars, strict=True)
     ]
     return [results[0].values()] if moves.is_row_lookup(eqn) else results

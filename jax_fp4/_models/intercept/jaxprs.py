@@ -17,6 +17,8 @@ CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "shard_map": "jaxpr",
 }
+# These give each operand back with the same values and the same derivative.
+_COPIES = ("copy", "name", "optimization_barrier", "sharding_constraint")
 
 
 class Program(NamedTuple):
@@ -70,6 +72,53 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def forwarded(eqn: JaxprEqn) -> list[int | None]:
+    """For each result of `eqn`, which operand it is, if one is handed back unchanged.
+
+    Libraries such as NNX pass every weight into each call, branch and loop, and out again.
+    """
+    name, params = eqn.primitive.name, eqn.params
+    if name in _COPIES:
+        return list(range(len(eqn.outvars)))
+    if name in ("closed_call", "jit", "remat2"):
+        return _forwarded_by(params[CALLS[name]])
+    if name == "shard_map":
+        pairs = zip(_forwarded_by(params["jaxpr"]), params["out_specs"], strict=True)
+        return [i if i is not None and params["in_specs"][i] == spec else None for i, spec in pairs]
+    if name == "cond":
+        choices = map(set, zip(*map(_forwarded_by, params["branches"]), strict=True))
+        return [None if None in own or len(own) > 1 else 1 + own.pop() for own in choices]
+    if name == "while":
+        found = enumerate(_forwarded_by(params["body_jaxpr"]), params["body_nconsts"])
+        return [params["cond_nconsts"] + own if i == own else None for own, i in found]
+    if name == "scan":
+        consts, carried = scan_counts(eqn)
+        stacks = range(consts + carried, len(eqn.invars))
+        return [
+            i if i in (stacks if own >= stacks.start else [own]) else None
+            for own, i in enumerate(_forwarded_by(params["jaxpr"]), consts)
+        ]
+    return [None] * len(eqn.outvars)
+
+
+def _forwarded_by(jaxpr: Any) -> list[int | None]:
+    """As `forwarded`, for a whole jaxpr. Transposes that undo each other change nothing."""
+    jaxpr = opened(jaxpr).jaxpr
+    # The input that a variable is, and the order in which it has that input's axes.
+    known = {id(v): (i, [*range(getattr(v.aval, "ndim", 0))]) for i, v in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        operands = [known.get(id(v)) for v in eqn.invars]
+        if eqn.primitive.name == "transpose" and operands[0]:
+            number, order = operands[0]
+            known[id(eqn.outvars[0])] = number, [order[i] for i in eqn.params["permutation"]]
+        elif any(operands):
+            for v, i in zip(eqn.outvars, forwarded(eqn), strict=True):
+                if i is not None and (source := operands[i]):
+                    known[id(v)] = source
+    results = (known.get(id(v)) for v in jaxpr.outvars)
+    return [x[0] if x and x[1] == sorted(x[1]) else None for x in results]
 
 
 def is_backward(eqn: JaxprEqn) -> bool:

@@ -81,7 +81,10 @@ def _transpose(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
 
 
 def _reshape(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
-    if eqn.primitive.name == "reshape" and (order := eqn.params["dimensions"]):
+    order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
+    if places := eqn.params.get("broadcast_dimensions"):  # They may come in any order.
+        order = sorted(range(len(shape)), key=places.__getitem__)
+    if order:
         view, shape = view.transpose(order), tuple(shape[i] for i in order)
     if math.prod(shape) != math.prod(_out_shape(eqn)):
         raise ValueError("it repeats the weight")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_fp4._arrays.formats import DENSE_DTYPES
@@ -16,6 +17,7 @@ from jax_fp4._models.intercept.views import Marks, Packed, Weight, conformed, sp
 from jax_fp4._ops.matmul.einsum import einsum
 from jax_fp4._ops.matmul.grouped import grouped_matmul
 from jax_fp4._ops.quantize.quantize import Quantizer
+from jax_fp4._primitive.partitioning import reshard
 
 PRODUCTS = ("dot_general", "ragged_dot_general")
 
@@ -65,6 +67,11 @@ class Letters(NamedTuple):
         """The axes of the weight that are contracted."""
         return [i for i, letter in enumerate(self.w) if letter in self.x and letter not in self.out]
 
+    @property
+    def undone(self) -> "Letters":
+        """The product of which this one is the transpose."""
+        return Letters(self.out, self.w, self.x)
+
 
 def letters(eqn: JaxprEqn, side: int) -> Letters:
     """The einsum of `eqn`, in which the weight is operand number `side`."""
@@ -102,11 +109,20 @@ def why_not(eqn: JaxprEqn, side: int) -> str | None:
     return None
 
 
-def blocks_fit(w: Weight, summed: Sequence[int]) -> bool:
-    """Whether the blocks of `w` run along the axes `summed`. Axes of size 1 do not matter."""
+def blocks_fit(named: Letters, w: Weight, out: Any) -> bool:
+    """Whether the product `named`, of type `out`, can leave `w` packed.
+
+    It must sum along the blocks; axes of size 1 do not matter. It may sum over other axes too, such
+    as a token's experts, as long as its partial sums are no larger than the dense weight.
+    """
     if not isinstance(w.view, Packed):
         return True
-    return all(w.aval.shape[i] == 1 for i in set(summed) ^ set(w.view.block_axes))
+    shape, blocked, summed = w.aval.shape, set(w.view.block_axes), set(named.summed)
+    if all(shape[i] == 1 for i in summed ^ blocked):
+        return True
+    rows = math.prod(size for c, size in zip(named.out, out.shape, strict=True) if c not in named.w)
+    k = math.prod(shape[i] for i in blocked)
+    return blocked < summed and not jax.export.is_symbolic_dim(rows) and rows <= k
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -114,6 +130,17 @@ def forward(
     named: Letters, precision: Any, out: Any, x: Any, w: Weight, rest: Sequence[Any], options: Any
 ) -> jax.Array:
     """The product `named`, of type `out`. `x` is an array, or a `Weight` whose blocks fit too."""
+    blocked = w.view.block_axes if isinstance(w.view, Packed) else named.summed
+    if later := [i for i in named.summed if i not in blocked and w.aval.shape[i] != 1]:
+        kept = named._replace(out="".join(named.w[i] for i in later) + named.out)
+        partial = out.update(
+            shape=(*(w.aval.shape[i] for i in later), *out.shape),
+            dtype=jnp.dtype(jnp.float32),
+            sharding=out.sharding.update(spec=jax.P(*[None] * len(later), *out.sharding.spec)),
+        )
+        sums = forward(kept, precision, partial, x, w, rest, options)
+        return conformed(sums.sum(range(len(later))), out)
+
     options = {
         **options,
         "out_dtype": out.dtype,
@@ -130,12 +157,12 @@ def forward(
         return grouped_matmul(_rows_first(named, x), experts, *rest, **options)
 
     dropped = ""
-    if isinstance(w.view, Packed) and set(named.summed) != set(w.view.block_axes):
+    if set(named.summed) != set(blocked):
         dropped = "".join(c for c, size in zip(named.w, w.aval.shape, strict=True) if size == 1)
         options["out_sharding"] = None
     (x, x_letters), (b, b_letters) = _operand(x, named.x, dropped), _operand(w, named.w, dropped)
-    kept = "".join(c for c in named.out if c not in dropped)
-    y = einsum(f"{x_letters},{b_letters}->{kept}", x, b, **options)
+    y_letters = "".join(c for c in named.out if c not in dropped)
+    y = einsum(f"{x_letters},{b_letters}->{y_letters}", x, b, **options)
     return conformed(y.reshape(out.shape), out) if dropped else y
 
 
@@ -143,9 +170,9 @@ def dgrad(
     named: Letters, precision: Any, out: Any, g: jax.Array, w: Weight, rest: Sequence[Any]
 ) -> jax.Array:
     """A cotangent `g` times the weight, across its blocks: the transpose of an FP4 product."""
-    kind, undone = jax.typeof(g), Letters(named.out, named.w, named.x)
+    kind = jax.typeof(g)
     _, transposed = jax.vjp(
-        lambda x: conformed(forward(undone, precision, kind, x, w, rest, {}), kind),
+        lambda x: conformed(forward(named.undone, precision, kind, x, w, rest, {}), kind),
         conformed(jnp.zeros(out.shape, out.dtype), out),
     )
     return transposed(g)[0]
@@ -155,9 +182,16 @@ def report(observe: Observer, named: Letters, x: jax.Array, w: Weight, rest: Seq
     """Shows `observe` the activations, and which matrices and columns of `w` they meet."""
     assert isinstance(w.view, Marks)
     (matrices, columns), (matrix_axes, column_axes) = w.view.arrays, w.view.own_axes
-    shape, summed = w.aval.shape, named.summed
+    # A sum over matrices, such as a token's experts, still gives each its own inputs.
+    shape, summed = (
+        w.aval.shape,
+        [i for i in named.summed if i not in {*matrix_axes} - {*column_axes}],
+    )
     if any(shape[i] > 1 for i in {*column_axes} - {*summed} | {*matrix_axes} & {*summed}):
         return
+    x, matrices, columns, rest = jax.tree.map(
+        lambda y: reshard(lax.stop_gradient(y), jax.P()), (x, matrices, columns, rest)
+    )
     columns = spread(columns, column_axes, summed, shape).ravel()
     shared = [i for i, letter in enumerate(named.w) if letter in named.x and i not in summed]
     if rest:

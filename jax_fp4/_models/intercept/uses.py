@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_fp4._arrays import axes, paths
-from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._models.intercept import jaxprs, moves, products
 from jax_fp4._models.intercept.views import Shape
@@ -44,8 +44,13 @@ class Blocking:
 
     def restore(self, w: FP4Array) -> FP4Array:
         """Undoes `matrices`, once they have been quantised along K."""
-        order = self._order
-        unflattened = axes.reshape(w, [self.shape[i] for i in order])
+        order, first = self._order, len(self.stacked)
+        shape = tuple(self.shape[i] for i in order)
+        outer = shape[:first] + shape[first + len(self.axes) :]
+        data, scales = (x.reshape(*outer, -1) for x in (w.data, w.scales))
+        factor = None if w.global_scale is None else w.global_scale.reshape(shape[:first])
+        blocked = tuple(range(first - len(shape), first + len(self.axes) - len(shape)))
+        unflattened = assemble(data, scales, factor, w.format, shape, blocked)
         return unflattened.transpose([order.index(i) for i in range(len(order))])
 
 
@@ -54,6 +59,8 @@ class Use:
     """All that a program does with one weight, in terms of its own axes."""
 
     summed: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    # Axes that a reshape has split, and of which a product sums only a part.
+    partly_summed: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     stacked: set[int] = dataclasses.field(default_factory=set)
     row_axis: int | None = None  # Set for a table: the axis of the vectors that are looked up.
     indexed: bool = False  # Whether one vector is taken, as a stack of biases would be too.
@@ -62,7 +69,7 @@ class Use:
     @property
     def is_ordinary(self) -> bool:
         special = self.row_axis is not None or self.indexed or self.router
-        return len(set(self.summed)) == 1 and not special
+        return len({*self.summed, *self.partly_summed}) == 1 and not special
 
     def blocking(self, shape: Shape) -> Blocking:
         blocked: Any = self.summed[0] if self.summed else (self.row_axis,)
@@ -94,6 +101,12 @@ def choose(
 ) -> set[str]:
     """The weights that pass the filters. Without `include`, only `ordinary` ones do."""
     what = "weights that `f` multiplies or looks up"
+    if not ordinary:
+        raise ValueError(
+            f"{caller}: found no {what}. A weight is a dense JAX or NumPy array with two axes or "
+            "more, among the leaves of the first argument. It must reach its product without being "
+            "scaled, repeated or concatenated."
+        )
     chosen = paths.choose(caller, what, list(ordinary), include, None)
     if include is None:
         chosen = {name for name in chosen if ordinary[name]}
@@ -163,7 +176,7 @@ class _Walk:
         return [read(v) for v in jaxpr.outvars]
 
     def _apply(self, eqn: JaxprEqn, operands: list[Any], backward: bool) -> list[Any]:
-        name, params = eqn.primitive.name, eqn.params
+        name = eqn.primitive.name
         if name in moves.IDENTITIES:
             return operands
         if name in moves.MOVES and isinstance(operands[0], _Origin):
@@ -171,30 +184,42 @@ class _Walk:
                 return self._move(eqn, operands[0])
         if name in products.PRODUCTS:
             return [_NONE if backward else self._product(eqn, operands)]
-        if name in jaxprs.CALLS:
-            return self.run(params[jaxprs.CALLS[name]], operands, backward)
-        if name == "scan":
-            consts, carried = jaxprs.scan_counts(eqn)
-            for i, x in enumerate(operands):
-                if i >= consts + carried and isinstance(x, _Origin):
-                    operands[i] = moves.index(x, 0, 0)
-            results = self.run(params["jaxpr"], operands, backward)
-            return [*results[:carried], *map(self._dense, results[carried:])]
-        if name == "while":
-            first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            self.run(params["cond_jaxpr"], operands[:first] + operands[second:], backward)
-            return self.run(params["body_jaxpr"], operands[first:], backward)
-        if name == "cond":
-            branches = [self.run(branch, operands[1:], backward) for branch in params["branches"]]
-            return [
-                _NONE.union(*map(self._dense, results)) for results in zip(*branches, strict=True)
-            ]
+        if name in (*jaxprs.CALLS, "cond", "scan", "while"):
+            return self._nested(eqn, operands, backward)
 
         sources = _NONE.union(*map(self._dense, operands))
         if name in ("top_k", "approx_top_k"):
             for source in sources:
                 self.uses[source].router = True
         return [sources] * len(eqn.outvars)
+
+    def _nested(self, eqn: JaxprEqn, operands: list[Any], backward: bool) -> list[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in jaxprs.CALLS:
+            return self.run(params[jaxprs.CALLS[name]], operands, backward)
+        forwarded = jaxprs.forwarded(eqn)
+
+        def state(start: int, stop: int) -> list[Any]:  # What a loop changes is no weight.
+            pairs = enumerate(operands[start:stop], start)
+            return [x if i in forwarded else self._dense(x) for i, x in pairs]
+
+        if name == "scan":
+            consts, carried = jaxprs.scan_counts(eqn)
+            stacks = operands[consts + carried :]
+            layers = [moves.index(x, 0, 0) if isinstance(x, _Origin) else x for x in stacks]
+            arguments = [*operands[:consts], *state(consts, consts + carried), *layers]
+            bodies = [self.run(params["jaxpr"], arguments, backward)]
+        elif name == "while":
+            first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            carry = state(second, len(operands))
+            self.run(params["cond_jaxpr"], operands[:first] + carry, backward)
+            bodies = [self.run(params["body_jaxpr"], operands[first:second] + carry, backward)]
+        else:
+            bodies = [self.run(branch, operands[1:], backward) for branch in params["branches"]]
+        return [
+            _NONE.union(*map(self._dense, results)) if i is None else operands[i]
+            for i, *results in zip(forwarded, *bodies, strict=True)
+        ]
 
     def _dense(self, x: Any) -> frozenset[str]:
         """`x` as an activation. If it was gathered from a weight, that weight is a table."""
@@ -220,20 +245,21 @@ class _Walk:
             x.row_axis is not None if isinstance(x, _Origin) else None for x in operands[:2]
         ]
         side = products.weight_side(looked_up)
+        if looked_up == [False, False]:  # The smaller is an input, such as learnt queries.
+            side = int(eqn.invars[1].aval.size >= eqn.invars[0].aval.size)  # type: ignore[attr-defined]
         w, named = operands[side], products.letters(eqn, side)
         self._dense(operands[1 - side])
         if not isinstance(w, _Origin) or products.why_not(eqn, side):
             self._dense(w)
             return _NONE
-        summed, others = (
-            w.of(named.summed),
-            [i for i in range(len(w.axes)) if i not in named.summed],
-        )
-        if not summed or not others or summed & (w.of(others) | w.picked):
+        summed, use = w.of(named.summed), self.uses[w.name]
+        others = [i for i in range(len(w.axes)) if i not in named.summed]
+        if partly := summed & (w.of(others) | w.picked):
+            use.partly_summed.append(tuple(sorted(summed)))
+        if not summed or not others or partly:
             self._dense(w)
             return _NONE
         rows = [i for i in others if named.w[i] in named.out and named.w[i] not in named.x]
-        use = self.uses[w.name]
         use.summed.append(tuple(sorted(summed)))
         use.stacked |= (w.picked | w.of(others)) - w.of(rows)
         return frozenset({w.name})

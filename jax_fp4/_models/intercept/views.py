@@ -134,7 +134,7 @@ class Weight:
         name: its path, for messages.
         aval: the type that the model's code sees.
         quantized: whether the quantisers apply to its products.
-        whole: whether it is still the argument as it was given.
+        whole: whether it is still the argument as it was given, but for the order of its axes.
         looked_up: whether it came from a gather, so that making it dense is no fallback.
     """
 
