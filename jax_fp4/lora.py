@@ -24,7 +24,7 @@ from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._models import low_rank
 from jax_fp4._models.peft import load, save
-from jax_fp4._models.weights import Layer, named_weights
+from jax_fp4._models.weights import Layer, map_weights, named_weights
 
 __all__ = ["Adapted", "add", "load", "merge", "save"]
 
@@ -76,10 +76,10 @@ def merge(params: Any, dtype: DTypeLike = jnp.float32) -> Any:
             "itself, not its state, and merge another library's adapters with that library."
         )
 
-    def merged(x: Any) -> Any:
+    def merged(path: str, x: Any) -> Any:
         if isinstance(x, Layer):
             adapted = isinstance(x._weight(), Adapted)
             return x._merged(dtype) if adapted else jax.tree.map(lambda leaf: leaf, x)
         return x.dequantize(dtype) if isinstance(x, Adapted) else x
 
-    return jax.tree.map(merged, params, is_leaf=lambda x: isinstance(x, Adapted | Layer))
+    return map_weights(merged, params)

@@ -70,14 +70,16 @@ def quantize_model(
         `model`, or its replacement if it is such a layer itself.
 
     Warns:
-        UserWarning: that lists the weights outside such layers and `nnx.Embed`, which stay dense.
+        UserWarning: that lists what stays dense: the weights outside such layers and `nnx.Embed`,
+            and the layers inside an `nnx.WeightNorm` or `nnx.SpectralNorm`.
     """
     caller = "quantize_model"
     check_format(caller, format)
     if quantize_a is not None and not isinstance(quantize_a, Quantizer):
         Quantizer(quantize_a)  # Refuses an unknown name now, while the model is whole.
-    layers = _layers(caller, model, DENSE)
-    others = _other_weights(model)
+    layers = nnx_graph.dense_layers(_checked(caller, model))
+    others = [path for path in nnx_graph.nodes(model, DENSE) if path not in layers]
+    others += _other_weights(model)
     chosen = paths.choose(caller, "layers or other weights", [*layers, *others], include, exclude)
     if not chosen & layers.keys():
         raise ValueError(
@@ -95,8 +97,8 @@ def quantize_model(
                 swaps[id(dense)] = stand_in(dense, placed_as(kernel, weights), quantize_a)
     if dense_left := [path for path in others if path in chosen]:
         warnings.warn(
-            f"{caller}: some weights are in no Linear, LinearGeneral or Einsum layer. "
-            f"{_ANY_MODEL} To accept this, name them in `exclude`."
+            f"{caller}: some weights are in no Linear, LinearGeneral or Einsum layer, or a wrapper "
+            f"normalises them. {_ANY_MODEL} To accept this, name them in `exclude`."
             + listing("These stay dense", dense_left),
             stacklevel=2,
         )
@@ -119,7 +121,8 @@ def add_lora(
     until they are trained. The options are those of `jax_fp4.lora.add`.
     """
     scale = low_rank.scale_of("add_lora", rank, alpha)
-    layers = {p: x for p, x in _layers("add_lora", model, FP4Layer).items() if x.lora_a is None}
+    swapped = nnx_graph.nodes(_checked("add_lora", model), FP4Layer)
+    layers = {path: layer for path, layer in swapped.items() if layer.lora_a is None}
     what = "layers from quantize_model without an adapter"
     chosen = paths.choose("add_lora", what, [*layers], include, exclude)
     for path, layer in layers.items():
@@ -128,13 +131,13 @@ def add_lora(
     return model
 
 
-def _layers(caller: str, model: Any, kinds: Any) -> dict[str, Any]:
+def _checked(caller: str, model: Any) -> nnx.Module:
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"{caller}: `model` must be an nnx.Module; got {type(model).__name__}. For a pytree of "
             "parameters, use jax_fp4.quantize_tree and jax_fp4.lora."
         )
-    return nnx_graph.nodes(model, kinds)
+    return model
 
 
 def _other_weights(model: Any) -> list[str]:

@@ -1,6 +1,5 @@
 """`assign`: from a checkpoint's flat dict of arrays into a model."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,9 @@ from jax_fp4._arrays.axes import reshape_groups
 from jax_fp4._arrays.joining import stack
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.shardings import shardings
-from jax_fp4._models.names import Names, Source, listing, source
+from jax_fp4._models.names import Names, Source, listing, source, unboxed
+from jax_fp4._models.tree import is_dense
+from jax_fp4._models.weights import is_nnx
 
 
 def assign(
@@ -26,8 +27,8 @@ def assign(
     dense, its dtype. Axes are split or merged to fit, but never transposed unless you ask.
 
     Args:
-        model: a pytree, or an NNX model, whose `nnx.Param`s are set in place. A layer that
-            `nnx.quantize_model` could swap is swapped if its kernel is FP4.
+        model: a pytree, or an NNX model, whose `nnx.Param`s and `nnx.BatchStat`s are set in
+            place. A layer that `nnx.quantize_model` could swap is swapped if its kernel is FP4.
         arrays: by name.
         names: a dict from regular expressions for whole paths to templates of names, where the
             first match wins, or a function of the path. A path that matches none joins its keys
@@ -54,12 +55,14 @@ def assign(
         raise TypeError(
             f"assign: `arrays` must be a dict, as jax_fp4.load gives; got {type(arrays).__name__}."
         )
-    if "flax.nnx" in sys.modules and isinstance(model, sys.modules["flax.nnx"].Module):
+    if is_nnx(model):
         from jax_fp4._models import nnx_graph
 
         return nnx_graph.set_params(model, _fitted(nnx_graph.params(model), arrays, names, ignore))
     own, leaves, structure = paths.flatten(model, FP4Array)
-    places = {path: x for path, x in zip(own, leaves, strict=True) if hasattr(x, "shape")}
+    own = list(map(unboxed(own).__getitem__, own))
+    pairs = zip(own, leaves, strict=True)
+    places = {path: x for path, x in pairs if isinstance(x, FP4Array) or is_dense(x)}
     fitted = _fitted(places, arrays, names, ignore)
     return structure.unflatten([fitted.get(path, x) for path, x in zip(own, leaves, strict=True)])
 

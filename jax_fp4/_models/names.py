@@ -1,7 +1,8 @@
 """The names that a checkpoint has for the paths of a model."""
 
+import collections
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,6 @@ class Source(NamedTuple):
 
 def source(caller: str, names: Names, path: str) -> Source | None:
     """What `names` says of `path`. By default, that is its keys joined with dots."""
-    path = plain(path)
     default = path.replace("/", ".")
     found: Any = default
     if isinstance(names, Mapping):
@@ -53,9 +53,16 @@ def source(caller: str, names: Names, path: str) -> Source | None:
     return None if parts is None else Source(*parts)
 
 
-def plain(path: str) -> str:
-    """`path` without the last key that an NNX variable adds as a pytree."""
-    return path.removesuffix("/value")
+def unboxed(paths: Collection[str]) -> dict[str, str]:
+    """Each path of a pytree, without the last key, "value", that a Flax variable or box adds.
+
+    A "value" with siblings is the model's own, as attention has one beside "query" and "key".
+    """
+    leaves_under = collections.Counter(
+        path[: slash.start()] for path in paths for slash in re.finditer("/", path)
+    )
+    shorter = {path: path.removesuffix("/value") for path in paths}
+    return {path: box if leaves_under[box] == 1 else path for path, box in shorter.items()}
 
 
 def listing(title: str, names: Sequence[str]) -> str:

@@ -10,11 +10,20 @@ from jax_fp4._arrays import paths
 from jax_fp4._arrays.array import FP4Array, block_axes
 from jax_fp4._models.nnx_layers import DENSE, contracted_axes, stand_in, why_not_swapped
 
+_STORED = (nnx.Param, nnx.BatchStat)  # The variables that a checkpoint holds.
+
 
 def nodes(model: Any, kinds: Any) -> dict[str, Any]:
     """The layers or variables of these `kinds`, by path. A shared one is listed once."""
     found = nnx.iter_graph(model)
     return {"/".join(map(str, path)): node for path, node in found if isinstance(node, kinds)}
+
+
+def dense_layers(model: Any) -> dict[str, Any]:
+    """The layers that have stand-ins, but for those whose kernels a wrapper normalises."""
+    wrappers = nodes(model, (nnx.SpectralNorm, nnx.WeightNorm)).values()
+    wrapped = {id(layer) for wrapper in wrappers for layer in nodes(wrapper, DENSE).values()}
+    return {path: layer for path, layer in nodes(model, DENSE).items() if id(layer) not in wrapped}
 
 
 def swap(model: Any, replacements: Mapping[int, Any]) -> Any:
@@ -29,15 +38,15 @@ def swap(model: Any, replacements: Mapping[int, Any]) -> Any:
 
 
 def params(model: Any) -> dict[str, Any]:
-    return {path: param.get_value() for path, param in nodes(model, nnx.Param).items()}
+    return {path: param.get_value() for path, param in nodes(model, _STORED).items()}
 
 
 def set_params(model: Any, arrays: Mapping[str, Any]) -> Any:
     """Sets parameters by path. A layer that is given an FP4 kernel is swapped, if it can be."""
-    variables = nodes(model, nnx.Param)
+    variables = nodes(model, _STORED)
     values = {id(variables[path]): array for path, array in arrays.items()}
     replacements = {}
-    for path, dense in nodes(model, DENSE).items():
+    for path, dense in dense_layers(model).items():
         w = values.get(id(dense.kernel))
         if not isinstance(w, FP4Array) or why_not_swapped(dense):
             continue

@@ -190,6 +190,17 @@ def why_not_swapped(dense: Any) -> str | None:
             return (
                 f"this {kind} has {name!r}, an adapter or other state that a swap would not apply"
             )
+    if isinstance(dense, nnx.Einsum):
+        own = tuple(dense.kernel_shape)
+    else:
+        features = jax.tree.leaves((dense.in_features, dense.out_features))
+        own = (*getattr(dense, "batch_axis", {}).values(), *features)
+    shape = dense.kernel.shape
+    if len(shape) > len(own) and shape[-len(own) :] != own:
+        return (
+            f"this {kind}'s kernels {own} are stacked as {shape}, and swapped layers can be "
+            "stacked only on leading axes"
+        )
     if not contracted_axes(dense):
         return (
             f"{dense.einsum_str!r} must sum over adjacent axes of the kernel, with no '...' after "

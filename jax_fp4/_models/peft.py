@@ -26,8 +26,8 @@ from jax_fp4._checkpoints import files
 from jax_fp4._checkpoints.atomic import staged
 from jax_fp4._checkpoints.load import load as load_arrays
 from jax_fp4._checkpoints.save import save as save_arrays
-from jax_fp4._models.names import Names, Source, listing, plain, source
-from jax_fp4._models.weights import Layer, named_weights
+from jax_fp4._models.names import Names, Source, listing, source, unboxed
+from jax_fp4._models.weights import Layer, kernel_path, map_weights, named_weights
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 # Under these options, the update is not `scale * B @ A` on the published weights.
@@ -60,10 +60,10 @@ def save(
     tensors: dict[str, np.ndarray] = {}
     ranks: dict[str, float] = {}
     alphas: dict[str, float] = {}
-    for path, w in named_weights(params).items():
-        if not isinstance(w, Adapted) or not (
-            found := _source("lora.save", names, path, w.batch_rank)
-        ):
+    weights = named_weights(params)
+    for path, w in zip(unboxed(weights).values(), weights.values(), strict=True):
+        found = isinstance(w, Adapted) and _source("lora.save", names, path, w.batch_rank)
+        if not found:
             continue
         if found.stack_rank != w.batch_rank:
             raise ValueError(
@@ -128,37 +128,41 @@ def load(
             )
     config, tensors = _checked(home / _CONFIG), dict(load_arrays(home / _TENSORS, progress=False))
     used: set[str] = set()
-    own, leaves, structure = paths.flatten(params, FP4Array, Adapted, Layer)
-    for i, (path, x) in enumerate(zip(own, leaves, strict=True)):
-        if isinstance(x, Layer):
-            path, x = f"{path}/kernel".lstrip("/"), x._weight()
-        base = x.base if isinstance(x, Adapted) else x
+    plain = unboxed(named_weights(params))
+
+    def loaded(path: str, x: Any) -> Any:
+        path, w = (kernel_path(path), x._weight()) if isinstance(x, Layer) else (path, x)
+        base = w.base if isinstance(w, Adapted) else w
         if not isinstance(base, FP4Array):
-            continue
+            return x
         # Its leading axes may count layers or experts, or be heads that share one pair of factors.
         for batch_rank in range(len(outer_axes(base))):
-            found = _source("lora.load", names, path, batch_rank)
+            found = _source("lora.load", names, plain[path], batch_rank)
             modules = found.each([base.shape[axis] for axis in outer_axes(base)]) if found else []
             if found and (keys := {key for m in modules for key in _keys(m)} & tensors.keys()):
+                used.update(keys)
                 with paths.naming("lora.load", path):
                     w = _adapted(base, found.stack_rank, modules, tensors, config, dtype)
-                leaves[i] = _with_adapter(leaves[i], w)
-                used |= keys
-                break
+                return _with_adapter(x, w)
+        return _with_adapter(x, w)
+
+    result = map_weights(loaded, params)
     if spare := [key for key in tensors if key not in used]:
         raise ValueError(
             f"lora.load: some tensors in {home} belong to no FP4 weight of `params`. Give `names` "
             "if the model's paths differ from the checkpoint's, and quantise every weight that has "
             "an adapter." + listing("Left over", spare)
         )
-    return structure.unflatten(leaves)
+    return result
 
 
-def _with_adapter(old: Any, w: Adapted) -> Any:
+def _with_adapter(old: Any, w: FP4Array | Adapted) -> Any:
+    """`w`, or if `old` is a layer, a copy of it that has `w`'s adapter."""
     if not isinstance(old, Layer):
         return w
     layer = jax.tree.map(lambda leaf: leaf, old)
-    layer._set_adapter(w)
+    if isinstance(w, Adapted):
+        layer._set_adapter(w)
     return layer
 
 
@@ -168,7 +172,7 @@ def _source(caller: str, names: Names, path: str, batch_rank: int) -> Source | N
     if found is None:
         return None
     module = re.sub(r"\.(weight|kernel)$", "", found.name)
-    if batch_rank and found.name == plain(path).replace("/", "."):
+    if batch_rank and found.name == path.replace("/", "."):
         module, count = re.subn(r"\b(layers|experts)\b(?!\.\d)", r"\1.{}", module, count=batch_rank)
         module += ".{}" * (batch_rank - count)
     return Source(module)

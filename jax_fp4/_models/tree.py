@@ -109,5 +109,10 @@ def combine(trainable: Any, frozen: Any) -> Any:
     )
 
 
+def is_dense(x: Any) -> bool:
+    """Whether a leaf is an array or stands for one. A dtype, which a model may hold, is not."""
+    return hasattr(x, "dtype") and hasattr(x, "ndim") and not isinstance(x, type)
+
+
 def is_float(x: Any) -> bool:
-    return hasattr(x, "dtype") and hasattr(x, "ndim") and jnp.issubdtype(x.dtype, jnp.floating)
+    return is_dense(x) and jnp.issubdtype(x.dtype, jnp.floating)

@@ -1,5 +1,8 @@
 """The weights of a whole model, whether it is a plain pytree or holds swapped NNX layers."""
 
+import copy
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +11,7 @@ from tabulate import tabulate
 from jax_fp4._arrays import paths
 from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
+from jax_fp4._models.tree import is_dense
 
 
 class Layer:
@@ -28,15 +32,43 @@ class Layer:
         raise NotImplementedError
 
 
+def is_nnx(x: Any) -> bool:
+    """Whether `x` is an `nnx.Module`. This does not import Flax."""
+    return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Module)
+
+
+def map_weights(function: Callable[[str, Any], Any], params: Any, prefix: str = "") -> Any:
+    """A copy of `params` with `function(path, x)` for each packed weight, `Layer` or leaf."""
+
+    def mapped(name: str, x: Any) -> Any:
+        path = "/".join(filter(None, (prefix, name)))
+        if isinstance(x, Layer) or not is_nnx(x):
+            return function(path, x)
+        module = copy.copy(x)  # It is a leaf because its class says `pytree=False`.
+        vars(module).update(map_weights(function, vars(x), path))
+        return module
+
+    names, leaves, structure = paths.flatten(params, FP4Array, Adapted, Layer)
+    return structure.unflatten(map(mapped, names, leaves))
+
+
+def kernel_path(layer_path: str) -> str:
+    return f"{layer_path}/kernel".lstrip("/")
+
+
 def named_weights(params: Any) -> dict[str, Any]:
     """Every packed weight and dense array, by path."""
     found: dict[str, Any] = {}
-    for name, x in zip(*paths.flatten(params, FP4Array, Adapted, Layer)[:2], strict=True):
+
+    def record(path: str, x: Any) -> Any:
         if isinstance(x, Layer):
-            own = {"kernel": x._weight(), **named_weights(x._others())}
-            found |= {f"{name}/{key}".lstrip("/"): array for key, array in own.items()}
-        elif isinstance(x, FP4Array | Adapted) or hasattr(x, "dtype"):
-            found[name] = x
+            found[kernel_path(path)] = x._weight()
+            map_weights(record, x._others(), path)
+        elif isinstance(x, FP4Array | Adapted) or is_dense(x):
+            found[path] = x
+        return x
+
+    map_weights(record, params)
     return found
 
 

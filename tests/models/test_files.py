@@ -49,6 +49,16 @@ def test_assign_says_what_does_not_fit(names, ignore, message):
         jax_fp4.assign(MODEL, ARRAYS, names, ignore=ignore)
 
 
+def test_a_weight_named_value_keeps_its_name_and_a_dtype_is_no_weight(tmp_path):
+    model = {"attn": {"key": VALUES0, "value": VALUES0}, "types": [jnp.float32, np.float32]}
+    params = jax_fp4.assign(model, {"attn.key": W0, "attn.value": W1})
+    assert params["attn"]["value"] is W1
+    assert "types" not in jax_fp4.summary(params)
+    (update,) = write_peft(tmp_path, {"attn.value": 4}).values()
+    tuned = lora.load(tmp_path, params)["attn"]["value"]
+    assert_close((tuned.lora_a @ tuned.lora_b).T, np.float32(update))
+
+
 def write_peft(folder, modules, **config):
     """As PEFT lays it out. Returns each module's `B @ A`."""
     tensors, updates = {}, {}

@@ -88,6 +88,43 @@ def test_a_layer_with_its_own_call_is_not_swapped_silently():
         quantize_model(Model(Doubled(32, 4, **INIT)), "mxfp4")
 
 
+def test_layers_stacked_on_an_inner_axis_are_refused():
+    stack = nnx.Linear(32, 8, **INIT)
+    stack.kernel = nnx.Param(jnp.zeros((32, 2, 8)))
+    with pytest.raises(ValueError, match=r"\(32, 8\) are stacked as \(32, 2, 8\)"):
+        quantize_model(stack, "mxfp4")
+
+
+def test_a_layer_whose_kernel_is_normalised_stays_dense():
+    model = Model(nnx.WeightNorm(nnx.Linear(32, 4, **INIT), rngs=RNGS))
+    with pytest.warns(UserWarning, match="These stay dense:\n  head/layer_instance$"):
+        quantize_model(model, "mxfp4")
+    assert type(model.head.layer_instance) is nnx.Linear
+
+
+def test_assign_sets_batch_statistics():
+    arrays = {name: np.full(4, i) for i, name in enumerate(("scale", "bias", "mean", "var"))}
+    norm = jax_fp4.assign(nnx.eval_shape(lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0))), arrays)
+    np.testing.assert_array_equal(norm.var[...], arrays["var"])
+
+
+def test_adapters_of_a_model_that_is_no_pytree_save_load_and_merge(tmp_path):
+    class Opaque(nnx.Module, pytree=False):
+        def __init__(self):
+            self.layers = [nnx.Linear(40, 8, **INIT)]
+
+    base = quantize_model(Opaque(), "mxfp4")
+    (layer,) = (tuned := add_lora(nnx.clone(base), rank=2, rngs=RNGS)).layers
+    layer.lora_b[...] = init(None, (2, 8), np.float32)
+    jax_fp4.lora.save(tmp_path, tuned)
+    merged = jax_fp4.lora.merge(jax_fp4.lora.load(tmp_path, base))
+    want = oracle.values(layer.kernel) + np.asarray(layer.lora_a[...]) @ np.asarray(
+        layer.lora_b[...]
+    )
+    np.testing.assert_allclose(merged.layers[0].kernel[...], want, 1e-5, 1e-6)
+    assert base.layers[0].lora_a is None
+
+
 def test_lora_trains_stacked_layers_and_nothing_else():
     optax = pytest.importorskip("optax")
     stack = nnx.Linear(32, 32, use_bias=False, **INIT)
