@@ -67,7 +67,5 @@ def unboxed(paths: Collection[str]) -> dict[str, str]:
 
 def listing(title: str, names: Sequence[str]) -> str:
     """Lines of an error message, or nothing if there are no `names`."""
-    more = f"\n  and {len(names) - 20} more" if len(names) > 20 else ""
-    return (
-        "".join(f"\n  {name}" for name in names[:20]).join((f"\n{title}:", more)) if names else ""
-    )
+    more = [f"and {len(names) - 20} more"] if len(names) > 20 else []
+    return "\n  ".join([f"\n{title}:", *names[:20], *more]) if names else ""

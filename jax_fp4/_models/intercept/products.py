@@ -182,11 +182,9 @@ def report(observe: Observer, named: Letters, x: jax.Array, w: Weight, rest: Seq
     """Shows `observe` the activations, and which matrices and columns of `w` they meet."""
     assert isinstance(w.view, Marks)
     (matrices, columns), (matrix_axes, column_axes) = w.view.arrays, w.view.own_axes
+    shape = w.aval.shape
     # A sum over matrices, such as a token's experts, still gives each its own inputs.
-    shape, summed = (
-        w.aval.shape,
-        [i for i in named.summed if i not in {*matrix_axes} - {*column_axes}],
-    )
+    summed = [i for i in named.summed if i in column_axes or i not in matrix_axes]
     if any(shape[i] > 1 for i in {*column_axes} - {*summed} | {*matrix_axes} & {*summed}):
         return
     x, matrices, columns, rest = jax.tree.map(
