@@ -210,7 +210,7 @@ class FP4Array:
         layout = "" if self.layout == "plain" else f", layout={self.layout!r}"
         try:
             shape, leaves = list(self.shape), ""
-        except (TypeError, ValueError):  # Any object may be a leaf: shardings, labels, gradients.
+        except (AttributeError, TypeError, ValueError):  # A leaf may be a sharding or a label.
             shape, leaves = None, f", leaves={jax.tree.leaves(self)}"
         return f"FP4Array({self.format}{shape or ''}, axis={self.axis}{layout}{leaves})"
 

@@ -206,3 +206,9 @@ def test_from_a_checkpoint_through_adapters_to_a_merged_model(tmp_path):
     for model in loaded, merged:
         y = nnx.jit(lambda model: model(x))(model)
         oracle.assert_product(y.reshape(3, 8), np.asarray(x), want, 2e-3, arrays["q.bias"])
+
+
+def test_a_model_that_holds_an_fp4_array_prints():
+    model = nnx.Linear(32, 8, **INIT)
+    small = jax_fp4.quantize_for(lambda m, x: m(x), model, jnp.ones((1, 32)), format="nvfp4")
+    assert "FP4Array(nvfp4" in str(small)
