@@ -72,7 +72,7 @@ def reshape(w: FP4Array, shape: Sequence[int]) -> FP4Array:
     leading, kept = new, len(old)
     if w.layout != "plain":
         multiple = tiles.granule(w.format, w.layout)[0]
-        if new and (new[-1] == old[-1] or math.gcd(new[-1], old[-1]) % multiple == 0):
+        if w.size and new and (new[-1] == old[-1] or math.gcd(new[-1], old[-1]) % multiple == 0):
             leading = (*new[:-1], -1)  # The last axis of rows counts tiles.
         else:
             w = with_layout(w, "plain")
@@ -183,5 +183,7 @@ def _as_prefix(scale: jax.Array, outer: tuple[int, ...]) -> jax.Array:
     """A global scale, spread over the fewest leading axes of `outer` that keep its values apart."""
     if scale.shape == outer[: scale.ndim]:
         return scale
+    if not scale.size:
+        return scale.reshape(outer)
     prefix = next(outer[:i] for i in range(len(outer) + 1) if not math.prod(outer[:i]) % scale.size)
     return extend(scale, (*scale.shape, math.prod(prefix) // scale.size)).reshape(prefix)

@@ -73,24 +73,26 @@ def _take(w: FP4Array, entries: list[Any], blocked: list[int], options: dict[str
     for position, extent in zip(positions, extents, strict=True):
         shape[position] = extent
 
-    def get(leaf: jax.Array, key: Any) -> jax.Array:
-        return jnp.asarray(leaf).at[key].get(**options) if options else leaf[key]
+    def get(leaf: jax.Array, key: Any, fill: Any) -> jax.Array:
+        if not options:
+            return leaf[key]
+        return jnp.asarray(leaf).at[key].get(**options | {"fill_value": fill})
 
-    def pick(leaf: jax.Array) -> jax.Array:
-        return get(leaf, leaf_key).squeeze(positions)
+    def pick(leaf: jax.Array, fill: Any) -> jax.Array:
+        return get(leaf, leaf_key, fill).squeeze(positions)
 
     stored_key = [entry for i, entry in enumerate(entries) if i not in blocked]
     if w.layout != "plain" and (_moves(entries) or not _is_whole(stored_key[-1])):
         w = with_layout(w, "plain")
     scale = w.global_scale
-    if scale is not None and scale.ndim:
+    if scale is not None and scale.ndim:  # Filled with 1, as it must stay positive and finite.
         split = [i for i, entry in enumerate(stored_key) if entry is not None][scale.ndim - 1] + 1
         if _moves(entries) or any(np.ndim(entry) for entry in stored_key[split:] if _picks(entry)):
-            scale = pick(extend(scale, outer))
+            scale = pick(extend(scale, outer), 1)
         else:
-            scale = get(scale, tuple(stored_key[:split]))
+            scale = get(scale, tuple(stored_key[:split]), 1)
     axes = tuple(position - len(shape) for position in positions)
-    data, scales = pick(w.data), pick(w.scales)
+    data, scales = (pick(leaf, options.get("fill_value")) for leaf in (w.data, w.scales))
     return scannable(assemble(data, scales, scale, w.format, tuple(shape), axes, w.layout))
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import (
     FP4Array,
     assemble,
@@ -22,6 +23,7 @@ from jax_fp4_kernels.core.problem import BLOCK, ceil_div
 
 # Padding is scaled by 1, since an extreme scale could send a product down a slower path.
 _UNIT_SCALE = {"mxfp4": 0x7F, "nvfp4": 0x38}
+_ADAPT_LATER = "Do this before jax_fp4.lora.add."
 
 
 def concatenate(arrays: Sequence[FP4Array], axis: int = 0) -> FP4Array:
@@ -108,7 +110,8 @@ def pad(w: FP4Array, pad_width: Any) -> FP4Array:
 
 def _checked_widths(w: FP4Array, pad_width: Any) -> list[list[int]]:
     if not isinstance(w, FP4Array):
-        raise TypeError(f"pad: `w` must be an FP4Array; got {type(w).__name__}. Use jnp.pad.")
+        fix = _ADAPT_LATER if isinstance(w, Adapted) else "Use jnp.pad."
+        raise TypeError(f"pad: `w` must be an FP4Array; got {type(w).__name__}. {fix}")
     try:
         widths = np.broadcast_to(pad_width, (w.ndim, 2))
         if np.issubdtype(widths.dtype, np.integer) and (widths >= 0).all():
@@ -137,9 +140,11 @@ def _alike(caller: str, arrays: Sequence[FP4Array]) -> list[FP4Array]:
         )
     arrays = list(arrays)
     if not arrays or not all(isinstance(w, FP4Array) for w in arrays):
+        kinds = [type(w).__name__ for w in arrays]
+        is_adapted = any(isinstance(w, Adapted) for w in arrays)
         raise TypeError(
-            f"{caller}: `arrays` must be one or more FP4Arrays; got "
-            f"{[type(w).__name__ for w in arrays]}. Quantize the dense ones first."
+            f"{caller}: `arrays` must be one or more FP4Arrays; got {kinds}. "
+            + (_ADAPT_LATER if is_adapted else "Quantize the dense ones first.")
         )
     first = arrays[0]
     if any((w.format, w.axis, w.ndim) != (first.format, first.axis, first.ndim) for w in arrays):

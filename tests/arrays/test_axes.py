@@ -44,6 +44,8 @@ def assert_values(w, want):
         (((3, 64), -1, 1), lambda w: w.reshape(6, 32), -1),
         (((4, 32, 3), -2), lambda w: w.reshape(2, 64, 3), -2),
         (((64, 256), -2, 0, "blocked"), lambda w: w.reshape(64, 2, 128), -3),
+        (((0, 2, 32), -1, 2), lambda w: w.reshape(0, 32), -1),
+        (((32, 0, 3), -3, 0, "blocked"), lambda w: w.reshape(32, 0, 1, 3), -4),
         (((64, 48), -2, None, "aiter"), lambda w: w.reshape(64, 2, 24), -3),
     ],
 )
@@ -73,6 +75,13 @@ def test_refusals(move, message):
         jax.eval_shape(move, stored((2, 2, 16, 3), (-3, -2), 1)[0])
 
 
+@pytest.mark.parametrize("join", [lambda w: jax_fp4.stack([w]), lambda w: jax_fp4.pad(w, 0)])
+def test_adapters_are_added_afterwards(join):
+    adapted = jax_fp4.lora.Adapted(stored((32, 3), -2)[0], np.ones((32, 1)), np.ones((1, 3)))
+    with pytest.raises(TypeError, match=r"before jax_fp4\.lora\.add"):
+        join(adapted)
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_stack(axis):
     parts, values = zip(
@@ -100,6 +109,7 @@ def test_lookups_out_of_range_are_filled():
     for fill in None, 0:
         got = jax.jit(lambda w, fill=fill: w.at[ids].get(mode="fill", fill_value=fill))(w)
         assert_values(got, np.stack([want[2], np.full(32, np.nan if fill is None else 0.0)]))
+        assert got.global_scale[1] == 1  # `from_parts` refuses 0 and NaN.
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
