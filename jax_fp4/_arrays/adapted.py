@@ -1,6 +1,7 @@
 """`Adapted`: an FP4 weight with a low-rank update."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -74,6 +75,15 @@ class Adapted:
     def factor_axes(self, labels: Any, rank: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The sizes or names of the factors' axes, given those of the weight's and the rank's."""
         return factor_axes(self.base, labels, rank, self.batch_rank)
+
+
+jax.export.register_pytree_node_serialization(
+    Adapted,
+    serialized_name="jax_fp4.lora.Adapted",
+    serialize_auxdata=lambda static: json.dumps([float(*static)]).encode(),
+    deserialize_auxdata=lambda serialized: tuple(json.loads(serialized)),
+    from_children=lambda static, children: Adapted(*children, *static),
+)
 
 
 def factor_axes(

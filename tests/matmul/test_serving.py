@@ -32,6 +32,13 @@ def round_trip(exported):
     return jax.export.deserialize(exported.serialize()).call
 
 
+def test_export_takes_an_adapted_weight():
+    x, a, b = XV.astype(np.float32), np.eye(64, 2, dtype=np.float32), np.ones((2, 8), np.float32)
+    w = jax_fp4.lora.Adapted(W.T, a, b, 0.25)
+    exported = jax.export.export(jax.jit(functools.partial(matmul32, precision="highest")))(x, w)
+    oracle.assert_product(round_trip(exported)(x, w), XV, WV.T + 0.25 * a @ b)
+
+
 def test_export_on_one_device_runs_no_python():
     exported = jax.export.export(jax.jit(matmul32))(X, W.T)
     assert "custom_call @jax_fp4" in exported.mlir_module()
