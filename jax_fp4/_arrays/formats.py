@@ -24,7 +24,10 @@ def dense_dtype(
     caller: str, argument: str, dtype: DTypeLike, fix: str = "Cast the result afterwards."
 ) -> str:
     """The name of `dtype`, which must be one that kernels read and write."""
-    name = np.dtype(dtype).name
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name, fix = repr(dtype), "Pass a dtype such as jnp.bfloat16."
     if name not in DENSE_DTYPES:
         raise TypeError(
             f"{caller}: `{argument}` must be bfloat16, float16 or float32; got {name}. {fix}"

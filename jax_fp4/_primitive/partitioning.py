@@ -1,7 +1,7 @@
 """Lowers a computation on shards to the whole mesh."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -54,6 +54,14 @@ def reshard(x: jax.Array, spec: PartitionSpec, mesh: AbstractMesh | None = None)
     if leaving and coming and leaving + coming > 2:
         x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*(k or None for k in kept))))
     return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def gathered(x: jax.Array, axes: Iterable[int]) -> jax.Array:
+    """`x`, whole along `axes`. Of axes that a reshape merges, only the first can stay cut."""
+    spec = list(jax.typeof(x).sharding.spec)
+    for axis in axes:
+        spec[axis] = None
+    return reshard(x, PartitionSpec(*spec))
 
 
 def _common_start(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...]:

@@ -72,7 +72,10 @@ def e2m1_code(size: jax.Array, noise: jax.Array | None = None) -> jax.Array:
     size = jnp.where(size > 0, jnp.minimum(size, 6), 0)  # Also clears the NaN of 0 * Inf.
     steps = jnp.where(size < 2, size * 2, jnp.where(size < 4, size, size * 0.5))
     below = jnp.floor(steps)
-    whole = jnp.round(steps) if noise is None else below + (noise < steps - below)
+    if noise is None:
+        whole = jnp.round(steps)
+    else:
+        whole = below + (noise < steps - below).astype(jnp.float32)
     return (whole + jnp.where(size < 2, 0, jnp.where(size < 4, 2, 4))).astype(jnp.int32)
 
 

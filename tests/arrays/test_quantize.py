@@ -238,6 +238,14 @@ def test_a_shard_boundary_inside_a_block(axis_type):
     assert_parts(jax_fp4.quantize(placed, "mxfp4"), oracle.quantize(x, "mxfp4"))
 
 
+def test_a_cut_along_an_inner_block_axis_is_gathered():
+    x = oracle.random_dense(0, (4, 64), np.float32)[0]
+    placed = jax.device_put(
+        x.reshape(4, 2, 32), NamedSharding(cpu_mesh(AxisType.Explicit), P("n", None, "k"))
+    )
+    assert_parts(jax_fp4.quantize(placed, "mxfp4", axis=(1, 2)), oracle.quantize(x, "mxfp4"))
+
+
 def test_shard_map_keeps_varying_axes():
     def round_trip(out_specs):
         return jax.shard_map(

@@ -110,6 +110,12 @@ def test_two_dense_operands(quantize_a, quantize_b):
     oracle.assert_product(y, xv, wv.mT, bias=bias)
 
 
+def test_a_quantizers_global_scales_may_be_a_list():
+    (x, _), (w, wv) = oracle.random_dense(0, (2, 32)), oracle.random_fp4(1, (3, 32), "mxfp4")
+    got = matmul32(x, w.T, quantize_a=jax_fp4.Quantizer("nvfp4", global_scale=[0.01, 0.03]))
+    oracle.assert_product(got, oracle.quantized(x, "nvfp4", None, [0.01, 0.03]), wv.T)
+
+
 def test_a_key_rounds_a_as_quantize_does():
     (x, _), (w, wv) = oracle.random_dense(0, (3, 64)), oracle.random_fp4(1, (5, 64), "mxfp4")
     key = jax.random.key(0)
@@ -208,6 +214,7 @@ W = oracle.random_fp4(0, (8, 64), "mxfp4")[0].T
         (lambda: X.astype(np.int32) @ W, TypeError, "`a` must be .* got int32"),
         (lambda: jax_fp4.matmul(1.0, W), ValueError, "`a` must have at least one axis"),
         (lambda: jax_fp4.matmul({"x": X}, W), TypeError, "`a` must be an array; got dict"),
+        (lambda: jax_fp4.matmul(X, W, out_dtype="bf16"), TypeError, "`out_dtype` must.*'bf16'"),
         (lambda: jax_fp4.matmul(X, X.T), TypeError, "both dense.*quantize_b"),
         (lambda: jax_fp4.matmul(X, W, bias=X), ValueError, r"`bias` must have shape \(8,\)"),
         (lambda: jax_fp4.matmul(X, W, bias=np.arange(8)), TypeError, "`bias` must be"),

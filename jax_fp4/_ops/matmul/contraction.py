@@ -15,7 +15,7 @@ from jax_fp4._ops.matmul import adapters, fp4_grad, straight_through
 from jax_fp4._ops.matmul.arguments import Arguments, Call
 from jax_fp4._ops.matmul.product import EXPERT, Axes, Names, Product
 from jax_fp4._ops.quantize.quantize import Quantizer
-from jax_fp4._primitive.partitioning import reshard
+from jax_fp4._primitive.partitioning import gathered
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
@@ -129,21 +129,14 @@ def _k_last(x: Any, own: Names, summed: Names) -> Any:
     """`x` with the contracted axes merged and last."""
     if isinstance(x, FP4Array):
         return straight_through.stored(x)
-    x = jnp.moveaxis(
-        _mergeable(x, own, summed), list(map(own.index, summed)), range(-len(summed), 0)
-    )
+    positions = [own.index(label) for label in summed]
+    x = jnp.moveaxis(gathered(x, positions[1:]), positions, range(-len(summed), 0))
     return lax.collapse(x, x.ndim - len(summed))
-
-
-def _mergeable(x: jax.Array, own: Names, summed: Names) -> jax.Array:
-    """`x`, gathered along all its contracted axes but the first, which alone can stay cut."""
-    spec = zip(own, jax.typeof(x).sharding.spec, strict=False)
-    return reshard(x, jax.P(*(None if label in summed[1:] else entry for label, entry in spec)))
 
 
 def _frozen_weights(b: jax.Array, own: Names, summed: Names, quantizer: Quantizer) -> FP4Array:
     """`b` quantised where its first contracted axis lies, since that decides what a matrix is."""
     positions = [own.index(label) for label in summed]
     adjacent = range(min(positions), min(positions) + len(summed))
-    b = jnp.moveaxis(_mergeable(b, own, summed), positions, adjacent)
+    b = jnp.moveaxis(gathered(b, positions[1:]), positions, adjacent)
     return straight_through.frozen(b, quantizer, tuple(adjacent))

@@ -80,10 +80,7 @@ def _with_scales_by_row(quantizer: Quantizer | None, sizes: Any, rows: int) -> Q
     if quantizer is None or isinstance(quantizer.global_scale, str | None):
         return quantizer
     scale = quantizer.global_scale
-    shape, (experts,) = (
-        jnp.shape(jnp.asarray(scale) if isinstance(scale, list | tuple) else scale),
-        sizes.shape,
-    )
+    shape, (experts,) = jnp.shape(scale), sizes.shape
     if shape == (rows,) == (experts,) and rows > 1:
         warnings.warn(
             f"grouped_matmul: there are {rows} rows and {rows} experts, and `quantize_a`'s "

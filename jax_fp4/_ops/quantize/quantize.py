@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
@@ -19,6 +20,7 @@ from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._arrays.formats import check_format, dense_array
 from jax_fp4._ops.quantize.quantize_primitive import QuantizeOperation, quantize_p
 from jax_fp4._primitive import operation as primitive
+from jax_fp4._primitive.partitioning import gathered
 
 # The first of each is the default.
 RULES = {"mxfp4": ("floor", "rceil", "even", "mse"), "nvfp4": ("nearest", "mse"), "fp8": ()}
@@ -53,6 +55,8 @@ class Quantizer:
 
     def __post_init__(self) -> None:
         _check_options("Quantizer", **vars(self))
+        if isinstance(self.global_scale, list | tuple):  # Or each number would be a leaf.
+            object.__setattr__(self, "global_scale", np.asarray(self.global_scale, np.float32))
 
     @property
     def rule(self) -> str | None:
@@ -187,7 +191,7 @@ def _quantize(
 ) -> FP4Array:
     end = x.ndim - operation.trailing
     at = end - len(axes)
-    moved = jnp.moveaxis(x, axes, range(at, end))
+    moved = jnp.moveaxis(gathered(x, axes[1:]), axes, range(at, end))
     before, after = moved.shape[:at], moved.shape[end:]
     merged = moved.reshape(*before, math.prod(moved.shape[at:end]), *after)
     operands = [merged]
