@@ -1,1 +1,1 @@
-"""What every primitive shares: signatures, partitioning, and JAX's private names."""
+"""What every primitive shares: signatures, partitioning, and pieces of their rules."""

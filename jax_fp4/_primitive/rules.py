@@ -1,8 +1,8 @@
-"""Pieces that the batching and differentiation rules of the products share."""
+"""Pieces that the batching and differentiation rules share."""
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,16 @@ from jax_fp4._primitive.partitioning import reshard
 
 def is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero | jax.custom_derivatives.SymbolicZero)
+
+
+def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp`, holding constant the operands whose tangents are symbolic zeros."""
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not is_zero(tangent)}
+
+    def of_moving(values: dict[int, jax.Array]) -> Any:
+        return function(*(values.get(*pair) for pair in enumerate(primals)))
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 
 
 def add_terms(terms: Sequence[jax.Array], out: jax.Array) -> Any:
@@ -47,6 +57,15 @@ def place_like(x: jax.Array, kind: Any) -> jax.Array:
 
 def mapped_size(operands: Sequence[jax.Array], dims: Sequence[int | None]) -> int:
     return next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+
+
+def mapped_first(operands: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    """Each operand with the mapped axis first, broadcast if it has none."""
+    size = mapped_size(operands, dims)
+    return [
+        jnp.broadcast_to(x, (size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
+        for x, dim in zip(operands, dims, strict=True)
+    ]
 
 
 def lift(tree: Any, dims: Any, size: int) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -159,6 +160,37 @@ def test_gradients_are_cut_as_their_operands_on_an_explicit_mesh(grouped, format
         dx, dw = jax.jit(jax.grad(loss, (0, 1)))(*placed)
     assert distance(dx, want_dx) < 0.25 and distance(dw, want) < 0.25
     assert dw.sharding.is_equivalent_to(placed[1].sharding, dw.ndim)
+
+
+def test_experts_on_an_explicit_mesh_need_no_jit_and_no_set_mesh():
+    x, w, cotangent = dense(0, 32, 32), dense(1, 2, 32, 32), dense(2, 32, 32)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    whole, cut = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("x")))
+    placed = jax.device_put((x, w, cotangent), (whole, cut, whole))
+    product = functools.partial(jax_fp4.grouped_matmul, group_sizes=[32, 0])
+    dw = np.asarray(gradients(product, "mxfp4", KEYS[0], *placed)[1])
+    assert distance(dw[0], x.T @ cotangent) < 0.3 and not dw[1].any()
+
+
+def test_gradients_in_strict_x64_mode_for_any_number_of_rows():
+    x, w, cotangent = dense(0, 40, 32), dense(1, 2, 32, 32), dense(2, 40, 32)
+    product = functools.partial(jax_fp4.grouped_matmul, group_sizes=[0, 40])
+    warnings.simplefilter("ignore", jax_fp4.FallbackWarning)  # Symbolic sizes get plain XLA.
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 32"), np.float32)
+    step = jax.jit(functools.partial(gradients, product, "mxfp4", KEYS[0]))
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        dx, dw = jax.export.export(step)(rows, w, rows).call(x, w, cotangent)
+    assert distance(dx, cotangent @ w[1].T) < 0.3 and distance(dw[1], x.T @ cotangent) < 0.3
+
+
+@pytest.mark.parametrize(("inner", "outer"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_a_second_derivative_is_refused_and_not_zero(inner, outer):
+    def loss(x, w):
+        return jnp.square(jax_fp4.matmul(x, w, **recipe("mxfp4", KEYS[0]))).sum()
+
+    second = jax.grad(lambda x, w: jax.grad(loss, inner)(x, w).sum(), outer)
+    with pytest.raises(TypeError, match="`quantize_grad` cannot be differentiated again"):
+        jax.eval_shape(second, dense(0, 2, 32), dense(1, 32, 2))
 
 
 @pytest.mark.parametrize(

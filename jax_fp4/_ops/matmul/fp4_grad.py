@@ -25,8 +25,8 @@ from jax_fp4._ops.matmul.arguments import Arguments
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Names, Product
 from jax_fp4._ops.quantize.quantize import Quantizer, apply_quantizer
 from jax_fp4._primitive.operation import vary_alike
-from jax_fp4._primitive.partitioning import reshard
-from jax_fp4._primitive.rules import explicit_sharding, is_zero, place_like
+from jax_fp4._primitive.partitioning import gathered, reshard
+from jax_fp4._primitive.rules import is_zero, jvp_of, place_like
 from jax_fp4._reference.groups import group_bounds
 from jax_fp4_kernels.core.problem import BLOCK, round_up
 
@@ -114,7 +114,7 @@ class _Backward:
         at = order.index(along[0]) if along else len(batch)
         x = x.transpose([labels.index(n) for n in order])
         x = _merged(x, at, at + len(along), BLOCK[quantizer.format] if hadamard else 1)
-        w = apply_quantizer(quantizer, lax.stop_gradient(x), at, hadamard)
+        w = apply_quantizer(quantizer, _first_order_only(x), at, hadamard)
         return dataclasses.replace(w, axis=-1), batch + rows
 
     def weights(self, b: jax.Array, quantizer: Quantizer) -> FP4Array:
@@ -129,8 +129,8 @@ class _Backward:
     def activations(self, a: jax.Array, format: str, sizes: jax.Array | None) -> FP4Array:
         """The wgrad's `a`."""
         if sizes is not None:  # Rows beyond the groups may hold anything.
-            used = group_bounds(reshard(sizes, jax.P()), len(a))[1].max(initial=0)
-            a = jnp.where(jnp.arange(len(a))[:, None] < used, a, 0)
+            used = group_bounds(reshard(sizes, jax.P()), a.shape[0])[1].max(initial=0)
+            a = jnp.where(jnp.arange(a.shape[0], dtype=jnp.int32)[:, None] < used, a, 0)
         labels = (*self.axes.a, _K)
         return self.packed(a, labels, self.tokens, _nearest(format), True, self.k_was_last[0])[0]
 
@@ -152,8 +152,9 @@ class _Backward:
         else:
             at = self.axes.out.index(ROW)
             padded = _merged(cotangent, at, at + 1, BLOCK[quantizer.format])
-            sizes = jnp.subtract(*group_bounds(reshard(sizes, jax.P()), len(cotangent))[::-1])
-            gradient = fp4_wgrad.grouped(a, padded, sizes, quantizer.key, self.b, self.kernel)
+            starts, ends = group_bounds(reshard(sizes, jax.P()), cotangent.shape[0])
+            operands = a, _first_order_only(padded), ends - starts
+            gradient = fp4_wgrad.grouped(*operands, quantizer.key, self.b, self.kernel)
         return place_like(gradient.transpose([order.index(n) for n in (*self.axes.b, _K)]), self.b)
 
 
@@ -166,12 +167,28 @@ def _merged(x: jax.Array, start: int, stop: int, multiple: int) -> jax.Array:
     """`x` with a run of axes as one, padded with zeros to a multiple."""
     size = math.prod(x.shape[start:stop])
     is_padded = size % multiple != 0
-    if sharding := explicit_sharding(x):  # Only the major axis of a run can stay cut.
-        whole = range(start + (not is_padded), stop)
-        x = reshard(x, jax.P(*(None if i in whole else s for i, s in enumerate(sharding.spec))))
+    x = gathered(x, range(start if is_padded else start + 1, stop))
     x = x.reshape(*x.shape[:start], size, *x.shape[stop:])
     widths = [(0, round_up(size, multiple) - size if i == start else 0) for i in range(x.ndim)]
     return jnp.pad(x, widths) if is_padded else x
+
+
+@jax.custom_jvp
+def _first_order_only(x: jax.Array) -> jax.Array:
+    """`x`, about to be packed for a backward product, where a derivative would be lost."""
+    return x
+
+
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    if not is_zero(tangents[0]):
+        raise TypeError(
+            "A gradient under `quantize_grad` cannot be differentiated again: its products take "
+            "packed bytes. Leave `quantize_grad` out for second derivatives."
+        )
+    return _first_order_only(*primals), tangents[0]
+
+
+_first_order_only.defjvp(_refuse_derivative, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -235,12 +252,9 @@ def _of_leaves(out: Any, *leaves: Any, plan: _Backward, tree: Any) -> Any:
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    moving = {i: primals[i] for i, tangent in enumerate(tangents) if not is_zero(tangent)}
-
-    def of_moving(moving: dict[int, jax.Array]) -> jax.Array:
-        return _of_leaves(*(moving.get(*pair) for pair in enumerate(primals)), **params)
-
-    return jax.jvp(of_moving, (moving,), ({i: tangents[i] for i in moving},))
+    _, tangent = jvp_of(functools.partial(_of_leaves, **params), primals, tangents)
+    # Bound again, or an outer derivative would see a result that depends on neither operand.
+    return _attach_p.bind(*primals, **params), tangent
 
 
 def _batch(operands: Any, dims: Any, *, plan: _Backward, tree: Any) -> Any:

@@ -6,6 +6,7 @@ transform is orthogonal, those rows then add nothing.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +20,10 @@ from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._backend import serve
 from jax_fp4._ops.matmul import stacking
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Product
-from jax_fp4._ops.quantize.quantize_primitive import QuantizeOperation, mapped_first
+from jax_fp4._ops.quantize.quantize_primitive import QuantizeOperation
 from jax_fp4._primitive import operation as primitive
 from jax_fp4._primitive.partitioning import reshard
+from jax_fp4._primitive.rules import mapped_first
 from jax_fp4._primitive.signature import Result, Signature, Split
 from jax_fp4._reference import groups
 from jax_fp4._reference.rounding import skip_ahead
@@ -30,6 +32,8 @@ from jax_fp4_kernels.core.problem import BLOCK
 wgrad_p = primitive.define("fp4_grouped_wgrad")
 
 
+# Jitted, so that outside `jax.set_mesh` the experts' numbers find their devices.
+@functools.partial(jax.jit, static_argnums=(4, 5), inline=True)
 def grouped(
     a: FP4Array, cotangent: jax.Array, sizes: jax.Array, key: Any, b_type: Any, kernel: str | None
 ) -> jax.Array:
@@ -77,14 +81,11 @@ class GroupedWgrad(primitive.Operation):
 
     def compute(self, platform: str, split: Split, *operands: jax.Array) -> list[jax.Array]:
         experts, data, scales, factor, cotangent, seeds, sizes = operands
-        (result,), block, mesh_axes = (
-            self.signature(*operands).results,
-            BLOCK[self.format],
-            split.get(ROW, ()),
-        )
-        if 0 in (*result.shape, len(cotangent)):
+        (result,) = self.signature(*operands).results
+        (k, blocks), m = scales.shape, cotangent.shape[0]
+        if 0 in (*result.shape, m):
             return [jnp.zeros(result.shape, self.dtype)]
-        (k, blocks), m = scales.shape, len(cotangent)
+        block, mesh_axes = BLOCK[self.format], split.get(ROW, ())
         first = m * lax.axis_index(mesh_axes) if mesh_axes else jnp.int32(0)
         bounds = groups.group_bounds(sizes, m * lax.axis_size(mesh_axes) if mesh_axes else m)
         starts, ends = (jnp.clip(x[experts] - first, 0, m) for x in bounds)
@@ -92,8 +93,8 @@ class GroupedWgrad(primitive.Operation):
         # Each expert has a run of slots, one for each block that holds any of its rows.
         counts = jnp.where(ends > starts, -(-ends // block) - starts // block, 0)
         slots = jnp.arange(blocks + len(experts), dtype=jnp.int32)
-        owner = groups.expert_of_rows(counts, len(slots))
-        source = slots + (starts // block - groups.group_bounds(counts, len(slots))[0])[owner]
+        owner = groups.expert_of_rows(counts, slots.size)
+        source = slots + (starts // block - groups.group_bounds(counts, slots.size)[0])[owner]
         seeds = skip_ahead(seeds, first * len(sizes) + experts[0] * m)
 
         def on_tiles(*tiles: jax.Array) -> jax.Array:

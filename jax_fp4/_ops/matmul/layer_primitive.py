@@ -21,7 +21,7 @@ from jax_fp4._ops.matmul.composition import HIDDEN, Layer, LayerInputs
 from jax_fp4._ops.matmul.product import EXPERT
 from jax_fp4._primitive import operation as primitive
 from jax_fp4._primitive.partitioning import reshard
-from jax_fp4._primitive.rules import is_zero, lift, mapped_size
+from jax_fp4._primitive.rules import jvp_of, lift, mapped_size
 from jax_fp4._primitive.signature import Labels, Result, Signature, Split, common_pieces
 from jax_fp4_kernels.core.problem import GatedMlp, Routing
 
@@ -131,13 +131,7 @@ def _labels(given: Arguments, stack: Labels, k: str | None, n: str) -> list[Labe
 
 
 def _jvp(primals: Any, tangents: Any, *, operation: LayerOperation) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if not is_zero(tangent)]
-
-    def composed(*values: jax.Array) -> list[jax.Array]:
-        given = dict(zip(moving, values, strict=True))
-        return [operation.composed(*(given.get(*pair) for pair in enumerate(primals)))]
-
-    return jax.jvp(composed, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return jvp_of(lambda *leaves: [operation.composed(*leaves)], primals, tangents)
 
 
 def _batch(leaves: Any, dims: Any, *, operation: LayerOperation) -> Any:

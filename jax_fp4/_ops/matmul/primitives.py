@@ -150,11 +150,8 @@ def _transpose(cotangents: Any, *leaves: Any, operation: Forward | Backward) -> 
 def _batch(leaves: Any, dims: Any, *, operation: Forward | Backward) -> Any:
     """The mapped axis is one more label: of M if only `a` has it, of N or the batch if `b` does."""
     inputs, axes = operation.tree.unflatten(leaves), operation.product.axes
-    size, label, is_forward = (
-        mapped_size(leaves, dims),
-        axes.unused_label(),
-        isinstance(operation, Forward),
-    )
+    size, label = mapped_size(leaves, dims), axes.unused_label()
+    is_forward = isinstance(operation, Forward)
     # Leaves that are not mapped have no axis; -1 marks them, since None is no leaf.
     dims = operation.tree.unflatten([-1 if dim is None else dim for dim in dims])
     mapped = Inputs(*(max(jax.tree.leaves(part), default=-1) >= 0 for part in dims))

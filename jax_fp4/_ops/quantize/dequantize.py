@@ -17,8 +17,8 @@ from jax_fp4._arrays.formats import dense_dtype
 from jax_fp4._arrays.operand import as_operand
 from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
 from jax_fp4._backend import dispatch
-from jax_fp4._ops.quantize.quantize_primitive import mapped_first
 from jax_fp4._primitive import operation as primitive
+from jax_fp4._primitive.rules import mapped_first
 from jax_fp4._primitive.signature import Result, Signature, Split
 from jax_fp4._reference.dequantize import reference
 from jax_fp4_kernels.core.problem import Dequantize

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching
 from jax_fp4._arrays import tiles
 from jax_fp4._backend import dispatch
 from jax_fp4._primitive import operation as primitive
+from jax_fp4._primitive.rules import mapped_first
 from jax_fp4._primitive.signature import Result, Signature, Split
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.rounding import skip_ahead
@@ -125,16 +126,6 @@ class QuantizeOperation(primitive.Operation):
         found = inputs | dispatch.launch(choice, inputs, quantize_reference.reference)
         names = ("q", "q_scales", "q_global")
         return [found[n].reshape(r.shape) for n, r in zip(names, signature.results, strict=False)]
-
-
-def mapped_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
-    """For batching rules: each operand with the mapped axis first, broadcast if it has none."""
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    return [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in pairs
-    ]
 
 
 def _batch(
