@@ -88,6 +88,14 @@ def test_each_expert_has_its_own_static_activation_scales():
     assert_close(got, expected(given, values, "silu", rounding))
 
 
+def test_the_two_products_do_not_share_random_bits():
+    def layer(given, key):
+        return jax_fp4.moe(**given, quantize_a=jax_fp4.Quantizer("mxfp4", key=key))
+
+    with jax.debug_key_reuse(True):
+        jax.eval_shape(layer, make(2)[0], jax.random.key(0))
+
+
 @pytest.mark.parametrize("tokens,choices", [(0, 2), (2, 0)])
 def test_empty_sizes(tokens, choices):
     got = jax_fp4.moe(**make(tokens, choices)[0])

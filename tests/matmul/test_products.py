@@ -201,6 +201,13 @@ def test_x64_mode_and_disable_jit():
         oracle.assert_product(matmul32(x, w.mT), xv, wv.mT)
 
 
+def test_fp8_rounding_makes_no_nan_for_the_debugger_to_find():
+    x, w = (oracle.random_dense(i, (4, 4), np.float32)[0] for i in (0, 1))
+    with jax.disable_jit(), jax.debug_nans(True):
+        got = matmul32(x, w, quantize_a="fp8")
+    oracle.assert_product(got, oracle.quantized(x, "fp8"), w.astype(float))
+
+
 X = np.ones((2, 64), np.float32)
 W = oracle.random_fp4(0, (8, 64), "mxfp4")[0].T
 

@@ -183,6 +183,12 @@ def test_gradients_in_strict_x64_mode_for_any_number_of_rows():
     assert distance(dx, cotangent @ w[1].T) < 0.3 and distance(dw[1], x.T @ cotangent) < 0.3
 
 
+def test_a_key_counts_as_used_once():
+    x = dense(0, 32, 32)
+    with jax.debug_key_reuse(True):
+        jax.eval_shape(functools.partial(gradients, jax_fp4.matmul, "mxfp4"), KEYS[0], x, x, x)
+
+
 @pytest.mark.parametrize(("inner", "outer"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_a_second_derivative_is_refused_and_not_zero(inner, outer):
     def loss(x, w):

@@ -221,9 +221,9 @@ def _backward(_: _Backward, residuals: Any, cotangent: Any) -> Any:
     plan, a, b, quantizer, sizes = residuals
     if is_zero(cotangent):
         return None, None
-    for_b, for_dgrad, for_wgrad = (
-        dataclasses.replace(quantizer, key=key) for key in jax.random.split(quantizer.key, 3)
-    )
+    # To JAX's check for reused keys, `_attach_p` has consumed this one.
+    keys = jax.random.split(jax.random.clone(quantizer.key), 3)
+    for_b, for_dgrad, for_wgrad = (dataclasses.replace(quantizer, key=key) for key in keys)
     da = db = None
     if plan.a is not None:
         if plan.came_packed[1]:  # Rounded a second time, they stay unbiased only if stochastically.

@@ -149,6 +149,9 @@ def _checked(
 ) -> LayerInputs:
     x = arguments.dense(caller, "x", x)
     quantizers = quantize_a if isinstance(quantize_a, tuple | list) else (quantize_a,) * 2
+    if isinstance(quantize_a, Quantizer) and quantize_a.key is not None:
+        keys = jax.random.split(quantize_a.key)
+        quantizers = [dataclasses.replace(quantize_a, key=key) for key in keys]
     if len(quantizers) != 2:
         raise ValueError(
             f"{caller}: `quantize_a` must be one quantiser, or a pair for `gate_up` and `down`; "

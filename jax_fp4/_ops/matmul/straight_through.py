@@ -111,11 +111,15 @@ def as_multiplied(a: Any, quantizer: Quantizer | None) -> Any:
         return a
     if quantizer.format != "fp8":
         return frozen(a, quantizer, by_row=True)
-    rounded = jnp.vectorize(_fp8_row, signature="(k)->(k)")
-    return rounded(lax.stop_gradient(a)) if a.size else jnp.zeros_like(a, jnp.float32)
+    if not a.size:
+        return jnp.zeros_like(a, jnp.float32)
+    with jax.disable_jit(False):  # Step by step, `jax.debug_nans` would stop at a NaN constant.
+        return _fp8_rows(lax.stop_gradient(a))
 
 
-def _fp8_row(row: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, inline=True)
+@functools.partial(jnp.vectorize, signature="(k)->(k)")
+def _fp8_rows(row: jax.Array) -> jax.Array:
     problem = Quantize(1, 1, row.size, row.dtype.name, Operand("fp8", "plain", True, "row"), None)
     buffers = quantize_reference.reference(problem, {"x": row[None, None]})
     return decode(problem.q, buffers, "q", 1, row.size, apply_global=True)[0, 0]
