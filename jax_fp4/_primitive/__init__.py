@@ -1,1 +1,1 @@
-"""What every primitive shares: signatures, partitioning, and the rules of transformations."""
+"""What every primitive shares: signatures, partitioning, and pieces of their rules."""
