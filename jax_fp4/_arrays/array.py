@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import numbers
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -149,7 +150,7 @@ class FP4Array:
         """
         from jax_fp4._arrays.axes import scannable, transpose
 
-        if len(axes) == 1 and not isinstance(axes[0], int):
+        if len(axes) == 1 and not isinstance(axes[0], numbers.Integral):
             axes = () if axes[0] is None else tuple(axes[0])
         return scannable(transpose(self, axes or range(self.ndim)[::-1]))
 

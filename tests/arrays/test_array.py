@@ -162,6 +162,11 @@ def test_indexing_follows_numpy(shape, axis, keys, global_rank):
         )
 
 
+def test_a_numpy_integer_is_an_axis():
+    w, values = oracle.random_fp4(0, (32,), "mxfp4")
+    np.testing.assert_array_equal(oracle.values(w.transpose(np.int64(0))), values)
+
+
 def test_a_new_batch_axis_can_be_scanned():
     assert jax.eval_shape(lambda w: w[None], stored(0, (32, 4), -2, 0)[0]).global_scale.shape == (
         1,
