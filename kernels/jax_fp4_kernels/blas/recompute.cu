@@ -4,7 +4,7 @@
 // Ownership: a thread block has 8 columns. A warp reads the scales of each, and then the warps
 //   share out the rows of any column that needs it, with a block of 32 along K for each lane.
 // Why fast: trained weights seldom have a whole block below 2^-21, so it usually only reads scales.
-#include "cublaslt/elements.cuh"
+#include "convert/device.cuh"
 
 constexpr u32 kWarps = 8;
 // 0.5 * 2^-23 is float16's least step, and 6 * 2^13 is below its largest value.
@@ -18,7 +18,7 @@ __device__ inline float block_dot(const u8* a, u64 first, u32 count, uint4 codes
     // Placed at the bottom of the exponent field, a code is its value times 2^-126.
     const u32 bits = u32(int(words[i / 8] << (28 - i % 8 * 4)) >> 6) & 0x81C00000;
     const float weight = __uint_as_float(bits) * 0x1p126f;
-    if (i < count) sum = fmaf(load_element<float16>(a, first + i), weight, sum);
+    if (i < count) sum = fmaf(load_float<float16>(a, first + i), weight, sum);
   }
   return sum * __uint_as_float(scale == 255 ? kNanBits : max(scale << 23, 1u << 22));
 }
@@ -57,8 +57,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
       for (u32 distance = 16; distance; distance /= 2) {
         sum += __uint_as_float(__shfl_xor_sync(~0u, __float_as_uint(sum), distance));
       }
-      if (bias) sum += load_element<BIAS_DTYPE>(bias, column);
-      if (lane == 0) store_element<OUT_DTYPE>(out, u64(row) * n + column, sum);
+      if (bias) sum += load_float<BIAS_DTYPE>(bias, column);
+      if (lane == 0) store_float<OUT_DTYPE>(out, u64(row) * n + column, sum);
     }
   }
 }

@@ -3,7 +3,7 @@
 // The HAS_ macros are the target's `Feature`s. They are used in place of __CUDA_ARCH__, so that a
 // later GPU can run exactly what an A100 does.
 #pragma once
-#include "common/types.cuh"
+#include "common/elements.cuh"
 
 __device__ inline u32 shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
@@ -77,37 +77,6 @@ __device__ inline u32 select_bits(u32 mask, u32 ones, u32 zeros) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(ones), "r"(zeros), "r"(mask));
   return result;
-}
-
-__device__ inline float half_to_float(u16 half) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-  return value;
-}
-
-template <Dtype kType>
-__device__ inline float load_float(const void* array, i64 index) {
-  if (kType == float32) return static_cast<const float*>(array)[index];
-  const u16 bits = static_cast<const u16*>(array)[index];
-  return kType == float16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
-}
-
-// Two values rounded to a 16-bit type.
-template <Dtype kType>
-__device__ inline u32 round_pair(float low, float high) {
-  u32 pair = 0;
-  if (kType == bfloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  if (kType == float16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-template <Dtype kType>
-__device__ inline void store_float(void* at, float value) {
-  if (kType == float32) {
-    *static_cast<float*>(at) = value;
-  } else {
-    *static_cast<u16*>(at) = round_pair<kType>(value, 0.f);
-  }
 }
 
 // acc[4] += [16 rows, 16] x [16, 8 columns]. A lane gives two registers of each of its two rows.

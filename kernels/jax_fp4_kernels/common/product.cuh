@@ -220,7 +220,7 @@ struct Product {
     const u32 pair = round_pair<OUT_DTYPE>(y.x, y.y);
     if (!inside) return;
     if (kGated) {
-      store_float<OUT_DTYPE>(at, activate(y.x, y.y));
+      store_float<OUT_DTYPE>(at, 0, activate(y.x, y.y));
     } else if (OUT_DTYPE == float32) {
       store_pair(reinterpret_cast<float*>(at), y, y.x, y.y, row);
     } else {

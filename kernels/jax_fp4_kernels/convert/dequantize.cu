@@ -39,7 +39,7 @@ __device__ inline void store_unit(u8* row, u32 unit, u32 k, u32 codes, float sca
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     words[i] = DTYPE == float32 ? __float_as_uint(value(i))
-                                : narrow_pair<DTYPE>(value(2 * i), value(2 * i + 1));
+                                : round_pair<DTYPE>(value(2 * i), value(2 * i + 1));
   }
   u8* to = row + u64(unit) * 16;
   if (ALIGNED) {

@@ -54,7 +54,7 @@ struct Unit {
   }
 
   __device__ static float widen(u32 pair, u32 half) {
-    if (dtype == float16) return widen_float16(u16(pair >> half * 16));
+    if (dtype == float16) return half_to_float(u16(pair >> half * 16));
     return __uint_as_float(half ? pair & 0xFFFF0000 : pair << 16);
   }
 

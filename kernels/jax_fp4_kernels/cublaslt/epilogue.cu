@@ -2,7 +2,7 @@
 //
 // Macros: OUT_DTYPE, BIAS_DTYPE.
 // Ownership: a thread has one matrix in `cuda_alpha`, and four adjacent results in `cuda_finish`.
-#include "cublaslt/elements.cuh"
+#include "convert/device.cuh"
 
 __device__ inline float factor(const float* global, u64 index) {
   return global ? global[index] : 1.0f;
@@ -35,7 +35,7 @@ extern "C" __global__ void cuda_rescale(const float* alpha, u8* out, u64 element
   const u64 step = u64(blocks) * blockDim.x;
   for (u64 i = blockIdx.x % blocks * blockDim.x + threadIdx.x; i < elements; i += step) {
     const u64 at = matrix * elements + i;
-    store_element<OUT_DTYPE>(out, at, load_element<OUT_DTYPE>(out, at) * power);
+    store_float<OUT_DTYPE>(out, at, load_float<OUT_DTYPE>(out, at) * power);
   }
 }
 
@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(256)
     const float column_factor = factor(b, u64(at.matrix) * b_per_matrix + column * b_per_row);
     const float sum = __uint_as_float(bits[i]), both = row_factor * column_factor;
     y[i] = is_normal(both) ? sum * both : sum * row_factor * column_factor;
-    if (bias) y[i] += load_element<BIAS_DTYPE>(bias, column);
+    if (bias) y[i] += load_float<BIAS_DTYPE>(bias, column);
   }
   const u64 index = row * (out_pitch / 4) + at.first_unit;
   if (OUT_DTYPE == float32) {
@@ -69,6 +69,6 @@ extern "C" __global__ void __launch_bounds__(256)
                                                  __float_as_uint(y[2]), __float_as_uint(y[3])};
   } else {
     reinterpret_cast<uint2*>(out)[index] =
-        uint2{narrow_pair<OUT_DTYPE>(y[0], y[1]), narrow_pair<OUT_DTYPE>(y[2], y[3])};
+        uint2{round_pair<OUT_DTYPE>(y[0], y[1]), round_pair<OUT_DTYPE>(y[2], y[3])};
   }
 }

@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(256)
   }
   out += (u64(token) * across + column) * WIDTH * (OUT_DTYPE == float32 ? 4 : 2);
   if constexpr (WIDTH == 1) {
-    store_float<OUT_DTYPE>(out, sum[0]);
+    store_float<OUT_DTYPE>(out, 0, sum[0]);
   } else if constexpr (OUT_DTYPE == float32) {
     *reinterpret_cast<float4*>(out) = {sum[0], sum[1], sum[2], sum[3]};
   } else {
