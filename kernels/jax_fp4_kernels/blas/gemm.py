@@ -104,8 +104,7 @@ def cost(p: Matmul, target: Target, config: Config) -> float:
 
 def is_default(p: Matmul, target: Target) -> bool:
     """Hopper's kernels match the library with no scratch, and FP4 tensor cores outrun it."""
-    is_alike = staged.quantized_operand(p, "plain").dtype == p.b.dtype
-    is_native = is_alike and target.has(Feature.SCALED_MMA)
+    is_native = p.a_values == p.b.dtype and target.has(Feature.SCALED_MMA)
     return p.m > _TILE and not (is_native or target.has(Feature.WGMMA))
 
 

@@ -20,6 +20,11 @@ def round_up(n: int, m: int) -> int:
     return ceil_div(n, m) * m
 
 
+def most_group_tiles(m: int, groups: int, height: int) -> int:
+    """For any group sizes. Each group, and the rows beyond them, may end in a partial tile."""
+    return min(m, (m + (groups + 1) * (height - 1)) // height)
+
+
 @dataclass(frozen=True)
 class Buffer:
     name: str
@@ -149,6 +154,18 @@ class Matmul:
     epilogue: Epilogue = Epilogue()
     quantize_a: Quantization | None = None
     grouped: bool = False
+
+    @property
+    def a_values(self) -> str:
+        """The type of the values of `a` that enter the product."""
+        return self.a.dtype if self.quantize_a is None else self.quantize_a.format
+
+    @property
+    def matrices_read(self) -> float:
+        """Of the weights. Rows are taken to pick their groups at random."""
+        if self.grouped:
+            return self.batch * (1 - (1 - 1 / self.batch) ** self.m)
+        return self.batch if self.b.batched else 1
 
     @property
     def a_matrices(self) -> int:

@@ -14,7 +14,7 @@ from jax_fp4_kernels.core.plan import (
     i32,
     i64,
 )
-from jax_fp4_kernels.core.problem import BLOCK, Dgrad, ceil_div, round_up
+from jax_fp4_kernels.core.problem import BLOCK, Dgrad, ceil_div, most_group_tiles, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 
@@ -106,8 +106,8 @@ def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
     binary, scratch = compile_kernel("dgrad/gemm.cu", target, macros), Scratch()
     out = Pointer("out") if config.splits == 1 else scratch.take(_scratch_bytes(p, config))
     slots = p.batch * ceil_div(p.m, config.rows)
-    if p.grouped:  # Each group, and the rows beyond them, may end in a partial tile.
-        slots = min(p.m, (p.m + (p.batch + 1) * (config.rows - 1)) // config.rows)
+    if p.grouped:
+        slots = most_group_tiles(p.m, p.batch, config.rows)
     sizes = p.b.global_strides(p.n)[0], p.batch, p.m, p.n, p.k, _share(p, config.splits)
     arguments: tuple[Argument, ...] = (
         *(_tensor_maps(p, box_rows) if has_wgmma else (Pointer("cotangent"), Pointer("b"))),

@@ -2,7 +2,7 @@
 
 from jax_fp4_kernels.core.problem import GatedMlp, Matmul
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.sm80 import activations, choice, estimate, family, gemm, streaming
+from jax_fp4_kernels.sm80 import choice, estimate, family, gemm, streaming
 
 GEMV = family.Design(
     choice.why_not_gemv, choice.gemv_configs, estimate.of_streaming, streaming.plan
@@ -32,7 +32,7 @@ def _is_default(p: Matmul | GatedMlp, target: Target) -> bool:
             return False
         rows = p.m * p.routing.choices // p.routing.experts
         return rows <= _FEW_EXPERT_ROWS or not target.has(Feature.TCGEN05)
-    rows, dtype = p.m // p.batch if p.grouped else p.m, activations.value_dtype(p)
+    rows, dtype = p.m // p.batch if p.grouped else p.m, p.a_values
     if target.has(Feature.SCALED_MMA) and dtype == p.b.dtype:
         return rows <= _FEW_ROWS and p.grouped
     if target.has(Feature.TCGEN05) and (dtype, p.b.dtype) == ("fp8", "mxfp4"):

@@ -20,18 +20,13 @@ from jax_fp4_kernels.sm80.compiler import compile_kernel
 from jax_fp4_kernels.sm80.role import role
 
 
-def value_dtype(p: Matmul) -> str:
-    """The type of the values of `a` that enter the product."""
-    return p.a.dtype if p.quantize_a is None else p.quantize_a.format
-
-
 def _multiplied_dtype(p: Matmul, form: str) -> str:
-    return "float16" if value_dtype(p) == "float16" and form != "bfloat16" else "bfloat16"
+    return "float16" if p.a_values == "float16" and form != "bfloat16" else "bfloat16"
 
 
 def terms(p: Matmul, form: str = "rows") -> int:
     """How many 16-bit stacks, one after another, add up to the values."""
-    return 2 if value_dtype(p) in {"float16", "float32"} - {_multiplied_dtype(p, form)} else 1
+    return 2 if p.a_values in {"float16", "float32"} - {_multiplied_dtype(p, form)} else 1
 
 
 def rows(p: Matmul) -> int:
@@ -40,7 +35,7 @@ def rows(p: Matmul) -> int:
 
 def conversions(p: Matmul, form: str) -> tuple[str, ...]:
     """What leads to `form` once `a` is quantised: "dequantize" or "widen", in order."""
-    dtype, joined = value_dtype(p), role(p)
+    dtype, joined = p.a_values, role(p)
     if dtype not in BLOCK:
         is_ready = dtype == _multiplied_dtype(p, form) and p.k % 8 == 0
         is_copied = form == "permuted" or (form == "ordered" and joined.rows == "gathered")

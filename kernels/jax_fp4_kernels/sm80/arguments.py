@@ -4,7 +4,7 @@ import math
 
 from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.plan import NULL, Argument, Pointer, i32, i64
-from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
+from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, most_group_tiles
 from jax_fp4_kernels.sm80 import activations
 from jax_fp4_kernels.sm80.role import role
 
@@ -23,9 +23,7 @@ def slots(p: Matmul, tokens: int) -> int:
     """The token tiles of one batch entry, or the most that any group sizes need."""
     if role(p).by_id:
         return p.m
-    if p.grouped:  # Each group, and the rows beyond them, may end in a partial tile.
-        return min(p.m, (p.m + (p.batch + 1) * (tokens - 1)) // tokens)
-    return ceil_div(p.m, tokens)
+    return most_group_tiles(p.m, p.batch, tokens) if p.grouped else ceil_div(p.m, tokens)
 
 
 def tiles(p: Matmul, rows: int, tokens: int) -> int:

@@ -23,21 +23,15 @@ def token_tiles(p: Matmul, tokens: int) -> float:
         return p.batch * (mean / tokens + 0.5)
     spread = math.sqrt(2 * mean)
     more = sum(math.erfc((i * tokens + 0.5 - mean) / spread) / 2 for i in range(1, 16))
-    return min(p.m, _matrices_read(p) + p.batch * more)
+    return min(p.m, p.matrices_read + p.batch * more)
 
 
 def busy_tiles(p: Matmul, rows: int, tokens: int) -> int:
     return ceil_div(p.n, rows) * max(1, round(token_tiles(p, tokens)))
 
 
-def _matrices_read(p: Matmul) -> float:
-    if p.grouped:
-        return p.batch * (1 - (1 - 1 / p.batch) ** p.m)
-    return p.batch if p.b.batched else 1
-
-
 def memory(p: Matmul, target: Target) -> Counts:
-    nbytes = _matrices_read(p) * sum(arguments.matrix_bytes(p))
+    nbytes = p.matrices_read * sum(arguments.matrix_bytes(p))
     return {"memory": nbytes / (target.sm_count * target.bytes_per_clock)}
 
 

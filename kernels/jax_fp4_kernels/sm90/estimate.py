@@ -27,7 +27,7 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
     per_stage = c.rows * c.stage_k / STEP
     steps, results = load.stages * per_stage, load.tiles * c.rows * c.tokens
     if c.loop == "fp8":
-        launches = int(activations.value_dtype(p) == "mxfp4")
+        launches = int(p.a_values == "mxfp4")
     else:
         launches = len(activations.conversions(p, c.loop))
     issued = {

@@ -7,7 +7,7 @@ from jax_fp4_kernels.convert.staged import Staged
 from jax_fp4_kernels.core.plan import Launch, Scratch, i32
 from jax_fp4_kernels.core.problem import Matmul, round_up
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.sm80.activations import rows, value_dtype
+from jax_fp4_kernels.sm80.activations import rows
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 
 
@@ -20,7 +20,7 @@ def takes(p: Matmul) -> bool:
 
 
 def stage(p: Matmul, target: Target, scratch: Scratch) -> Staged:
-    if value_dtype(p) == "fp8":
+    if p.a_values == "fp8":
         return staged.activations(p, "interleaved", target, scratch)
     a = staged.activations(p, "plain", target, scratch)
     k, blocks = round_up(a.k, 128), a.k // 32

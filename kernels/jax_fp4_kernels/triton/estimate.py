@@ -42,8 +42,8 @@ def widening_penalty(target: Target) -> int:
 def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
     """The time of `work` and of so many launches that prepare its activations."""
     matrices, row_tiles = p.batch, p.batch * ceil_div(p.m, work.tile_m)
-    if p.grouped:  # Rows are taken to pick their groups at random.
-        matrices = round(p.batch * (1 - (1 - 1 / p.batch) ** p.m))
+    if p.grouped:
+        matrices = round(p.matrices_read)
         row_tiles = max(matrices, p.m // work.tile_m + matrices // 2)
     programs = ceil_div(row_tiles * ceil_div(p.n, work.tile_n) * work.splits, target.sm_count)
     steps = ceil_div(ceil_div(p.k, work.tile_k), work.splits)

@@ -69,11 +69,10 @@ def matrix_unit(target: Target) -> str | None:
 
 def is_native(p: Matmul, target: Target) -> bool:
     """Whether the block-scaled instruction serves: both operands in a format that it has."""
-    a_format = p.a.dtype if p.quantize_a is None else p.quantize_a.format
-    if a_format == "fp8":
+    if p.a_values == "fp8":
         return target.name in _NATIVE_FP8 and p.b.dtype == "mxfp4"
-    has_format = target.platform == "cuda" or a_format == "mxfp4"
-    return target.name in _NATIVE and a_format == p.b.dtype and has_format
+    has_format = target.platform == "cuda" or p.a_values == "mxfp4"
+    return target.name in _NATIVE and p.a_values == p.b.dtype and has_format
 
 
 def _table(p: Matmul, target: Target) -> tuple[Config, ...]:
