@@ -86,6 +86,11 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+def base_of(w: FP4Array | Adapted) -> FP4Array:
+    """`w` without its update, if it has one."""
+    return w.base if isinstance(w, Adapted) else w
+
+
 def factor_axes(
     w: FP4Array, labels: Any, rank: Any, batch_rank: int
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

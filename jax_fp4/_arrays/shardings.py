@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_fp4._arrays import tiles
-from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.adapted import Adapted, base_of
 from jax_fp4._arrays.array import FP4Array, block_axes, outer_axes, stored_shape
 
 
@@ -90,7 +90,7 @@ def leaf_specs(w: FP4Array | Adapted, spec: Any, mesh_shape: Any, strict: bool =
     """`w` with a `PartitionSpec` for each leaf. Unless `strict`, what cannot be cut is not."""
     if len(spec) > w.ndim:
         raise ValueError(f"shardings: `spec` {spec} has more entries than {w} has axes.")
-    base = w.base if isinstance(w, Adapted) else w
+    base = base_of(w)
     entries = [*spec, *[None] * (w.ndim - len(spec))]
     first, *inner = (axis + w.ndim for axis in block_axes(base))
     pieces = leaf_pieces(base, outer_axes(base), first) | dict.fromkeys(inner, 1)

@@ -9,7 +9,7 @@ import jax
 from tabulate import tabulate
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.adapted import Adapted, base_of
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._models.tree import is_dense
 
@@ -94,7 +94,7 @@ def summary(params: Any) -> str:
     for name, x in named_weights(params).items():
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(x))
         if isinstance(x, FP4Array | Adapted):
-            base = x.base if isinstance(x, Adapted) else x
+            base = base_of(x)
             adapter = f" + LoRA of rank {x.lora_a.shape[-1]}" if isinstance(x, Adapted) else ""
             rows.append((name, list(x.shape), base.format + adapter, base.axis, size))
             packed += base.nbytes

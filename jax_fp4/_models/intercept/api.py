@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.adapted import Adapted, base_of
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import DENSE_DTYPES, check_format, dense_dtype
 from jax_fp4._arrays.paths import Filter
@@ -279,7 +279,7 @@ def _commonest_dtype(leaves: Sequence[Any]) -> Any:
 def _dense_type(x: Any, dtype: DTypeLike) -> Any:
     if not isinstance(x, _PACKED):
         return x
-    base = x.base if isinstance(x, Adapted) else x
+    base = base_of(x)
     return jax.typeof(base.data).update(
         shape=base.shape, dtype=dtype, sharding=dense_sharding(base)
     )

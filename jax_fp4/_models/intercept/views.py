@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_fp4._arrays import adapted, axes
-from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.adapted import Adapted, base_of
 from jax_fp4._arrays.array import FP4Array, block_axes
 from jax_fp4._arrays.shardings import axis_labels, leaf_specs, specs_by_labels
 from jax_fp4._primitive.rules import place_like
@@ -41,7 +41,7 @@ class Packed:
 
     @property
     def block_axes(self) -> tuple[int, ...]:
-        base = self.array.base if isinstance(self.array, Adapted) else self.array
+        base = base_of(self.array)
         return tuple(self.order.index(axis + len(self.order)) for axis in block_axes(base))
 
     @property
