@@ -5,8 +5,9 @@ from jax_fp4_kernels.core.problem import GatedMlp, Routing, ceil_div, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 
-_COUNTERS = 12288  # 48 KiB
-MOST_EXPERTS = _COUNTERS // 2 - 1
+_COUNTERS = 18432  # 72 KiB
+_MOST_BLOCKS = 32
+MOST_EXPERTS = _COUNTERS // 3 - 1
 MOST_CHOICES = 32
 
 
@@ -14,16 +15,16 @@ def route(
     m: int, routing: Routing, target: Target, sizes: Pointer, sources: Pointer, places: Pointer
 ) -> Launch:
     count, buckets = m * routing.choices, routing.experts + 1
-    warps = min(max(ceil_div(count, 32), 4), 32, _COUNTERS // buckets - 1)
-    each = round_up(ceil_div(count, warps), 32)
+    warps = min(max(ceil_div(count, 32), 4), 32, _COUNTERS // buckets - 2)
+    each = round_up(ceil_div(count, warps * _MOST_BLOCKS), 32)
     macros = {"EXPERTS": f"{routing.experts}u", "CHOICES": routing.choices}
     return Launch(
         compile_kernel("sm80/route.cu", target, macros),
         "cuda_route",
-        (1, 1, 1),
+        (ceil_div(count, warps * each), 1, 1),
         32 * warps,
         (Pointer("experts"), sizes, sources, places, i32(count), i32(each)),
-        4 * (warps + 1) * buckets,
+        4 * (warps + 2) * buckets,
         dependent=target.has(Feature.PDL),
     )
 
