@@ -132,9 +132,8 @@ def _humming(case: Case, contender: str, *, padded: bool) -> Peer:
     layer = _humming_layer(_any_rows(case), _kind(contender), padded)
     style = {"gemm_type": "grouped_contiguous"} if _is_grouped(case) else {}
     groups = {"expert_layout": _group_bounds(case), "compute_config": style} if style else {}
-    # Its own choice for this M. Left to itself it would compile its choices for every M.
-    choices = get_heuristics_config(layer.humming_config, **style)
-    choice = next(config for low, high, config in choices if low < case.m <= (high or case.m))
+    # Its own choice for this M. Left to itself it would work out and compile those for every M.
+    choice = get_heuristics_config(layer.humming_config, shape_m=case.m, **style)
 
     def run(tensors: list[torch.Tensor]) -> torch.Tensor:
         for parameter, tensor in zip(layer.parameters(), tensors, strict=True):
