@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from jax_fp4_kernels import sm80, sm90
 from jax_fp4_kernels.core.estimate import Estimate
 from jax_fp4_kernels.core.plan import LaunchPlan
-from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization, ceil_div
+from jax_fp4_kernels.core.problem import Dgrad, Matmul, Operand, Quantization, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.sm80 import arguments
 from jax_fp4_kernels.sm80.family import Design
 
 _ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 200, 256, 320, 384, 512, 1024, 3000)
@@ -24,6 +23,8 @@ _EXPERTS = (
 
 
 class Case(NamedTuple):
+    """A backward pass has "cotangent" for its activations."""
+
     format: str
     activations: str
     experts: int
@@ -32,10 +33,12 @@ class Case(NamedTuple):
     k: int
 
     @property
-    def problem(self) -> Matmul:
+    def problem(self) -> Matmul | Dgrad:
         grouped, fp8 = self.experts > 1, self.activations == "fp8"
-        a = Operand("bfloat16" if fp8 else self.activations)
         b = Operand(self.format, "plain", grouped, "matrix" if self.format == "nvfp4" else None)
+        if self.activations == "cotangent":
+            return Dgrad(self.experts, self.m, self.n, self.k, "bfloat16", b, "bfloat16", grouped)
+        a = Operand("bfloat16" if fp8 else self.activations)
         options = {"quantize_a": Quantization("fp8") if fp8 else None, "grouped": grouped}
         return Matmul(self.experts, self.m, self.n, self.k, a, b, a.dtype, **options)
 
@@ -59,16 +62,24 @@ def cases() -> list[Case]:
             found += [Case("nvfp4", "float32", 1, 128, n, k)]
     for n, k in (2560, 512), (5120, 512), (3328, 1024), (3584, 1536), (1280, 7680):
         found += [Case("nvfp4", "bfloat16", 1, m, n, k) for m in (1, 4, 16, 32, 64, 128, 256)]
+    for n, k in (7680, 6880), (11008, 4384), (2304, 3680), (13824, 5632):  # Most are unaligned.
+        rows = (8, 16, 32, 48, 64, 96, 128, 200, 256, 512)
+        found += [Case("mxfp4", "bfloat16", 1, m, n, k) for m in rows]
+    for n, k in (7680, 7680), (4352, 9728), (8448, 3072), (2560, 768), (13312, 5120):
+        found += [Case("mxfp4", "fp8", 1, m, n, k) for m in (8, 16, 32, 64, 96, 200, 512)]
+    for n, k in (11008, 3584), (3584, 11008), (2304, 5632), (6656, 1536):
+        found += [Case("nvfp4", "cotangent", 1, m, n, k) for m in (16, 32, 64, 96, 160, 256, 768)]
     for format, experts, n, k in _EXPERTS:
         rows = sorted({4, 16, *(experts * each for each in (1, 2, 4, 16, 32, 64, 128, 256))})
         found += [Case(format, "bfloat16", experts, m, n, k) for m in rows]
+        found += [Case(format, "cotangent", experts, m, n, k) for m in rows[-5:]]
     return found
 
 
 class Trial(NamedTuple):
     name: str
     design: Design
-    problem: Matmul
+    problem: Matmul | Dgrad
     target: Target
     config: Any
 
@@ -86,7 +97,9 @@ class Trial(NamedTuple):
 def every(case: Case, target: Target) -> list[Trial]:
     """On Hopper, an A100's kernels are timed too."""
     families = [("ampere", sm80.DESIGNS, target)]
-    if target.has(Feature.WGMMA):
+    if case.activations == "cotangent":
+        families = [("hopper", {"dgrad": sm90.dgrad.DESIGN}, target)] * target.has(Feature.WGMMA)
+    elif target.has(Feature.WGMMA):
         families = [("hopper", sm90.DESIGNS, target), ("ampere", sm80.DESIGNS, target.as_ampere())]
     return [
         Trial(f"{family}_{name}", design, case.problem, gpu, config)
@@ -104,8 +117,8 @@ def worth_timing(case: Case, target: Target) -> list[Trial]:
 
 def _is_plausible(case: Case, trial: Trial) -> bool:
     p, c = trial.problem, trial.config
-    tokens, is_ampere = arguments.typical_tokens(p), trial.name.startswith("ampere")
-    if case.activations != "bfloat16":
+    tokens, is_ampere = ceil_div(case.m, case.experts), trial.name.startswith("ampere")
+    if case.activations not in ("bfloat16", "cotangent"):
         loop = "fp8" if case.activations == "fp8" else "permuted"
         if getattr(c, "loop", None) != loop or c.splits > (2 if loop == "fp8" else 1):
             return False
@@ -119,8 +132,9 @@ def _is_plausible(case: Case, trial: Trial) -> bool:
         )
     if tokens > (384 if is_ampere else 2**31):
         return False
-    across, tiles = ceil_div(tokens, c.tokens), arguments.tiles(p, c.rows, c.tokens)
+    across = ceil_div(tokens, c.tokens)
+    tiles = across * ceil_div(p.k if case.activations == "cotangent" else p.n, c.rows)
     if getattr(c, "splits", 1) > 1 and tiles * c.splits > 3 * trial.target.sm_count:
         return False
     narrow = across > (2 if c.tokens < 48 else 4 if c.tokens < 128 else tokens)
-    return not narrow and across * c.tokens <= (1.7 if p.grouped else 1.34) * tokens + 15
+    return not narrow and across * c.tokens <= (2.3 if p.grouped else 1.34) * tokens + 15

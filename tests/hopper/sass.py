@@ -33,13 +33,17 @@ def main_loop(text, marker):
     }
     marked = [i for i, line in enumerate(lines) if line[2].startswith(marker)]
     loops = [(to, at) for at, to in jumps.items() if any(to <= i <= at for i in marked)]
-    first, last = min(loops, key=lambda loop: loop[1] - loop[0])
+    # A wait that spins out of line jumps back too, but nothing runs on into it.
+    ways = (_shortest_way(lines, jumps, *loop) for loop in sorted(loops, key=lambda x: x[1] - x[0]))
+    return next(filter(None, ways))
 
+
+def _shortest_way(lines, jumps, first, last):
     ways = {first: ()}  # to each instruction, by the fewest
     shorter = functools.partial(min, key=lambda way: (-wide_loads(way), len(way)))
     for i in range(first, last):
-        is_certain = i in jumps and not lines[i][1] and "P" not in lines[i][3]
+        is_certain = lines[i][2] == "BRA" and not lines[i][1] and "P" not in lines[i][3]
         for after in {jumps.get(i, i + 1), *[i + 1] * (not is_certain)} if i in ways else ():
             way = (*ways[i], lines[i][2])
             ways[after] = shorter(ways.get(after, way), way)
-    return (*ways[last], lines[last][2])
+    return (*ways[last], lines[last][2]) if last in ways else None

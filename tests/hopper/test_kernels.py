@@ -26,6 +26,11 @@ STREAM_K = Forced(wgmma.Config("permuted", 16, 1, 4, 1, 256, 64, "shares"), sm_c
 FP8 = Forced(wgmma.Config("fp8", 128, 2, 1, 1, 256, 256))
 FP8_PIECES = Forced(wgmma.Config("fp8", 256, 2, 1, 1, 256, 256))
 MMA = Forced(mma.Config(16, 2, 4, 2, 4, 256, 2, True), "ampere", sm_count=5)
+WIDTHS = [
+    Forced(wgmma.Config("permuted", 160, 2, 1, 1, 128, 32, "tail"), sm_count=5),
+    Forced(wgmma.Config("ordered", 160, 2, 1, 1, 128, 32, "tail")),
+    Forced(wgmma.Config("ordered", 256, 2, 1, 1, 128, 32, "tail"), sm_count=7),
+]
 MMA_WIDE = Forced(mma.Config(48, 2, 4, 2, 2, 128, 1, True), "ampere")
 
 GEMVS = [GEMV, GEMV._replace(gpu="ampere"), GEMV._replace(gpu="blackwell")]
@@ -54,6 +59,7 @@ EVERY_DIVISION = [
     Forced(mma.Config(8, 1, 1, 8, 2, 512, 1, False), "ampere"),
     Forced(mma.Config(24, 4, 2, 4, 2, 256, 1, True), "ampere"),
     Forced(mma.Config(64, 3, 4, 1, 4, 128, 2, True), "ampere"),
+    Forced(mma.Config(104, 2, 8, 1, 2, 128, 1, True), "ampere", sm_count=3),
 ]
 FP8_CONFIGS = [
     FP8,
@@ -250,3 +256,25 @@ def test_groups(run, forced):
         for e, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
             oracle.assert_product(y[start:end], xv[start:end], wv[e].T, tolerance, bias[e])
         assert not y[ends[-1] :].any()
+
+
+@each(*WIDTHS)
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_groups_that_fill_and_overflow_each_width(run, dtype):
+    sizes = np.array([1, 64, 65, 96, 97, 128, 129, 144, 145, 160, 161, 193, 225, 256, 257, 650])
+    x, xv = oracle.random_dense(0, (sizes.sum() + 3, 1184), dtype)
+    w, wv = oracle.random_fp4(1, (len(sizes), 140, 1184), "mxfp4")
+    y = run(x, w.mT, sizes, product=jax_fp4.grouped_matmul)
+    *groups, rest = np.split(np.arange(len(x)), np.cumsum(sizes))
+    for rows, expert in zip(groups, wv, strict=True):
+        oracle.assert_product(y[rows], xv[rows], expert.T)
+    assert not y[rest].any()
+
+
+@each(*EVERY_LOOP)
+def test_every_mxfp4_scale_meets_every_code_exactly(run):
+    data = np.tile(np.arange(0x10, 0x100, 0x22, dtype=np.uint8), (252, 4))
+    scales = np.repeat(np.r_[2:253, 255].astype(np.uint8)[:, None], 2, axis=1)
+    x = np.eye(64, dtype=ml_dtypes.bfloat16)
+    y = run(x, jax_fp4.FP4Array.from_parts(data, scales, "mxfp4").T)
+    np.testing.assert_array_equal(y, np.eye(64) @ oracle.decode(data, scales, "mxfp4").T)

@@ -41,7 +41,7 @@ KINDS = [
     ("mxfp4", "plain", np.float16, "gpt_oss"),
     ("mxfp4", "blocked", ml_dtypes.bfloat16, "gelu"),
 ]
-K, F = 320, 384
+K, F = 384, 320
 
 
 def force(join, monkeypatch):

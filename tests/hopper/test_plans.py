@@ -128,7 +128,7 @@ def test_machine_code(p, instruction):
 def test_a_layer_has_no_launch_between_its_products(m, routing, launches):
     pytest.importorskip("nvidia.cu13")
     w = Operand("mxfp4", batched=routing is not None)
-    p = GatedMlp(m, 4096, 7168, 4096, "bfloat16", w, w, "bfloat16", "silu", routing=routing)
+    p = GatedMlp(m, 4096, 7104, 4096, "bfloat16", w, w, "bfloat16", "silu", routing=routing)
     kernel, config = chosen(p)
     plan = kernel.plan(p, HOPPER, config)
     encode(plan, p.inputs, p.outputs)

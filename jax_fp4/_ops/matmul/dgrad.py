@@ -22,6 +22,8 @@ from jax_fp4._reference.matmul import scaled_dot
 from jax_fp4_kernels.core.problem import Dgrad, ScaledDot
 
 _TILES = Axes(("tile", "m"), ("tile", "n"), ("tile", "m", "n"))
+# A kernel needs the cotangent's summed axes last, where a dense dot takes it as it lies.
+_MOST_TRANSPOSED_ROWS = 1024
 
 
 def dense(product: Product, inputs: Inputs, platform: str) -> jax.Array:
@@ -32,8 +34,9 @@ def dense(product: Product, inputs: Inputs, platform: str) -> jax.Array:
         return jnp.zeros((*(sizes[label] for label in axes.a), b.shape[-1]), product.out_dtype)
     batch = tuple(label for label in axes.b if label in axes.a)
     rows, columns = tuple(label for label in axes.a if label not in batch), axes.b[len(batch) :]
-    if batch + columns == axes.b and (b.layout == "plain" or len(columns) == 1):
-        shape = [math.prod(sizes[label] for label in part) for part in (batch, rows, columns)]
+    shape = [math.prod(sizes[label] for label in part) for part in (batch, rows, columns)]
+    is_cheap = axes.out == batch + rows + columns or shape[1] <= _MOST_TRANSPOSED_ROWS
+    if is_cheap and batch + columns == axes.b and (b.layout == "plain" or len(columns) == 1):
         stacked = arrange(cotangent, axes.out, batch + rows + columns, sizes).reshape(shape)
         out = _by_kernel(product, stacked, b, len(batch), None, platform)
         if out is not None:

@@ -7,13 +7,14 @@ sums where it can, and `cuda_finish` does otherwise. A large layer goes in chunk
 take turns in the same scratch.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.convert import dequantize as cuda_dequantize
 from jax_fp4_kernels.convert import staged
 from jax_fp4_kernels.convert.common import launch
 from jax_fp4_kernels.convert.staged import Staged
+from jax_fp4_kernels.core.estimate import OF_PEAK_FMA
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.nvrtc import compile_cuda
 from jax_fp4_kernels.core.plan import (
@@ -41,7 +42,6 @@ _NARROW = 1024  # With fewer columns to a chunk, reading the activations again s
 
 _TILE = 128  # Rows of the library's usual tile.
 # Fitted to an H200, from 256 to 3000 rows.
-_OF_PEAK_FMA = 0.89
 _OF_PEAK_BYTES = 0.84
 _CALL_CLOCKS = 11_500
 
@@ -93,7 +93,7 @@ def configs(p: Matmul, target: Target) -> list[Config]:
 def cost(p: Matmul, target: Target, config: Config) -> float:
     itemsize, weights = ITEMSIZE[_dtype(p)], p.n * p.k
     bytes_per_clock = _OF_PEAK_BYTES * target.bytes_per_clock * target.sm_count
-    fma_per_clock = _OF_PEAK_FMA * target.fma_per_clock * target.sm_count * 2 / itemsize
+    fma_per_clock = OF_PEAK_FMA * target.fma_per_clock * target.sm_count * 2 / itemsize
     product = max(
         round_up(p.m, _TILE // 2) * weights / fma_per_clock, itemsize * weights / bytes_per_clock
     )
@@ -240,11 +240,8 @@ def _dequantize(
     kernel = _dequantizer(target)
     codes = replace(x.operand, batched=True, global_scale=None)
     problem = Dequantize(matrices, rows, k, codes, dtype)
-    (step,) = kernel.plan(problem, target, kernel.configs(problem, target)[0]).steps
-    assert isinstance(step, Launch)
-    at: Mapping[str | None, Pointer] = {"q": x.data, "q_scales": x.scales, "out": out, None: NULL}
-    moved = (at[v.buffer] + v.offset if isinstance(v, Pointer) else v for v in step.arguments)
-    return (replace(step, arguments=tuple(moved)),)
+    plan = kernel.plan(problem, target, kernel.configs(problem, target)[0])
+    return plan.moved({"q": x.data, "q_scales": x.scales, "out": out}).steps
 
 
 def _repeat(value: Pointer, out: Pointer, count: int, target: Target) -> Launch:

@@ -1,8 +1,8 @@
 // The MXFP4 blocks whose scales are beyond float16's range, for kernels that multiply in float16.
 //
-// A main loop multiplies such a block by zero and notes it. A warp that met one comes here at the
-// end of its tile, reads its operands again from global memory, and adds those blocks in bfloat16,
-// with the activations as two terms. Trained weights seldom have any.
+// A GEMM's main loop multiplies such a block by zero and notes it. A warp that met one comes here
+// at the end of its tile, reads its operands again from global memory, and adds those blocks in
+// bfloat16, with the activations as two terms. Trained weights seldom have any.
 #pragma once
 #include "common/product.cuh"
 
@@ -10,12 +10,19 @@ constexpr bool kHasGeneralBlocks = FORMAT == mxfp4 && kValue == float16;
 
 __device__ inline bool is_general(u32 scale) { return scale != 0 && !folds_into_half(scale); }
 
+// Two float16 activations as pair `j` of two bfloat16 terms, as small as the accumulators.
+__device__ inline void split_pair(u32 pair, u32 (&terms)[2][4], int j) {
+  float low = half_to_float(pair) / shortfall<float16>(mxfp4);
+  float high = half_to_float(pair >> 16) / shortfall<float16>(mxfp4);
+  terms[0][j] = take_term(0, low, high), terms[1][j] = take_term(1, low, high);
+}
+
 // Dense activations in global memory, `k` elements to a row.
 struct GlobalActivations {
   const u8* x;
   u32 k;
 
-  // Eight of them as two bfloat16 terms, paired for decode_word and as small as the accumulators.
+  // Eight of them as two bfloat16 terms, paired for decode_word.
   template <bool kPermuted>
   __device__ void load_terms(u32 (&terms)[2][4], u64 row, u32 first) const {
     const u32* at = reinterpret_cast<const u32*>(x + row * k * 2);
@@ -24,12 +31,8 @@ struct GlobalActivations {
     for (int j = 0; j < 4; ++j)
       if (first < k) eight[j] = at[kPermuted ? permuted_place(first + j) / 2 : first / 2 + j];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const u32 pair = kPermuted ? eight[j] : pair_for_word(eight, j);
-      float low = half_to_float(pair) / shortfall<float16>(mxfp4);
-      float high = half_to_float(pair >> 16) / shortfall<float16>(mxfp4);
-      terms[0][j] = take_term(0, low, high), terms[1][j] = take_term(1, low, high);
-    }
+    for (int j = 0; j < 4; ++j)
+      split_pair(kPermuted ? eight[j] : pair_for_word(eight, j), terms, j);
   }
 };
 

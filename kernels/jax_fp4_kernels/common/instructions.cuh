@@ -37,11 +37,26 @@ __device__ inline void copy_bytes(u32 to, const void* from, int inside, bool wan
 // iteration.
 __device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
+// The same for a value that the compiler knows to be equal in all lanes. Blocks have one axis.
+__device__ inline u32 keep_uniform(u32 value) { return keep(value + threadIdx.y); }
+
 // The reverse: read anew each time, so that nothing derived from it holds a register meanwhile.
 __device__ inline u32 fresh_lane() {
   u32 lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
+}
+
+// Two fused multiply-adds of 16-bit floats.
+template <Dtype kType = bfloat16>
+__device__ inline u32 multiply_add(u32 a, u32 b, u32 c) {
+  u32 sum;
+  if constexpr (kType == float16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  }
+  return sum;
 }
 
 // Two products of 16-bit floats.
@@ -53,7 +68,7 @@ __device__ inline u32 multiply(u32 a, u32 b) {
   } else if constexpr (HAS_MUL_BF16) {
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+    product = multiply_add(a, b, 0x80008000);
   }
   return product;
 }

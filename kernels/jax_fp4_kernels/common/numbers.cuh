@@ -44,25 +44,11 @@ __device__ inline void decode_word(u32 word, u32 (&pairs)[4]) {
   }
 }
 
-// Swaps codes 1 and 3 with 4 and 6, after which decode_word pairs neighbours, in the order of
-// codes 0, 4, 2 and 6.
-__device__ inline u32 neighbours_first(u32 word) {
-  return select_bits(0x0000F0F0, word >> 12, select_bits(0x0F0F0000, word << 12, word));
-}
-
 // The two of eight 16-bit values that meet `pairs[i]` of decode_word.
 template <Dtype kType = bfloat16>
 __device__ inline u32 pair_for_word(const u32* eight, int i) {
   if (kHardwareDecode<kType>) return eight[i];
   return permute(eight[i / 2], eight[2 + i / 2], i % 2 ? 0x7632 : 0x5410);
-}
-
-// The two codes of one byte, low nibble first, as small as decode_word's without hardware. For
-// float16 the addition carries each sign up to its place.
-template <Dtype kType = bfloat16>
-__device__ inline u32 decode_byte(u32 byte) {
-  const u32 codes = byte * 0x1001 & 0x000F000F;
-  return kType == float16 ? (codes * 0x200 + 0x70007000) & 0x8E008E00 : codes * 0x1040 & 0x81C081C0;
 }
 
 __device__ inline u32 e4m3_to_halves(u16 bytes) {
@@ -91,9 +77,8 @@ __device__ inline u32 e4m3_multipliers(u16 bytes) {
   } else {
     // Times 2^120, then 2^119. NaN reads as 480, which alone overflows when it is 1.125 times more.
     const u32 tiny = permute(bytes, 0, 0x4140) << 4 & 0x07F007F0;
-    u32 result = multiply(multiply(tiny, 0x7B807B80), 0x7B007B00);
-    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(result) : "r"(multiply(result, 0x3F903F90)), "r"(0));
-    return result;
+    const u32 result = multiply(multiply(tiny, 0x7B807B80), 0x7B007B00);
+    return multiply_add(multiply(result, 0x3F903F90), 0, result);
   }
 }
 

@@ -3,7 +3,8 @@
 // Weights are the tensor cores' A operand and tokens their B operand, so that a few tokens fill a
 // tile. "Row" means a row of the weights, which is a column of the result. A thread finishes rows
 // in pairs, 2 p and 2 p + 1. With an activation these are a gate and its up projection, wherever
-// they are stored: see `stored_row`.
+// they are stored: see `stored_row`. If TRANSPOSED, as in the backward pass, those rows are columns
+// of the stored matrix, and the sum runs along its `stored_rows`.
 #pragma once
 #include "common/layouts.cuh"
 #include "common/numbers.cuh"
@@ -28,12 +29,13 @@ enum Rows { own, sorted, gathered, repeated, combined };
   const u8 *w, const u8 *w_scales, const float *w_global, const void *bias, void *out,           \
       const u8 *x_scales, const float *x_global, const int *group_sizes, i64 w_scales_stride,    \
       int x_global_batch, int x_global_row, int w_global_batch, int w_global_row, int x_batched, \
-      int w_batched, int batch, int m, int n, int blocks, int slots, const void *routes
+      int w_batched, int batch, int m, int n, int blocks, int slots, const void *routes,         \
+      int stored_rows
 #define PRODUCT                                                                                  \
   Product {                                                                                      \
     out, w, w_scales, x_scales, x_global, w_global, bias, group_sizes, routes, w_scales_stride,  \
         x_global_batch, x_global_row, w_global_batch, w_global_row, x_batched, w_batched, batch, \
-        m, n, blocks, slots                                                                      \
+        m, n, blocks, slots, stored_rows                                                         \
   }
 
 constexpr int kOutBytes = OUT_DTYPE == float32 ? 4 : 2;
@@ -82,8 +84,9 @@ struct Product {
   int x_global_batch, x_global_row, w_global_batch, w_global_row;
   int x_batched, w_batched;
   int batch, m, n;
-  int blocks;  // along K
+  int blocks;  // in a stored row
   int slots;   // token tiles: of each batch entry, or the most that any group sizes need
+  int stored_rows;
 
   // The whole warp must call this together. For many lookups there is `GroupTable`.
   __device__ Tokens tokens(int slot) const {
@@ -145,13 +148,13 @@ struct Product {
 
   // Rows past the end repeat the last one; their results are never stored.
   __device__ u32 stored_row(u32 row) const {
-    row = min(row, u32(n - 1));
+    row = min(row, u32((TRANSPOSED ? stored_rows : n) - 1));
     return kGateFirst ? row / 2 + row % 2 * (u32(n) / 2) : row;
   }
 
   __device__ u32 row_bytes() const { return blocks * (kBlock / 2); }
   __device__ const u8* codes_of(const Tokens& tokens) const {
-    return w + u64(u32(w_matrix(tokens))) * u32(n) * row_bytes();
+    return w + u64(u32(w_matrix(tokens))) * u32(TRANSPOSED ? stored_rows : n) * row_bytes();
   }
 
   // A scale lies at scales_of(...) + scale_row(stored row) + scale_column(block).
@@ -193,7 +196,8 @@ struct Product {
     return x_global[i64(tokens.matrix) * x_global_batch + row * x_global_row];
   }
 
-  __device__ u32 width() const { return kGated ? u32(n) / 2 : n; }
+  // Of a token's results. Permuted ones have PADDING zeros at their end.
+  __device__ u32 width() const { return (kGated ? u32(n) / 2 : n) + PADDING; }
 
   // Where a token's result for the pair of rows from `row` goes.
   __device__ u8* result_at(const Tokens& tokens, int token, u32 row) const {
@@ -221,6 +225,8 @@ struct Product {
     if (!inside) return;
     if (kGated) {
       store_float<OUT_DTYPE>(at, 0, activate(y.x, y.y));
+      if (const u32 column = row / 2; PADDING > 0 && column < PADDING)
+        store_float<OUT_DTYPE>(at, permuted_place(n / 2 + column) - i64(permuted_place(column)), 0);
     } else if (OUT_DTYPE == float32) {
       store_pair(reinterpret_cast<float*>(at), y, y.x, y.y, row);
     } else {

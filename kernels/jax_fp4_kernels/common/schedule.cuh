@@ -60,16 +60,18 @@ struct GroupTable {
   __device__ void clear_rest(const Product& product, u32 threads) const {
     if (!GROUPED || ROWS != own) return;
     const u64 pitch = u64(product.width()) * kOutBytes / 2;
-    for (u64 i = token_ends[32 * kEach] * pitch + u64(blockIdx.x) * threads + threadIdx.x;
+    for (u64 i = token_ends[32 * kEach] * pitch + (blockIdx.x * threads + threadIdx.x);
          i < product.m * pitch; i += u64(gridDim.x) * threads)
       static_cast<u16*>(product.out)[i] = 0;
   }
 };
 
 // The tiles of kTileRows rows by TOKENS tokens. Within a matrix they run through bands of four
-// token tiles, so that neighbours share both operands.
-template <int kTileRows>
+// token tiles, so that neighbours share both operands. If kEven, a group's tiles get equal numbers
+// of tokens, so that they take equally long where a tile's time follows that number.
+template <int kRows, bool kEven = false>
 struct Tiles {
+  static constexpr int kTileRows = kRows;
   const Product& product;
   const GroupTable& groups;
 
@@ -92,12 +94,14 @@ struct Tiles {
     } else if (BATCHED) {
       matrix = tile / (slots * columns()), tile -= matrix * slots * columns();
     }
+    u32 each = TOKENS;
     if (slots > 1) {
+      if (kEven) each = (end - first + slots - 1) / slots;
       const u32 band = tile / (kBand * columns()) * kBand, within = tile - band * columns();
       const u32 height = min(kBand, slots - band);
-      tile = within / height, first += (band + within - tile * height) * TOKENS;
+      tile = within / height, first += (band + within - tile * height) * each;
     }
-    work.tokens = {int(matrix), int(first), int(min(end - first, TOKENS))};
+    work.tokens = {int(matrix), int(first), int(min(end - first, each))};
     work.first_row = tile * kTileRows;
     return slots == 1 && tile + 1 < columns();
   }
@@ -109,11 +113,13 @@ enum Balance { waves, tail, shares };
 // Shares count down, so that an owner waits only for blocks that were started before it.
 __device__ inline u32 share_index() { return gridDim.x - 1 - blockIdx.x; }
 
-template <int kTileRows>
+template <class Tiles>
 class Schedule {
+  static constexpr int kTileRows = Tiles::kTileRows;
+
  public:
   // A tile is split only if that shortens a share by more than `fixup_stages`.
-  __device__ Schedule(const Tiles<kTileRows>& tiles, u32 stages, u32 fixup_stages)
+  __device__ Schedule(const Tiles& tiles, u32 stages, u32 fixup_stages)
       : tiles(tiles), stages(stages), whole(tiles.count()) {
     if (BALANCE == waves) return;
     const u32 rest = BALANCE == shares || whole < BLOCKS ? whole : BLOCKS + whole % BLOCKS;
@@ -151,7 +157,7 @@ class Schedule {
   }
 
  private:
-  const Tiles<kTileRows>& tiles;
+  const Tiles& tiles;
   u32 stages, whole, wave_tile = blockIdx.x;
   u32 share = 0, left = 0, tile = 0, stage = 0;
   bool follows = false;

@@ -12,6 +12,7 @@ from pathlib import Path
 
 CONSTANTS = Path(__file__).with_name("costs.json")
 NORM = 4  # of the bounds: the largest decides, and a close second adds a little.
+OF_PEAK_FMA = 0.89  # What cuBLAS gets of the data sheet's rate on an H200, from 256 rows.
 
 Counts = Mapping[str, float]
 

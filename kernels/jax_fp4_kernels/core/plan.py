@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax_fp4_kernels.core.problem import round_up
@@ -187,6 +187,22 @@ class LaunchPlan:
 
     steps: tuple[Step, ...]
     scratch_bytes: int = 0
+
+    def moved(self, places: Mapping[str, Pointer]) -> "LaunchPlan":
+        """The same launches, with these buffers in other places. It must have no other steps."""
+
+        def move(argument: Any) -> Any:
+            if isinstance(argument, TensorMap):
+                return replace(argument, base=move(argument.base))
+            if isinstance(argument, Pointer) and argument.buffer and argument.buffer in places:
+                return places[argument.buffer] + argument.offset
+            return argument
+
+        def launch(step: Step) -> Launch:
+            assert isinstance(step, Launch)
+            return replace(step, arguments=tuple(map(move, step.arguments)))
+
+        return replace(self, steps=tuple(map(launch, self.steps)))
 
 
 class Scratch:

@@ -2,12 +2,11 @@
 // across the blocks, from the same packed bytes that the forward pass reads.
 //
 // Ownership: a thread block has 256 columns of K and up to ROWS rows of one matrix or group, and
-//   each of its eight multiplying warps 32 of those columns. With SPLITS > 1 it sums a share of N
+//   each of its eight warps 32 of those columns. With SPLITS > 1 it sums a share of N
 //   into float32 scratch, and cuda_dgrad_reduce adds the shares in order.
 // Why fast: a transposing `ldmatrix` hands each lane four codes from each of two rows of N in one
 //   word, which is what `decode_word` turns into the tensor cores' pairs. So weights are decoded
 //   once for each tile, in registers. A tile's width follows its group's size, in steps of 32.
-//   On Hopper a warpgroup of producers loads by TMA, and the others never meet at a barrier.
 // Limits: N % 8 == 0 and K % 32 == 0.
 #include "dgrad/stages.cuh"
 
@@ -39,43 +38,47 @@ __device__ inline Tile tile_of_groups(u32 slot, const int* sizes, int groups, u3
   return {};
 }
 
-// A word's four pairs of weights. With ROW_SCALES they are rounded once, and otherwise exact.
-__device__ inline void decode_pairs(u32 word, u32 multiplier, u32 remainder, u32 (&pairs)[4]) {
-  decode_word(word, pairs);
-#pragma unroll
-  for (u32& pair : pairs) {
-    if (FORMAT == mxfp4 || ROW_SCALES) pair = multiply(pair, kTwoTo126);
-    if constexpr (ROW_SCALES) {
-      asm("fma.rn.bf16x2 %0, %0, %1, %2;"
-          : "+r"(pair)
-          : "r"(multiplier), "r"(multiply(pair, remainder)));
-    } else {
-      pair = multiply(pair, multiplier);
-    }
-  }
-}
-
 // A stage's codes and multipliers for one lane: a word for each eight rows of N.
 struct Words {
   u32 codes[8];
-  alignas(16) u32 multipliers[kTerms][8];
+  alignas(16) u32 multipliers[kMultiplierTerms][8];
 
   __device__ explicit Words(const Stage& stage) {
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const u32 block = warp * kBlocksPerWarp + (FORMAT == nvfp4 ? lane / 16 : 0);
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(codes[i]), "=r"(codes[i + 1]), "=r"(codes[i + 2]), "=r"(codes[i + 3])
-                   : "r"(shared_address(stage.codes) + swizzled(8 * i + lane, warp))
-                   : "memory");
+      load_transposed(codes + i, shared_address(stage.codes) + swizzled(8 * i + lane, warp));
 #pragma unroll
-      for (int term = 0; term < kTerms; ++term)
+      for (int term = 0; term < kMultiplierTerms; ++term)
         *reinterpret_cast<uint4*>(multipliers[term] + i) =
             *reinterpret_cast<const uint4*>(&stage.multipliers[term][block][4 * i + lane % 4 * 4]);
     }
   }
 };
+
+// accumulators += weights [two tiles of 16 along K, 16 of N] x cotangent [16 of N, kWidth rows].
+template <int kWidth>
+__device__ inline void multiply_step(float (&acc)[2][kWidth / 2], u32 (&w)[2][4], u32 tile,
+                                     int step) {
+  const u32 lane = threadIdx.x % 32;
+  const u32 first = tile + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+#pragma unroll
+  for (int j = 0; j < kWidth / 16; ++j) {
+    u32 x[4];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(first + j * 16 * 128)
+                 : "memory");
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 upper[] = {w[0][2 * i], w[1][2 * i]};
+      const u32 lower[] = {w[0][2 * i + 1], w[1][2 * i + 1]};
+      mma<bfloat16>(acc[i] + 8 * j, upper, lower, x);
+      mma<bfloat16>(acc[i] + 8 * j + 4, upper, lower, x + 2);
+    }
+  }
+}
 
 template <Dtype kType>
 __device__ inline void store_four(void* out, i64 index, float4 four) {
@@ -99,30 +102,30 @@ __device__ inline void compute_tile(const Arguments& a, const Tile& tile) {
   const float factor = !ROW_SCALES && a.global ? a.global[u64(tile.matrix) * a.global_stride] : 1.f;
 
   float acc[2][kWidth / 2] = {};
-  finish_steps(acc);
   int n = tile.first_n, current = 0;
-  u32 parity = 0;
 #pragma unroll 1
   do {
     const int next = current + 1 == STAGES ? 0 : current + 1;
-    pipeline.wait(current, parity);
+    pipeline.wait();
     const Words words(stages[current]);
     u32 weights[4][2][4];
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
 #pragma unroll
-      for (int i = 2 * step; i < 2 * step + 2; ++i)
-        decode_pairs(words.codes[i], words.multipliers[0][i], words.multipliers[kTerms - 1][i],
-                     weights[step][i % 2]);
+      for (int i = 2 * step; i < 2 * step + 2; ++i) {
+        decode_word(words.codes[i], weights[step][i % 2]);
+#pragma unroll
+        for (u32& pair : weights[step][i % 2])
+          pair =
+              scale_pair(pair, words.multipliers[0][i], words.multipliers[kMultiplierTerms - 1][i]);
+      }
       multiply_step<kWidth>(acc, weights[step], shared_address(stages[current].cotangent), step);
       pipeline.after_step(step, current, n);
     }
-    current = next, parity ^= next == 0, n += kStageN;
+    current = next, n += kStageN;
   } while (n < tile.end_n);
-  finish_steps(acc);
 
-  constexpr float kShortfall = ROW_SCALES ? 1.f : shortfall<bfloat16>(FORMAT);
-  const auto scaled = [&](float sum) { return sum * kShortfall * factor; };
+  const auto scaled = [&](float sum) { return sum * kTransposedShortfall * factor; };
   const int lane = threadIdx.x % 32, column = tile.first_k + threadIdx.x / 32 * 32 + lane / 4 * 4;
   if (column >= a.k) return;
   i64 index = result_index(a, tile, lane % 4 * 2, column);
@@ -151,8 +154,8 @@ __device__ inline void clear_tile(const Arguments& a, const Tile& tile) {
     store_four<kStored>(a.out, result_index(a, tile, row, column), {});
 }
 
-extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, BLOCKS_PER_SM)
-    cuda_dgrad(SOURCE cotangent, SOURCE codes, const u8* scales, const float* global,
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+    cuda_dgrad(const u8* cotangent, const u8* codes, const u8* scales, const float* global,
                const int* group_sizes, void* out, int global_stride, int batch, int m, int n, int k,
                int share) {
   const u32 columns = (u32(k) + kTileK - 1) / kTileK, slot = blockIdx.x / columns;
@@ -170,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(kConsumers + kProducers, BLOCKS_PER
   if (SPLITS > 1) out = static_cast<float*>(out) + u64(blockIdx.y) * (GROUPED ? 1 : batch) * m * k;
   const Arguments arguments{cotangent, codes, scales, global, out, global_stride, m, n, k};
   if (tile.matrix < 0) return clear_tile(arguments, tile);
-  if (take_roles(arguments, tile)) compute_narrowest(arguments, tile);
+  compute_narrowest(arguments, tile);
 }
 
 extern "C" __global__ void cuda_dgrad_reduce(const float4* shares, void* out, i64 fours) {

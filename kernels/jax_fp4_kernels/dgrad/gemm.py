@@ -3,17 +3,7 @@
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import (
-    NULL,
-    Argument,
-    Launch,
-    LaunchPlan,
-    Pointer,
-    Scratch,
-    TensorMap,
-    i32,
-    i64,
-)
+from jax_fp4_kernels.core.plan import NULL, Argument, Launch, LaunchPlan, Pointer, Scratch, i32, i64
 from jax_fp4_kernels.core.problem import BLOCK, Dgrad, ceil_div, most_group_tiles, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80.compiler import compile_kernel
@@ -23,9 +13,7 @@ _ROWS = (32, 64, 96, 128, 160)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _TILE_CLOCKS, _REDUCE_CLOCKS = 4000, 4000  # To start and end a tile, and the second launch.
 _DECODE_CLOCKS = 5  # For each row of N in a tile, that the tensor cores do not hide.
-# With more rows than this for each matrix, dequantising for a dense product costs less.
-# By whether there is wgmma.
-_MOST_DENSE_ROWS = {True: 1024, False: 256}
+_MOST_DENSE_ROWS = 256  # With more for each matrix, dequantising for a dense product costs less.
 
 
 @dataclass(frozen=True)
@@ -37,6 +25,10 @@ class Config:
 def why_not(p: Dgrad, target: Target) -> str | None:
     if not target.has(Feature.MMA_SYNC):
         return f"needs an NVIDIA GPU with bfloat16, got {target.name}"
+    return why_not_operands(p)
+
+
+def why_not_operands(p: Dgrad) -> str | None:
     if p.dtype != "bfloat16":
         return f"needs a bfloat16 cotangent, got {p.dtype}"
     if p.b.layout not in ("plain", "blocked"):
@@ -81,13 +73,16 @@ def cost(p: Dgrad, target: Target, config: Config) -> float:
     return clocks
 
 
+def is_default(p: Dgrad, target: Target) -> bool:
+    return not target.has(Feature.WGMMA) and (p.grouped or p.m <= _MOST_DENSE_ROWS)
+
+
 def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
-    has_wgmma, by_row = target.has(Feature.WGMMA), p.b.global_scale == "row"
+    by_row = p.b.global_scale == "row"
     multipliers = (1 + by_row) * _TILE_K // BLOCK[p.b.dtype] * 36 * 4
     stage_bytes = round_up((config.rows + _STAGE_N) * 128 + multipliers, 1024)
-    room = target.shared_bytes // _blocks_per_sm(config, target) - 2048
-    stages = min(room // stage_bytes, 12 if has_wgmma else 6)
-    box_rows = _ROWS[0] if p.grouped else config.rows
+    room = target.shared_bytes // _blocks_per_sm(config) - 2048
+    stages = min(room // stage_bytes, 6)
     macros = {
         "FORMAT": p.b.dtype,
         "LAYOUT": p.b.layout,
@@ -95,12 +90,10 @@ def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
         "GROUPED": p.grouped,
         "ROW_SCALES": by_row,
         "ROWS": config.rows,
-        "BOX_ROWS": box_rows,
         "SPLITS": config.splits,
         "STAGES": stages,
         "STAGE_BYTES": stage_bytes,
-        "BLOCKS_PER_SM": _blocks_per_sm(config, target),
-        "HAS_WGMMA": has_wgmma,
+        "BLOCKS_PER_SM": _blocks_per_sm(config),
         "HAS_CVT_E2M1": False,  # The hardware pairs codes along K, and this needs them along N.
     }
     binary, scratch = compile_kernel("dgrad/gemm.cu", target, macros), Scratch()
@@ -110,7 +103,8 @@ def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
         slots = most_group_tiles(p.m, p.batch, config.rows)
     sizes = p.b.global_strides(p.n)[0], p.batch, p.m, p.n, p.k, _share(p, config.splits)
     arguments: tuple[Argument, ...] = (
-        *(_tensor_maps(p, box_rows) if has_wgmma else (Pointer("cotangent"), Pointer("b"))),
+        Pointer("cotangent"),
+        Pointer("b"),
         Pointer("b_scales"),
         Pointer("b_global") if p.b.global_scale else NULL,
         Pointer("group_sizes") if p.grouped else NULL,
@@ -118,8 +112,7 @@ def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
         *map(i32, sizes),
     )
     grid = (slots * ceil_div(p.k, _TILE_K), config.splits, 1)
-    threads, shared_bytes = _THREADS + 128 * has_wgmma, stages * (stage_bytes + 16)
-    steps = [Launch(binary, "cuda_dgrad", grid, threads, arguments, shared_bytes)]
+    steps = [Launch(binary, "cuda_dgrad", grid, _THREADS, arguments, stages * stage_bytes)]
     if config.splits > 1:
         fours = _results(p) // 4
         grid, given = (ceil_div(fours, _THREADS), 1, 1), (out, Pointer("out"), i64(fours))
@@ -127,20 +120,13 @@ def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
     return LaunchPlan(tuple(steps), scratch.nbytes)
 
 
-def _tensor_maps(p: Dgrad, box_rows: int) -> tuple[TensorMap, TensorMap]:
-    shape, strides = (p.n, p.m, 1 if p.grouped else p.batch), (2 * p.n, 2 * p.n * p.m)
-    cotangent = TensorMap(Pointer("cotangent"), 2, shape, strides, (_STAGE_N, box_rows, 1), 128)
-    shape, strides = (p.k // 2, p.n, p.batch), (p.k // 2, p.n * p.k // 2)
-    return cotangent, TensorMap(Pointer("b"), 1, shape, strides, (_TILE_K // 2, _STAGE_N, 1), 128)
-
-
 def _share(p: Dgrad, splits: int) -> int:
     return round_up(ceil_div(p.n, splits), _STAGE_N)
 
 
-def _blocks_per_sm(config: Config, target: Target) -> int:
+def _blocks_per_sm(config: Config) -> int:
     """As many as have registers for their accumulators."""
-    return 2 if config.rows <= 64 and not target.has(Feature.WGMMA) else 1
+    return 2 if config.rows <= 64 else 1
 
 
 def _results(p: Dgrad) -> int:
@@ -160,5 +146,5 @@ DGRAD = Kernel(
     plan=plan,
     ran_on=frozenset({"sm_90"}),
     cost=cost,
-    is_default=lambda p, t: p.grouped or p.m <= _MOST_DENSE_ROWS[t.has(Feature.WGMMA)],
+    is_default=is_default,
 )

@@ -5,7 +5,6 @@ The forms are:
 - "rows": bfloat16 or float16 rows, padded to a multiple of 8. The kernel can gather them.
 - "ordered": the same, and gathered already.
 - "packed": like "rows", but plain FP4 stays as it is if its rows are whole runs of 16 bytes.
-- "bfloat16": like "packed", but float16 becomes two terms.
 - "permuted": like "ordered", in the order of `permuted_place` and padded to a multiple of 128.
 """
 
@@ -19,14 +18,16 @@ from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 from jax_fp4_kernels.sm80.role import role
 
-
-def _multiplied_dtype(p: Matmul, form: str) -> str:
-    return "float16" if p.a_values == "float16" and form != "bfloat16" else "bfloat16"
+PERMUTED_RUN = 128
 
 
-def terms(p: Matmul, form: str = "rows") -> int:
+def _multiplied_dtype(p: Matmul) -> str:
+    return "float16" if p.a_values == "float16" else "bfloat16"
+
+
+def terms(p: Matmul) -> int:
     """How many 16-bit stacks, one after another, add up to the values."""
-    return 2 if p.a_values in {"float16", "float32"} - {_multiplied_dtype(p, form)} else 1
+    return 2 if p.a_values == "float32" else 1
 
 
 def rows(p: Matmul) -> int:
@@ -37,11 +38,11 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
     """What leads to `form` once `a` is quantised: "dequantize" or "widen", in order."""
     dtype, joined = p.a_values, role(p)
     if dtype not in BLOCK:
-        is_ready = dtype == _multiplied_dtype(p, form) and p.k % 8 == 0
+        is_ready = dtype == _multiplied_dtype(p) and p.k % 8 == 0
         is_copied = form == "permuted" or (form == "ordered" and joined.rows == "gathered")
         return () if joined.permuted_in or (is_ready and not is_copied) else ("widen",)
     whole_runs = p.a.layout == "plain" and round_up(p.k, BLOCK[dtype]) % 32 == 0
-    if form in ("packed", "bfloat16") and whole_runs:
+    if form == "packed" and whole_runs:
         return ()
     return ("dequantize", "widen") if form == "permuted" else ("dequantize",)
 
@@ -49,6 +50,8 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
 def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
     """Quantises `a` if asked to, and converts it to `form`."""
     a = staged.activations(p, "plain", target, scratch)
+    if role(p).permuted_in:
+        return replace(a, k=round_up(a.k, PERMUTED_RUN))
     needed = conversions(p, form)
     if "dequantize" in needed:
         a = staged.dequantized(a, p, target, scratch)
@@ -56,13 +59,13 @@ def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
 
 
 def _widen(a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
-    k = round_up(a.k, 128 if form == "permuted" else 8)
-    out = scratch.take(2 * terms(p, form) * rows(p) * k)
+    k = round_up(a.k, PERMUTED_RUN if form == "permuted" else 8)
+    out = scratch.take(2 * terms(p) * rows(p) * k)
     gathered = role(p).rows == "gathered"
     macros = {
         "SOURCE": a.operand.dtype,
-        "RESULT": _multiplied_dtype(p, form),
-        "TERMS": terms(p, form),
+        "RESULT": _multiplied_dtype(p),
+        "TERMS": terms(p),
         "PERMUTED": form == "permuted",
         "GATHERED": gathered,
     }
@@ -74,5 +77,5 @@ def _widen(a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str) ->
         (a.data, Pointer("routes") if gathered else NULL, out, i64(rows(p)), i32(a.k)),
         dependent=target.has(Feature.PDL),
     )
-    dense = replace(a.operand, dtype=_multiplied_dtype(p, form))
+    dense = replace(a.operand, dtype=_multiplied_dtype(p))
     return replace(a, operand=dense, k=k, data=out, steps=(*a.steps, launch))

@@ -9,9 +9,19 @@ from jax_fp4_kernels.sm80 import activations
 from jax_fp4_kernels.sm80.role import role
 
 
+def stored_shape(p: Matmul) -> tuple[int, int]:
+    """The rows of a matrix of weights, and the length of the axis that has their blocks."""
+    return (p.k, p.n) if role(p).transposed else (p.n, p.k)
+
+
 def blocks(p: Matmul) -> int:
-    """The scale blocks in a row of the weights."""
-    return ceil_div(p.k, BLOCK[p.b.dtype])
+    """The scale blocks in a stored row of the weights."""
+    return ceil_div(stored_shape(p)[1], BLOCK[p.b.dtype])
+
+
+def scales_along_sum(p: Matmul) -> bool:
+    """Whether the weights' global scale varies along the sum, and so cannot wait for its end."""
+    return role(p).transposed and p.b.global_scale == "row"
 
 
 def has_skewed_scales(p: Matmul) -> bool:
@@ -38,7 +48,7 @@ def typical_tokens(p: Matmul) -> int:
 
 def matrix_bytes(p: Matmul) -> tuple[int, int]:
     """The bytes of one weight matrix's codes and of its scales."""
-    data, scales, *_ = p.b.buffers("b", p.batch, p.n, p.k)
+    data, scales, *_ = p.b.buffers("b", p.batch, *stored_shape(p))
     return math.prod(data.shape[1:]), math.prod(scales.shape[1:])
 
 
@@ -49,7 +59,7 @@ def product_macros(p: Matmul, a: Staged, tokens: int, form: str) -> dict[str, ob
         "FORMAT": p.b.dtype,
         "LAYOUT": p.b.layout,
         "X_FORMAT": a.operand.dtype,
-        "TERMS": activations.terms(p, form),
+        "TERMS": activations.terms(p),
         "TOKENS": tokens,
         "GROUPED": p.grouped,
         "BATCHED": p.batch > 1,
@@ -57,12 +67,15 @@ def product_macros(p: Matmul, a: Staged, tokens: int, form: str) -> dict[str, ob
         "BIAS_DTYPE": p.epilogue.bias or "none",
         "ACTIVATION": p.epilogue.activation or "linear",
         "X_GLOBAL": a.operand.global_scale is not None,
-        "W_GLOBAL": p.b.global_scale is not None,
+        "W_GLOBAL": p.b.global_scale is not None and not scales_along_sum(p),
+        "ROW_SCALES": scales_along_sum(p),
+        "TRANSPOSED": joined.transposed,
         "EVEN_N": p.n % 2 == 0,
         "ROWS": "sorted" if is_copied else joined.rows,
         "CHOICES": joined.choices if joined.by_id else 1,
         "ROUTE_DTYPE": joined.route_dtype,
         "PERMUTED_OUT": joined.permuted_out,
+        "PADDING": -(p.n // 2) % activations.PERMUTED_RUN * joined.permuted_out,
         "FOLLOWED": joined.followed,
     }
 
@@ -70,7 +83,7 @@ def product_macros(p: Matmul, a: Staged, tokens: int, form: str) -> dict[str, ob
 def product_arguments(p: Matmul, a: Staged, tokens: int) -> tuple[Argument, ...]:
     numbers = (
         *a.operand.global_strides(p.m),
-        *p.b.global_strides(p.n),
+        *p.b.global_strides(stored_shape(p)[0]),
         a.operand.batched,
         p.b.batched,
         p.batch,
@@ -91,4 +104,5 @@ def product_arguments(p: Matmul, a: Staged, tokens: int) -> tuple[Argument, ...]
         i64(matrix_bytes(p)[1]),
         *map(i32, numbers),
         Pointer("routes") if role(p).rows in ("gathered", "combined") else NULL,
+        i32(stored_shape(p)[0]),
     )

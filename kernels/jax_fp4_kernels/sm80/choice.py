@@ -25,12 +25,11 @@ _GEMM_SHAPES = {
     (48, 64): (
         (2, 2, 2, 2, 128, 2),
         (2, 4, 1, 4, 128, 2),
-        (2, 4, 1, 4, 128, 3),
         (2, 4, 2, 2, 128, 1),
-        (3, 4, 1, 4, 128, 2),
+        (3, 2, 2, 2, 128, 2),
+        (3, 4, 2, 2, 128, 1),
     ),
-    (96, 104): ((2, 4, 1, 4, 128, 2), (2, 8, 1, 4, 128, 1)),
-    (128,): ((2, 8, 1, 4, 128, 1),),
+    (96, 104, 128): ((2, 4, 2, 2, 128, 1), (2, 8, 1, 2, 128, 1)),
 }
 
 
@@ -80,7 +79,7 @@ def gemv_configs(p: Matmul, target: Target) -> list[streaming.Config]:
 
 def decode_configs(p: Matmul, target: Target) -> list[streaming.Config]:
     found = [streaming.Config(8, tiles, warps) for tiles in (2, 1) for warps in (8, 4)]
-    if activations.terms(p, "bfloat16") == 1 and p.m > 8:
+    if activations.terms(p) == 1 and p.m > 8:
         found += [streaming.Config(16, 2, warps) for warps in (8, 4)]
     return found
 

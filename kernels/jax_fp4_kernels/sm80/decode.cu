@@ -8,6 +8,7 @@
 //   the order of K.
 // Limits: none on the shape. Every block reads all of its tokens' activations, so many tokens are
 //   better served by gemm.cu.
+#include "common/general_blocks.cuh"
 #include "sm80/streaming.cuh"
 
 constexpr int kStep = 128;
@@ -16,7 +17,7 @@ constexpr int kTokenTiles = TOKENS / 8;
 constexpr bool kRagged = W_BLOCKS * kBlock % kStep || X_K != W_BLOCKS * kBlock;
 constexpr bool kOddBlocks = W_BLOCKS * kBlock % 32;
 constexpr int kXWords = kDenseX ? 16 : 4;
-constexpr float kShortfall = shortfall<bfloat16>(FORMAT) * shortfall<bfloat16>(X_FORMAT);
+constexpr float kShortfall = shortfall<kValue>(FORMAT) * shortfall<bfloat16>(X_FORMAT);
 
 // A lane's share of one step: 32 consecutive K of each of its rows and tokens.
 struct Step {
@@ -87,19 +88,26 @@ struct Sources {
 
 using Accumulators = float[ROW_TILES][kTokenTiles][4];
 
-template <bool kLargeScales>
+// With kAnyScale it multiplies in bfloat16, which takes float16 activations as two terms.
+template <bool kAnyScale>
 __device__ inline void accumulate(Accumulators& acc, const Step& step) {
+  constexpr Dtype kType = kAnyScale ? bfloat16 : kValue;
+  constexpr int kTerms = kType == kValue ? TERMS : 2;
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
-    u32 x[TERMS * kTokenTiles][4];
+    u32 x[kTokenTiles][kTerms][4];
 #pragma unroll
     for (int i = 0; i < TERMS * kTokenTiles; ++i) {
       const u32* raw = step.x[i / kTokenTiles][i % kTokenTiles];
       if constexpr (kDenseX) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) x[i][j] = pair_for_word(raw + 4 * word, j);
+        for (int j = 0; j < 4; ++j) {
+          const u32 pair = pair_for_word<kType>(raw + 4 * word, j);
+          if constexpr (kType == kValue) x[i % kTokenTiles][i / kTokenTiles][j] = pair;
+          if constexpr (kType != kValue) split_pair(pair, x[i], j);
+        }
       } else {
-        decode_scaled<X_FORMAT, bfloat16, true>(raw[word], step.x_scales[i], word, x[i]);
+        decode_scaled<X_FORMAT, bfloat16, true>(raw[word], step.x_scales[i], word, x[i][0]);
       }
     }
 #pragma unroll
@@ -107,22 +115,26 @@ __device__ inline void accumulate(Accumulators& acc, const Step& step) {
       u32 w[2][4];
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        decode_scaled<FORMAT, bfloat16, kLargeScales>(step.w[2 * tile + i][word],
-                                                      step.w_scales[2 * tile + i], word, w[i]);
+        decode_scaled<FORMAT, kType, kAnyScale>(step.w[2 * tile + i][word],
+                                                step.w_scales[2 * tile + i], word, w[i]);
 #pragma unroll
       for (int j = 0; j < 4; j += 2)
 #pragma unroll
-        for (int i = 0; i < TERMS * kTokenTiles; ++i)
-          mma<bfloat16>(acc[tile][i % kTokenTiles], w[0] + j, w[1] + j, x[i] + j);
+        for (int i = 0; i < kTerms * kTokenTiles; ++i)
+          mma<kType>(acc[tile][i % kTokenTiles], w[0] + j, w[1] + j,
+                     x[i % kTokenTiles][i / kTokenTiles] + j);
     }
   }
 }
 
-__device__ inline bool has_large_scales(const Step& step) {
+// Whether some scale does not fold into one multiplier.
+__device__ inline bool has_unusual_scales(const Step& step) {
   u32 largest = 0;
+  bool general = false;
 #pragma unroll
-  for (u32 scale : step.w_scales) largest = max(largest, scale);
-  return FORMAT == mxfp4 && __any_sync(~0u, largest > kLargestFoldedE8m0<>);
+  for (u32 scale : step.w_scales) largest = max(largest, scale), general |= is_general(scale);
+  return FORMAT == mxfp4 &&
+         __any_sync(~0u, kHasGeneralBlocks ? general : largest > kLargestFoldedE8m0<>);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) NAME(STREAMING_PARAMETERS) {
@@ -173,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) NAME(STREAMIN
     sources = sources.moved(WARPS * kStep);
     if (step + WARPS < steps) sources.load(next);
     __syncwarp();  // keeps the loads above the arithmetic
-    if (has_large_scales(now)) {
+    if (has_unusual_scales(now)) {
       accumulate<true>(acc, now);
     } else {
       accumulate<false>(acc, now);

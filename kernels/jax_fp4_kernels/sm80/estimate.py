@@ -5,13 +5,14 @@ A step is 16 along K for 64 rows, in which each of an SM's four schedulers decod
 
 import math
 
-from jax_fp4_kernels.core.estimate import Counts, Estimate
+from jax_fp4_kernels.core.estimate import OF_PEAK_FMA, Counts, Estimate
 from jax_fp4_kernels.core.problem import Matmul, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80 import activations, arguments, gemm, schedule, streaming
 from jax_fp4_kernels.sm80.role import role
 
 STEP = 64 * 16  # weights
+_EXPOSED_START = 0.4
 
 
 def token_tiles(p: Matmul, tokens: int) -> float:
@@ -30,16 +31,26 @@ def busy_tiles(p: Matmul, rows: int, tokens: int) -> int:
     return ceil_div(p.n, rows) * max(1, round(token_tiles(p, tokens)))
 
 
+def start(p: Matmul, target: Target) -> float:
+    """How much of a launch's start counts. In a layer, the rest passes as the one before ends."""
+    return _EXPOSED_START if role(p).follows and target.has(Feature.PDL) else 1
+
+
 def memory(p: Matmul, target: Target) -> Counts:
     nbytes = p.matrices_read * sum(arguments.matrix_bytes(p))
     return {"memory": nbytes / (target.sm_count * target.bytes_per_clock)}
 
 
-def conversions(p: Matmul, target: Target, launches: int, name: str | None = None) -> Counts:
-    """Without a fitted `name`, a launch counts as a GEMV's start, of which PDL hides half."""
+def tensor_clocks(target: Target, steps: float, tokens: int) -> float:
+    return steps * STEP * tokens / (OF_PEAK_FMA * target.fma_per_clock)
+
+
+def conversions(p: Matmul, target: Target, launches: int) -> Counts:
+    """Those before the product. A dependent launch hides half of each one's start."""
+    launches += p.quantize_a is not None
     each = activations.rows(p) * p.k / target.sm_count
-    starts = launches / 2 if name is None and target.has(Feature.PDL) else launches
-    return {name or "gemv start": starts, "converted element": launches * each}
+    starts = launches * (1 if target.has(Feature.PDL) else 2)
+    return {"conversion": starts, "converted element": launches * each}
 
 
 def fixup(name: str, division: schedule.Persistence, load: schedule.Load) -> Counts:
@@ -68,11 +79,13 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
     shape = f"mma {c.tokens} {c.row_tiles} {c.row_warps} {c.k_warps} {c.words} {c.stage_k}"
     issued = {
         f"{shape} {c.resident}": steps * (20 + tokens) / (20 + c.tokens),
-        "mma MXFP4": steps * (p.b.dtype == "mxfp4") / c.words,
+        "mma MXFP4": steps * (p.b.dtype == "mxfp4" and c.tokens < 16 * c.row_tiles) / c.words,
+        "mma NVFP4": steps * (p.b.dtype == "nvfp4") / c.words,
+        "mma skewed scales": steps * arguments.has_skewed_scales(p) / c.stage_k,
         "mma SM part empty": steps * (c.resident - together) / together,
     }
     serial = {
-        "mma start": 1,
+        "mma start": start(p, target),
         "mma start of groups": p.grouped,
         "mma first stage": together * c.stage_k * (c.rows + 4 * c.tokens) / STEP,
         "mma tile": load.tiles,
@@ -81,30 +94,33 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
         **fixup("mma", division, load),
         **conversions(p, target, len(activations.conversions(p, "rows"))),
     }
-    return Estimate(
-        serial, (issued, memory(p, target)), steps * STEP * tokens / target.fma_per_clock
-    )
+    return Estimate(serial, (issued, memory(p, target)), tensor_clocks(target, steps, tokens))
 
 
 def of_streaming(p: Matmul, target: Target, c: streaming.Config) -> Estimate:
     experts = role(p).choices if role(p).rows == "combined" else 1
     blocks = ceil_div(busy_tiles(p, c.rows, c.tokens) // experts, target.sm_count)
     waves = ceil_div(blocks, streaming.resident(p, target, c))
-    steps, terms = blocks * experts * c.rows * p.k / STEP, activations.terms(p, c.form)
+    steps, terms = blocks * experts * c.rows * p.k / STEP, activations.terms(p)
     name = "gemv" if c.tokens == 1 else "decode"
     issued = {f"{name} step": steps, f"{name} warp": blocks * c.warps}
     if c.tokens > 1:
         loaded = min(c.tokens, arguments.typical_tokens(p))
         issued["decode token tile"] = steps * terms * c.tokens / 8 / c.row_tiles
+        issued["decode step of 16 tokens"] = steps * (c.tokens == 16)
         issued["decode token"] = steps * terms * loaded / c.row_tiles
     # With few warps on an SM, each of a warp's loads is waited for.
     loads = waves * ceil_div(p.k, (256 if c.tokens == 1 else 128) * (c.warps // experts))
     serial = {
-        f"{name} start": 1,
+        f"{name} start": start(p, target),
         f"{name} wave": waves,
         "decode wave of 16 tokens": waves * (c.tokens == 16),
         f"{name} search": waves * ceil_div(p.batch, 32) * (p.grouped and not role(p).by_id),
-        **conversions(p, target, len(activations.conversions(p, c.form))),
+        **conversions(p, target, len(activations.conversions(p, "packed"))),
     }
-    bounds = issued, {f"{name} latency": loads}, memory(p, target)
-    return Estimate(serial, bounds, steps * STEP * max(c.tokens, 8) * terms / target.fma_per_clock)
+    bounds = (
+        issued,
+        {f"{name} latency": loads, "decode latency of 16 tokens": loads * (c.tokens == 16)},
+        memory(p, target),
+    )
+    return Estimate(serial, bounds, tensor_clocks(target, steps, max(c.tokens, 8) * terms))

@@ -8,7 +8,7 @@ from typing import Any
 from jax_fp4_kernels.core.estimate import Estimate
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import LaunchPlan
-from jax_fp4_kernels.core.problem import GatedMlp, Matmul
+from jax_fp4_kernels.core.problem import GatedMlp, Matmul, Problem
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.sm80.layer import Layer
 
@@ -19,10 +19,37 @@ _WORTH_TIMING = 6
 class Design:
     """A kernel's source, apart from the family that names it. `plan` takes that name first."""
 
-    why_not: Callable[[Matmul, Target], str | None]
-    configs: Callable[[Matmul, Target], Sequence[Any]]
-    estimate: Callable[[Matmul, Target, Any], Estimate]
-    plan: Callable[[str, Matmul, Target, Any], LaunchPlan]
+    why_not: Callable[[Any, Target], str | None]
+    configs: Callable[[Any, Target], Sequence[Any]]
+    estimate: Callable[[Any, Target, Any], Estimate]
+    plan: Callable[[str, Any, Target, Any], LaunchPlan]
+
+
+def kernel(
+    family: str,
+    suffix: str,
+    solves: type,
+    design: Design,
+    why_not_gpu: Callable[[Target], str | None],
+    **traits: Any,
+) -> Kernel:
+    """`traits` are the rest of its fields."""
+
+    def cost(p: Problem, target: Target, config: Any) -> float:
+        return design.estimate(p, target, config).clocks
+
+    @functools.lru_cache(1024)
+    def why_not(p: Problem, target: Target) -> str | None:
+        return why_not_gpu(target) or design.why_not(p, target)
+
+    @functools.lru_cache(1024)
+    def configs(p: Problem, target: Target) -> Sequence[Any]:
+        ranked = sorted(design.configs(p, target), key=functools.partial(cost, p, target))
+        return tuple(ranked[:_WORTH_TIMING])
+
+    name = f"{family}_{suffix}"
+    plan = functools.partial(design.plan, name)
+    return Kernel(name, family, solves, why_not, configs, plan, cost=cost, **traits)
 
 
 def kernels(
@@ -33,24 +60,14 @@ def kernels(
     ran_on: frozenset[str],
 ) -> tuple[Kernel, ...]:
     """A matmul kernel for each design, and one for whole layers that is made of those."""
-
-    def matmul(name: str, design: Design) -> Kernel:
-        def cost(p: Matmul, target: Target, config: Any) -> float:
-            return design.estimate(p, target, config).clocks
-
-        @functools.lru_cache(1024)
-        def why_not(p: Matmul, target: Target) -> str | None:
-            return why_not_gpu(target) or design.why_not(p, target)
-
-        @functools.lru_cache(1024)
-        def configs(p: Matmul, target: Target) -> Sequence[Any]:
-            ranked = sorted(design.configs(p, target), key=functools.partial(cost, p, target))
-            return tuple(ranked[:_WORTH_TIMING])
-
-        plan, fuses = functools.partial(design.plan, name), frozenset({"bias", "activation"})
-        return Kernel(name, family, Matmul, why_not, configs, plan, ran_on, fuses, cost, is_default)
-
-    products = [matmul(f"{family}_{name}", design) for name, design in designs.items()]
+    traits = {
+        "ran_on": ran_on,
+        "fuses": frozenset({"bias", "activation"}),
+        "is_default": is_default,
+    }
+    products = [
+        kernel(family, name, Matmul, d, why_not_gpu, **traits) for name, d in designs.items()
+    ]
     layer = Layer(products)
     whole = Kernel(
         f"{family}_layer",

@@ -6,18 +6,21 @@
 // Why fast: cp.async keeps several stages in flight, also across the ends of tiles (ring.cuh), so
 //   that many small experts stream as one large matrix does. Weights stay packed until they are in
 //   registers, and each is decoded once a tile. A lane takes WORDS consecutive words of a row,
-//   which share their scales, and activations are paired to match: mma.sync does not care about
-//   the order of K.
+//   which share their scales, and the activations of the same K: mma.sync does not care about the
+//   order of K.
 // Limits: rows of codes and of activations are multiples of 16 bytes. The plain or blocked layout.
 #include "common/fixup.cuh"
 #include "common/general_blocks.cuh"
+#include "common/lookup.cuh"
 #include "sm80/ring.cuh"
 
-// Codes and activations must be paired alike. With many tokens it is cheaper to reorder the codes.
-constexpr bool kReordersCodes = TERMS * TOKENS / 8 >= 2 * ROW_TILES && !kHardwareDecode<kValue>;
+// Codes and activations must be paired alike. With few tokens it is cheaper to reorder those.
+constexpr bool kLooksUp = TERMS * TOKENS / 8 >= 2 * ROW_TILES && !kHardwareDecode<kValue>;
+constexpr float kShortfall =
+    kLooksUp ? lookup_shortfall<kValue>(FORMAT) : shortfall<kValue>(FORMAT);
 constexpr int kTokenTiles = TOKENS / 8;
-constexpr int kStepK = 32 * WORDS;  // what a warp multiplies at once
-constexpr int kSteps = STAGE_K / kStepK / K_WARPS;
+constexpr int kStepWords = 4 * WORDS * K_WARPS;  // of a row, that the warps multiply at once
+constexpr int kSteps = STAGE_K / 8 / kStepWords;
 constexpr int kLaneScales = FORMAT == nvfp4 && WORDS == 4 ? 2 : 1;
 
 // A fragment is a lane's four accumulators for 16 rows and 8 tokens. Each of the K_WARPS finishes
@@ -38,26 +41,46 @@ struct Warp {
   }
 };
 
+// Where in a stage a lane's operands for the first step lie, and its tables. The swizzles are
+// exclusive ors, so a later word's offsets differ by a constant.
+struct Offsets {
+  u32 codes, scales[2], tokens;
+  Lookup<kValue> lookup;
+
+  __device__ Offsets(const Warp& warp, const u32 (&skews)[2]) {
+    const u32 word = (4 * warp.k + warp.t) * WORDS, row = 16 * ROW_TILES * warp.rows + warp.quad;
+    codes = keep(16 * (row * kRowChunks + code_chunk(warp.quad, word / 4)) + word % 4 * 4);
+    tokens = keep(16 * (warp.quad * kTokenChunks + token_chunk(warp.quad, word)));
+    scales[0] = keep(row * kScalePitch + skews[0] + 8 * word / kBlock);
+    scales[1] = kSkewedScales ? keep(scales[0] - skews[0] + skews[1]) : scales[0];
+  }
+};
+
+template <class Value>
+__device__ inline Value read_at(const void* base, u32 offset) {
+  return *reinterpret_cast<const Value*>(static_cast<const u8*>(base) + offset);
+}
+
 // A lane's codes and scales for one step.
 struct Weights {
   u32 codes[ROW_TILES][2][WORDS];
   u32 scales[ROW_TILES][2];
 
-  __device__ Weights(const Stage& stage, const Warp& warp, u32 first_word, const u32 (&skews)[2]) {
-    const u32 chunk = code_chunk(warp.quad, first_word / 4);
+  __device__ Weights(const Stage& stage, const Offsets& at, int step) {
 #pragma unroll
     for (int i = 0; i < 2 * ROW_TILES; ++i) {
-      const u32 row = 16 * ROW_TILES * warp.rows + warp.quad + 8 * i;
+      const u32 offset = at.codes ^ 4 * kStepWords * step;
       u32* to = codes[i / 2][i % 2];
       if constexpr (WORDS == 4) {
-        const uint4 words = stage.codes[row][chunk];
+        const uint4 words = read_at<uint4>(stage.codes[8 * i], offset);
         to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
       } else {
-        const uint2 words = reinterpret_cast<const uint2*>(&stage.codes[row][chunk])[warp.t % 2];
+        const uint2 words = read_at<uint2>(stage.codes[8 * i], offset);
         to[0] = words.x, to[1] = words.y;
       }
-      const u8* scale = stage.scales[row] + skews[i % 2] + 8 * first_word / kBlock;
-      scales[i / 2][i % 2] = kLaneScales == 2 ? *reinterpret_cast<const u16*>(scale) : *scale;
+      const u8* scale = stage.scales[8 * i] + 8 * kStepWords * step / kBlock;
+      scales[i / 2][i % 2] = kLaneScales == 2 ? read_at<u16>(scale, at.scales[i % 2])
+                                              : read_at<u8>(scale, at.scales[i % 2]);
     }
   }
 
@@ -76,18 +99,23 @@ struct Weights {
   }
 
   template <bool kAnyScale>
-  __device__ void decode(u32 (&pairs)[2][4], int row_tile, int word) const {
+  __device__ void decode(u32 (&pairs)[2][4], const Lookup<kValue>& lookup, int row_tile,
+                         int word) const {
     const u32(&scale)[2] = scales[row_tile];
-    constexpr bool kJoined = FORMAT == nvfp4 && kLaneScales == 1;  // Convert two rows' at once.
+    // Whether the two rows' scales are converted at once.
+    constexpr bool kJoined = kLaneScales == 1 && (FORMAT == nvfp4 || kLooksUp);
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      decode_scaled<FORMAT, kValue, kAnyScale>(
-          kReordersCodes ? neighbours_first(codes[row_tile][i][word]) : codes[row_tile][i][word],
-          kJoined ? scale[0] + 256 * scale[1] : scale[i], kJoined ? 2 * i : word, pairs[i]);
+    for (int i = 0; i < 2; ++i) {
+      const u32 bytes = kJoined ? scale[0] + 256 * scale[1] : scale[i];
+      const int index = kJoined ? 2 * i : word;
+      if constexpr (kLooksUp) {
+        const Scaling<kValue> scaling(lookup_multipliers<FORMAT, kValue>(bytes, 0));
+        lookup.eight(codes[row_tile][i][word], pairs[i]);
 #pragma unroll
-    for (u32(&row)[4] : pairs) {
-      const u32 second = row[1];
-      if (kReordersCodes) row[1] = row[2], row[2] = second;
+        for (u32& pair : pairs[i]) pair = scaling.apply(pair, index / 2);
+      } else {
+        decode_scaled<FORMAT, kValue, kAnyScale>(codes[row_tile][i][word], bytes, index, pairs[i]);
+      }
     }
   }
 };
@@ -95,28 +123,26 @@ struct Weights {
 // One step, for the first kUsed token tiles. Groups are uneven, so theirs may leave some out.
 template <int kUsed, bool kAnyScale>
 __device__ inline void multiply_step(Accumulators& acc, const Stage& stage, const Weights& weights,
-                                     const Warp& warp, u32 first_word, int tokens,
-                                     const Loader& loader, int step) {
+                                     const Offsets& at, int tokens, Loader& loader, int step) {
   if constexpr (GROUPED && kUsed > 1 && !kAnyScale) {
     constexpr int kFewer = (kUsed + 1) / 2;
     if (tokens <= 8 * kFewer)
-      return multiply_step<kFewer, false>(acc, stage, weights, warp, first_word, tokens, loader,
-                                          step);
+      return multiply_step<kFewer, false>(acc, stage, weights, at, tokens, loader, step);
   }
 #pragma unroll
   for (int word = 0; word < WORDS; ++word) {
-    loader.copy<(STAGES > 2 ? kSteps * WORDS : 1)>(step * WORDS + word);
+    loader.copy<kSteps * WORDS>(step * WORDS + word);
     u32 w[ROW_TILES][2][4];
 #pragma unroll
-    for (int r = 0; r < ROW_TILES; ++r) weights.decode<kAnyScale>(w[r], r, word);
-    const u32 chunk = token_chunk(warp.quad, first_word + word);
+    for (int r = 0; r < ROW_TILES; ++r) weights.decode<kAnyScale>(w[r], at.lookup, r, word);
+    const u32 offset = at.tokens ^ 16 * token_chunk(0, kStepWords * step + word);
 #pragma unroll
     for (int i = 0; i < TERMS * kUsed; ++i) {
-      const uint4 eight = stage.x[i / kUsed][i % kUsed * 8 + warp.quad][chunk];
+      const uint4 eight = read_at<uint4>(stage.x[i / kUsed][i % kUsed * 8], offset);
       u32 x[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        x[j] = kReordersCodes ? (&eight.x)[j] : pair_for_word<kValue>(&eight.x, j);
+        x[j] = kLooksUp ? (&eight.x)[j] : pair_for_word<kValue>(&eight.x, j);
 #pragma unroll
       for (int j = 0; j < 4; j += 2)
 #pragma unroll
@@ -127,20 +153,18 @@ __device__ inline void multiply_step(Accumulators& acc, const Stage& stage, cons
 }
 
 // Returns whether it left general blocks out.
-__device__ inline bool multiply_stage(Accumulators& acc, const Stage& stage, const Warp& warp,
-                                      const u32 (&skews)[2], int tokens, const Loader& loader) {
+__device__ inline bool multiply_stage(Accumulators& acc, const Stage& stage, const Offsets& at,
+                                      int tokens, Loader& loader) {
   bool general = false;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const u32 first_word = ((step * K_WARPS + warp.k) * 4 + warp.t) * WORDS;
-    const Weights weights(stage, warp, first_word, skews);
+    const Weights weights(stage, at, step);
     if (kHasGeneralBlocks) general |= weights.has_general_blocks();
-    if (FORMAT == mxfp4 && kValue == bfloat16 &&
+    if (FORMAT == mxfp4 && kValue == bfloat16 && !kLooksUp &&
         __any_sync(~0u, weights.largest_scale() > kLargestFoldedE8m0<>)) {
-      multiply_step<kTokenTiles, true>(acc, stage, weights, warp, first_word, tokens, loader, step);
+      multiply_step<kTokenTiles, true>(acc, stage, weights, at, tokens, loader, step);
     } else {
-      multiply_step<kTokenTiles, false>(acc, stage, weights, warp, first_word, tokens, loader,
-                                        step);
+      multiply_step<kTokenTiles, false>(acc, stage, weights, at, tokens, loader, step);
     }
   }
   return general;
@@ -197,7 +221,6 @@ struct Epilogue {
 
   __device__ void store(const Product& product, const Work& work, const Warp& warp,
                         const float* totals) const {
-    constexpr float kShortfall = shortfall<kValue>(FORMAT);
 #pragma unroll
     for (int i = 0; i < 2 * kFinished; ++i) {
       const RowPair& pair = rows[i / 2 % row_period()];
@@ -212,7 +235,7 @@ struct Epilogue {
 };
 
 struct Shared {
-  Stage stages[STAGES];
+  Ring ring;
   GroupTable groups;
 };
 
@@ -220,42 +243,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
     NAME(const u8* x, PRODUCT_PARAMETERS, i64 term_stride, u64* flags, u32 x_k, u32 fixup_stages) {
   extern __shared__ __align__(128) u8 memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
-  const u32 ring = __shfl_sync(~0u, shared_address(memory), 0);
-  Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(ring));
+  Shared& shared =
+      *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
   const Product product = PRODUCT;
   const Warp warp;
+  shared.ring.init();
   wait_for_earlier_kernels();
   if (FOLLOWED) start_next_kernel();
-  if (GROUPED) {
-    if (threadIdx.x < 32) shared.groups.build(product);
-    __syncthreads();
-  }
+  if (GROUPED && threadIdx.x < 32) shared.groups.build(product);
+  __syncthreads();
 
   const Tiles<kRows> tiles{product, shared.groups};
-  Schedule<kRows> schedule(tiles, (product.blocks + kStageBlocks - 1u) / kStageBlocks,
-                           fixup_stages);
-  Loader loader(product, schedule, x, x_k, term_stride);
-  u32 slot = 0;  // the stage last used, which is the next to fill
-#pragma unroll 1
-  for (; slot < STAGES - 1; ++slot)
-    loader.begin(ring + slot * sizeof(Stage)), loader.copy<1>(0), loader.end();
+  Schedule<Tiles<kRows>> schedule(tiles, (product.blocks + kStageBlocks - 1u) / kStageBlocks,
+                                  fixup_stages);
+  Loader loader(shared.ring, product, schedule, x, x_k, term_stride);
   shared.groups.clear_rest(product, kThreads);
 
   for (Work work; schedule.next(work);) {
     const u32 row = warp.row(work, 0);
-    const u32 skews[2] = {skew_of(product, work.tokens, row),
-                          skew_of(product, work.tokens, row + 1)};
+    const Offsets offsets(
+        warp, {skew_of(product, work.tokens, row), skew_of(product, work.tokens, row + 1)});
     Accumulators acc = {};
     bool general = false;
 #pragma unroll 1
-    for (int left = work.end_stage - work.first_stage; left > 0; --left) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-      __syncthreads();
-      loader.begin(ring + slot * sizeof(Stage));
-      slot = slot + 1 == STAGES ? 0 : slot + 1;
-      general |= multiply_stage(acc, shared.stages[slot], warp, skews, work.tokens.count, loader);
-      loader.end();
-    }
+    for (int left = work.end_stage - work.first_stage; left > 0; --left)
+      general |= multiply_stage(acc, loader.acquire(), offsets, work.tokens.count, loader);
     if (kHasGeneralBlocks && __any_sync(~0u, general)) {
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r)
@@ -267,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
 
     const Epilogue epilogue(product, work, warp);
     float totals[4 * kFinished];
-    reduce(totals, acc, shared.stages[slot], warp);
+    reduce(totals, acc, loader.in_use(), warp);
     const Fixup<kThreads, kFinished> fixup{flags};
     const bool active = Epilogue::fragment(warp, 0) / ROW_TILES * 8 < work.tokens.count;
     if (work.first_stage > 0) {
@@ -277,4 +289,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
       epilogue.store(product, work, warp, totals);
     }
   }
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }

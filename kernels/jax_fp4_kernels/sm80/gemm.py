@@ -9,10 +9,10 @@ from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80 import activations, arguments, schedule
 from jax_fp4_kernels.sm80.compiler import compile_kernel
 
-# What the smallest GPUs have, so that all run the same pipelines. Only the widest tile, which pays
-# where tensor cores are fast, takes more if there is more.
+# What the smallest GPUs have, so that all run the same pipelines. Only the wide tiles, which pay
+# where tensor cores are fast, take a third stage if there is room.
 _PORTABLE_SHARED_BYTES = 99 * 1024
-_WIDEST = 128
+_WIDE = 96
 _RESERVED_BYTES = 1024  # by the driver, for each block
 _MOST_STAGES = 8
 
@@ -60,11 +60,16 @@ def _stage_bytes(p: Matmul, c: Config) -> int:
     return round_up(c.rows * row + 2 * activations.terms(p) * c.tokens * c.stage_k, 128)
 
 
+def _fixed_bytes(p: Matmul) -> int:
+    """The barriers and the table of groups."""
+    return 128 + round_up(schedule.table_bytes(p), 128)
+
+
 def stages(p: Matmul, target: Target, c: Config) -> int:
     room = (target.shared_bytes + _RESERVED_BYTES) // c.resident - _RESERVED_BYTES
-    if c.tokens < _WIDEST:
+    if c.tokens < _WIDE:
         room = min(room, _PORTABLE_SHARED_BYTES)
-    return min((room - round_up(schedule.table_bytes(p), 128)) // _stage_bytes(p, c), _MOST_STAGES)
+    return min((room - _fixed_bytes(p)) // _stage_bytes(p, c), _MOST_STAGES)
 
 
 def fits(p: Matmul, target: Target, c: Config) -> bool:
@@ -85,7 +90,7 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
     a = activations.stage(p, target, scratch, "rows")
     division, count = persistence(target, c), stages(p, target, c)
-    shared_bytes = count * _stage_bytes(p, c) + round_up(schedule.table_bytes(p), 128)
+    shared_bytes = count * _stage_bytes(p, c) + _fixed_bytes(p)
     macros = {
         **arguments.product_macros(p, a, c.tokens, "rows"),
         **division.macros(p),

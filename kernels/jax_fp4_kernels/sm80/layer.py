@@ -6,22 +6,16 @@ tokens, route.cu sorts the choices first and combine.cu adds the results up last
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import (
-    Launch,
-    LaunchPlan,
-    Pointer,
-    Scratch,
-    Step,
-    TensorMap,
-)
-from jax_fp4_kernels.core.problem import Epilogue, GatedMlp, Operand
+from jax_fp4_kernels.core.plan import LaunchPlan, Pointer, Scratch, Step
+from jax_fp4_kernels.core.problem import Epilogue, GatedMlp, Operand, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.sm80 import routing
+from jax_fp4_kernels.sm80.activations import PERMUTED_RUN
 from jax_fp4_kernels.sm80.role import LayerMatmul, Role
 
 _ROUTING_CLOCKS = 6000  # for both of its launches
@@ -63,23 +57,6 @@ def _products(p: GatedMlp, by_id: bool, permuted: bool) -> tuple[LayerMatmul, La
     )
 
 
-def _moved(plan: LaunchPlan, to: Mapping[str, Pointer], scratch: Scratch) -> Iterator[Step]:
-    """The plan's launches, with the buffers in `to` and its scratch in other places."""
-    places = {**to, "scratch": scratch.take(plan.scratch_bytes)}
-
-    def move(argument: Any) -> Any:
-        if isinstance(argument, TensorMap):
-            return replace(argument, base=move(argument.base))
-        if isinstance(argument, Pointer) and argument.buffer in places:
-            start = places[argument.buffer]
-            return Pointer(start.buffer, start.offset + argument.offset)
-        return argument
-
-    for step in plan.steps:
-        assert isinstance(step, Launch)
-        yield replace(step, arguments=tuple(map(move, step.arguments)))
-
-
 def _weights(name: str) -> dict[str, Pointer]:
     parts = {"b": name, "b_scales": f"{name}_scales", "b_global": f"{name}_global"}
     return {part: Pointer(given) for part, given in (parts | {"bias": f"{name}_bias"}).items()}
@@ -113,7 +90,7 @@ class Layer:
         scratch = Scratch()
         products = _products(p, c.by_id, c.permuted)
         rows = products[0].m
-        gated = scratch.take(rows * p.f * _DENSE_BYTES)
+        gated = scratch.take(rows * round_up(p.f, PERMUTED_RUN if c.permuted else 1) * _DENSE_BYTES)
         first = {**_weights("gate_up"), "a": Pointer("x"), "out": gated}
         second = {**_weights("down"), "a": gated}
         before, after = [], []
@@ -132,13 +109,16 @@ class Layer:
         for q, (name, config), to in zip(
             products, (c.first, c.second), (first, second), strict=True
         ):
-            steps += _moved(self._kernels[name].plan(q, target, config), to, scratch)
+            plan = self._kernels[name].plan(q, target, config)
+            steps += plan.moved({**to, "scratch": scratch.take(plan.scratch_bytes)}).steps
         return LaunchPlan((*before, *steps, *after), scratch.nbytes)
 
     def _rank(self, p: GatedMlp, target: Target) -> dict[Config, float]:
         """Each way to join the products that some kernels take, the fastest first."""
-        ways = [(False, False)]
-        ways += [(False, True)] * (p.f % 128 == 0) + [(True, False)] * (p.routing is not None)
+        can_pad = 2 * p.f >= PERMUTED_RUN  # Each zero is written beside one of the gated values.
+        ways = (
+            [(False, False)] + [(False, True)] * can_pad + [(True, False)] * (p.routing is not None)
+        )
         found = {}
         for by_id, permuted in ways:
             first, second = (self._best(q, target) for q in _products(p, by_id, permuted))

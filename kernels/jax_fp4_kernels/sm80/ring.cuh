@@ -4,6 +4,7 @@
 // every pair comes first, as mma.sync numbers them. Chunks of 16 bytes are swizzled, so that
 // neither the copies nor the warps' reads meet a bank twice.
 #pragma once
+#include "common/barrier.cuh"
 #include "common/schedule.cuh"
 
 constexpr int kWarps = ROW_WARPS * K_WARPS, kThreads = 32 * kWarps;
@@ -22,6 +23,21 @@ struct alignas(128) Stage {
   uint4 x[TERMS][TOKENS][kTokenChunks];
   uint4 codes[kRows][kRowChunks];
   u8 scales[kRows][kScalePitch];
+};
+
+// Warps never meet in the main loop. In step, they would all wait for shared memory at once, and
+// all leave the tensor cores idle.
+struct Ring {
+  Stage stages[STAGES];
+  Barrier filled[STAGES];
+  // The stage before the one in use. Every thread arrives: racecheck does not follow one lane that
+  // arrives for its warp.
+  Barrier left;
+
+  __device__ void init() {
+    if (threadIdx.x < STAGES) filled[threadIdx.x].init(kThreads);
+    if (threadIdx.x == STAGES) left.init(kThreads);
+  }
 };
 
 // The row of the tile that a row of a stage holds.
@@ -55,43 +71,73 @@ __device__ constexpr int passes(int items) { return (items + kThreads - 1) / kTh
 // Every thread's part in filling the ring. It runs STAGES - 1 ahead, across the ends of tiles.
 class Loader {
  public:
-  __device__ Loader(const Product& product, const Schedule<kRows>& schedule, const u8* x, u32 x_k,
-                    i64 term_stride)
-      : product(product), schedule(schedule), x(x), x_k(x_k), term_stride(term_stride) {}
-
-  // Turns to the next stage, if there is one, which goes to this address in shared memory.
-  __device__ void begin(u32 address) {
-    if (stages_left == 0 && schedule.next(work)) begin_tile();
-    stage = address;
+  // Fills all stages but the last.
+  __device__ Loader(Ring& ring, const Product& product, const Schedule<Tiles<kRows>>& schedule,
+                    const u8* x, u32 x_k, i64 term_stride)
+      : ring(ring), product(product), schedule(schedule), x(x), x_k(x_k), term_stride(term_stride) {
+#pragma unroll 1
+    for (; slot < STAGES - 1; ++slot) begin(), start_copies<1>(0), end();
   }
 
-  // Starts one of kParts of its copies. They share a queue with the reads of shared memory, which
-  // all at once they would hold up.
+  // Leaves the stage in use, and waits for the next. `copy` then fills the one that was left.
+  __device__ Stage& acquire() {
+    ring.left.arrive();
+    begin();
+    phase ^= 1;
+    if (++slot == STAGES) slot = 0, parity ^= 1;
+    ring.filled[slot].wait(parity);
+    return ring.stages[slot];
+  }
+
+  __device__ Stage& in_use() const { return ring.stages[slot]; }
+
+  // Call this before each of kParts of the work on a stage. The copies wait until the other warps
+  // will have caught up, and are spread out, or they would hold up the reads of shared memory.
   template <int kParts>
-  __device__ void copy(int part) const {
-    constexpr int kCopies = kCodePasses + kScalePasses + TERMS * kTokenPasses;
+  __device__ void copy(int part) {
+    constexpr int kFirst = STAGES > 2 ? kParts / 2 : 0, kCount = STAGES > 2 ? kParts - kFirst : 1;
+    if (part == kFirst) ring.left.wait(phase);
+    start_copies<kCount>(part - kFirst);
+    if (part == kFirst + kCount - 1) end();
+  }
+
+ private:
+  __device__ void begin() {
+    if (stages_left == 0) {
+      tokens_left = 0;
+      if (schedule.next(work)) begin_tile();
+    }
+    stage = shared_address(ring.stages + slot), filled = ring.filled + slot;
+    // Or the compiler widens them before the loop, and multiplies in 64 bits.
+    asm volatile("" : "+r"(code_pitch), "+r"(token_pitch));
+  }
+
+  template <int kParts>
+  __device__ void start_copies(int part) const {
+    constexpr int kCopies = kCodePasses + TERMS * kTokenPasses;
+    if (part == 0) {
+      const bool near_end = !kSkewedScales || k + STAGE_K + 4 * kBlock > 2 * product.row_bytes();
+      near_end ? copy_scales<true>() : copy_scales<false>();
+    }
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       if (i * kParts / kCopies != part) continue;
-      if (i < kScalePasses) {
-        copy_scales(i);
-      } else if (const int j = i - kScalePasses; j < kCodePasses) {
-        copy_codes(j);
+      if (i < kCodePasses) {
+        copy_codes(i);
       } else {
-        copy_tokens((j - kCodePasses) / kTokenPasses, (j - kCodePasses) % kTokenPasses);
+        copy_tokens((i - kCodePasses) / kTokenPasses, (i - kCodePasses) % kTokenPasses);
       }
     }
   }
 
   __device__ void end() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    filled->arrive_after_copies();
     stages_left = max(stages_left - 1, 0), k += STAGE_K;
     codes += STAGE_K / 2, tokens += 2 * STAGE_K;
 #pragma unroll
     for (const u8*& piece : scales) piece += Product::scale_column(kStageBlocks);
   }
 
- private:
   static constexpr int kCodePasses = passes(kRows * kRowChunks);
   static constexpr int kScalePasses = passes(kRows * kRowPieces);
   static constexpr int kTokenPasses = passes(TOKENS * kTokenChunks);
@@ -114,42 +160,51 @@ class Loader {
       scales[i] = product.scales_of(work.tokens) + product.scale_row(row) +
                   Product::scale_column(u32(k) / kBlock + item % kRowPieces * kPieceBytes);
     }
+    const int token = threadIdx.x / kTokenChunks;
+    tokens_left = work.tokens.count - token;
+    if (ROWS != gathered) tokens += u64(u32(work.tokens.first + token)) * token_pitch;
 #pragma unroll
-    for (int i = 0; i < kTokenPasses; ++i) {
-      const int token = threadIdx.x / kTokenChunks + i * kPassTokens;
-      x_rows[i] = token < work.tokens.count ? product.x_row(work.tokens.first + token) : -1;
-    }
+    for (int i = 0; ROWS == gathered && i < kTokenPasses; ++i)
+      if (i * kPassTokens < tokens_left)
+        x_rows[i] = product.x_row(work.tokens.first + token + i * kPassTokens);
     product.prefetch_row(work.tokens, work.first_row + threadIdx.x % kRows);
   }
 
   __device__ void copy_codes(int i) const {
     const bool in_tile =
         (i + 1) * kPassRows <= kRows || threadIdx.x / kRowChunks + i * kPassRows < kRows;
-    copy_chunk(stage + codes_to + 16 * kThreads * i, codes + u64(rows[i]) * product.row_bytes(),
+    copy_chunk(stage + codes_to + 16 * kThreads * i, codes + u64(rows[i]) * code_pitch,
                k >= codes_end, stages_left > 0 && in_tile);
   }
 
   // Scales past the end of K become zero.
-  __device__ void copy_scales(int i) const {
-    const u32 item = threadIdx.x + i * kThreads;
-    const int skew = kSkewedScales ? reinterpret_cast<u64>(scales[i]) % 4 : 0;
-    const int left = product.blocks + skew - u32(k) / kBlock - item % kRowPieces * kPieceBytes;
-    const int inside =
-        SCALE_ALIGNMENT >= kPieceBytes ? (left > 0) * kPieceBytes : min(max(left, 0), kPieceBytes);
-    const bool in_tile = (i + 1) * kThreads <= kRows * kRowPieces || item < kRows * kRowPieces;
-    copy_bytes<kPieceBytes>(stage + kScalesAt + item * kPieceBytes, scales[i] - skew, inside,
-                            stages_left > 0 && in_tile);
+  template <bool kNearEnd>
+  __device__ void copy_scales() const {
+#pragma unroll
+    for (int i = 0; i < kScalePasses; ++i) {
+      const u32 item = threadIdx.x + i * kThreads;
+      const int skew = kSkewedScales ? reinterpret_cast<u64>(scales[i]) % 4 : 0;
+      const int left = product.blocks + skew - u32(k) / kBlock - item % kRowPieces * kPieceBytes;
+      const int inside = !kNearEnd                        ? kPieceBytes
+                         : SCALE_ALIGNMENT >= kPieceBytes ? (left > 0) * kPieceBytes
+                                                          : min(max(left, 0), kPieceBytes);
+      const bool in_tile = (i + 1) * kThreads <= kRows * kRowPieces || item < kRows * kRowPieces;
+      copy_bytes<kPieceBytes>(stage + kScalesAt + item * kPieceBytes, scales[i] - skew, inside,
+                              stages_left > 0 && in_tile);
+    }
   }
 
   // Tokens past the end are not copied. Whatever lies there meets only their own accumulators.
   __device__ void copy_tokens(int term, int i) const {
+    const u32 row = ROWS == gathered ? x_rows[i] : i * kPassTokens;
     copy_chunk(stage + tokens_to + term * sizeof(Stage::x[0]) + 16 * kThreads * i,
-               tokens + term * term_stride + u64(u32(x_rows[i])) * (2 * x_k), k >= tokens_end,
-               stages_left > 0 && x_rows[i] >= 0);
+               tokens + term * term_stride + u64(row) * token_pitch, k >= tokens_end,
+               i * kPassTokens < tokens_left);
   }
 
+  Ring& ring;
   const Product& product;
-  Schedule<kRows> schedule;
+  Schedule<Tiles<kRows>> schedule;
   const u8* x;
   u32 x_k;
   i64 term_stride;
@@ -161,10 +216,12 @@ class Loader {
   const int codes_end = 2 * product.row_bytes() - threadIdx.x % kRowChunks * 32;
   const int tokens_end = x_k - threadIdx.x % kTokenChunks * 8;
 
+  u32 code_pitch = product.row_bytes(), token_pitch = 2 * x_k;
   Work work{};
-  int stages_left = 0, k = 0;
+  int stages_left = 0, tokens_left = 0, k = 0;
+  u32 slot = 0, parity = 1, phase = 1;  // of the stage in use, of `filled` and of `left`
   u32 stage;
+  Barrier* filled;
   const u8 *codes, *tokens, *scales[kScalePasses];
-  u32 rows[kCodePasses];
-  int x_rows[kTokenPasses];
+  u32 rows[kCodePasses], x_rows[kTokenPasses] = {};
 };

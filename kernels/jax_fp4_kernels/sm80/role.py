@@ -18,6 +18,7 @@ class Role:
         route_dtype: of those weights.
         permuted_in, permuted_out: whether `a` and `out` are in the "permuted" form.
         follows, followed: whether a launch of the same plan comes before it, and after it.
+        transposed: whether `b` is stored as `[k, n]`, with its blocks along N: the backward pass.
     """
 
     rows: str = "own"
@@ -27,6 +28,7 @@ class Role:
     permuted_out: bool = False
     follows: bool = False
     followed: bool = False
+    transposed: bool = False
 
     @property
     def by_id(self) -> bool:

@@ -30,25 +30,20 @@ class Config:
     def rows(self) -> int:
         return 16 * self.row_tiles
 
-    @property
-    def form(self) -> str:
-        """Of the activations."""
-        return "packed" if self.tokens == 1 else "bfloat16"
-
 
 def resident(p: Matmul, target: Target, c: Config) -> int:
     """The blocks that an SM has registers for."""
     warps = 16 if c.tokens > 1 else 28 if target.has(Feature.CVT_E2M1) else 32
-    roomy = activations.terms(p, c.form) == 2 or c.tokens == 16
+    roomy = activations.terms(p) == 2 or c.tokens == 16
     return min(max(warps // (2 if roomy else 1) // c.warps, 1), _MOST_BLOCKS)
 
 
 def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
-    a = activations.stage(p, target, scratch, c.form)
+    a = activations.stage(p, target, scratch, "packed")
     w_stride, w_scales_stride = arguments.matrix_bytes(p)
     w_global_batch, w_global_row = p.b.global_strides(p.n)
-    macros = arguments.product_macros(p, a, c.tokens, c.form) | {
+    macros = arguments.product_macros(p, a, c.tokens, "packed") | {
         "NAME": name,
         "ROW_TILES": c.row_tiles,
         "WARPS": c.warps,

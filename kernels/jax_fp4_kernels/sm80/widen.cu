@@ -2,8 +2,7 @@
 //
 // Rows are padded with zeros to a multiple of 8, or if PERMUTED to one of 128, in the order of
 // `permuted_place` in product.cuh. With TERMS = 2 they become two bfloat16 matrices whose sum is
-// the value: exactly for float16, and to 16 bits for float32, where TF32 keeps 11. If GATHERED, row
-// i comes from row `sources[i]`.
+// a float32 value to 16 bits, where TF32 keeps 11. If GATHERED, row i comes from row `sources[i]`.
 #include "common/numbers.cuh"
 
 constexpr int kBytes = SOURCE == float32 ? 4 : SOURCE == fp8 ? 1 : 2;

@@ -1,9 +1,10 @@
 """Hopper's matmul kernels: a `wgmma` GEMM, and for few rows those of sm80."""
 
 from jax_fp4_kernels import sm80
+from jax_fp4_kernels.core.problem import Dgrad
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.sm80 import family
-from jax_fp4_kernels.sm90 import choice, estimate, gemm
+from jax_fp4_kernels.sm90 import choice, dgrad, estimate, gemm
 
 DESIGNS = {
     "gemv": sm80.GEMV,
@@ -16,4 +17,16 @@ def _why_not_gpu(target: Target) -> str | None:
     return None if target.has(Feature.WGMMA) else f"needs sm_90, got {target.name}"
 
 
-KERNELS = family.kernels("hopper", DESIGNS, _why_not_gpu, lambda *_: True, frozenset({"sm_90"}))
+_RAN_ON = frozenset({"sm_90"})
+KERNELS = (
+    *family.kernels("hopper", DESIGNS, _why_not_gpu, lambda *_: True, _RAN_ON),
+    family.kernel(
+        "hopper",
+        "dgrad",
+        Dgrad,
+        dgrad.DESIGN,
+        _why_not_gpu,
+        ran_on=_RAN_ON,
+        is_default=dgrad.is_default,
+    ),
+)

@@ -1,5 +1,6 @@
-// Hopper's asynchronous instructions: barriers, tensor copies, clusters and wgmma.
+// Hopper's asynchronous instructions: tensor copies, clusters and wgmma.
 #pragma once
+#include "common/barrier.cuh"
 #include "common/numbers.cuh"
 
 struct alignas(64) TensorMap {
@@ -26,34 +27,6 @@ __device__ inline bool elect_one() {
                : "=r"(elected));
   return elected;
 }
-
-struct Barrier {
-  u64 state;
-
-  __device__ void init(u32 arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
-                 : "memory");
-  }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  __device__ void arrive_after_copies() {  // those of this thread's `copy_bytes`
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
-  }
-  __device__ void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
-  }
-  __device__ void wait(u32 parity) {
-    asm volatile(
-        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-        "@!done bra again;\n}" ::"r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
-  }
-};
 
 // Stores four values in another block, and counts their bytes on a barrier there.
 __device__ inline void send_to_block(u32 to, u32 done, float4 four) {

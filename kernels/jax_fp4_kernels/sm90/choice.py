@@ -2,7 +2,7 @@
 
 from jax_fp4_kernels.core.problem import Matmul
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.sm80 import activations
+from jax_fp4_kernels.sm80 import activations, arguments
 from jax_fp4_kernels.sm80.choice import why_not_copied
 from jax_fp4_kernels.sm80.role import role
 from jax_fp4_kernels.sm90 import estimate, fp8, gemm
@@ -14,6 +14,8 @@ _MOST_TOKENS_IN_SHARES = 64  # Beyond it, blocks far apart would not keep their 
 _TILES = {
     "permuted": (
         (8, 1, 4, 256, 64),
+        (8, 2, 2, 256, 64),
+        (8, 4, 1, 256, 64),
         (16, 1, 4, 256, 64),
         (16, 1, 2, 256, 64),
         (16, 2, 2, 256, 64),
@@ -28,7 +30,10 @@ _TILES = {
         (64, 1, 2, 128, 64),
         (64, 2, 1, 256, 64),
         (64, 3, 1, 256, 64),
+        (72, 1, 2, 128, 64),
         (80, 2, 1, 128, 64),
+        (88, 1, 2, 128, 64),
+        (88, 2, 1, 128, 64),
         (96, 1, 2, 128, 64),
         (96, 2, 1, 128, 64),
         (96, 3, 1, 128, 64),
@@ -42,11 +47,28 @@ _TILES = {
     "ordered": (
         (32, 1, 2, 256, 64),
         (64, 1, 2, 256, 64),
+        (88, 1, 2, 128, 64),
+        (104, 1, 2, 128, 64),
         (128, 1, 2, 128, 32),
+        (128, 2, 1, 128, 64),
+        (144, 2, 1, 128, 64),
+        (160, 2, 1, 128, 64),
+        (176, 2, 1, 128, 64),
+        (192, 2, 1, 128, 64),
+        (200, 1, 2, 128, 32),
+        (200, 2, 1, 128, 32),
+        (256, 2, 1, 128, 32),
+    ),
+    "transposed": (
+        (16, 2, 2, 128, 64),
+        (32, 2, 2, 128, 64),
+        (32, 4, 1, 128, 64),
+        (64, 2, 1, 128, 64),
+        (64, 4, 1, 128, 32),
+        (96, 2, 1, 128, 64),
         (128, 2, 1, 128, 64),
         (160, 2, 1, 128, 64),
         (192, 2, 1, 128, 64),
-        (208, 2, 1, 128, 32),
         (256, 2, 1, 128, 32),
     ),
     "fp8": (
@@ -74,6 +96,19 @@ def why_not_gemm(p: Matmul, target: Target) -> str | None:
     return reason
 
 
+def _tiles(p: Matmul, loop: str) -> list[tuple[int, int, int, int, int]]:
+    if not p.grouped:
+        return list(_TILES[loop])
+    # Groups' tiles end too often for many slices. Groups are also less even than chance would make
+    # them, so the narrowest tile needs much room, and wide ones are those of `gemm.widths`.
+    typical = arguments.typical_tokens(p)
+    found = [t for t in _TILES[loop] if t[2] <= 2 and t[0] >= min(4 * typical, 16)]
+    if loop == "fp8":
+        return found
+    wide = [(160, 2, 1, 128, 32)] + [(256, 2, 1, 128, 32)] * (typical > 384 and loop != "permuted")
+    return [t for t in found if t[0] <= 96 and (t[0] < 48 or t[0] % 16 == 0)] + wide
+
+
 def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
     is_copied = role(p).permuted_in or role(p).rows == "gathered"
     usable = {
@@ -81,11 +116,11 @@ def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
         "permuted": is_copied or activations.rows(p) * p.k <= _MOST_PERMUTED,
         "fp8": fp8.takes(p),
     }
+    if role(p).transposed:
+        usable = {"transposed": True}
     found = []
     for loop in filter(usable.get, _TILES):
-        for tokens, row_groups, slices, stage_k, unit_k in _TILES[loop]:
-            if p.grouped and slices > 2:  # Their tiles end too often.
-                continue
+        for tokens, row_groups, slices, stage_k, unit_k in _tiles(p, loop):
             even = "shares" if tokens <= _MOST_TOKENS_IN_SHARES else "tail"
             divisions = [(splits, "waves") for splits in estimate.USABLE_BY_SPLITS]
             # Wide FP8 tiles have no registers for a schedule. Those of few rows and many tokens

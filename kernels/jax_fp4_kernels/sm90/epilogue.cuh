@@ -108,7 +108,7 @@ __device__ inline void reduce(float* totals, Pipeline& pipeline, int warp,
   };
   if (SPLITS > 1 && elect_one())
     pipeline.delivered[warp].arrive_expecting(max(min(kGroups - int(me) * kShare, kShare), 0) *
-                                              (kParts - 1) * 512);
+                                              (kParts - SLICES) * 512);
 
   SPLITS > 1 ? sync_cluster() : sync_consumers();  // every part has drained its pipeline
 #pragma unroll
@@ -121,15 +121,17 @@ __device__ inline void reduce(float* totals, Pipeline& pipeline, int warp,
       continue;
     }
     float4* to = inbox(owner) + (me - (me > owner)) * (kShare * 32);
+    const bool is_local = SPLITS == 1 || (SLICES > 1 && owner / SLICES == me / SLICES);
     const u32 there = address_in_block(to, owner / SLICES);
     const u32 done = address_in_block(pipeline.delivered + warp_of(owner), owner / SLICES);
 #pragma unroll
     for (int i = 0; i < groups; ++i) {
       const float4 four = {share[4 * i], share[4 * i + 1], share[4 * i + 2], share[4 * i + 3]};
-      SPLITS > 1 ? send_to_block(there + 512 * i, done, four) : void(to[32 * i] = four);
+      is_local ? void(to[32 * i] = four) : send_to_block(there + 512 * i, done, four);
     }
   }
-  SPLITS > 1 ? pipeline.delivered[warp].wait(0) : sync_consumers();
+  if (SLICES > 1) sync_consumers();
+  if (SPLITS > 1) pipeline.delivered[warp].wait(0);
 
 #pragma unroll
   for (int i = 0; i < (kParts - 1) * kShare; ++i) {

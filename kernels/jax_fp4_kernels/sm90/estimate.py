@@ -1,16 +1,24 @@
 """Counts the work of the `wgmma` GEMM for the cost model. sm80/estimate.py defines a step."""
 
+import statistics
+
 from jax_fp4_kernels.core.estimate import Estimate
 from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, ceil_div
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.sm80 import activations, schedule
-from jax_fp4_kernels.sm80.estimate import STEP, busy_tiles, conversions, fixup, memory
-from jax_fp4_kernels.sm80.role import role
+from jax_fp4_kernels.sm80.estimate import (
+    STEP,
+    busy_tiles,
+    conversions,
+    fixup,
+    memory,
+    start,
+    token_tiles,
+)
 from jax_fp4_kernels.sm90 import gemm
 
 # A cluster stays within one GPC, which leaves some SMs over.
 USABLE_BY_SPLITS = {1: 1, 2: 1, 4: 0.91}
-_EXPOSED_START = 0.4  # In a layer, the rest passes while the product before ends.
 _L2_BYTES = 24 << 20  # that one SM can reach quickly
 
 
@@ -24,22 +32,24 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
             tiles, max(1, int(target.sm_count * USABLE_BY_SPLITS[c.splits] / c.splits))
         )
         load = schedule.Load(waves * ceil_div(stages, c.splits), waves, 0, tiles * c.splits)
-    per_stage = c.rows * c.stage_k / STEP
-    steps, results = load.stages * per_stage, load.tiles * c.rows * c.tokens
+    per_stage, width = c.rows * c.stage_k / STEP, _mean_width(p, c)
+    steps, results = load.stages * per_stage, load.tiles * c.rows * width
     if c.loop == "fp8":
         launches = int(p.a_values == "mxfp4")
     else:
         launches = len(activations.conversions(p, c.loop))
+    shape = f"{c.loop} {c.tokens} {c.row_groups} {c.slices} {c.stage_k} {c.unit_k}"
     issued = {
-        f"wgmma {c.loop} {c.tokens} {c.row_groups} {c.slices} {c.stage_k} {c.unit_k}": steps,
-        "wgmma NVFP4": steps * (p.b.dtype == "nvfp4"),
-        "wgmma power": steps * c.tokens * min(load.blocks / target.sm_count, 1),  # The clock drops.
-        "wgmma second term": steps * c.tokens * (activations.terms(p) - 1),
+        f"wgmma {shape}": steps,
+        "wgmma NVFP4": steps * (p.b.dtype == "nvfp4" and c.loop != "transposed"),
+        "wgmma transposed MXFP4": steps * (p.b.dtype == "mxfp4" and c.loop == "transposed"),
+        "wgmma power": steps * width * min(load.blocks / target.sm_count, 1),  # The clock drops.
+        "wgmma second term": steps * width * (activations.terms(p) - 1),
     }
-    stored = "staged" if gemm.is_staged(p, c) else f"{ITEMSIZE[p.out_dtype]}-byte"
+    stored = "staged" if gemm.is_staged(p, target, c) else f"{ITEMSIZE[p.out_dtype]}-byte"
     summed = "chain" if c.is_persistent else "reduction"
     serial = {
-        "wgmma start": _EXPOSED_START if role(p).follows else 1,
+        "wgmma start": start(p, target),
         "wgmma start of groups": p.grouped,
         "wgmma first stage": per_stage * c.slices,
         "wgmma tile": load.tiles,
@@ -54,9 +64,16 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
         "wgmma restart": (load.tiles - 1) * (not c.is_persistent),
         "wgmma tokens from memory": _spilled(p, target, c, load),
         **fixup("wgmma", division, load),
-        **conversions(p, target, launches, "wgmma conversion"),
+        **conversions(p, target, launches),
     }
     return Estimate(serial, (issued, memory(p, target)))
+
+
+def _mean_width(p: Matmul, c: gemm.Config) -> float:
+    """The tokens that the tensor cores multiply in a tile."""
+    mean, widths = p.m / token_tiles(p, c.tokens), gemm.widths(p, c)
+    counts = (mean + spread * mean**0.5 for spread in (-1, -0.3, 0.3, 1))
+    return statistics.fmean(next((w for w in widths if w >= n), c.tokens) for n in counts)
 
 
 def _spilled(p: Matmul, target: Target, c: gemm.Config, load: schedule.Load) -> float:

@@ -1,7 +1,7 @@
 """Plans gemm.cu, the kernel for many tokens."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch, TensorMap, i32
 from jax_fp4_kernels.core.problem import BLOCK, ITEMSIZE, Matmul, ceil_div, round_up
@@ -16,7 +16,8 @@ _REGISTERS = {2: (232, 40), 3: (152, 56), 4: (104, 64)}
 _REGISTERS_FOR_PIECES = (240, 24)
 _BARRIER_BYTES = 1000
 _MOST_STAGES = 12
-_LOOPS = ("ordered", "permuted", "fp8")
+_NARROWEST = 64  # With fewer tokens decoding sets the pace.
+_LOOPS = ("ordered", "permuted", "fp8", "transposed")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Config:
     """How gemm.cu divides a problem.
 
     Attributes:
-        loop: the main loop: "ordered", "permuted" or "fp8".
+        loop: the main loop: "ordered", "permuted", "fp8" or "transposed".
         tokens: per tile, a multiple of 8.
         row_groups: warpgroups with 64 rows each.
         slices: how many such sets of warpgroups take a block's stages in turn (sliced-K).
@@ -68,14 +69,21 @@ def _scale_alignment(p: Matmul) -> int:
 
 def _derived_words(p: Matmul, c: Config) -> int:
     """What the main loop's helpers add to each row of a stage."""
-    return {"ordered": c.stage_k // BLOCK[p.b.dtype] // 2, "permuted": 0, "fp8": 2}[c.loop]
+    pairs = c.stage_k // BLOCK[p.b.dtype] // 2 * (1 + arguments.scales_along_sum(p))
+    return {"permuted": 0, "fp8": 2}.get(c.loop, pairs)
+
+
+def _stage_shape(c: Config) -> tuple[int, int]:
+    """A stage's part of the stored matrix of weights."""
+    return (c.stage_k, c.rows) if c.loop == "transposed" else (c.rows, c.stage_k)
 
 
 def _stage_bytes(p: Matmul, c: Config) -> tuple[int, int]:
     """`sizeof(Stage)` in pipeline.cuh, and the size of one piece of its tokens."""
     itemsize = 1 if c.loop == "fp8" else 2 * activations.terms(p)
-    row = c.stage_k // 2 + c.stage_k // BLOCK[p.b.dtype] + 4 * arguments.has_skewed_scales(p)
-    weights = round_up(c.rows * row + 4 * c.rows * _derived_words(p, c), 1024)
+    rows, columns = _stage_shape(c)
+    row = columns // 2 + columns // BLOCK[p.b.dtype] + 4 * arguments.has_skewed_scales(p)
+    weights = round_up(rows * row + 4 * c.rows * _derived_words(p, c), 1024)
     return weights, c.tokens // c.pieces * c.stage_k * itemsize
 
 
@@ -122,14 +130,30 @@ def fits(p: Matmul, target: Target, c: Config) -> bool:
     )
 
 
-def is_staged(p: Matmul, c: Config) -> bool:
-    """Whether results leave through TMA. It would overwrite the next group's rows."""
+def is_staged(p: Matmul, target: Target, c: Config) -> bool:
+    """Whether results leave through TMA, which pays if another tile can begin meanwhile.
+
+    It would overwrite the next group's rows.
+    """
     fitting = c.parts == 1 and c.row_groups == 2 and ITEMSIZE[p.out_dtype] == 2
-    return fitting and p.n % 8 == 0 and not (p.grouped or p.epilogue.activation)
+    fitting &= p.n % 8 == 0 and not (p.grouped or p.epilogue.activation)
+    return fitting and arguments.tiles(p, c.rows, c.tokens) > target.sm_count
 
 
-def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
-    count = c.tokens // c.pieces // 2
+def widths(p: Matmul, c: Config) -> tuple[int, ...]:
+    """The tokens that the main loop is compiled for. Groups are uneven, and so get several.
+
+    ptxas keeps a unit's decoded weights in registers of their own for each, so units must be short.
+    """
+    if not (p.grouped and c.unit_k == 32 and c.tokens >= 160):
+        return (c.tokens,)
+    step = c.tokens // 128 * 16
+    fine = range(c.tokens - 2 * step, c.tokens + 1, step)
+    return (_NARROWEST, (_NARROWEST + fine[0]) // 2, *fine)
+
+
+def _wgmma_statement(width: int, x_format: str) -> str:
+    count = width // 2
     shape, options = {
         "bfloat16": ("k16.f32.bf16.bf16", "1, 1, 0"),
         "float16": ("k16.f32.f16.f16", "1, 1, 0"),
@@ -138,22 +162,24 @@ def _wgmma_macros(c: Config, x_format: str) -> dict[str, object]:
     }[x_format]
     acc = ", ".join(f"%{i}" for i in range(count))
     weights = ", ".join(f"%{count + i}" for i in range(4))
-    return {
-        "WGMMA_TEXT": f'"{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{2 * count}{shape} "
-        f'{{{acc}}}, {{{weights}}}, %{count + 4}, add, {options}; }}"',
-        "WGMMA_ACC": ",".join(f'"+f"(acc[{i}])' for i in range(count)),
-    }
+    text = (
+        f"{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0; "
+        f"wgmma.mma_async.sync.aligned.m64n{width}{shape} "
+        f"{{{acc}}}, {{{weights}}}, %{count + 4}, add, {options}; }}"
+    )
+    outputs = ",".join(f'"+f"(acc[{i}])' for i in range(count))
+    return f'if constexpr (kCount == {count}) asm volatile("{text}" : {outputs} : WGMMA_INPUTS);'
 
 
 def _weight_map(p: Matmul, c: Config) -> TensorMap:
-    row, width = arguments.blocks(p) * BLOCK[p.b.dtype] // 2, c.stage_k // 2
+    rows, row = arguments.stored_shape(p)[0], arguments.blocks(p) * BLOCK[p.b.dtype] // 2
+    height, width = _stage_shape(c)[0], _stage_shape(c)[1] // 2
     count = p.batch if p.b.batched else 1
     if p.epilogue.activation in ("silu", "gelu"):  # Each gate's row, then its up projection's.
         shape, strides = (row, 2, p.n // 2, count), (row * p.n // 2, row, row * p.n)
         return TensorMap(Pointer("b"), 1, shape, strides, (width, 2, c.rows // 2, 1), width)
     return TensorMap(
-        Pointer("b"), 1, (row, p.n, count), (row, row * p.n), (width, c.rows, 1), width
+        Pointer("b"), 1, (row, rows, count), (row, row * rows), (width, height, 1), width
     )
 
 
@@ -169,6 +195,11 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     macros = {
         **arguments.product_macros(p, a, c.tokens, c.loop),
         **division.macros(p),
+        "NAME": name,
+        "WIDTHS": ",".join(map(str, widths(p, c))),
+        "WGMMA_STATEMENTS": " ".join(
+            _wgmma_statement(width // c.pieces, a.operand.dtype) for width in widths(p, c)
+        ),
         "LOOP": _LOOPS.index(c.loop),
         "ROW_GROUPS": c.row_groups,
         "SLICES": c.slices,
@@ -178,7 +209,7 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         "PIECES": c.pieces,
         "STAGES": weight_stages,
         "TOKEN_STAGES": token_stages,
-        "STAGED": is_staged(p, c),
+        "STAGED": is_staged(p, target, c),
         "CONVERTED": bool(a.steps) or role(p).follows,
         "SHARED_BYTES": shared_bytes(p, target, c),
         "SPLITS": c.splits,
@@ -192,7 +223,9 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     x_box = (128 // itemsize, c.tokens // c.pieces, 1)
     x = TensorMap(a.data, itemsize, x_shape, (a.k * itemsize, a.k * itemsize * p.m), x_box, 128)
     maps = [x, _weight_map(p, c)]
-    if is_staged(p, c):
+    if not p.grouped:
+        maps.append(replace(x, box=(x_box[0], (p.m - 1) % x_box[1] + 1, 1)))
+    if is_staged(p, target, c):
         strides = (2 * p.n, 2 * p.n * p.m)
         maps.append(
             TensorMap(Pointer("out"), 2, (p.n, p.m, p.batch), strides, (64, *x_box[1:]), 128)
@@ -202,7 +235,7 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     clusters = min(tiles, target.sm_count) if c.is_persistent else tiles
     clusters = clusters if c.balance == "waves" else target.sm_count
     launch = Launch(
-        compile_kernel("sm90/gemm.cu", target, macros | _wgmma_macros(c, a.operand.dtype)),
+        compile_kernel("sm90/gemm.cu", target, macros),
         name,
         (clusters * c.splits, 1, 1),
         128 * (c.row_groups * c.slices + 1),

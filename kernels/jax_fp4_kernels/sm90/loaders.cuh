@@ -20,46 +20,52 @@ __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
 // The first copies wait for the barriers to be set up and for their descriptor to arrive. Meanwhile
 // the consumers fetch each row's first codes and scales. That is safe while earlier kernels write.
 __device__ inline void fetch_first_weights(const Product& product, const Work& work) {
-  if (threadIdx.x >= 2 * kRows) return;
-  const u32 row = threadIdx.x % kRows;
-  const u8* codes = product.codes_of(work.tokens) +
-                    u64(product.stored_row(work.first_row + row)) * product.row_bytes();
-  fetch_into_l2(threadIdx.x < kRows ? codes + work.first_stage * kRowBytes
-                                    : row_scales(product, work, row) +
-                                          Product::scale_column(work.first_stage * kStageBlocks));
+  if (threadIdx.x >= 2 * kStageRows) return;
+  const Corner at(work, work.first_stage);
+  const u32 row = at.row + threadIdx.x % kStageRows;
+  const u8* codes =
+      product.codes_of(work.tokens) + u64(product.stored_row(row)) * product.row_bytes();
+  fetch_into_l2(threadIdx.x < kStageRows
+                    ? codes + at.block * (kBlock / 2)
+                    : row_scales(product, work.tokens, row) + Product::scale_column(at.block));
 }
 
 __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
                                     const Product& product, const Work& work, const TensorMap& w) {
   const int lane = threadIdx.x % 32;
-  const u8* scales[kRows / 32];
+  const u8* scales[kStageRows / 32];
+  const auto find_scales = [&](const Corner& at) {
 #pragma unroll
-  for (int i = 0; i < kRows / 32; ++i)
-    scales[i] = row_scales(product, work, 32 * i + lane) +
-                Product::scale_column(work.first_stage * kStageBlocks);
+    for (int i = 0; i < kStageRows / 32; ++i)
+      scales[i] = row_scales(product, work.tokens, at.row + 32 * i + lane) +
+                  Product::scale_column(at.block);
+  };
+  if (!TRANSPOSED) find_scales({work, work.first_stage});
 #pragma unroll 1
   for (int step = work.first_stage; step < work.end_stage; ++step, place.advance()) {
     Stage& stage = pipeline.stages[place.index];
     Barrier& loaded = pipeline.loaded[place.index];
+    const Corner at(work, step);
+    if (TRANSPOSED) find_scales(at);
     pipeline.empty[place.index].wait(place.parity ^ 1);
     if (elect_one()) {
       loaded.arrive_expecting(sizeof stage.w);
       const int matrix = product.w_matrix(work.tokens);
       if (kGateFirst) {  // The map has an axis for gate and up, which makes their rows alternate.
-        copy_box(stage.w, w, step * kRowBytes, 0, work.first_row / 2, matrix, loaded);
+        copy_box(stage.w, w, at.block * (kBlock / 2), 0, at.row / 2, matrix, loaded);
       } else {
-        copy_box(stage.w, w, step * kRowBytes, work.first_row, matrix, loaded);
+        copy_box(stage.w, w, at.block * (kBlock / 2), at.row, matrix, loaded);
       }
     }
     __syncwarp();
-    const int left = product.blocks - step * kStageBlocks;
+    const int left = product.blocks - at.block;
     if (SCALE_ALIGNMENT < kStageBlocks && left < 4 * kScaleWords) {
 #pragma unroll
-      for (int i = 0; i < kRows / 32; ++i)
+      for (int i = 0; i < kStageRows / 32; ++i)
         copy_scales<true>(stage.scales[32 * i + lane], scales[i], left);
     } else {
 #pragma unroll
-      for (int i = 0; i < kRows / 32; ++i)
+      for (int i = 0; i < kStageRows / 32; ++i)
         copy_scales<false>(stage.scales[32 * i + lane], scales[i], left);
     }
 #pragma unroll
@@ -89,7 +95,7 @@ static_assert(ROWS == own || ROWS == sorted, "TMA cannot gather tokens");
 // and copies them out when it next needs them.
 struct TokenLoader {
   Pipeline& pipeline;
-  const TensorMap &x, &out;
+  const TensorMap &x, &last_x, &out;
   Place<TOKEN_STAGES> place;
 
   __device__ void load(const Product& product, const Work& work) {
@@ -97,12 +103,17 @@ struct TokenLoader {
 #pragma unroll 1
     for (u32 step = PIECES * work.first_stage; step < PIECES * work.end_stage;
          ++step, place.advance()) {
+      // TMA is slow to fill rows with zeros, so the last box ends where the tokens do. What is left
+      // in the rest of its place meets only accumulators that are never stored.
+      const int first = work.tokens.first + step % PIECES * kPieceTokens;
+      const int count = GROUPED ? kPieceTokens : min(max(product.m - first, 0), kPieceTokens);
       Barrier& loaded = claim();
-      loaded.arrive_expecting(sizeof pipeline.tokens[0]);
+      loaded.arrive_expecting(count * (sizeof pipeline.tokens[0] / kPieceTokens));
+      if (PIECES > 1 && count == 0) continue;
 #pragma unroll
       for (int i = 0; i < TERMS * kBoxes; ++i)
-        copy_box(pipeline.tokens[place.index][i], x, step / PIECES * STAGE_K + i % kBoxes * kBoxK,
-                 work.tokens.first + step % PIECES * kPieceTokens,
+        copy_box(pipeline.tokens[place.index][i], count == kPieceTokens ? x : last_x,
+                 step / PIECES * STAGE_K + i % kBoxes * kBoxK, first,
                  i / kBoxes * matrices + product.x_matrix(work.tokens), loaded);
     }
 #pragma unroll 1

@@ -58,7 +58,7 @@ __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Produc
   for (int first = 0; first < kRows; first += kHelpers) {
     const int row = first + helper;
     u32 words[2];
-    read_scales(words, stage, row, skew_of(product, work, row));
+    read_scales(words, stage, row, skew_of(product, work.tokens, work.first_row + row));
     const u32 largest = extreme_byte<true>(words[0], words[1]);
     const u32 smallest = extreme_byte<false>(words[0] | past_end, words[1] | past_end >> 32);
     wide |= largest - smallest > kTopShift || largest == 255;

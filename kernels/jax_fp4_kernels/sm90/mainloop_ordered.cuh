@@ -4,17 +4,17 @@
 // word of its rows, and needs all their scales, which the helpers convert. One unit of K is decoded
 // while the tensor cores work on the one before.
 #pragma once
+#include "common/lookup.cuh"
 #include "sm90/pipeline.cuh"
 
 static_assert(STAGE_K == 128 || STAGE_K == 256);
 static_assert(DERIVED_WORDS == kStageBlocks / 2);
 
-constexpr float kShortfall = shortfall<kValue>(FORMAT);
+constexpr float kShortfall = lookup_shortfall<kValue>(FORMAT);
 constexpr int kUnitChunks = UNIT_K / 32;
 constexpr int kUnits = STAGE_K / UNIT_K;
 
-// A multiplier for each block of a row. In bfloat16 they are of no use in a stage that has an E8M0
-// scale too large to fold 2^126 into.
+// A multiplier for each block of a row.
 struct alignas(DERIVED_WORDS < 4 ? 8 : 16) Multipliers {
   u32 pairs[DERIVED_WORDS];
 };
@@ -22,31 +22,22 @@ struct alignas(DERIVED_WORDS < 4 ? 8 : 16) Multipliers {
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
                                      const Work& work, int, int helper) {
   Stage& stage = pipeline.stages[index];
-  static_assert(kLargestFoldedE8m0<> == 128);
-  u32 large = 0;  // the top bit of each byte above it, or of any general block
+  bool general = false;
 #pragma unroll
   for (int first = 0; first < kRows; first += kHelpers) {
     const int row = first + helper;
     u32 words[kStageBlocks / 4];
-    read_scales(words, stage, row, skew_of(product, work, row));
+    read_scales(words, stage, row, skew_of(product, work.tokens, work.first_row + row));
     Multipliers multipliers;
 #pragma unroll
     for (int i = 0; i < DERIVED_WORDS; ++i) {
       const u32 word = words[i / 2];
-      if (kHasGeneralBlocks) {
-        const u32 low = word >> i % 2 * 16 & 0xFF, high = word >> i % 2 * 16 + 8 & 0xFF;
-        multipliers.pairs[i] = e8m0_multiplier<float16>(low) | e8m0_multiplier<float16>(high) << 16;
-        large |= is_general(low) | is_general(high) ? 0x80 : 0;
-        continue;
-      }
-      multipliers.pairs[i] = FORMAT == nvfp4 ? e4m3_multipliers<kValue>(word >> i % 2 * 16)
-                                             : (permute(word, 0, i % 2 ? 0x4342 : 0x4140) << 7) +
-                                                   0x10001 * e8m0_multiplier(0);
-      large |= word & (word & 0x7F7F7F7F) + 0x7F7F7F7F;
+      multipliers.pairs[i] = lookup_multipliers<FORMAT, kValue>(word, i % 2);
+      general |= is_general(word >> i % 2 * 16 & 0xFF) | is_general(word >> i % 2 * 16 + 8 & 0xFF);
     }
     reinterpret_cast<Multipliers*>(stage.derived)[row] = multipliers;
   }
-  if (FORMAT == mxfp4) pipeline.set_unusual(index, helper, large & 0x80808080);
+  if (kHasGeneralBlocks) pipeline.set_unusual(index, helper, general);
 }
 
 __device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& stage, int row,
@@ -57,55 +48,28 @@ __device__ inline void load_unit(uint4 (&codes)[2][kUnitChunks], const Stage& st
         *reinterpret_cast<const uint4*>(stage.codes(row + i % 2, unit * kUnitChunks + i / 2));
 }
 
-// A stage that holds such a scale. This is rare, so it is a small loop that overlaps nothing.
-__device__ inline void multiply_large_scales(Accumulators& acc, const Stage& stage, u32 tokens,
-                                             const Share& share) {
-#pragma unroll 1
-  for (int k = 0; k < STAGE_K; k += 16) {
-    u32 weights[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 byte =
-          stage.codes(share.row + i % 2, k / 32)[k % 32 / 2 + i / 2 * 4 + threadIdx.x % 4];
-      const u32 scale = stage.scale_bytes(share.row + i % 2, share.skews[i % 2])[k / kBlock];
-      weights[i] =
-          multiply(multiply(decode_byte(byte), kTwoTo126), both_halves(e8m0_value(scale), 0));
-    }
-    pin(weights);
-    wgmma_fence();
-    multiply_step(acc, weights, tokens, k);
-    wgmma_commit();
-    wgmma_wait<0>();
-  }
-}
-
-// Multiplies stages until `count` is used up or one holds a large scale. If K `ends_halfway`
-// through the last, its second half is skipped.
-__device__ inline void multiply_usual_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
-                                             int& count, const Share& share, bool ends_halfway) {
+template <int kCount>
+__device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline, Cursor& cursor,
+                                       const Share& share) {
+  const bool ends_halfway = share.ends_halfway();
   const int row = share.row;
-  const u32 my_byte = keep(0x4440 + threadIdx.x % 4);
-  const bool never = __shfl_sync(~0u, my_byte, 0) == 0;
+  const u32 my_bytes = keep(0x40 + threadIdx.x % 4 * 0x11);  // of two words
+  const bool never = __shfl_sync(~0u, my_bytes, 0) == 0;
+  const Lookup<kValue> lookup;
   int previous = -1;
   uint4 codes[2][kUnitChunks];
   Multipliers multipliers[2];
-  bool unusual;
   const auto begin_stage = [&] {
     const Stage& stage = pipeline.acquire(cursor.weights);
     load_unit(codes, stage, row, 0);
     const Multipliers* derived = reinterpret_cast<const Multipliers*>(stage.derived) + row;
     multipliers[0] = derived[0], multipliers[1] = derived[1];
-    unusual = pipeline.is_unusual(cursor.weights.index);
+    if (kHasGeneralBlocks) share.general |= pipeline.is_unusual(cursor.weights.index);
   };
-  if (count > 0) begin_stage();
-  for (; count > 0; --count) {
+  if (share.stages > 0) begin_stage();
+  for (int count = share.stages; count > 0; --count) {
     const int index = cursor.weights.index;
     const Stage& stage = pipeline.stages[index];
-    if (kHasGeneralBlocks) {
-      share.general |= unusual;
-    } else if (unusual) {
-      break;
-    }
     const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
 
 #pragma unroll
@@ -114,12 +78,14 @@ __device__ inline void multiply_usual_stages(Accumulators& acc, Pipeline& pipeli
 #pragma unroll
       for (int half = 0; half < 2; ++half)
 #pragma unroll
-        for (int word = 0; word < 4 * kUnitChunks; ++word) {
-          const int block = (unit * UNIT_K + 8 * word) / kBlock;
-          const u32 byte = permute(reinterpret_cast<const u32*>(codes[half])[word], 0, my_byte);
-          weights[word / 2][word % 2 * 2 + half] =
-              multiply<kValue>(decode_byte<kValue>(byte),
-                               both_halves(multipliers[half].pairs[block / 2], block % 2));
+        for (int step = 0; step < 2 * kUnitChunks; ++step) {
+          const int block = (unit * UNIT_K + 16 * step) / kBlock;
+          const Scaling<kValue> scaling(multipliers[half].pairs[block / 2]);
+          const u32* words = reinterpret_cast<const u32*>(codes[half]) + 2 * step;
+          u32 pairs[2];
+          lookup.four(permute(words[0], words[1], my_bytes), pairs);
+          weights[step][half] = scaling.apply(pairs[0], block % 2);
+          weights[step][2 + half] = scaling.apply(pairs[1], block % 2);
         }
       if (unit + 1 < kUnits) load_unit(codes, stage, row, unit + 1);
 
@@ -136,13 +102,8 @@ __device__ inline void multiply_usual_stages(Accumulators& acc, Pipeline& pipeli
       wgmma_commit();
       wgmma_wait<1>();
       pipeline.end_unit(unit, previous, never);
-      if (2 * (unit + 1) == kUnits && ends_halfway && count == 1) {
-        wgmma_wait<0>();
-        pin(acc);
-        pipeline.release(index), pipeline.release_tokens(cursor.tokens.index);
-        cursor.advance(SLICES), count = 0;
-        return;
-      }
+      if (2 * (unit + 1) == kUnits && ends_halfway && count == 1)
+        return pipeline.cut_short(acc, cursor);
     }
     pipeline.release(index);
     previous = cursor.tokens.index;
@@ -151,18 +112,4 @@ __device__ inline void multiply_usual_stages(Accumulators& acc, Pipeline& pipeli
   wgmma_wait<0>();
   pin(acc);
   if (previous >= 0) pipeline.release_tokens(previous);
-}
-
-__device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
-                                       const Share& share) {
-  const int last_stage = share.first_stage + (share.stages - 1) * SLICES;
-  const bool ends_halfway = SCALE_ALIGNMENT < kStageBlocks &&
-                            2 * (share.product.blocks - last_stage * kStageBlocks) <= kStageBlocks;
-  for (int count = share.stages;; --count, cursor.advance(SLICES)) {
-    multiply_usual_stages(acc, pipeline, cursor, count, share, ends_halfway);
-    if (FORMAT == nvfp4 || kHasGeneralBlocks || count == 0) return;
-    multiply_large_scales(acc, pipeline.stages[cursor.weights.index],
-                          pipeline.acquire_tokens(cursor.tokens), share);
-    pipeline.release(cursor.weights.index), pipeline.release_tokens(cursor.tokens.index);
-  }
 }

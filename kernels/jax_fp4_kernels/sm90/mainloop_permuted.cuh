@@ -19,7 +19,7 @@ struct Offsets {
   u32 codes[2], scales[2];
 
   __device__ Offsets(const Stage& stage, const Share& share) {
-    const u32 t = threadIdx.x % 4;
+    const u32 t = fresh_lane() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       codes[half] = keep(stage.codes(share.row + half, t) - stage.w);
@@ -44,9 +44,11 @@ struct Run {
   }
 };
 
-__device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
+template <int kCount>
+__device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline, Cursor& cursor,
                                        const Share& share) {
   const bool never = __shfl_sync(~0u, share.row, 0) < 0;
+  const bool ends_halfway = share.ends_halfway();
   int previous = -1;
   const Offsets offsets(pipeline.stages[0], share);
   Run next;
@@ -111,6 +113,8 @@ __device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Cu
         wgmma_wait<1>();
         pipeline.end_unit((4 * run + first) / kUnitWords, previous, never);
       }
+      if (2 * (run + 1) == kRuns && ends_halfway && count == 1)
+        return pipeline.cut_short(acc, cursor);
     }
     pipeline.release(index);
     previous = cursor.tokens.index;

@@ -20,8 +20,11 @@ constexpr bool kChained = kPersistent && SLICES > 1;
 // token. Unless the block is persistent, the warps with the same rows in each part finish a share.
 constexpr int kGroups = TOKENS / 8;
 constexpr int kShare = kPersistent ? kGroups : (kGroups + kParts - 1) / kParts;
-constexpr int kRowBytes = STAGE_K / 2;
-constexpr int kStageBlocks = STAGE_K / kBlock;
+// A stage's part of the stored matrix.
+constexpr int kStageRows = TRANSPOSED ? STAGE_K : kRows,
+              kStageColumns = TRANSPOSED ? kRows : STAGE_K;
+constexpr int kRowBytes = kStageColumns / 2;
+constexpr int kStageBlocks = kStageColumns / kBlock;
 constexpr int kBoxK = kDenseX ? 64 : 128;  // one swizzled row of 128 bytes
 constexpr int kBoxes = STAGE_K / kBoxK;
 constexpr int kPieceTokens = TOKENS / PIECES;
@@ -33,8 +36,8 @@ constexpr bool kSkewedScales = LAYOUT == plain && SCALE_ALIGNMENT < 4;
 constexpr int kScaleWords = kStageBlocks / 4 + kSkewedScales;
 
 struct alignas(1024) Stage {
-  u8 w[kRows * kRowBytes];
-  u32 scales[kRows][kScaleWords];
+  u8 w[kStageRows * kRowBytes];
+  u32 scales[kStageRows][kScaleWords];
 #if DERIVED_WORDS
   alignas(16) u32 derived[kRows * DERIVED_WORDS];
 #endif
@@ -127,6 +130,15 @@ struct Pipeline {
   __device__ void release(int index) { empty[index].arrive(); }
   __device__ void release_tokens(int index) { tokens_empty[index].arrive(); }
 
+  // Ends a tile's last stage, of which the tensor cores have been given a part.
+  template <int kCount>
+  __device__ void cut_short(float (&acc)[kCount], Cursor& cursor) {
+    wgmma_wait<0>();
+    pin(acc);
+    release(cursor.weights.index), release_tokens(cursor.tokens.index);
+    cursor.advance(SLICES);
+  }
+
   // Ends a unit of K. After a stage's first, the tensor cores are done with the tokens before it.
   // ptxas serialises every wgmma unless a branch parts the units, so the others branch on `never`.
   __device__ void end_unit(int unit, int previous, bool never) {
@@ -134,15 +146,23 @@ struct Pipeline {
   }
 };
 
-// Where the scales of a row of the tile start.
-__device__ inline const u8* row_scales(const Product& product, const Work& work, int row) {
-  return product.scales_of(work.tokens) +
-         product.scale_row(product.stored_row(work.first_row + row));
+// Where a stage starts in the stored matrix.
+struct Corner {
+  int row, block;
+
+  __device__ Corner(const Work& work, int stage)
+      : row(TRANSPOSED ? stage * STAGE_K : work.first_row),
+        block(TRANSPOSED ? u32(work.first_row) / kBlock : stage * kStageBlocks) {}
+};
+
+// Where the scales of a row start.
+__device__ inline const u8* row_scales(const Product& product, const Tokens& tokens, int row) {
+  return product.scales_of(tokens) + product.scale_row(product.stored_row(row));
 }
 
-// How many bytes into `Stage::scales[row]` they start.
-__device__ inline u32 skew_of(const Product& product, const Work& work, int row) {
-  return kSkewedScales ? reinterpret_cast<u64>(row_scales(product, work, row)) % 4 : 0;
+// How many bytes into their row of `Stage::scales` they start.
+__device__ inline u32 skew_of(const Product& product, const Tokens& tokens, int row) {
+  return kSkewedScales ? reinterpret_cast<u64>(row_scales(product, tokens, row)) % 4 : 0;
 }
 
 // With tokens in pieces, gives the tensor cores to the two warpgroups in turn. Left alone they fall
@@ -172,6 +192,13 @@ struct Share {
   u32 skews[2];
   Turns& turns;
   bool& general;  // set if it left general blocks out
+
+  // Whether K ends in the first half of its last stage.
+  __device__ bool ends_halfway() const {
+    const int last = first_stage + (stages - 1) * SLICES;
+    return SCALE_ALIGNMENT < kStageBlocks &&
+           2 * (product.blocks - last * kStageBlocks) <= kStageBlocks;
+  }
 };
 
 // A row's scale bytes in a stage, without their skew.
@@ -187,24 +214,25 @@ __device__ inline void read_scales(u32 (&words)[kStageBlocks / 4], const Stage& 
 // so that their results are stored together. Neighbouring quads are 4 rows apart, which the swizzle
 // puts in different banks.
 __device__ inline int consumer_row(u32 warp, u32 lane) {
+  if (TRANSPOSED) return warp % kRowWarps / 2 * 32 + lane / 4 * 4 + warp % 2 * 2;
   return warp % kRowWarps * 16 + (lane & 4) + (lane & 8) / 4 + (lane & 16) / 2;
 }
 
 using Accumulators = float[TOKENS / 2];
 
-// acc (+)= weights [64, 32 bytes of K] x tokens. The operand list depends on TOKENS, so gemm.py
-// writes it out as WGMMA_TEXT and WGMMA_ACC.
-__device__ inline void wgmma(float (&acc)[TOKENS / PIECES / 2], const u32 (&weights)[4], u64 tokens,
-                             bool add) {
-  asm volatile(WGMMA_TEXT
-               : WGMMA_ACC
-               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens),
-                 "r"(int(add)));
+// acc (+)= weights [64, 32 bytes of K] x the first 2 * kCount tokens. The list of operands depends
+// on that, so gemm.py writes out a statement for each width.
+template <int kCount>
+__device__ inline void wgmma(float (&acc)[kCount], const u32 (&weights)[4], u64 tokens, bool add) {
+#define WGMMA_INPUTS \
+  "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens), "r"(int(add))
+  WGMMA_STATEMENTS
 }
 
 // One step of 16 along K on the 16-bit tensor cores.
-__device__ inline void multiply_step(float (&acc)[kPieceTokens / 2], const u32 (&weights)[4],
-                                     u32 tokens, int k) {
+template <int kCount>
+__device__ inline void multiply_step(float (&acc)[kCount], const u32 (&weights)[4], u32 tokens,
+                                     int k) {
 #pragma unroll
   for (int term = 0; term < TERMS; ++term)
     wgmma(acc, weights,
