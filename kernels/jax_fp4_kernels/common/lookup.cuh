@@ -57,7 +57,6 @@ template <Dtype kType>
 struct Scaling {
   u32 multipliers, addends;
 
-  Scaling() = default;
   __device__ explicit Scaling(u32 multipliers)
       : multipliers(multipliers),
         addends(multiply<kType>(multipliers, kType == bfloat16 ? 0xBF40BF40 : 0xBC40BC40)) {}

@@ -24,9 +24,14 @@ def scales_along_sum(p: Matmul) -> bool:
     return role(p).transposed and p.b.global_scale == "row"
 
 
+def scale_alignment(p: Matmul) -> int:
+    """The bytes, up to 16, that every plain row of scales starts at a multiple of."""
+    return math.gcd(blocks(p), 16)
+
+
 def has_skewed_scales(p: Matmul) -> bool:
     """Whether some rows of scales start inside a word."""
-    return p.b.layout == "plain" and blocks(p) % 4 != 0
+    return p.b.layout == "plain" and scale_alignment(p) < 4
 
 
 def slots(p: Matmul, tokens: int) -> int:

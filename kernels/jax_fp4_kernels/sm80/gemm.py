@@ -1,6 +1,5 @@
 """Plans gemm.cu, the pipelined `mma.sync` GEMM."""
 
-import math
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Scratch, i32, i64
@@ -103,7 +102,7 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         "STAGES": count,
         "RESIDENT": c.resident,
         "SHARED_BYTES": shared_bytes,
-        "SCALE_ALIGNMENT": math.gcd(arguments.blocks(p), 16),
+        "SCALE_ALIGNMENT": arguments.scale_alignment(p),
     }
     given = (
         a.data,

@@ -115,10 +115,11 @@ class Layer:
 
     def _rank(self, p: GatedMlp, target: Target) -> dict[Config, float]:
         """Each way to join the products that some kernels take, the fastest first."""
-        can_pad = 2 * p.f >= PERMUTED_RUN  # Each zero is written beside one of the gated values.
-        ways = (
-            [(False, False)] + [(False, True)] * can_pad + [(True, False)] * (p.routing is not None)
-        )
+        ways = [(False, False)]
+        if 2 * p.f >= PERMUTED_RUN:  # Each zero of padding is written beside a gated value.
+            ways.append((False, True))
+        if p.routing is not None:
+            ways.append((True, False))
         found = {}
         for by_id, permuted in ways:
             first, second = (self._best(q, target) for q in _products(p, by_id, permuted))

@@ -6,14 +6,13 @@
 #pragma once
 #include "common/barrier.cuh"
 #include "common/schedule.cuh"
+#include "common/skew.cuh"
 
 constexpr int kWarps = ROW_WARPS * K_WARPS, kThreads = 32 * kWarps;
 constexpr int kRows = 16 * ROW_TILES * ROW_WARPS;
 constexpr int kStageBlocks = STAGE_K / kBlock;
 constexpr int kRowChunks = STAGE_K / 32, kTokenChunks = STAGE_K / 8;
 
-// Scales are copied in aligned pieces, so a row that starts inside a word takes a word more.
-constexpr bool kSkewedScales = LAYOUT == plain && SCALE_ALIGNMENT < 4;
 constexpr int kAlignedScales = SCALE_ALIGNMENT < kStageBlocks ? SCALE_ALIGNMENT : kStageBlocks;
 constexpr int kPieceBytes = LAYOUT == plain && kAlignedScales > 4 ? kAlignedScales : 4;
 constexpr int kScalePitch = kStageBlocks + 4 * kSkewedScales;
@@ -49,12 +48,6 @@ __device__ inline u32 code_chunk(u32 row, u32 chunk) {
 
 __device__ inline u32 token_chunk(u32 token, u32 chunk) {
   return chunk ^ (chunk / 4 & 2) ^ token % 2;
-}
-
-// How many bytes into `Stage::scales[...]` the scales of a row start.
-__device__ inline u32 skew_of(const Product& product, const Tokens& tokens, u32 row) {
-  const u8* start = product.scales_of(tokens) + product.scale_row(product.stored_row(row));
-  return kSkewedScales ? reinterpret_cast<u64>(start) % 4 : 0;
 }
 
 __device__ inline void copy_chunk(u32 to, const u8* from, bool zeros, bool wanted) {

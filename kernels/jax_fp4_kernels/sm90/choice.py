@@ -109,17 +109,21 @@ def _tiles(p: Matmul, loop: str) -> list[tuple[int, int, int, int, int]]:
     return [t for t in found if t[0] <= 96 and (t[0] < 48 or t[0] % 16 == 0)] + wide
 
 
-def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
+def _loops(p: Matmul) -> list[str]:
+    if role(p).transposed:
+        return ["transposed"]
     is_copied = role(p).permuted_in or role(p).rows == "gathered"
     usable = {
         "ordered": not role(p).permuted_in,
         "permuted": is_copied or activations.rows(p) * p.k <= _MOST_PERMUTED,
         "fp8": fp8.takes(p),
     }
-    if role(p).transposed:
-        usable = {"transposed": True}
+    return list(filter(usable.get, _TILES))
+
+
+def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
     found = []
-    for loop in filter(usable.get, _TILES):
+    for loop in _loops(p):
         for tokens, row_groups, slices, stage_k, unit_k in _tiles(p, loop):
             even = "shares" if tokens <= _MOST_TOKENS_IN_SHARES else "tail"
             divisions = [(splits, "waves") for splits in estimate.USABLE_BY_SPLITS]

@@ -71,7 +71,10 @@ def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
 
 def _mean_width(p: Matmul, c: gemm.Config) -> float:
     """The tokens that the tensor cores multiply in a tile."""
-    mean, widths = p.m / token_tiles(p, c.tokens), gemm.widths(p, c)
+    widths = gemm.widths(p, c)
+    if len(widths) == 1:
+        return c.tokens
+    mean = p.m / token_tiles(p, c.tokens)
     counts = (mean + spread * mean**0.5 for spread in (-1, -0.3, 0.3, 1))
     return statistics.fmean(next((w for w in widths if w >= n), c.tokens) for n in counts)
 

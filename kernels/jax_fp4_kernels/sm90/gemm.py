@@ -1,6 +1,5 @@
 """Plans gemm.cu, the kernel for many tokens."""
 
-import math
 from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch, TensorMap, i32
@@ -61,10 +60,6 @@ class Config:
     def pieces(self) -> int:
         """How many batches of wgmma a tile's tokens are cut into. See mainloop_fp8.cuh."""
         return 2 if self.loop == "fp8" and self.tokens > 160 else 1
-
-
-def _scale_alignment(p: Matmul) -> int:
-    return math.gcd(arguments.blocks(p), 16)
 
 
 def _derived_words(p: Matmul, c: Config) -> int:
@@ -173,7 +168,8 @@ def _wgmma_statement(width: int, x_format: str) -> str:
 
 def _weight_map(p: Matmul, c: Config) -> TensorMap:
     rows, row = arguments.stored_shape(p)[0], arguments.blocks(p) * BLOCK[p.b.dtype] // 2
-    height, width = _stage_shape(c)[0], _stage_shape(c)[1] // 2
+    height, columns = _stage_shape(c)
+    width = columns // 2
     count = p.batch if p.b.batched else 1
     if p.epilogue.activation in ("silu", "gelu"):  # Each gate's row, then its up projection's.
         shape, strides = (row, 2, p.n // 2, count), (row * p.n // 2, row, row * p.n)
@@ -215,7 +211,7 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         "SPLITS": c.splits,
         "CONSUMER_REGISTERS": registers[0],
         "PRODUCER_REGISTERS": registers[1],
-        "SCALE_ALIGNMENT": _scale_alignment(p),
+        "SCALE_ALIGNMENT": arguments.scale_alignment(p),
     }
 
     itemsize = 1 if c.loop == "fp8" else 2

@@ -116,11 +116,7 @@ __device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
       if (2 * (run + 1) == kRuns && ends_halfway && count == 1)
         return pipeline.cut_short(acc, cursor);
     }
-    pipeline.release(index);
-    previous = cursor.tokens.index;
-    cursor.tokens.advance(SLICES);
+    previous = pipeline.end_stage(index, cursor);
   }
-  wgmma_wait<0>();
-  pin(acc);
-  if (previous >= 0) pipeline.release_tokens(previous);
+  pipeline.drain(acc, previous);
 }

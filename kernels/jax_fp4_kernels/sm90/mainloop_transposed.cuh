@@ -98,11 +98,7 @@ __device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
       wgmma_wait<1>();
       pipeline.end_unit(unit, previous, never);
     }
-    pipeline.release(index);
-    previous = cursor.tokens.index;
-    cursor.tokens.advance(SLICES);
+    previous = pipeline.end_stage(index, cursor);
   }
-  wgmma_wait<0>();
-  pin(acc);
-  if (previous >= 0) pipeline.release_tokens(previous);
+  pipeline.drain(acc, previous);
 }

@@ -7,6 +7,7 @@
 #pragma once
 #include "common/fixup.cuh"
 #include "common/general_blocks.cuh"
+#include "common/skew.cuh"
 #include "sm90/async.cuh"
 
 constexpr int kRows = 64 * ROW_GROUPS;
@@ -31,8 +32,6 @@ constexpr int kPieceTokens = TOKENS / PIECES;
 constexpr int kBoxBytes = kPieceTokens * 128;
 constexpr int kHelpers = DERIVED_WORDS ? 64 : 0;
 
-// Scales are copied as aligned words, so a row that starts inside one takes a word more.
-constexpr bool kSkewedScales = LAYOUT == plain && SCALE_ALIGNMENT < 4;
 constexpr int kScaleWords = kStageBlocks / 4 + kSkewedScales;
 
 struct alignas(1024) Stage {
@@ -144,6 +143,21 @@ struct Pipeline {
   __device__ void end_unit(int unit, int previous, bool never) {
     if (unit + 1 < STAGE_K / UNIT_K && (unit ? never : previous >= 0)) release_tokens(previous);
   }
+
+  // Returns the place of the stage's tokens, which the tensor cores may still be reading.
+  __device__ int end_stage(int index, Cursor& cursor) {
+    release(index);
+    const int previous = cursor.tokens.index;
+    cursor.tokens.advance(SLICES);
+    return previous;
+  }
+
+  template <int kCount>
+  __device__ void drain(float (&acc)[kCount], int previous) {
+    wgmma_wait<0>();
+    pin(acc);
+    if (previous >= 0) release_tokens(previous);
+  }
 };
 
 // Where a stage starts in the stored matrix.
@@ -154,16 +168,6 @@ struct Corner {
       : row(TRANSPOSED ? stage * STAGE_K : work.first_row),
         block(TRANSPOSED ? u32(work.first_row) / kBlock : stage * kStageBlocks) {}
 };
-
-// Where the scales of a row start.
-__device__ inline const u8* row_scales(const Product& product, const Tokens& tokens, int row) {
-  return product.scales_of(tokens) + product.scale_row(product.stored_row(row));
-}
-
-// How many bytes into their row of `Stage::scales` they start.
-__device__ inline u32 skew_of(const Product& product, const Tokens& tokens, int row) {
-  return kSkewedScales ? reinterpret_cast<u64>(row_scales(product, tokens, row)) % 4 : 0;
-}
 
 // With tokens in pieces, gives the tensor cores to the two warpgroups in turn. Left alone they fall
 // into step, and both add up a piece while the tensor cores idle.
