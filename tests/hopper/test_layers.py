@@ -41,7 +41,7 @@ KINDS = [
     ("mxfp4", "plain", np.float16, "gpt_oss"),
     ("mxfp4", "blocked", ml_dtypes.bfloat16, "gelu"),
 ]
-K, F = 384, 320
+K = 384
 
 
 def force(join, monkeypatch):
@@ -71,13 +71,13 @@ def gated(h, activation):
 class Sample:
     """A layer whose gates reach the clamps, and every expert's results and their bounds."""
 
-    def __init__(self, kind, experts, tokens, d):
+    def __init__(self, kind, experts, tokens, f, d):
         format, layout, dtype, activation = kind
         rng = np.random.default_rng(0)
-        gate_up, av = oracle.random_fp4(1, (*experts, 2 * F, K), format, "row", layout)
-        down, bv = oracle.random_fp4(2, (*experts, d, F), format, "matrix", layout)
+        gate_up, av = oracle.random_fp4(1, (*experts, 2 * f, K), format, "row", layout)
+        down, bv = oracle.random_fp4(2, (*experts, d, f), format, "matrix", layout)
         x = (rng.standard_normal((tokens, K)) * 4 / np.sqrt(K * np.mean(av**2))).astype(dtype)
-        first = rng.standard_normal((*experts, 2 * F)).astype(ml_dtypes.bfloat16)
+        first = rng.standard_normal((*experts, 2 * f)).astype(ml_dtypes.bfloat16)
         second = (100 * rng.standard_normal((*experts, d))).astype(np.float32)
         self.operands = x, gate_up.mT, down.mT
         self.options = {"activation": activation, "gate_up_bias": first, "down_bias": second}
@@ -86,7 +86,7 @@ class Sample:
         # Where the first product's error could tip a gated value's rounding, either is right.
         error = 1e-5 * (np.abs(x.astype(float)) @ np.abs(av.mT) + np.abs(first))
         h, slack = gated(before, activation), 0
-        for part in np.s_[:F], np.s_[F:], np.s_[0::2], np.s_[1::2]:
+        for part in np.s_[:f], np.s_[f:], np.s_[0::2], np.s_[1::2]:
             moved = before.copy()
             moved[..., part] += error[..., part]
             slack = slack + np.abs(gated(moved, activation) - h)
@@ -106,8 +106,9 @@ each_kind = pytest.mark.parametrize("kind", KINDS, ids=[kind[-1] for kind in KIN
 
 @each_kind
 @pytest.mark.parametrize("join", [join for join in JOINS if "by id" not in join])
-def test_mlp(join, kind, monkeypatch):
-    sample = Sample(kind, (), 37, 203)
+@pytest.mark.parametrize("f", [256, 320])  # Permuted values are padded to a multiple of 128.
+def test_mlp(join, kind, f, monkeypatch):
+    sample = Sample(kind, (), 37, f, 203)
     got = sample.run(jax_fp4.mlp, force(join, monkeypatch))(*sample.operands)
     assert (np.abs(got - sample.results) <= sample.errors).all()
 
@@ -116,7 +117,7 @@ def test_mlp(join, kind, monkeypatch):
 @pytest.mark.parametrize("join", JOINS)
 def test_moe(join, kind, monkeypatch):
     experts, tokens, rng = 35, 150, np.random.default_rng(1)
-    sample = Sample(kind, (experts,), tokens, 203 if kind[-1] == "silu" else 200)
+    sample = Sample(kind, (experts,), tokens, 320, 203 if kind[-1] == "silu" else 200)
     weights = rng.standard_normal((tokens, 3)).astype(kind[2])
     uneven = (experts * rng.random((tokens, 3)) ** 4).astype(np.int32)
     uneven[::7, 1], uneven[3] = experts, (-1, 2**31 - 1, -(2**31))

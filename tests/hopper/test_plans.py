@@ -125,10 +125,11 @@ def test_machine_code(p, instruction):
         ),
     ],
 )
-def test_a_layer_has_no_launch_between_its_products(m, routing, launches):
+@pytest.mark.parametrize("f", [7104, 7168])
+def test_a_layer_has_no_launch_between_its_products(m, f, routing, launches):
     pytest.importorskip("nvidia.cu13")
     w = Operand("mxfp4", batched=routing is not None)
-    p = GatedMlp(m, 4096, 7104, 4096, "bfloat16", w, w, "bfloat16", "silu", routing=routing)
+    p = GatedMlp(m, 4096, f, 4096, "bfloat16", w, w, "bfloat16", "silu", routing=routing)
     kernel, config = chosen(p)
     plan = kernel.plan(p, HOPPER, config)
     encode(plan, p.inputs, p.outputs)

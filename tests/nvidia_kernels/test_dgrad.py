@@ -26,6 +26,8 @@ def test_it_compiles_and_fits(name, instruction):
     first = dispatch.choose([[p]], "cuda", TARGETS[name], None).plan.steps[0]
     assert instruction in first.binary.assembly and "atom" not in first.binary.assembly
     assert first.shared_bytes <= TARGETS[name].shared_bytes
+    parts, total = gemm.plan(p, TARGETS[name], gemm.Config(32, 2)).steps
+    assert "atom" not in parts.binary.assembly and total.symbol == "cuda_dgrad_reduce"
 
 
 def test_the_backward_pass_of_experts_is_one_call_with_no_loop_and_no_dense_copy(monkeypatch):
