@@ -48,6 +48,7 @@ def _problems() -> Iterator[Problem]:
         fp4, fp8 = Quantization(format, rule), Quantization("fp8")
         yield Matmul(1, 1, 512, 2048, bf16, plain, "bfloat16")
         yield Matmul(1, 200, 2056, 1056, bf16, plain, "bfloat16", Epilogue("float32"))
+        yield Matmul(1, 140, 1027, 512, bf16, plain, "bfloat16")
         yield Matmul(1, 5, 77, 203, f32, plain, "float32")
         yield Matmul(1, 70, 2048, 1024, f16, prepared, "float16")
         yield Matmul(3, 1, 256, 1024, stack, stack, "float16")

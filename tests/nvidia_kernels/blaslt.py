@@ -27,6 +27,7 @@ def matmul(step, memory):
     assert not step.b_transposed
     assert step.dtype == "nvfp4" or step.out_dtype in (step.dtype, "float32")
     pitch = step.out_pitch or step.n
+    assert pitch * np.dtype(step.out_dtype).itemsize % 16 == 0
     at = pitch * np.arange(step.m)[:, None] + np.arange(step.n)
     for i in range(step.batch):
         a, b = values(step.a, step.a_scales, step.m, i), values(step.b, step.b_scales, step.n, i)

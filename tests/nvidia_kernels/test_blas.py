@@ -28,6 +28,9 @@ PROBLEMS = {
         2, 7, 392, 96, F16, Operand("nvfp4", "blocked", True, "row"), "float16", Epilogue("float32")
     ),
     "tf32": Matmul(1, 6, 272, 64, F32, MX, "float32", Epilogue("float16")),
+    "odd vocabulary": Matmul(1, 9, 515, 72, BF16, MX, "bfloat16", Epilogue("bfloat16")),
+    "odd batch": Matmul(3, 5, 257, 48, F16, replace(STACK, global_scale="row"), "float32"),
+    "half a piece": Matmul(2, 5, 20, 32, replace(BF16, batched=True), NV, "bfloat16"),
     "quantized": Matmul(
         *(2, 4, 264, 40, replace(BF16, batched=True), STACK, "float32", Epilogue("float16")),
         quantize_a=Quantization("nvfp4", "nearest"),
@@ -78,6 +81,14 @@ def test_many_rows_get_it_and_few_do_not(target):
     assert select.rank([replace(many, m=16)], target)[0].kernel is not gemm.GEMM
 
 
+def test_a_b200_gets_it_for_an_odd_vocabulary():
+    p, target = Matmul(1, 4096, 32001, 4096, BF16, NV, "bfloat16"), TARGETS["sm_100"]
+    assert select.rank([p], target)[0].kernel is gemm.GEMM
+    plan = gemm.plan(p, target, gemm.configs(p, target)[0])
+    assert plan.scratch_bytes <= 256e6
+    native.module.check_plan(encode(plan, p.inputs, p.outputs).plan)
+
+
 def test_hipblaslt_gets_the_global_scale_once_for_each_column():
     pytest.importorskip("triton")
     p = Matmul(2, 200, 512, 256, BF16, STACK, "bfloat16", Epilogue("bfloat16"))
@@ -91,7 +102,9 @@ def test_hipblaslt_gets_the_global_scale_once_for_each_column():
 @pytest.mark.parametrize(
     ("changes", "target", "reason"),
     [
-        ({"n": 20}, "sm_80", "N=20"),
+        ({"k": 20}, "sm_80", "K=20"),
+        ({"n": 20}, "gfx942", "N=20"),
+        ({"n": 20, "a": F16, "b": MX}, "sm_80", "N=20"),
         ({"grouped": True}, "sm_80", "grouped"),
         ({"quantize_a": Quantization("fp8")}, "sm_80", "FP8"),
         ({}, "sm_75", "float16"),

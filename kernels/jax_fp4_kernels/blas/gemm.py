@@ -4,7 +4,8 @@ With many rows the tensor cores set the time, and a pass over the weights is sma
 weights are written without their global scale, which makes them exact in the activations' dtype
 (recompute.cu covers the one exception). The library applies that scale and the bias to its float32
 sums where it can, and `cuda_finish` does otherwise. A large layer goes in chunks of columns, which
-take turns in the same scratch.
+take turns in the same scratch. The library wants aligned rows, so it takes a ragged last chunk with
+whatever follows it in scratch, and `cuda_finish` leaves those columns out.
 """
 
 from collections.abc import Iterator
@@ -57,8 +58,10 @@ def why_not(p: Matmul, target: Target) -> str | None:
     a, dtype = staged.quantized_operand(p, "plain"), _dtype(p)
     if p.grouped:
         return "has no grouped product"
-    if p.n % 8 or p.k % 8:
-        return f"needs N and K multiples of 8, got N={p.n}, K={p.k}"
+    if p.k % 8:
+        return f"needs K a multiple of 8, got K={p.k}"
+    if p.n % 8 and (target.platform == "rocm" or _may_lose(p)):
+        return f"needs N a multiple of 8 on AMD GPUs and for float16 by MXFP4, got N={p.n}"
     if a.dtype == "fp8":
         return "takes no FP8 activations"
     if target.platform == "rocm":
@@ -133,7 +136,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
                 steps += _dequantize(w, 1, width, p.k, weights, dtype, target)
             to, its_bias = out + start * out_size, bias + start * bias_size
             call = BlasMatmul(
-                *(1, p.m, width, p.k, dtype, p.out_dtype),
+                *(1, p.m, round_up(width, 8), p.k, dtype, p.out_dtype),
                 *(Strided(x.data), Strided(weights), Strided(to), workspace, _workspace_bytes(p)),
                 out_pitch=p.n,
             )
@@ -142,8 +145,8 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
                 steps.append(replace(call, alpha=alpha, alpha_per_column=per_column, bias=its_bias))
                 continue
             if sums is not None:
-                call = replace(call, out_dtype="float32", out=Strided(sums), out_pitch=width)
-            steps += call, finish(p, target, call, x, w, its_bias, to)
+                call = replace(call, out_dtype="float32", out=Strided(sums), out_pitch=call.n)
+            steps += call, finish(p, target, replace(call, n=width), x, w, its_bias, to)
         if _may_lose(p):
             steps.append(_recompute(p, target, x, whole, bias, out))
     return LaunchPlan(tuple(steps), scratch.nbytes)
@@ -161,7 +164,8 @@ def _may_lose(p: Matmul) -> bool:
 def _needs_finish(p: Matmul, target: Target) -> bool:
     """Whether the library can only write float32 sums, and leave the rest to `cuda_finish`."""
     return (
-        staged.quantized_operand(p, "plain").global_scale is not None
+        p.n % 8 != 0
+        or staged.quantized_operand(p, "plain").global_scale is not None
         or (p.b.global_scale == "row" and target.platform == "cuda")
         or p.epilogue.bias not in (None, p.out_dtype)
         or p.out_dtype not in (_dtype(p), "float32")
@@ -169,7 +173,7 @@ def _needs_finish(p: Matmul, target: Target) -> bool:
 
 
 def _has_sums(p: Matmul, target: Target) -> bool:
-    return _needs_finish(p, target) and p.out_dtype != "float32"
+    return _needs_finish(p, target) and (p.out_dtype != "float32" or p.n % 8 != 0)
 
 
 def _workspace_bytes(p: Matmul) -> int:
@@ -193,10 +197,11 @@ def _columns(p: Matmul, target: Target, config: Config) -> int:
     each = _column_bytes(p, target)
     layer = max(2 * p.n * p.k, _NARROW * each)
     most = min(_room(p, config.megabytes * 10**6), layer) // each
-    if most >= p.n:
-        return p.n
-    chunks = ceil_div(p.n, max(_GRANULE, most // _GRANULE * _GRANULE))
-    return min(p.n, round_up(ceil_div(p.n, chunks), _GRANULE))
+    n = round_up(p.n, 8)
+    if most >= n:
+        return n
+    chunks = ceil_div(n, max(_GRANULE, most // _GRANULE * _GRANULE))
+    return min(n, round_up(ceil_div(n, chunks), _GRANULE))
 
 
 def _chunks(n: int, columns: int) -> Iterator[tuple[int, int]]:

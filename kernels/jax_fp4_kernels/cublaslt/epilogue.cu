@@ -1,6 +1,6 @@
 // What cuBLASLt cannot apply itself: two global scales, scales by row, and a bias of any dtype.
 //
-// Macros: OUT_DTYPE, BIAS_DTYPE.
+// Macros: OUT_DTYPE, BIAS_DTYPE, RAGGED.
 // Ownership: a thread has one matrix in `cuda_alpha`, and four adjacent results in `cuda_finish`.
 #include "convert/device.cuh"
 
@@ -39,8 +39,8 @@ extern "C" __global__ void cuda_rescale(const float* alpha, u8* out, u64 element
   }
 }
 
-// out = sums * a * b + bias, rounded once. N and the pitches, which count elements from one row to
-// the next, are multiples of 4. `out` may be `sums`.
+// out = sums * a * b + bias, rounded once. The pitches count elements from one row to the next.
+// Both, and N, are multiples of 4, or if RAGGED only that of `sums`. `out` may be `sums`.
 extern "C" __global__ void __launch_bounds__(256)
     cuda_finish(const uint4* sums, const float* a, const float* b, const u8* bias, u8* out,
                 u32 a_per_matrix, u32 a_per_row, u32 b_per_matrix, u32 b_per_row, u32 m, u32 n,
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const u64 row = u64(at.matrix) * m + at.row;
   sums += row * (sums_pitch / 4) + at.first_unit;
   follow_previous_launch(sums, false);
-  if (at.row >= m || at.first_unit >= n / 4) return;
+  if (at.row >= m || at.first_unit >= (RAGGED ? n + 3 : n) / 4) return;
 
   const uint4 loaded = *sums;
   const u32 bits[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
@@ -58,11 +58,14 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll
   for (u32 i = 0; i < 4; ++i) {
     const u32 column = 4 * at.first_unit + i;
+    if (RAGGED && column >= n) return;
     const float column_factor = factor(b, u64(at.matrix) * b_per_matrix + column * b_per_row);
     const float sum = __uint_as_float(bits[i]), both = row_factor * column_factor;
     y[i] = is_normal(both) ? sum * both : sum * row_factor * column_factor;
     if (bias) y[i] += load_float<BIAS_DTYPE>(bias, column);
+    if (RAGGED) store_float<OUT_DTYPE>(out, row * out_pitch + column, y[i]);
   }
+  if (RAGGED) return;
   const u64 index = row * (out_pitch / 4) + at.first_unit;
   if (OUT_DTYPE == float32) {
     reinterpret_cast<uint4*>(out)[index] = uint4{__float_as_uint(y[0]), __float_as_uint(y[1]),

@@ -65,7 +65,7 @@ def product_steps(
     factors = (a.global_scale, b.global_scale)
     if factors == (NULL, NULL):
         return (call,)
-    alpha, binary = scratch.take(16 * p.batch), _epilogue(target, p.out_dtype, None)
+    alpha, binary = scratch.take(16 * p.batch), _epilogue(p, target)
     strides = a.operand.global_strides(p.m)[0], b.operand.global_strides(p.n)[0]
     arguments: tuple[Argument, ...] = (*factors, alpha, *map(i32, (*strides, p.batch)))
     steps: tuple[Step, ...] = (
@@ -84,17 +84,22 @@ def finish(
     p: Matmul, target: Target, call: BlasMatmul, a: Staged, b: Staged, bias: Pointer, out: Pointer
 ) -> Launch:
     """Scales the float32 sums of `call`, adds the bias and rounds. They may be some of `p`'s."""
-    tiling = Tiling(call.batch, p.m, call.n // 4, lanes_for(call.n // 4, 1, 256), steps=1)
+    fours = ceil_div(call.n, 4)
+    tiling = Tiling(call.batch, p.m, fours, lanes_for(fours, 1, 256), steps=1)
     strides = (*a.operand.global_strides(p.m), *b.operand.global_strides(p.n))
     arguments = (
         *(call.out.start, a.global_scale, b.global_scale, bias, out),
         *map(i32, (*strides, p.m, call.n, call.out_pitch or call.n, p.n)),
         *tiling.arguments,
     )
-    binary = _epilogue(target, p.out_dtype, p.epilogue.bias)
+    binary = _epilogue(p, target)
     return launch(binary, "cuda_finish", target, tiling.blocks, tiling.threads, *arguments)
 
 
-def _epilogue(target: Target, out_dtype: str, bias_dtype: str | None) -> Binary:
-    macros = {"OUT_DTYPE": out_dtype, "BIAS_DTYPE": bias_dtype or "float32"}
+def _epilogue(p: Matmul, target: Target) -> Binary:
+    macros = {
+        "OUT_DTYPE": p.out_dtype,
+        "BIAS_DTYPE": p.epilogue.bias or "float32",
+        "RAGGED": p.n % 4 != 0,
+    }
     return compile_cuda("cublaslt/epilogue.cu", target, macros)
