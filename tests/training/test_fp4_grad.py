@@ -85,6 +85,20 @@ def test_experts_get_only_their_own_rows():
     assert not dw[:, 1].any() and not dx[:, sizes.sum() :].any()
 
 
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_a_row_that_is_not_finite_spoils_only_its_own_expert(format):
+    sizes = np.array([5, 3, 0, 4, 6, 9])  # They share blocks.
+    x, w, cotangent = dense(0, 30, 32), dense(1, 6, 32, 32), dense(2, 30, 32)
+    product = functools.partial(jax_fp4.grouped_matmul, group_sizes=sizes)
+    x[5, 3], x[17, 9], cotangent[26, 1] = np.nan, np.inf, np.nan
+    dw = np.asarray(
+        jax.jit(functools.partial(gradients, product, format))(KEYS[0], x, w, cotangent)[1]
+    )
+    assert np.isnan(dw).any((1, 2)).tolist() == [False, True, False, False, True, True]
+    for expert, rows in (0, np.s_[:5]), (3, np.s_[8:12]):
+        assert distance(dw[expert], x[rows].T @ cotangent[rows]) < 0.5
+
+
 def test_frozen_weights_give_an_unbiased_gradient_and_the_bias_an_exact_one():
     (w, values), x, cotangent = (
         oracle.random_fp4(0, (48, 32), "nvfp4"),

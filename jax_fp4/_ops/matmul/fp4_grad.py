@@ -41,6 +41,13 @@ class _Operands(NamedTuple):
     group_sizes: jax.Array | None = None
 
 
+class _Activations(NamedTuple):
+    """The wgrad's `a`, and if it is grouped, the experts that `finite_part` names."""
+
+    packed: FP4Array
+    spoilt: jax.Array | None
+
+
 def attach(
     out: jax.Array, product: Product, arguments: Arguments, k_was_last: tuple[bool, bool]
 ) -> jax.Array:
@@ -126,13 +133,13 @@ class _Backward:
         labels = (*self.axes.b, _K)
         return self.packed(b, labels, self.columns, quantizer, False, self.k_was_last[1])[0]
 
-    def activations(self, a: jax.Array, format: str, sizes: jax.Array | None) -> FP4Array:
-        """The wgrad's `a`."""
-        if sizes is not None:  # Rows beyond the groups may hold anything.
-            used = group_bounds(reshard(sizes, jax.P()), a.shape[0])[1].max(initial=0)
-            a = jnp.where(jnp.arange(a.shape[0], dtype=jnp.int32)[:, None] < used, a, 0)
-        labels = (*self.axes.a, _K)
-        return self.packed(a, labels, self.tokens, _nearest(format), True, self.k_was_last[0])[0]
+    def activations(self, a: jax.Array, format: str, sizes: jax.Array | None) -> _Activations:
+        spoilt = None
+        if sizes is not None:
+            a, spoilt = fp4_wgrad.finite_part(a, sizes)
+        labels, is_minor = (*self.axes.a, _K), self.k_was_last[0]
+        packed, _ = self.packed(a, labels, self.tokens, _nearest(format), True, is_minor)
+        return _Activations(packed, spoilt)
 
     def dgrad(self, cotangent: jax.Array, b: FP4Array, quantizer: Quantizer, sizes: Any) -> Any:
         if quantizer.format == "nvfp4" and quantizer.global_scale is None:
@@ -142,7 +149,8 @@ class _Backward:
         product = Product(axes, self.a.dtype.name, self.kernel)
         return place_like(primitives.matmul(product, Inputs(rounded, b, group_sizes=sizes)), self.a)
 
-    def wgrad(self, cotangent: jax.Array, a: FP4Array, quantizer: Quantizer, sizes: Any) -> Any:
+    def wgrad(self, cotangent: jax.Array, saved: Any, quantizer: Quantizer, sizes: Any) -> Any:
+        a, spoilt = saved
         quantizer = dataclasses.replace(quantizer, global_scale=None)  # The transform changes it.
         order, dtype = (*self.batch, _K, *self.columns), self.b.dtype.name
         if sizes is None:
@@ -155,6 +163,7 @@ class _Backward:
             starts, ends = group_bounds(reshard(sizes, jax.P()), cotangent.shape[0])
             operands = a, _first_order_only(padded), ends - starts
             gradient = fp4_wgrad.grouped(*operands, quantizer.key, self.b, self.kernel)
+            gradient = jnp.where(spoilt[:, None, None], jnp.nan, gradient)
         return place_like(gradient.transpose([order.index(n) for n in (*self.axes.b, _K)]), self.b)
 
 

@@ -52,6 +52,18 @@ def grouped(
     return primitive.bind(wgrad_p, operation, *operands)[0]
 
 
+def finite_part(a: jax.Array, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`a [M, K]` with zeros for NaN, Inf and unused rows, and whether each expert had NaN or Inf.
+
+    Packed, those would spoil every expert that shares their block.
+    """
+    starts, ends = groups.group_bounds(reshard(sizes, jax.P()), a.shape[0])
+    finite = jnp.isfinite(a)
+    before = jnp.pad(jnp.cumsum(~reshard(finite.all(1), jax.P()), dtype=jnp.int32), (1, 0))
+    used = jnp.arange(a.shape[0], dtype=jnp.int32)[:, None] < ends.max(initial=0)
+    return jnp.where(used & finite, a, 0), before[ends] > before[starts]
+
+
 def with_close_scales(w: FP4Array) -> FP4Array:
     """A transformed cotangent whose zero blocks have their row's largest scale.
 
