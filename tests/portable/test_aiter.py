@@ -19,8 +19,7 @@ from jax_fp4_kernels.core.kernel import Unavailable
 from jax_fp4_kernels.core.plan import NULL, LaunchPlan, Pointer
 from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization, Quantize
 from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.triton import QUANTIZE, convert
-from jax_fp4_kernels.triton.compiler import Typed
+from jax_fp4_kernels.triton import QUANTIZE, quantize
 from portable.code_object import assert_arguments_match
 from portable.problems import product, random_product
 
@@ -86,9 +85,9 @@ def test_plan_computes_the_product(run_on_interpreter, folder, kernel, m, n):
 @pytest.mark.parametrize("m,k", [(16, 512), (16, 7168), (64, 1536), (256, 512), (272, 320)])
 def test_activation_quantizer_writes_plain_codes_and_shuffled_scales(run_on_device, m, k):
     def plan(problem, target, config):
-        x = Typed(Pointer("x"), "bfloat16")
-        places = (Pointer("q"), "plain"), (Pointer("q_scales"), "aiter")
-        return LaunchPlan((convert.quantize(target, (1, m, k), x, "mxfp4", "even", *places),))
+        places = Pointer("q"), Pointer("q_scales"), "aiter"
+        step = quantize.mxfp4_activations(task(m, 32, k), target, *places)
+        return LaunchPlan((step,)).moved({"a": Pointer("x")})
 
     x, _ = oracle.random_dense(0, (1, m, k))
     p = Quantize(1, m, k, "bfloat16", Operand("mxfp4", "aiter", batched=True), "even")

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from jax_fp4_kernels.core.kernel import CompileError, Unavailable
-from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization
+from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization, Quantize
 from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.triton import DECODE, GEMM
+from jax_fp4_kernels.triton import DECODE, GEMM, QUANTIZE
 from portable.code_object import assert_arguments_match, kernel_metadata
 from portable.problems import product
 
@@ -31,8 +31,8 @@ def default_plan(p, name, kernel=GEMM):
     return kernel.plan(p, TARGETS[name], kernel.configs(p, TARGETS[name])[0])
 
 
-def checked_gemm(p, name, folder, kernel=GEMM):
-    """The product's assembly, once every binary of the plan is found fit to launch."""
+def checked_steps(p, name, folder, kernel):
+    """The plan's launches, once every binary is found fit to launch."""
     target, steps = TARGETS[name], default_plan(p, name, kernel).steps
     for step in steps:
         image = step.binary.image
@@ -53,6 +53,12 @@ def checked_gemm(p, name, folder, kernel=GEMM):
             assert_arguments_match(step)
             static = metadata[".group_segment_fixed_size"]
         assert static + step.shared_bytes <= target.shared_bytes
+    return steps
+
+
+def checked_gemm(p, name, folder, kernel=GEMM):
+    """The product's assembly."""
+    steps = checked_steps(p, name, folder, kernel)
     return next(step.binary.assembly for step in steps if step.symbol in ("gemm", "decode"))
 
 
@@ -101,6 +107,17 @@ def test_experts_compile(name, a, tmp_path):
     b = Operand("mxfp4", batched=True)
     p = product(8192, 5760, 2880, a, b, "bfloat16", 32, epilogue=Epilogue("bfloat16"), grouped=True)
     assert re.search(NATIVE.get((name, a), BFLOAT16_MMA), checked_gemm(p, name, tmp_path))
+
+
+@pytest.mark.parametrize(
+    "name,format", [("gfx950", "mxfp4"), ("gfx942", "nvfp4"), ("gfx1201", "mxfp4")]
+)
+def test_the_quantizer_of_gradients_keeps_a_block_in_one_lane(name, format, tmp_path):
+    q = Operand(format, "plain", True, "matrix" if format == "nvfp4" else None)
+    options = {"stochastic": True, "transposed": True, "hadamard": True}
+    p = Quantize(1, 512, 512, "bfloat16", q, "rceil" if format == "mxfp4" else "nearest", **options)
+    assembly = checked_steps(p, name, tmp_path, QUANTIZE)[-1].binary.assembly
+    assert not re.search("_dpp|permlane|permute|ds_swizzle", assembly)
 
 
 def test_sizes_and_epilogues_share_a_binary():

@@ -1,14 +1,16 @@
 """Triton's conversions against the oracle, bit for bit."""
 
+import jax
 import numpy as np
 import pytest
 
 import oracle
+from jax_fp4._reference.quantize import reference
 from jax_fp4_kernels.core.problem import Dequantize, Operand, Quantize
 from jax_fp4_kernels.triton import DEQUANTIZE, QUANTIZE
 from portable.problems import random_operand
 
-SHAPE = (2, 19, 299)
+SHAPE = (2, 19, 555)
 
 
 def awkward_input(dtype, shape=SHAPE):
@@ -50,6 +52,62 @@ def test_nvfp4(run, covers):
     outputs = run(QUANTIZE, p, "gfx942", inputs)
     assert_parts(outputs, data, scales, "plain")
     np.testing.assert_array_equal((inputs | outputs)["q_global"].ravel(), g.ravel())
+
+
+@pytest.mark.parametrize(
+    "format,rule,dtype,shape,options",
+    [
+        ("mxfp4", "rceil", "bfloat16", SHAPE, "stochastic"),
+        ("nvfp4", "nearest", "float32", SHAPE, "stochastic"),
+        ("mxfp4", "rceil", "bfloat16", (2, 72, 288), "transposed hadamard stochastic"),
+        ("nvfp4", "nearest", "float32", (2, 67, 208), "transposed hadamard stochastic"),
+        ("nvfp4", "nearest", "float16", (1, 11, 272), "hadamard"),
+        ("mxfp4", "even", "float32", (2, 35, 267), "transposed square_blocks"),
+        ("nvfp4", "nearest", "bfloat16", (2, 35, 267), "square_blocks"),
+        ("mxfp4", "mse", "float16", SHAPE, ""),
+        ("nvfp4", "mse", "float32", SHAPE, ""),
+        ("mxfp4", "mse", "bfloat16", (1, 40, 203), "square_blocks"),
+        ("nvfp4", "mse", "bfloat16", (1, 24, 203), "transposed square_blocks"),
+    ],
+)
+def test_every_option_matches_the_oracle_and_xla(run, format, rule, dtype, shape, options):
+    q = Operand(format, "plain", True, "matrix" if format == "nvfp4" else None)
+    p = Quantize(*shape, dtype, q, rule, **dict.fromkeys(options.split(), True))
+    values = x = awkward_input(dtype, shape)
+    if p.hadamard:  # Few enough bits that the transform is exact in any order.
+        x = (np.round(x.astype(np.float32) * 64) / 64).astype(dtype)
+        with np.errstate(invalid="ignore"):
+            values = oracle.hadamard(x)
+    if p.hadamard and format == "mxfp4":  # Under scale byte 0, so flushed.
+        x[0, 2, 0] = 2.0**-124
+    seeds = np.random.default_rng(1).integers(-(2**31), 2**31, shape[:2], np.int32)
+    inputs = {"x": x.mT if p.transposed else x} | ({"seeds": seeds} if p.stochastic else {})
+    got = run(QUANTIZE, p, "gfx942", inputs)
+    for name, want in jax.jit(reference, static_argnums=0)(p, inputs).items():
+        np.testing.assert_array_equal(got[name], want)
+
+    noise = oracle.noise(seeds, p.k) if p.stochastic else None
+    data, scales, g = oracle.quantize(values, format, rule, None, noise, p.square_blocks)
+    found = oracle.decode(got["q"], got["q_scales"], format, g, p.k)
+    want = oracle.decode(data, scales, format, g, p.k)
+    if rule == "mse":  # The search's errors are in fixed point, so near ties may go the other way.
+        errors = (np.nansum((y - values.astype(float)) ** 2) for y in (found, want))
+        np.testing.assert_allclose(*errors, rtol=1e-4)
+    else:  # As values, since a transformed zero may have either sign.
+        np.testing.assert_array_equal(found, want)
+
+
+def test_the_least_scales(run):
+    x = np.zeros((1, 2, 32), np.float32)
+    x[0, :, 0] = np.uint32([0x01400001, 0x01400002]).view(np.float32)
+    p = Quantize(*x.shape, "float32", Operand("mxfp4", batched=True), "rceil")
+    assert run(QUANTIZE, p, "gfx942", {"x": x})["q_scales"].ravel().tolist() == [0, 1]
+
+    # Under this global scale the multiplier of a block of zeros overflows.
+    q = Operand("nvfp4", batched=True, global_scale="tensor")
+    p = Quantize(*x.shape, "float32", q, "nearest", global_given=True)
+    inputs = {"x": 0 * x, "q_global": np.full((1, 1), 2.0**-125, np.float32)}
+    assert not run(QUANTIZE, p, "gfx942", inputs)["q"].any()
 
 
 def test_fp8(run):

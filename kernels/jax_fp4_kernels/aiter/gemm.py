@@ -24,7 +24,7 @@ from jax_fp4_kernels.core.plan import (
 )
 from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.triton import convert
+from jax_fp4_kernels.triton import convert, quantize
 from jax_fp4_kernels.triton.arguments import CARRY
 from jax_fp4_kernels.triton.compiler import Typed
 
@@ -89,7 +89,6 @@ def _why_not_split(p: Matmul, target: Target) -> str | None:
 
 
 def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
-    assert p.quantize_a is not None
     tile = config.tile_m, config.tile_n
     binary = code_objects.load(tile)
     scratch, rows = Scratch(), round_up(p.m, 32)
@@ -100,10 +99,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
     a_scales = scratch.take(tall * p.k // 32 + 2 * _STEP)  # A step of 32 rows is _STEP bytes.
     out = Pointer("out") if rows == p.m else scratch.take(2 * rows * p.n)
 
-    x, places = Typed(Pointer("a"), "bfloat16"), ((a, "plain"), (a_scales, "aiter"))
-    steps: list[Step] = [
-        convert.quantize(target, (1, p.m, p.k), x, "mxfp4", p.quantize_a.rule, *places)
-    ]
+    steps: list[Step] = [quantize.mxfp4_activations(p, target, a, a_scales, "aiter")]
     if config.splits > 1:
         steps.append(Memset(out, 2 * rows * p.n))
     unset = i32(0)

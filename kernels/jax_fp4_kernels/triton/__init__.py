@@ -1,8 +1,9 @@
 """Kernels for every GPU, written in Triton and compiled ahead of time."""
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.triton.convert import DEQUANTIZE, QUANTIZE
+from jax_fp4_kernels.triton.convert import DEQUANTIZE
 from jax_fp4_kernels.triton.decode import DECODE
 from jax_fp4_kernels.triton.matmul import GEMM
+from jax_fp4_kernels.triton.quantize import QUANTIZE
 
 KERNELS: tuple[Kernel, ...] = (GEMM, DECODE, QUANTIZE, DEQUANTIZE)

@@ -108,7 +108,7 @@ def launch(
         binary,
         variant.symbol,
         grid=(programs, 1, 1),
-        threads=warps * _warp_size(target),
+        threads=warps * warp_size(target),
         arguments=(*flat, NULL, NULL),  # Triton appends two scratch pointers, unused here.
         shared_bytes=shared_bytes,
     )
@@ -119,7 +119,7 @@ def compile_variant(variant: Variant, target: Target) -> Binary:
     return cached_binary(key, lambda: _compile(variant, target))
 
 
-def _warp_size(target: Target) -> int:
+def warp_size(target: Target) -> int:
     return 64 if target.name.startswith("gfx9") else 32
 
 
@@ -169,7 +169,7 @@ def _compile(variant: Variant, target: Target) -> Binary:
         gpu, text = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32), "ptx"
         options["maxnreg"] = variant.registers
     else:
-        gpu, text = GPUTarget("hip", target.name, _warp_size(target)), "amdgcn"
+        gpu, text = GPUTarget("hip", target.name, warp_size(target)), "amdgcn"
         options |= {"matrix_instr_nonkdim": 16, "extern_libs": {"gfx950": str(_GFX950_LIBRARY)}}
 
     knobs = triton.knobs

@@ -8,7 +8,7 @@ from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.triton import convert, estimate, product
+from jax_fp4_kernels.triton import estimate, product, quantize
 from jax_fp4_kernels.triton.arguments import CARRY, block_count, row_length
 from jax_fp4_kernels.triton.compiler import Size, Typed, launch
 from jax_fp4_kernels.triton.product import Activations, Arguments
@@ -88,8 +88,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
 
 
 def _activations(p: Matmul, target: Target, config: Config, scratch: Scratch) -> Activations:
-    matrices = p.a_matrices
-    shape, rows = (matrices, p.m, p.k), matrices * p.m
+    rows = p.a_matrices * p.m
     given = Typed(Pointer("a"), p.inputs[0].dtype)
     k = round_up(p.k, 8)
     if p.quantize_a is not None:
@@ -97,8 +96,7 @@ def _activations(p: Matmul, target: Target, config: Config, scratch: Scratch) ->
             return Activations("quantize", given, p.k)
         blocks = ceil_div(p.k, 32)
         data, scales = scratch.take(16 * rows * blocks), scratch.take(rows * blocks)
-        places = (data, "plain"), (scales, "plain")
-        step = convert.quantize(target, shape, given, "mxfp4", p.quantize_a.rule, *places)
+        step = quantize.mxfp4_activations(p, target, data, scales)
         return Activations("fp4", Typed(data, "uint8"), k, scales, steps=(step,))
     if is_native(p, target) and p.a.dtype == "fp8":
         return Activations("fp8", given, p.k)

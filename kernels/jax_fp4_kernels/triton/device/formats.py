@@ -1,4 +1,4 @@
-"""Conversions of the scalar formats, in integer arithmetic so that every GPU has them."""
+"""Decoding of the scalar formats, in integer arithmetic so that every GPU has them."""
 
 import triton
 import triton.language as tl
@@ -75,58 +75,3 @@ def decode_bfloat16(packed, scales, BLOCK: tl.constexpr, HAS_BFLOAT16: tl.conste
         return values * spread(truncate_to_bfloat16(factors), BLOCK)
     else:
         return truncate_to_bfloat16(decode_float32(packed) * spread(factors, BLOCK))
-
-
-@triton.jit
-def _round_bits(bits, DROPPED: tl.constexpr):
-    """`bits >> DROPPED`, to nearest with ties to even."""
-    return (bits + ((1 << DROPPED - 1) - 1) + (bits >> DROPPED & 1)) >> DROPPED
-
-
-@triton.jit
-def encode_e4m3(x):
-    """The nearest E4M3 byte to a finite `x`, saturating."""
-    size = tl.minimum(tl.abs(x), 448.0)
-    normal = _round_bits(as_bits(size), 20) - (120 << 3)
-    subnormal = as_bits(size + 2.0**14) & 0xF  # The sum's last place is E4M3's 2^-9.
-    return tl.where(size < 2.0**-6, subnormal, normal) | (as_bits(x) >> 24 & 0x80)
-
-
-@triton.jit
-def _pack_e2m1(x, finite):
-    """Scaled `[rows, blocks, BLOCK]` values to `[rows, K/2]` bytes, zero where not `finite`."""
-    size = tl.minimum(tl.abs(x), 6.0)
-    below_one = (size > 0.25).to(tl.int32) + (size >= 0.75).to(tl.int32)
-    codes = tl.where(size < 1.0, below_one, _round_bits(as_bits(size), 22) - (126 << 1))
-    codes = tl.where(finite[:, :, None], codes | (as_bits(x) >> 28 & 8), 0)
-    even, odd = codes.reshape(x.shape[0], x.shape[1] * x.shape[2] // 2, 2).split()
-    return (even | odd << 4).to(tl.uint8)
-
-
-@triton.jit
-def blocks_and_amax(x, BLOCK: tl.constexpr):
-    """`x` as `[rows, blocks, BLOCK]`, and the bits of each block's amax, where NaN is largest."""
-    blocks = x.to(tl.float32).reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
-    return blocks, tl.max(as_bits(blocks) & 0x7FFFFFFF, 2)
-
-
-@triton.jit
-def quantize_mxfp4(x, carry):
-    """Packed codes and scales. Adding `carry` to amax's mantissa rounds its exponent by a rule."""
-    blocks, amax = blocks_and_amax(x, 32)
-    finite = amax < INF_BITS
-    exponent = tl.maximum(((tl.where(finite, amax, 0) + carry) >> 23) - 2, 0)
-    packed = _pack_e2m1(blocks * as_float((254 - exponent) << 23)[:, :, None], finite)
-    return packed, tl.where(finite, exponent, 0xFF).to(tl.uint8)
-
-
-@triton.jit
-def quantize_nvfp4(x, global_scale):
-    """Packed codes and scales, given a `[rows, 1]` global scale."""
-    blocks, amax = blocks_and_amax(x, 16)
-    finite = amax < INF_BITS
-    wanted = tl.div_rn(tl.div_rn(as_float(tl.where(finite, amax, 0)), 6.0), global_scale)
-    scales = encode_e4m3(tl.maximum(wanted, 2.0**-6))
-    inverse = tl.div_rn(tl.div_rn(1.0, global_scale), decode_e4m3(scales))
-    packed = _pack_e2m1(blocks * inverse[:, :, None], finite)
-    return packed, tl.where(finite, scales, 0x7F).to(tl.uint8)

@@ -8,9 +8,10 @@ Ownership: a program owns one TILE_N x TILE_M tile of one batch entry or group, 
 import triton
 import triton.language as tl
 
-from jax_fp4_kernels.triton.device.formats import decode_bfloat16, quantize_mxfp4
+from jax_fp4_kernels.triton.device.formats import decode_bfloat16
 from jax_fp4_kernels.triton.device.layouts import load_dense, load_fp4
 from jax_fp4_kernels.triton.device.product import finish, locate
+from jax_fp4_kernels.triton.device.rounding import to_fp4
 
 
 @triton.jit
@@ -78,8 +79,8 @@ def gemm(
             sums = tl.dot_scaled(w, w_scales, "e2m1", x.T, ones, "e4m3", sums)
         elif A_FORM == "quantize":
             dense = load_dense(a, a_index, row, live_row, step, m, k, TILE_K)
-            x, x_scales = quantize_mxfp4(dense, carry)
-            sums = _scaled_dot(w, w_scales, x, x_scales, sums, BLOCK)
+            x, x_scales = to_fp4(dense, carry, None, None, 32, 2)
+            sums = _scaled_dot(w, w_scales, x.to(tl.uint8), x_scales, sums, BLOCK)
         else:
             PARTS: tl.constexpr = 2 if A_FORM == "pair" else 1
             weights = decode_bfloat16(w, w_scales, BLOCK, HAS_BFLOAT16)

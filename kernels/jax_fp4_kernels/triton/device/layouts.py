@@ -57,6 +57,22 @@ def load_dense(x, matrix, row, live, step, rows, k, TILE_K: tl.constexpr):
 
 
 @triton.jit
+def store_dense(out, tile, matrix, row, step, rows, k):
+    column = step * tile.shape[1] + tl.arange(0, tile.shape[1])
+    out += ((matrix * rows + row) * k)[:, None] + column[None, :]
+    tl.store(out, tile.to(out.dtype.element_ty), (row < rows)[:, None] & (column < k)[None, :])
+
+
+@triton.jit
+def locate_tile(rows, k, TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr):
+    """This program's matrix, rows and step along K, when the grid covers `[matrices, rows, k]`."""
+    across, down = tl.cdiv(k, TILE_K), tl.cdiv(rows, TILE_ROWS)
+    band = tl.program_id(0) // across
+    row = band % down * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    return (band // down).to(tl.int64), row, tl.program_id(0) % across
+
+
+@triton.jit
 def load_global_scale(scale, batch, row, live):
     """One factor per row. `scale` is (pointer, present, batch stride, row stride)."""
     pointer, present, by_batch, by_row = scale

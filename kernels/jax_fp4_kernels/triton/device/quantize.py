@@ -1,0 +1,151 @@
+"""The quantisers. A program owns one TILE_ROWS x TILE_K tile of one matrix, or one row.
+
+TRANSPOSED, HADAMARD and SQUARE are the options of `Quantize`.
+"""
+
+import triton
+import triton.language as tl
+
+from jax_fp4_kernels.triton.device.formats import INF_BITS, NAN_BITS, as_bits, as_float
+from jax_fp4_kernels.triton.device.layouts import (
+    data_offsets,
+    load_dense,
+    load_global_scale,
+    locate_tile,
+    scale_offsets,
+    store_dense,
+)
+from jax_fp4_kernels.triton.device.rounding import (
+    blocks_and_amax,
+    encode_e4m3,
+    random_bits,
+    to_fp4,
+)
+
+
+@triton.jit
+def _hadamard(tile):
+    """The orthonormal transform of each run of 16, summed in the order that every backend uses."""
+    ROWS: tl.constexpr = tile.shape[0]
+    RUNS: tl.constexpr = tile.shape[1] // 16
+    signs = tl.where(0x4B71 >> tl.arange(0, 16) & 1 != 0, -0.25, 0.25)
+    y = tile.to(tl.float32).reshape(ROWS, RUNS, 16) * signs[None, None, :]
+    # Each stage pairs neighbours and moves that bit of the index to the top, so four restore it.
+    for _ in tl.static_range(4):
+        even, odd = y.reshape(ROWS, RUNS, 8, 2).split()
+        y = tl.join(even + odd, even - odd).permute(0, 1, 3, 2).reshape(ROWS, RUNS, 16)
+    return y.reshape(ROWS, 16 * RUNS)
+
+
+@triton.jit
+def _load_runs(x, live, left, stride, SIZE: tl.constexpr, PIECE: tl.constexpr):
+    """SIZE elements from each of the `[rows, runs]` pointers, after which `left` exist.
+
+    Joining the loads of its pieces keeps a run in one lane, so that nothing later crosses lanes.
+    """
+    if SIZE == PIECE:
+        i = tl.arange(0, PIECE)[None, None, :]
+        exists = live[:, None, None] & (i < left[None, :, None])
+        return tl.load(x[:, :, None] + i * stride, exists, 0)
+    else:
+        HALF: tl.constexpr = SIZE // 2
+        low = _load_runs(x, live, left, stride, HALF, PIECE)
+        high = _load_runs(x + HALF * stride, live, left - HALF, stride, HALF, PIECE)
+        return tl.join(low, high).permute(0, 1, 3, 2).reshape(x.shape[0], x.shape[1], SIZE)
+
+
+@triton.jit
+def _to_round(
+    x, matrix, row, step, rows, k, BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr, HADAMARD: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    start = step * TILE_K + BLOCK * tl.arange(0, TILE_K // BLOCK)
+    if TRANSPOSED:
+        x += row[:, None] + ((matrix * k + start) * rows)[None, :]
+        blocks = _load_runs(x, row < rows, k - start, rows.to(tl.int64), BLOCK, 1)
+    else:
+        x += ((matrix * rows + row) * k)[:, None] + start[None, :]
+        PIECE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+        blocks = _load_runs(x, row < rows, k - start, 1, BLOCK, PIECE)
+    tile = blocks.reshape(row.shape[0], TILE_K)
+    if HADAMARD:
+        tile = _hadamard(tile)
+    return tile
+
+
+@triton.jit
+def quantize(
+    data, scales, x, global_scale, seeds, rows, k, blocks, carry,
+    data_rows, data_bytes, scale_rows, scale_columns,
+    BLOCK: tl.constexpr, DATA_LAYOUT: tl.constexpr, SCALE_LAYOUT: tl.constexpr,
+    STOCHASTIC: tl.constexpr, SEARCH: tl.constexpr,
+    TRANSPOSED: tl.constexpr, HADAMARD: tl.constexpr, SQUARE: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """Fills both arrays to their padded extents, of which the scales' are the larger."""
+    matrix, row, step = locate_tile(scale_rows, scale_columns * BLOCK, TILE_ROWS, TILE_K)
+    live = row < rows
+    tile = _to_round(x, matrix, row, step, rows, k, BLOCK, TRANSPOSED, HADAMARD, TILE_K)
+    factor, random = None, None
+    if BLOCK == 16:
+        owner = tl.arange(0, 1) if SQUARE else row
+        factor = load_global_scale(global_scale, matrix, owner, owner < rows)[:, None]
+    if STOCHASTIC:
+        random = random_bits(tl.load(seeds + matrix * rows + row, live, 0), step, TILE_K)
+    packed, scale = to_fp4(tile, carry, factor, random, BLOCK, 8, SEARCH, SQUARE, HADAMARD)
+
+    word = step * (TILE_K // 8) + tl.arange(0, TILE_K // 8)
+    offsets = data_offsets(matrix, row, 4 * word, rows, blocks, BLOCK, DATA_LAYOUT)
+    data = (data + offsets).to(tl.pointer_type(tl.int32))
+    tl.store(data, packed, (row < data_rows)[:, None] & (4 * word < data_bytes)[None, :])
+
+    block = step * (TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)
+    PADDING: tl.constexpr = 127 if SCALE_LAYOUT == "aiter" else 0
+    scale = tl.where(live[:, None] & (block < blocks)[None, :], scale, PADDING)
+    scales += scale_offsets(matrix, row, block, rows, blocks, SCALE_LAYOUT)
+    tl.store(scales, scale, (row < scale_rows)[:, None] & (block < scale_columns)[None, :])
+
+
+@triton.jit
+def tile_maxima(
+    out, x, rows, k, TRANSPOSED: tl.constexpr, HADAMARD: tl.constexpr, SQUARE: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    """Each tile's amax over its finite NVFP4 blocks."""
+    matrix, row, step = locate_tile(rows, k, TILE_ROWS, TILE_K)
+    tile = _to_round(x, matrix, row, step, rows, k, 16, TRANSPOSED, HADAMARD, TILE_K)
+    _, amax = blocks_and_amax(tile, 16, SQUARE)
+    tl.store(out + tl.program_id(0), as_float(tl.max(tl.where(amax < INF_BITS, amax, 0))))
+
+
+@triton.jit
+def find_scales(out, x, k, TILE_K: tl.constexpr):
+    """The global scale for each row's finite NVFP4 blocks."""
+    row = tl.program_id(0) + tl.arange(0, 1)
+    largest = tl.zeros((1, TILE_K // 16), tl.int32)
+    for step in range(tl.cdiv(k, TILE_K)):
+        tile = load_dense(x, 0, row.to(tl.int64), row >= 0, step, 0, k, TILE_K)
+        _, amax = blocks_and_amax(tile, 16)
+        largest = tl.maximum(largest, tl.where(amax < INF_BITS, amax, 0))
+    amax = as_float(tl.max(largest, 1))
+    # The floor keeps the quantiser's multiplier finite.
+    tl.store(out + row, tl.where(amax == 0, 1.0, tl.maximum(tl.div_rn(amax, 2688.0), 2.0**-120)))
+
+
+@triton.jit
+def quantize_fp8(out, scales, x, rows, k, TILE_K: tl.constexpr):
+    """A row as E4M3 with the scale amax / 448, which is NaN if the row is not finite."""
+    row = (tl.program_id(0) + tl.arange(0, 1)).to(tl.int64)
+    largest = tl.zeros((1, TILE_K), tl.int32)
+    for step in range(tl.cdiv(k, TILE_K)):
+        tile = load_dense(x, 0, row, row >= 0, step, 0, k, TILE_K).to(tl.float32)
+        largest = tl.maximum(largest, as_bits(tile) & 0x7FFFFFFF)
+    amax = tl.max(largest, 1)
+    finite = amax < INF_BITS
+    scale = tl.maximum(tl.div_rn(as_float(amax), 448.0), 2.0**-126)
+    scale = tl.where(finite & (amax > 0), scale, 1.0)
+    tl.store(scales + row, as_float(tl.where(finite, as_bits(scale), NAN_BITS)))
+    for step in range(tl.cdiv(k, TILE_K)):
+        tile = load_dense(x, 0, row, row >= 0, step, 0, k, TILE_K).to(tl.float32)
+        codes = encode_e4m3(tl.div_rn(tl.where(finite[:, None], tile, 0.0), scale[:, None]))
+        store_dense(out, codes, 0, row, step, rows, k)
