@@ -57,16 +57,6 @@ def force(join, monkeypatch):
     return usual.name
 
 
-def gated(h, activation):
-    if activation == "gpt_oss":
-        gate, up = np.minimum(h[..., 0::2], 7), np.clip(h[..., 1::2], -7, 7)
-        return gate / (1 + np.exp(-1.702 * gate)) * (up + 1)
-    gate, up = np.split(h, 2, -1)
-    if activation == "gelu":
-        return gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
-    return gate / (1 + np.exp(-gate)) * up
-
-
 @functools.cache
 class Sample:
     """A layer whose gates reach the clamps, and every expert's results and their bounds."""
@@ -85,11 +75,11 @@ class Sample:
         before = x.astype(float) @ av.mT + first
         # Where the first product's error could tip a gated value's rounding, either is right.
         error = 1e-5 * (np.abs(x.astype(float)) @ np.abs(av.mT) + np.abs(first))
-        h, slack = gated(before, activation), 0
+        h, slack = oracle.gated(before, activation), 0
         for part in np.s_[:f], np.s_[f:], np.s_[0::2], np.s_[1::2]:
             moved = before.copy()
             moved[..., part] += error[..., part]
-            slack = slack + np.abs(gated(moved, activation) - h)
+            slack = slack + np.abs(oracle.gated(moved, activation) - h)
         low, h, high = ((h + side * slack).astype(dtype).astype(float) for side in (-1, 0, 1))
         self.results = h @ bv.mT + second
         self.errors = (high - low + 1e-5 * np.abs(h)) @ np.abs(bv.mT) + 1e-6 * np.abs(second)

@@ -149,21 +149,22 @@ class _Backward:
         product = Product(axes, self.a.dtype.name, self.kernel)
         return place_like(primitives.matmul(product, Inputs(rounded, b, group_sizes=sizes)), self.a)
 
-    def wgrad(self, cotangent: jax.Array, saved: Any, quantizer: Quantizer, sizes: Any) -> Any:
-        a, spoilt = saved
+    def wgrad(self, cotangent: jax.Array, a: _Activations, quantizer: Quantizer, sizes: Any) -> Any:
         quantizer = dataclasses.replace(quantizer, global_scale=None)  # The transform changes it.
         order, dtype = (*self.batch, _K, *self.columns), self.b.dtype.name
         if sizes is None:
             rounded, labels = self.packed(cotangent, self.axes.out, self.tokens, quantizer, True)
+            rounded = fp4_wgrad.with_close_scales(rounded)
             product = Product(Axes((*self.batch, _K), labels, order), dtype, self.kernel)
-            gradient = primitives.matmul(product, Inputs(a, fp4_wgrad.with_close_scales(rounded)))
+            gradient = primitives.matmul(product, Inputs(a.packed, rounded))
         else:
             at = self.axes.out.index(ROW)
             padded = _merged(cotangent, at, at + 1, BLOCK[quantizer.format])
             starts, ends = group_bounds(reshard(sizes, jax.P()), cotangent.shape[0])
-            operands = a, _first_order_only(padded), ends - starts
+            operands = a.packed, _first_order_only(padded), ends - starts
             gradient = fp4_wgrad.grouped(*operands, quantizer.key, self.b, self.kernel)
-            gradient = jnp.where(spoilt[:, None, None], jnp.nan, gradient)
+            assert a.spoilt is not None
+            gradient = jnp.where(a.spoilt[:, None, None], jnp.nan, gradient)
         return place_like(gradient.transpose([order.index(n) for n in (*self.axes.b, _K)]), self.b)
 
 

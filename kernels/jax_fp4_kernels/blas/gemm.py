@@ -60,7 +60,7 @@ def why_not(p: Matmul, target: Target) -> str | None:
         return "has no grouped product"
     if p.k % 8:
         return f"needs K a multiple of 8, got K={p.k}"
-    if p.n % 8 and (target.platform == "rocm" or _may_lose(p)):
+    if _is_ragged(p) and (target.platform == "rocm" or _may_lose(p)):
         return f"needs N a multiple of 8 on AMD GPUs and for float16 by MXFP4, got N={p.n}"
     if a.dtype == "fp8":
         return "takes no FP8 activations"
@@ -157,6 +157,11 @@ def _dtype(p: Matmul) -> str:
     return p.a.dtype if p.a.dtype in ITEMSIZE and p.quantize_a is None else "bfloat16"
 
 
+def _is_ragged(p: Matmul) -> bool:
+    """Whether rows of the result may start where the library cannot write."""
+    return p.n % 8 != 0
+
+
 def _may_lose(p: Matmul) -> bool:
     return (_dtype(p), p.b.dtype) == ("float16", "mxfp4")
 
@@ -164,7 +169,7 @@ def _may_lose(p: Matmul) -> bool:
 def _needs_finish(p: Matmul, target: Target) -> bool:
     """Whether the library can only write float32 sums, and leave the rest to `cuda_finish`."""
     return (
-        p.n % 8 != 0
+        _is_ragged(p)
         or staged.quantized_operand(p, "plain").global_scale is not None
         or (p.b.global_scale == "row" and target.platform == "cuda")
         or p.epilogue.bias not in (None, p.out_dtype)
@@ -173,7 +178,7 @@ def _needs_finish(p: Matmul, target: Target) -> bool:
 
 
 def _has_sums(p: Matmul, target: Target) -> bool:
-    return _needs_finish(p, target) and (p.out_dtype != "float32" or p.n % 8 != 0)
+    return _needs_finish(p, target) and (p.out_dtype != "float32" or _is_ragged(p))
 
 
 def _workspace_bytes(p: Matmul) -> int:

@@ -1,7 +1,5 @@
 """Plans for Triton's quantisers, which also prepare the activations of GEMMs."""
 
-from typing import Any
-
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import BLOCK, Matmul, Operand, Quantize, ceil_div, round_up
@@ -43,14 +41,14 @@ def _tiles(p: Quantize, rows: int, k: int) -> int:
     return p.batch * ceil_div(rows, tile_rows) * ceil_div(k, tile_k)
 
 
-def _on_tiles(
-    function: str, p: Quantize, target: Target, tiles: int, arguments: dict[str, Value], **own: Any
-) -> Launch:
+def _tile_constants(p: Quantize) -> dict[str, object]:
+    rows, k = _tile(p)
     options = {"TRANSPOSED": p.transposed, "HADAMARD": p.hadamard, "SQUARE": p.square_blocks}
-    constants = own | options | dict(zip(("TILE_ROWS", "TILE_K"), _tile(p), strict=True))
-    return launch(
-        function, target, tiles, arguments, constants, warps=_THREADS // warp_size(target)
-    )
+    return {**options, "TILE_ROWS": rows, "TILE_K": k}
+
+
+def _warps(target: Target) -> int:
+    return _THREADS // warp_size(target)
 
 
 def _rows(p: Quantize) -> Value:
@@ -87,9 +85,10 @@ def _to_fp4(
         "SCALE_LAYOUT": scale_layout,
         "STOCHASTIC": p.stochastic,
         "SEARCH": p.rule == "mse",
+        **_tile_constants(p),
     }
     tiles = _tiles(p, scale_rows, scale_columns * block)
-    return _on_tiles("quantize.quantize", p, target, tiles, arguments, **constants)
+    return launch("quantize.quantize", target, tiles, arguments, constants, warps=_warps(target))
 
 
 def _why_not(p: Quantize, target: Target) -> str | None:
@@ -117,8 +116,9 @@ def _find_global_scale(p: Quantize, target: Target, scratch: Scratch) -> list[La
     tiles, count = _tiles(p, p.rows, p.k), p.batch if p.q.global_scale == "matrix" else 1
     maxima = Typed(scratch.take(4 * tiles), "float32")
     arguments: dict[str, Value] = {"out": maxima, "x": x, "rows": _rows(p), "k": row_length(p.k)}
+    constants = _tile_constants(p)
     return [
-        _on_tiles("quantize.tile_maxima", p, target, tiles, arguments),
+        launch("quantize.tile_maxima", target, tiles, arguments, constants, warps=_warps(target)),
         for_each_row(maxima, count, tiles // count),
     ]
 
