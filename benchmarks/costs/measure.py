@@ -38,7 +38,7 @@ def time_case(case: trials.Case, found: list[trials.Trial]) -> dict[str, float]:
     p = case.problem
     buffers = operands.buffers(p)
     want, runner = operands.product(p, buffers), Runner(buffers, ("b", "b_scales"))
-    tolerance = (0.005 if p.quantize_a is None else 0.1) * want.abs().max()
+    tolerance = (0.1 if case.activations == "fp8" else 0.005) * want.abs().max()
     times = {}
     for trial in found:
         buffers["out"].fill_(float("nan"))
