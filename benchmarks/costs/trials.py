@@ -69,6 +69,9 @@ def cases() -> list[Case]:
         found += [Case("mxfp4", "fp8", 1, m, n, k) for m in (8, 16, 32, 64, 96, 200, 512)]
     for n, k in (11008, 3584), (3584, 11008), (2304, 5632), (6656, 1536):
         found += [Case("nvfp4", "cotangent", 1, m, n, k) for m in (16, 32, 64, 96, 160, 256, 768)]
+    for _ in range(16):  # Small layers, as tensor parallelism makes them.
+        n, k = 128 * round(2 ** rng.uniform(2.6, 6.3)), 512 * round(2 ** rng.uniform(0.5, 4))
+        found += [Case("nvfp4", "bfloat16", 1, m, n, k) for m in (*_ROWS[3:-2], 448)]
     for format, experts, n, k in _EXPERTS:
         rows = sorted({4, 16, *(experts * each for each in (1, 2, 4, 16, 32, 64, 128, 256))})
         found += [Case(format, "bfloat16", experts, m, n, k) for m in rows]

@@ -114,6 +114,7 @@ def of_streaming(p: Matmul, target: Target, c: streaming.Config) -> Estimate:
     serial = {
         f"{name} start": start(p, target),
         f"{name} wave": waves,
+        "decode activations": p.k * min(c.tokens, arguments.typical_tokens(p)) * (c.tokens > 1),
         "decode wave of 16 tokens": waves * (c.tokens == 16),
         f"{name} search": waves * ceil_div(p.batch, 32) * (p.grouped and not role(p).by_id),
         **conversions(p, target, len(activations.conversions(p, "packed"))),

@@ -18,8 +18,8 @@ from jax_fp4_kernels.sm80.estimate import (
 from jax_fp4_kernels.sm90 import gemm
 
 # A cluster stays within one GPC, which leaves some SMs over.
-USABLE_BY_SPLITS = {1: 1, 2: 1, 4: 0.91}
-_L2_BYTES = 24 << 20  # that one SM can reach quickly
+USABLE_BY_SPLITS = {1: 1, 2: 1, 3: 0.89, 4: 0.91}
+_L2_BYTES = 16 << 20  # that one SM can reach quickly
 
 
 def of_gemm(p: Matmul, target: Target, c: gemm.Config) -> Estimate:
