@@ -51,8 +51,10 @@ EVERY_DIVISION = [
     DECODE._replace(gpu="blackwell"),
     Forced(wgmma.Config("ordered", 256, 2, 1, 3, 128, 32)),
     Forced(wgmma.Config("ordered", 128, 1, 2, 1, 128, 32)),
+    Forced(wgmma.Config("ordered", 72, 1, 2, 3, 128, 64)),
     Forced(wgmma.Config("ordered", 32, 1, 2, 1, 256, 64, "shares"), sm_count=5),
     Forced(wgmma.Config("permuted", 16, 1, 4, 1, 256, 64)),
+    Forced(wgmma.Config("permuted", 16, 4, 1, 1, 256, 64, "shares")),
     Forced(wgmma.Config("permuted", 24, 2, 2, 1, 256, 64, "shares")),
     Forced(wgmma.Config("permuted", 64, 1, 2, 3, 128, 64)),
     Forced(wgmma.Config("permuted", 96, 2, 1, 1, 128, 64, "tail")),
@@ -78,7 +80,7 @@ def fp8_values(x):
 
 @each(*EVERY_DIVISION)
 @each_format
-@pytest.mark.parametrize("m, n, k", [(75, 203, 2911), (9, 130, 1024)])
+@pytest.mark.parametrize("m, n, k", [(75, 203, 2911), (9, 130, 1536)])
 def test_product(run, format, m, n, k):
     x, xv = oracle.random_dense(0, (m, k))
     w, wv = oracle.random_fp4(1, (n, k), format, "row")

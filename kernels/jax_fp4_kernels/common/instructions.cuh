@@ -24,13 +24,20 @@ __device__ inline void fetch_into_l2(const void* line) {
 }
 
 // cp.async of the first `inside` of kBytes, with zeros for the rest, if it is `wanted` at all.
-template <int kBytes>
+// Only 16 bytes can go past L1.
+template <int kBytes, bool kPastL1 = false>
 __device__ inline void copy_bytes(u32 to, const void* from, int inside, bool wanted = true) {
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.u32 wanted, %4, 0;\n"
-      "@wanted cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3; }" ::"r"(to),
-      "l"(from), "n"(kBytes), "r"(inside), "r"(u32(wanted))
-      : "memory");
+#define COPY(cache)                                                                       \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %4, 0;\n@wanted cp.async." cache \
+               ".shared.global.L2::128B [%0], [%1], %2, %3; }" ::"r"(to),                 \
+               "l"(from), "n"(kBytes), "r"(inside), "r"(u32(wanted))                      \
+               : "memory")
+  if constexpr (kPastL1 && kBytes == 16) {
+    COPY("cg");
+  } else {
+    COPY("ca");
+  }
+#undef COPY
 }
 
 // Hides where a value came from, so that it stays in a register and is not worked out in every

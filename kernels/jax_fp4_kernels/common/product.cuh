@@ -6,6 +6,7 @@
 // they are stored: see `stored_row`. If TRANSPOSED, as in the backward pass, those rows are columns
 // of the stored matrix, and the sum runs along its `stored_rows`.
 #pragma once
+#include "common/groups.cuh"
 #include "common/layouts.cuh"
 #include "common/numbers.cuh"
 
@@ -39,13 +40,6 @@ enum Rows { own, sorted, gathered, repeated, combined };
   }
 
 constexpr int kOutBytes = OUT_DTYPE == float32 ? 4 : 2;
-
-// Up to TOKENS consecutive tokens that meet one weight matrix.
-struct Tokens {
-  int matrix;  // batch entry or expert; -1 for the tokens beyond the groups, which give zeros
-  int first;
-  int count;  // 0 for a slot that the groups leave unused
-};
 
 // What turns the accumulators of a pair of rows into results.
 struct RowPair {
@@ -88,49 +82,18 @@ struct Product {
   int slots;   // token tiles: of each batch entry, or the most that any group sizes need
   int stored_rows;
 
-  // The whole warp must call this together. For many lookups there is `GroupTable`.
+  __device__ Groups groups() const { return {group_sizes, batch, m}; }
+
+  // The whole warp must call this together.
   __device__ Tokens tokens(int slot) const {
     if (ROWS == repeated || ROWS == combined) {
       const u32 expert = group_sizes[slot];
       return expert < batch ? Tokens{int(expert), slot, 1} : Tokens{-1, slot, ROWS == combined};
     }
-    if (!GROUPED) {
-      const int matrix = BATCHED ? u32(slot) / slots : 0;
-      const int first = (slot - matrix * slots) * TOKENS;
-      return {matrix, first, min(TOKENS, m - first)};
-    }
-    const int lane = threadIdx.x % 32;
-    u32 tokens_before = 0, slots_before = 0;
-    for (int base = 0; base <= batch; base += 32) {
-      const int group = base + lane;  // one more group takes whatever is left
-      const u32 size = group < batch ? group_size(group) : m;
-      const u32 end = min(tokens_before + running_sum(size), u32(m));
-      const u32 previous = __shfl_up_sync(~0u, end, 1);
-      const u32 start = lane ? previous : tokens_before;
-      const u32 tiles = (end - start + TOKENS - 1) / TOKENS;
-      const u32 slots_end = slots_before + running_sum(tiles);
-      if (const u32 found = __ballot_sync(~0u, slot < slots_end)) {
-        const int owner = __ffs(found) - 1;
-        const int first = __shfl_sync(~0u, start + (slot - (slots_end - tiles)) * TOKENS, owner);
-        const int left = __shfl_sync(~0u, end, owner) - first;
-        return {base + owner < batch ? base + owner : -1, first, min(TOKENS, left)};
-      }
-      tokens_before = __shfl_sync(~0u, end, 31);
-      slots_before = __shfl_sync(~0u, slots_end, 31);
-    }
-    return {-1, 0, 0};
-  }
-
-  __device__ u32 group_size(int group) const { return min(max(group_sizes[group], 0), m); }
-
-  // The sum over this lane and those below it, capped at m so that it cannot overflow.
-  __device__ u32 running_sum(u32 value) const {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 below = __shfl_up_sync(~0u, value, distance);
-      if (threadIdx.x % 32 >= distance) value = min(value + below, u32(m));
-    }
-    return value;
+    if (GROUPED) return groups().tokens<TOKENS>(slot);
+    const int matrix = BATCHED ? u32(slot) / slots : 0;
+    const int first = (slot - matrix * slots) * TOKENS;
+    return {matrix, first, min(TOKENS, m - first)};
   }
 
   __device__ int x_matrix(const Tokens& tokens) const {

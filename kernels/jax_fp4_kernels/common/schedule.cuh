@@ -25,22 +25,22 @@ struct GroupTable {
   u32 token_ends[32 * kEach + 1], slot_ends[32 * kEach + 1];  // with a zero in front
 
   // By one warp, whose lanes take kEach groups each.
-  __device__ void build(const Product& product) {
-    const u32 lane = threadIdx.x % 32, first = lane * kEach, m = product.m;
+  __device__ void build(const Groups& groups) {
+    const u32 lane = threadIdx.x % 32, first = lane * kEach, m = groups.m;
     u32 tokens = 0, slots = 0;
 #pragma unroll 16
     for (u32 g = first; g < first + kEach; ++g) {
-      tokens = min(tokens + (g < product.batch ? product.group_size(g) : 0), m);
+      tokens = min(tokens + (g < groups.count ? groups.size(g) : 0), m);
       token_ends[g + 1] = tokens;
     }
-    const u32 before = __shfl_up_sync(~0u, product.running_sum(tokens), 1) * (lane > 0);
+    const u32 before = __shfl_up_sync(~0u, groups.running_sum(tokens), 1) * (lane > 0);
 #pragma unroll 16
     for (u32 g = first, start = before; g < first + kEach; ++g) {
       const u32 end = min(before + token_ends[g + 1], m);
       slots += (end - start + TOKENS - 1) / TOKENS;
       token_ends[g + 1] = start = end, slot_ends[g + 1] = slots;
     }
-    const u32 slots_before = product.running_sum(slots) - slots;
+    const u32 slots_before = groups.running_sum(slots) - slots;
 #pragma unroll 16
     for (u32 g = first; g < first + kEach; ++g) slot_ends[g + 1] += slots_before;
     if (lane == 0) token_ends[0] = slot_ends[0] = 0;

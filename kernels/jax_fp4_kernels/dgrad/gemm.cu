@@ -8,35 +8,8 @@
 //   word, which is what `decode_word` turns into the tensor cores' pairs. So weights are decoded
 //   once for each tile, in registers. A tile's width follows its group's size, in steps of 32.
 // Limits: N % 8 == 0 and K % 32 == 0.
+#include "common/groups.cuh"
 #include "dgrad/stages.cuh"
-
-__device__ inline u32 running_sum(u32 value, u32 limit) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 before = __shfl_up_sync(~0u, value, distance);
-    if (threadIdx.x % 32 >= distance) value = min(value + before, limit);
-  }
-  return value;
-}
-
-// The rows beyond the groups are one more group, whose matrix is -1. Spare slots get no rows.
-__device__ inline Tile tile_of_groups(u32 slot, const int* sizes, int groups, u32 m) {
-  for (u32 base = 0, start = 0; base <= groups; base += 32) {
-    const u32 lane = threadIdx.x % 32, group = base + lane;
-    const u32 size = group < groups ? min(u32(max(sizes[group], 0)), m) : m;
-    const u32 end = min(start + running_sum(size, m), m), before = __shfl_up_sync(~0u, end, 1);
-    const u32 first = lane == 0 ? start : before, slots = (end - first + ROWS - 1) / ROWS;
-    const u32 slots_end = running_sum(slots, m);
-    if (const u32 reached = __ballot_sync(~0u, slot < slots_end)) {
-      const u32 owner = __ffs(reached) - 1;
-      const u32 row = __shfl_sync(~0u, first + (slot - (slots_end - slots)) * ROWS, owner);
-      const int rows = min(__shfl_sync(~0u, end, owner) - row, ROWS);
-      return {0, base + owner < groups ? int(base + owner) : -1, int(row), rows};
-    }
-    start = __shfl_sync(~0u, end, 31), slot -= __shfl_sync(~0u, slots_end, 31);
-  }
-  return {};
-}
 
 // A stage's codes and multipliers for one lane: a word for each eight rows of N.
 struct Words {
@@ -161,8 +134,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const u32 columns = (u32(k) + kTileK - 1) / kTileK, slot = blockIdx.x / columns;
   Tile tile;
   if constexpr (GROUPED) {
-    tile = tile_of_groups(slot, group_sizes, batch, m);
-    if (tile.rows == 0) return;
+    const Tokens found = Groups{group_sizes, batch, m}.tokens<ROWS>(slot);
+    if (found.count == 0) return;
+    tile = {0, found.matrix, found.first, found.count};
   } else {
     const u32 slots = (u32(m) + ROWS - 1) / ROWS;
     const int entry = slot / slots, row = slot % slots * ROWS;

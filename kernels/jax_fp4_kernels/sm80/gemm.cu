@@ -250,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
   shared.ring.init();
   wait_for_earlier_kernels();
   if (FOLLOWED) start_next_kernel();
-  if (GROUPED && threadIdx.x < 32) shared.groups.build(product);
+  if (GROUPED && threadIdx.x < 32) shared.groups.build(product.groups());
   __syncthreads();
 
   const Tiles<kRows> tiles{product, shared.groups};

@@ -149,8 +149,7 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < kScalePasses; ++i) {
       const u32 item = threadIdx.x + i * kThreads;
-      const u32 row = product.stored_row(work.first_row + tile_row(item / kRowPieces));
-      scales[i] = product.scales_of(work.tokens) + product.scale_row(row) +
+      scales[i] = row_scales(product, work.tokens, work.first_row + tile_row(item / kRowPieces)) +
                   Product::scale_column(u32(k) / kBlock + item % kRowPieces * kPieceBytes);
     }
     const int token = threadIdx.x / kTokenChunks;

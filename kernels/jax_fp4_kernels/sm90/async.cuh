@@ -41,21 +41,29 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z,
-                                Barrier& done) {
+// For `copy_box`: whether L2 gives up the lines that it reads before any others.
+__device__ inline u64 eviction_policy(bool first) {
+  u64 policy;
+  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if (!first) asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrier& done,
+                                u64 policy = eviction_policy(false)) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done)), "l"(policy)
       : "memory");
 }
 
 __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, int w,
-                                Barrier& done) {
+                                Barrier& done, u64 policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done))
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done)), "l"(policy)
       : "memory");
 }
 

@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   }
   if (GROUPED && warp == kConsumerWarps + 2) {
     if (!CONVERTED) wait_for_earlier_kernels();
-    pipeline.groups.build(product);
+    pipeline.groups.build(product.groups());
   }
   __syncthreads();
   // Behind a launch that converted the activations, the weights and the sizes need not wait for it.

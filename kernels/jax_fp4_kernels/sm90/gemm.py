@@ -14,6 +14,7 @@ from jax_fp4_kernels.sm90 import fp8
 _REGISTERS = {2: (232, 40), 3: (152, 56), 4: (104, 64)}
 _REGISTERS_FOR_PIECES = (240, 24)
 _BARRIER_BYTES = 1000
+_L1_BYTES = 16 << 10  # that scales can count on, beside a full pipeline
 _MOST_STAGES = 12
 _NARROWEST = 64  # With fewer tokens decoding sets the pace.
 _LOOPS = ("ordered", "permuted", "fp8", "transposed")
@@ -135,6 +136,17 @@ def is_staged(p: Matmul, target: Target, c: Config) -> bool:
     return fitting and arguments.tiles(p, c.rows, c.tokens) > target.sm_count
 
 
+def _is_read_once(p: Matmul, c: Config) -> bool:
+    """Whether each line of codes serves one stage of one tile, so that L2 need not keep it."""
+    whole_lines = _stage_shape(c)[1] == 256 and arguments.stored_shape(p)[1] % 256 == 0
+    return whole_lines and arguments.typical_tokens(p) <= c.tokens and (p.b.batched or p.batch == 1)
+
+
+def _scales_overflow_l1(p: Matmul, c: Config) -> bool:
+    """Whether L1 lacks room for the lines that a stage's scales share with the next stage's."""
+    return _stage_shape(c)[0] * min(arguments.blocks(p), 128) > _L1_BYTES
+
+
 def widths(p: Matmul, c: Config) -> tuple[int, ...]:
     """The tokens that the main loop is compiled for. Groups are uneven, and so get several.
 
@@ -206,6 +218,8 @@ def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         "STAGES": weight_stages,
         "TOKEN_STAGES": token_stages,
         "STAGED": is_staged(p, target, c),
+        "READ_ONCE": _is_read_once(p, c),
+        "SCALES_PAST_L1": _scales_overflow_l1(p, c),
         "CONVERTED": bool(a.steps) or role(p).follows,
         "SHARED_BYTES": shared_bytes(p, target, c),
         "SPLITS": c.splits,

@@ -12,8 +12,8 @@ __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
 #pragma unroll
   for (int i = 0; i < 4 * kScaleWords; i += kBytes) {
     const int inside = kNearEnd ? min(max(blocks_left + skew - i, 0), kBytes) : kBytes;
-    copy_bytes<kBytes>(shared_address(to + i / 4),
-                       from - skew + (inside ? Product::scale_column(i) : 0), inside);
+    copy_bytes<kBytes, SCALES_PAST_L1>(
+        shared_address(to + i / 4), from - skew + (inside ? Product::scale_column(i) : 0), inside);
   }
 }
 
@@ -51,10 +51,11 @@ __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
     if (elect_one()) {
       loaded.arrive_expecting(sizeof stage.w);
       const int matrix = product.w_matrix(work.tokens);
+      const u64 policy = eviction_policy(READ_ONCE);
       if (kGateFirst) {  // The map has an axis for gate and up, which makes their rows alternate.
-        copy_box(stage.w, w, at.block * (kBlock / 2), 0, at.row / 2, matrix, loaded);
+        copy_box(stage.w, w, at.block * (kBlock / 2), 0, at.row / 2, matrix, loaded, policy);
       } else {
-        copy_box(stage.w, w, at.block * (kBlock / 2), at.row, matrix, loaded);
+        copy_box(stage.w, w, at.block * (kBlock / 2), at.row, matrix, loaded, policy);
       }
     }
     __syncwarp();
