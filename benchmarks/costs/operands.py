@@ -9,7 +9,8 @@ _SCALES = {"mxfp4": (117, 125), "nvfp4": (0x48, 0x7F)}
 
 
 def buffers(p: Matmul | Dgrad) -> dict[str, torch.Tensor]:
-    """The inputs and `out`. Rows pick their groups at random."""
+    """The inputs and `out`. Rows pick their groups at random, alike in every run."""
+    torch.manual_seed(0)
     found = {}
     for buffer in (*p.inputs, *p.outputs):
         dtype = getattr(torch, buffer.dtype)

@@ -41,31 +41,36 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// For `copy_box`: whether L2 gives up the lines that it reads before any others.
-__device__ inline u64 eviction_policy(bool first) {
-  u64 policy;
-  if (first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  if (!first) asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
+// Starts to copy a box in. If kOnce, L2 gives up its lines before any others. Other copies get no
+// hint, since even the neutral one slows them.
+#define COPY_BOX(axes, coordinates, ...)                                              \
+  if constexpr (kOnce) {                                                              \
+    asm volatile(                                                                     \
+        "{ .reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;\n"     \
+        "cp.async.bulk.tensor." axes                                                  \
+        ".shared::cluster.global.mbarrier::complete_tx::bytes"                        \
+        ".L2::cache_hint [%0], [%1, {" coordinates "}], [%2], first; }" ::__VA_ARGS__ \
+        : "memory");                                                                  \
+  } else {                                                                            \
+    asm volatile("cp.async.bulk.tensor." axes                                         \
+                 ".shared::cluster.global.mbarrier::complete_tx::bytes"               \
+                 " [%0], [%1, {" coordinates "}], [%2];" ::__VA_ARGS__                \
+                 : "memory");                                                         \
+  }
+
+template <bool kOnce = false>
+__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z,
+                                Barrier& done) {
+  COPY_BOX("3d", "%3, %4, %5", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
+           "r"(x), "r"(y), "r"(z))
 }
 
-__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrier& done,
-                                u64 policy = eviction_policy(false)) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&done)), "l"(policy)
-      : "memory");
-}
-
+template <bool kOnce>
 __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, int w,
-                                Barrier& done, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done)), "l"(policy)
-      : "memory");
-}
+                                Barrier& done){
+    COPY_BOX("4d", "%3, %4, %5, %6", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
+             "r"(x), "r"(y), "r"(z), "r"(w))}
+#undef COPY_BOX
 
 // Starts to copy a box out. What lies outside the tensor is left out.
 __device__ inline void store_box(const void* from, const TensorMap& map, int x, int y, int z) {

@@ -51,11 +51,10 @@ __device__ inline void load_weights(Pipeline& pipeline, Place<STAGES>& place,
     if (elect_one()) {
       loaded.arrive_expecting(sizeof stage.w);
       const int matrix = product.w_matrix(work.tokens);
-      const u64 policy = eviction_policy(READ_ONCE);
       if (kGateFirst) {  // The map has an axis for gate and up, which makes their rows alternate.
-        copy_box(stage.w, w, at.block * (kBlock / 2), 0, at.row / 2, matrix, loaded, policy);
+        copy_box<READ_ONCE>(stage.w, w, at.block * (kBlock / 2), 0, at.row / 2, matrix, loaded);
       } else {
-        copy_box(stage.w, w, at.block * (kBlock / 2), at.row, matrix, loaded, policy);
+        copy_box<READ_ONCE>(stage.w, w, at.block * (kBlock / 2), at.row, matrix, loaded);
       }
     }
     __syncwarp();
