@@ -62,14 +62,15 @@ template <bool kOnce = false>
 __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z,
                                 Barrier& done) {
   COPY_BOX("3d", "%3, %4, %5", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
-           "r"(x), "r"(y), "r"(z))
+           "r"(x), "r"(y), "r"(z));
 }
 
 template <bool kOnce>
 __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, int w,
-                                Barrier& done){
-    COPY_BOX("4d", "%3, %4, %5, %6", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
-             "r"(x), "r"(y), "r"(z), "r"(w))}
+                                Barrier& done) {
+  COPY_BOX("4d", "%3, %4, %5, %6", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
+           "r"(x), "r"(y), "r"(z), "r"(w));
+}
 #undef COPY_BOX
 
 // Starts to copy a box out. What lies outside the tensor is left out.
