@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,9 @@ def _prepare(jobs: list[worker.Job]) -> list[worker.Measure]:
     torch.cuda.init()
     # Humming compiles in processes of its own, so threads are enough to fill the cores.
     with ThreadPoolExecutor(os.cpu_count()) as threads:
+        # One job for each matrix goes first, or threads would each make a copy of what they share.
+        firsts = {(_any_rows(case), contender): (case, contender) for case, contender in jobs}
+        wait([threads.submit(_warmed, *job) for job in firsts.values()])
         futures = [threads.submit(_warmed, *job) for job in jobs]
     # Its set-up is not promised to be safe in threads, so what failed gets a turn alone.
     with ThreadPoolExecutor(1) as thread:

@@ -147,4 +147,5 @@ QUANTIZE = Kernel(
     why_not=_why_not,
     configs=lambda problem, target: [Config()],
     plan=_plan,
+    ran_on=frozenset({"sm_90"}),
 )
