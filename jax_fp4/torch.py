@@ -11,7 +11,7 @@ import jax
 
 from jax_fp4._arrays.array import FP4Array, with_layout
 from jax_fp4.layouts import from_blocked
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 try:
     import torch
@@ -86,10 +86,10 @@ def from_torchao(tensor: torch.Tensor) -> FP4Array:
             f"got {type(source).__name__} of {getattr(source, 'elem_dtype', _kind(source))}."
         )
     format = "mxfp4" if is_mxfp4 else "nvfp4"
-    if source.block_size != BLOCK[format]:
+    if source.block_size != FORMATS[format].block_size:
         raise ValueError(
-            f"from_torchao: {format} has blocks of {BLOCK[format]}; `tensor` has block_size="
-            f"{source.block_size}. Quantise the original again."
+            f"from_torchao: {format} has blocks of {FORMATS[format].block_size}; `tensor` has "
+            f"block_size={source.block_size}. Quantise the original again."
         )
     data, scales = source.qdata, source.scale
     transposed = data.shape[-1] == source.shape[-1]  # Only the block axis is halved by packing.
@@ -97,7 +97,7 @@ def from_torchao(tensor: torch.Tensor) -> FP4Array:
         data, scales = data.mT, scales.mT
     data, scales = _import_bytes(data), _import_bytes(scales)
     *batch, half = data.shape
-    plain_shape = (*batch, 2 * half // BLOCK[format])
+    plain_shape = (*batch, 2 * half // FORMATS[format].block_size)
 
     layout = "plain"
     if not source.is_swizzled_scales:
@@ -138,9 +138,9 @@ def to_torchao(w: FP4Array, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor
     if w.axis == -2:
         data, scales = data.mT, scales.mT
     if w.format == "nvfp4":
-        found = nvfp4_tensor(data, scales, BLOCK[w.format], dtype, factor)
+        found = nvfp4_tensor(data, scales, FORMATS[w.format].block_size, dtype, factor)
     else:
-        settings = BLOCK[w.format], dtype, KernelPreference.EMULATED, None, False
+        settings = FORMATS[w.format].block_size, dtype, KernelPreference.EMULATED, None, False
         found = mx_tensor(data, scales, torch.float4_e2m1fn_x2, *settings)
     if found.shape != w.shape:  # torchao infers the block axis from strides, which one row hides.
         raise ValueError(f"to_torchao: torchao cannot represent {w}. Pass `w.mT` instead.")
@@ -176,10 +176,10 @@ def _check_exportable(caller: str, w: FP4Array, axes: tuple[int, ...]) -> None:
             f"{caller}: `w` must have its blocks along axis {' or '.join(map(str, axes))}; got {w}."
             + (" Pass `w.mT`." if w.axis == -2 else "")
         )
-    if w.shape[w.axis] % BLOCK[w.format]:  # type: ignore[index]
+    if w.shape[w.axis] % FORMATS[w.format].block_size:  # type: ignore[index]
         raise ValueError(
             f"{caller}: torch has no partial blocks, and the K of {w} is not a multiple of "
-            f"{BLOCK[w.format]}. Pad the dense weight with zeros before quantising it."
+            f"{FORMATS[w.format].block_size}. Pad the dense weight with zeros before quantising it."
         )
     if len(w.data.devices()) > 1:
         raise ValueError(

@@ -2,7 +2,8 @@
 
 import torch
 
-from jax_fp4_kernels.core.problem import BLOCK, Dgrad, Matmul
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import Dgrad, Matmul
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _SCALES = {"mxfp4": (117, 125), "nvfp4": (0x48, 0x7F)}
@@ -30,7 +31,9 @@ def buffers(p: Matmul | Dgrad) -> dict[str, torch.Tensor]:
 def _weights(format: str, given: dict[str, torch.Tensor]) -> torch.Tensor:
     x, stored = given["b"], given["b_scales"]
     table = torch.tensor([*_E2M1, *(-v for v in _E2M1)], device="cuda")
-    codes = table[torch.stack([x & 15, x >> 4], -1).int()].view(*x.shape[:2], -1, BLOCK[format])
+    codes = table[torch.stack([x & 15, x >> 4], -1).int()].view(
+        *x.shape[:2], -1, FORMATS[format].block_size
+    )
     scales = (
         (stored - 127.0).exp2() if format == "mxfp4" else stored.view(torch.float8_e4m3fn).float()
     )

@@ -4,12 +4,12 @@ import dataclasses
 import random
 from typing import Any, NamedTuple
 
-from jax_fp4_kernels import sm80, sm90
 from jax_fp4_kernels.core.estimate import Estimate
 from jax_fp4_kernels.core.plan import LaunchPlan
 from jax_fp4_kernels.core.problem import Dgrad, Matmul, Operand, Quantization, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.sm80.family import Design
+from jax_fp4_kernels.cuda import ampere, hopper
+from jax_fp4_kernels.cuda.common.family import Design
 
 _ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 200, 256, 320, 384, 512, 1024, 3000)
 # Format, experts, N and K.
@@ -99,11 +99,14 @@ class Trial(NamedTuple):
 
 def every(case: Case, target: Target) -> list[Trial]:
     """On Hopper, an A100's kernels are timed too."""
-    families = [("ampere", sm80.DESIGNS, target)]
+    families = [("ampere", ampere.DESIGNS, target)]
     if case.activations == "cotangent":
-        families = [("hopper", {"dgrad": sm90.dgrad.DESIGN}, target)] * target.has(Feature.WGMMA)
+        families = [("hopper", {"dgrad": hopper.dgrad.DESIGN}, target)] * target.has(Feature.WGMMA)
     elif target.has(Feature.WGMMA):
-        families = [("hopper", sm90.DESIGNS, target), ("ampere", sm80.DESIGNS, target.as_ampere())]
+        families = [
+            ("hopper", hopper.DESIGNS, target),
+            ("ampere", ampere.DESIGNS, target.as_ampere()),
+        ]
     return [
         Trial(f"{family}_{name}", design, case.problem, gpu, config)
         for family, designs, gpu in families

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fp4._arrays import parts, tiles
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 if TYPE_CHECKING:
     from jax_fp4._arrays.indexing import Indexer
@@ -314,8 +314,9 @@ def stored_shape(w: FP4Array) -> tuple[int, ...]:
         raise ValueError(
             f"FP4Array: `data` {w.data.shape} and `scales` {w.scales.shape} are not a whole "
             f"{w.format} array in the {w.layout!r} layout, with a scale for each "
-            f"{BLOCK[w.format]} elements. Slice or shard all leaves alike (jax_fp4.shardings "
-            f"does), at multiples of {row_multiple} in rows and {k_multiple} in K."
+            f"{FORMATS[w.format].block_size} elements. Slice or shard all leaves alike "
+            f"(jax_fp4.shardings does), at multiples of {row_multiple} in rows and "
+            f"{k_multiple} in K."
             + (f" A padded axis ({', '.join(padded)}) cannot be split." if padded else "")
         )
     if w.global_scale is not None and w.global_scale.shape != outer[: w.global_scale.ndim]:

@@ -20,7 +20,7 @@ from jax_fp4._arrays.array import (
     with_layout,
 )
 from jax_fp4._arrays.parts import extend
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 # Given a leaf and one of its axes, gives the leaf with that axis replaced by any number of others.
 AxisFunction = Callable[[jax.Array, int], jax.Array]
@@ -149,7 +149,11 @@ def _same_blocks(w: FP4Array, shape: tuple[int, ...]) -> tuple[int, ...] | None:
 
 def _regrouped(w: FP4Array, shape: tuple[int, ...]) -> tuple[FP4Array, tuple[int, ...]]:
     """`w` as `[matrices, K, rows]` with another K, and the axes of `shape` that make up that K."""
-    block, first, last = BLOCK[w.format], block_axes(w)[0] + w.ndim, block_axes(w)[-1] + w.ndim
+    block, first, last = (
+        FORMATS[w.format].block_size,
+        block_axes(w)[0] + w.ndim,
+        block_axes(w)[-1] + w.ndim,
+    )
     count, rows = math.prod(w.shape[:first]), math.prod(w.shape[last + 1 :])
     stop = next((i for i in range(1, len(shape) + 1) if math.prod(shape[i:]) == rows), 0)
     start = next((i for i in range(stop)[::-1] if math.prod(shape[i:stop]) % block == 0), None)

@@ -8,15 +8,13 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 DENSE_DTYPES = ("bfloat16", "float16", "float32")
-SCALE_DTYPE = {"mxfp4": np.dtype(jnp.float8_e8m0fnu), "nvfp4": np.dtype(jnp.float8_e4m3fn)}
-NAN_SCALE = {"mxfp4": 0xFF, "nvfp4": 0x7F}
 
 
 def check_format(caller: str, format: object) -> None:
-    if not isinstance(format, str) or format not in BLOCK:
+    if not isinstance(format, str) or format not in FORMATS:
         raise ValueError(f"{caller}: `format` must be 'mxfp4' or 'nvfp4'; got {format!r}.")
 
 

@@ -19,7 +19,8 @@ from jax_fp4._arrays.array import (
 )
 from jax_fp4._arrays.formats import pack
 from jax_fp4._arrays.parts import extend
-from jax_fp4_kernels.core.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import ceil_div
 
 # Padding is scaled by 1, since an extreme scale could send a product down a slower path.
 _UNIT_SCALE = {"mxfp4": 0x7F, "nvfp4": 0x38}
@@ -87,7 +88,7 @@ def pad(w: FP4Array, pad_width: Any) -> FP4Array:
     """
     widths = _checked_widths(w, pad_width)
     shape = tuple(size + sum(pair) for size, pair in zip(w.shape, widths, strict=True))
-    block, k = BLOCK[w.format], stored_shape(w)[-1]
+    block, k = FORMATS[w.format].block_size, stored_shape(w)[-1]
     first, *inner = (widths[axis] for axis in block_axes(w))
     before, after = (n * math.prod(w._inner) for n in first)
     if before % block or any(map(any, inner)):

@@ -11,7 +11,7 @@ from jax_fp4._arrays import tiles
 from jax_fp4._arrays.array import FP4Array, stored_shape
 from jax_fp4._arrays.formats import element_values, scale_values, unpack
 from jax_fp4._arrays.parts import extend
-from jax_fp4_kernels.core.problem import BLOCK, Operand
+from jax_fp4_kernels.core.problem import Operand
 
 
 def as_operand(
@@ -72,7 +72,7 @@ def decode(
         values = values.astype(jnp.float32)
         return values if factor is None else values * factor
 
-    format, block = operand.dtype, BLOCK[operand.dtype]
+    format, block = operand.dtype, operand.format.block_size
     data, scales = tiles.to_plain(
         values, buffers[f"{name}_scales"], format, operand.layout, rows, k
     )

@@ -10,8 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_fp4._arrays import tiles
-from jax_fp4._arrays.formats import SCALE_DTYPE, check_format, pack, pad_to
-from jax_fp4_kernels.core.problem import BLOCK, ceil_div, round_up
+from jax_fp4._arrays.formats import check_format, pack, pad_to
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import ceil_div, round_up
 
 
 def leaves_from_parts(
@@ -23,15 +24,16 @@ def leaves_from_parts(
         raise ValueError(f"from_parts: `layout` must be one of {tiles.LAYOUTS}; got {layout!r}.")
     if layout == "aiter" and format != "mxfp4":
         raise ValueError(f"from_parts: `layout` 'aiter' holds only 'mxfp4'; got {format!r}.")
-    data, k = _packed(data, BLOCK[format], rank=1 if layout == "plain" else 2)
+    data, k = _packed(data, FORMATS[format].block_size, rank=1 if layout == "plain" else 2)
     scales = _scale_bytes(scales, format)
     outer = data.shape[:-1]
     if layout == "plain":
-        expected = (*outer, ceil_div(k, BLOCK[format]))
+        expected = (*outer, ceil_div(k, FORMATS[format].block_size))
         if scales.shape != expected:
             raise ValueError(
-                f"from_parts: `scales` must have shape {expected}, one for each {BLOCK[format]} "
-                f"of the {k} elements in a row of {format} data; got {scales.shape}. "
+                f"from_parts: `scales` must have shape {expected}, one for each "
+                f"{FORMATS[format].block_size} of the {k} elements in a row of {format} data; "
+                f"got {scales.shape}. "
                 "For tiled scales pass layout='blocked' or layout='aiter'."
             )
         return data, scales, (*outer, k)
@@ -133,11 +135,11 @@ def _packed(data: ArrayLike, block: int, rank: int) -> tuple[jax.Array, int]:
 
 
 def _scale_bytes(scales: ArrayLike, format: str) -> jax.Array:
-    if _dtype_of(scales) not in (jnp.uint8, SCALE_DTYPE[format]):
+    if _dtype_of(scales) not in (jnp.uint8, FORMATS[format].scale_dtype):
         raise TypeError(
             f"from_parts: `scales` for {format} must be uint8 bit patterns or "
-            f"{SCALE_DTYPE[format]}; got {_dtype_of(scales)}. Check `format`, or cast the values "
-            f"with .astype(jnp.{SCALE_DTYPE[format]})."
+            f"{FORMATS[format].scale_dtype}; got {_dtype_of(scales)}. Check `format`, or "
+            f"cast the values with .astype(jnp.{FORMATS[format].scale_dtype})."
         )
     if isinstance(scales, np.ndarray):
         scales = scales.view(np.uint8)

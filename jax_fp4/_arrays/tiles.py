@@ -5,7 +5,8 @@ import math
 import jax
 
 from jax_fp4._arrays.formats import pad_to
-from jax_fp4_kernels.core.problem import BLOCK, Operand, ceil_div, round_up
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import Operand, ceil_div, round_up
 
 LAYOUTS = ("plain", "blocked", "aiter")
 
@@ -20,7 +21,7 @@ def leaf_shapes(
 
 def granule(format: str, layout: str) -> tuple[int, int]:
     """The multiples of rows and of K that need no padding, and so at which a matrix can be cut."""
-    block = BLOCK[format]
+    block = FORMATS[format].block_size
     return {"plain": (1, block), "blocked": (128, 4 * block), "aiter": (256, 8 * block)}[layout]
 
 

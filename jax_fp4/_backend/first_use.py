@@ -24,7 +24,7 @@ from jax_fp4_kernels.core.kernel import Kernel, Unavailable
 from jax_fp4_kernels.core.plan import BlasMatmul, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Problem
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.cublaslt import errata
+from jax_fp4_kernels.vendor.cublaslt import errata
 
 SWITCH = "JAX_FP4_FIRST_USE_CHECK"
 TIME_LIMIT = 120.0  # Seconds a problem, most of them for starting JAX and compiling the reference.

@@ -15,7 +15,8 @@ from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.epilogue import apply as apply_epilogue
 from jax_fp4._reference.matmul import Arrays, reference, unfused, with_quantized_a
 from jax_fp4_kernels import select
-from jax_fp4_kernels.core.problem import BLOCK, Dgrad, Epilogue, GatedMlp, Matmul
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import Dgrad, Epilogue, GatedMlp, Matmul
 from jax_fp4_kernels.core.target import Target
 
 SIZE_LIMIT = 2**31  # Kernels take sizes as 32-bit integers, and only offsets as wider ones.
@@ -36,7 +37,7 @@ def is_empty(problem: Matmul) -> bool:
 
 def pieces(format: str, k: int) -> int:
     """Into how many pieces K can be cut without cutting a block that is yet to be made."""
-    block = BLOCK.get(format, 1)
+    block = FORMATS[format].block_size if format in FORMATS else 1
     return k // block if k % block == 0 else 1
 
 

@@ -15,7 +15,6 @@ from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.matmul import dgrad, scaled_dot
 from jax_fp4._reference.matmul import reference as matmul_reference
 from jax_fp4_kernels.core.problem import (
-    BLOCK,
     Dgrad,
     GatedMlp,
     Matmul,
@@ -143,7 +142,7 @@ def _random_inputs(problem: Problem) -> dict[str, Any]:
 def _random_fp4(
     rng: np.random.Generator, operand: Operand, count: int, rows: int, k: int
 ) -> tuple[Any, Any]:
-    block = BLOCK[operand.dtype]
+    block = operand.format.block_size
     blocks = ceil_div(k, block)
     data = rng.integers(0, 256, (count, rows, blocks * block // 2), np.uint8)
     data[..., ceil_div(k, 2) :] = 0

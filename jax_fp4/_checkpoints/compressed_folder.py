@@ -18,7 +18,7 @@ from jax_fp4._arrays.array import FP4Array
 from jax_fp4._checkpoints import engines, files, safetensors_file
 from jax_fp4._checkpoints.atomic import staged_folder
 from jax_fp4._checkpoints.dialects.compressed_tensors import STORED_FORMATS
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 # Tokenisers, templates and licences go along unchanged. Code and other weights do not.
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*")
@@ -54,7 +54,9 @@ class Item:
         scale_dtype = ml_dtypes.float8_e4m3fn if is_nvfp4 else np.uint8
         return {
             f"{self.name}_packed": ShapeDtypeStruct((n, k // 2), np.uint8),
-            f"{self.name}_scale": ShapeDtypeStruct((n, k // BLOCK[self.format]), scale_dtype),
+            f"{self.name}_scale": ShapeDtypeStruct(
+                (n, k // FORMATS[self.format].block_size), scale_dtype
+            ),
         } | ({f"{self.name}_global_scale": ShapeDtypeStruct((1,), np.float32)} if is_nvfp4 else {})
 
     @property
@@ -174,7 +176,7 @@ def _rounding(format: str, dynamic: bool | str) -> dict[str, Any]:
         "type": "float",
         "symmetric": True,
         "dynamic": dynamic,
-        "group_size": BLOCK[format],
+        "group_size": FORMATS[format].block_size,
         "strategy": "tensor_group" if format == "nvfp4" else "group",
         "scale_dtype": "torch.float8_e4m3fn" if format == "nvfp4" else "torch.uint8",
     }

@@ -10,7 +10,8 @@ import numpy as np
 from jax_fp4._arrays import tiles
 from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._checkpoints.stored import Entry, Stored, aligned_empty
-from jax_fp4_kernels.core.problem import BLOCK, round_up
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import round_up
 
 LARGEST_NVFP4 = 6 * 448  # Before the global scale.
 SCALE_DTYPES = {"nvfp4": ("float8_e4m3fn",), "mxfp4": ("uint8", "float8_e8m0fnu")}
@@ -42,7 +43,7 @@ def entry(
     def swap(shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-2], *shape[-2:][::-1]) if transposed else shape
 
-    block = BLOCK[format]
+    block = FORMATS[format].block_size
     if data.dtype != np.uint8 or len(data.shape) < 2 or 2 * swap(data.shape)[-1] % block:
         raise data.fault(
             f"must be uint8 [..., N, K/2] with K a multiple of {block} for {format}; "

@@ -11,7 +11,7 @@ from jax_fp4._arrays.array import FP4Array
 from jax_fp4._checkpoints import files, fp4_weight, leftovers
 from jax_fp4._checkpoints.safetensors_file import DTYPES
 from jax_fp4._checkpoints.stored import Entry, Stored, aligned_empty
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 # A record has this many blocks: all their scales, then their data. In a block of B elements, byte j
 # has element j low and j + B/2 high.
@@ -92,7 +92,7 @@ def _entry(gguf: Any, file: Path, tensor: Any) -> Entry:
     if kind.name in DTYPES:
         return Entry.dense(Stored(file, tensor.name, DTYPES[kind.name], shape, tensor.data_offset))
     raw = Stored(file, tensor.name, np.dtype(np.uint8), tensor.data.shape, tensor.data_offset)
-    if (format := kind.name.lower()) in BLOCK:
+    if (format := kind.name.lower()) in FORMATS:
         return Entry(raw.name, (raw,), shape, format, lambda: _repack(raw, shape, format))
 
     def dequantize() -> np.ndarray:
@@ -129,8 +129,8 @@ def _scaled(entry: Entry, factor: Stored | None) -> Entry:
 
 
 def _repack(raw: Stored, shape: tuple[int, ...], format: str) -> FP4Array:
-    blocks, half = _BLOCKS_IN_A_RECORD[format], BLOCK[format] // 2
-    count = math.prod(shape) // (blocks * BLOCK[format])
+    blocks, half = _BLOCKS_IN_A_RECORD[format], FORMATS[format].block_size // 2
+    count = math.prod(shape) // (blocks * FORMATS[format].block_size)
     data, scales = aligned_empty((count, blocks, 2, half // 2)), aligned_empty((count, blocks))
     for span, chunk in replace(raw, shape=(count, blocks * (1 + half))).chunks():
         scales[span] = chunk[:, :blocks]
@@ -142,5 +142,5 @@ def _repack(raw: Stored, shape: tuple[int, ...], format: str) -> FP4Array:
         scales[scales == 0x7F] = 0  # E4M3's NaN is zero to GGUF.
     *rows, k = shape
     return fp4_weight.host_array(
-        data.reshape(*rows, k // 2), scales.reshape(*rows, k // BLOCK[format]), format
+        data.reshape(*rows, k // 2), scales.reshape(*rows, k // FORMATS[format].block_size), format
     )

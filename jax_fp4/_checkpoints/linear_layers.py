@@ -12,7 +12,7 @@ import numpy as np
 from jax_fp4._checkpoints import compressed_folder, engines
 from jax_fp4._checkpoints.checkpoint import dig
 from jax_fp4._checkpoints.stored import Stored
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 # A checkpoint does not record its modules' classes, so linear layers are known by their names.
 _TABLE_OR_ROUTER = re.compile(r"embed|relative_attention_bias|(^|[._])router(\.|$)|[._]gate$")
@@ -71,8 +71,8 @@ def choose(
             return "a table or a router"
         if _DRAFT_HEAD.search(layer):
             return "part of a draft head"
-        if part.shape[1] % BLOCK[format]:
-            return f"K is not a multiple of {BLOCK[format]}"
+        if part.shape[1] % FORMATS[format].block_size:
+            return f"K is not a multiple of {FORMATS[format].block_size}"
         return None
 
     parts = {tensor.name: [Part(tensor.name, tensor)] for tensor in tensors}

@@ -18,7 +18,7 @@ from jax_fp4._checkpoints.fp4_weight import host_array
 from jax_fp4._checkpoints.safetensors_file import to_host
 from jax_fp4._checkpoints.save import storable
 from jax_fp4._checkpoints.stored import CheckpointWarning
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 _CALLER = "save_compressed_tensors"
 _SHARD_BYTES = 5 * 10**9
@@ -139,7 +139,7 @@ def _checked(name: str, array: Any) -> Any:
             "'L.weight', or as experts' matrices, named 'X.experts.Y'. Rename or dequantize it."
         )
     w = with_layout(array if array.axis == -1 else array.mT, "plain")
-    if w.shape[-1] % BLOCK[w.format]:
+    if w.shape[-1] % FORMATS[w.format].block_size:
         raise ValueError(f"{where} has K = {w.shape[-1]}, not whole blocks. Dequantize it.")
     return w
 

@@ -18,7 +18,8 @@ import numpy as np
 from jax_fp4._arrays.array import FP4Array, assemble, block_axes
 from jax_fp4._checkpoints.safetensors_file import are_sizes
 from jax_fp4._checkpoints.stored import Entry, Stored, fault
-from jax_fp4_kernels.core.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import ceil_div
 
 KEY = "jax_fp4"
 VERSION = 1
@@ -78,7 +79,7 @@ def _array(file: Path, name: str, record: Any, left: dict[str, Stored]) -> Entry
             "axis": list(axes),
             "global_scale": bool(scaled),
         } if (
-            format in (("nvfp4",) if scaled else BLOCK)
+            format in (("nvfp4",) if scaled else FORMATS)
             and are_sizes(shape)
             and _are_rising_axes(axes, len(shape))
         ):
@@ -87,7 +88,7 @@ def _array(file: Path, name: str, record: Any, left: dict[str, Stored]) -> Entry
             raise fault(file, name, f"has a damaged description: {record!r:.200}")
 
     outer = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in axes)
-    blocks = ceil_div(math.prod(shape[axis] for axis in axes), BLOCK[format])
+    blocks = ceil_div(math.prod(shape[axis] for axis in axes), FORMATS[format].block_size)
 
     def take(leaf: str, dtype: str, *shapes: tuple[int, ...]) -> Stored:
         tensor = left.pop(f"{name}.{leaf}", None)
@@ -101,7 +102,7 @@ def _array(file: Path, name: str, record: Any, left: dict[str, Stored]) -> Entry
         return tensor
 
     parts = [
-        take("data", "uint8", (*outer, blocks * BLOCK[format] // 2)),
+        take("data", "uint8", (*outer, blocks * FORMATS[format].block_size // 2)),
         take("scales", "uint8", (*outer, blocks)),
     ]
     if scaled:

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from tqdm.auto import tqdm
 
 from jax_fp4._checkpoints.convert import Layer, convert
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="the dense model: a folder or a Hugging Face id")
     parser.add_argument("output", help="the folder to write, which must be new or empty")
-    parser.add_argument("--format", choices=sorted(BLOCK), default="nvfp4", help="default: nvfp4")
+    parser.add_argument("--format", choices=sorted(FORMATS), default="nvfp4", help="default: nvfp4")
     parser.add_argument(
         "--scale-rule",
         metavar="RULE",

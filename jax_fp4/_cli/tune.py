@@ -18,8 +18,9 @@ from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import cache, tuning
+from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.problem import BLOCK, Matmul, Operand, Quantization
+from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization
 from jax_fp4_kernels.core.target import Target
 
 _NOISE = 1.02  # A candidate must beat the default by this factor to replace it.
@@ -27,14 +28,14 @@ _NOISE = 1.02  # A candidate must beat the default by this factor to replace it.
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="+", type=options.shape, metavar="[L,]M,N,K")
-    parser.add_argument("--format", choices=list(BLOCK), required=True, help="of the weights")
+    parser.add_argument("--format", choices=list(FORMATS), required=True, help="of the weights")
     parser.add_argument(
         "--activations",
-        choices=[*DENSE_DTYPES, *BLOCK],
+        choices=[*DENSE_DTYPES, *FORMATS],
         default="bfloat16",
         help="default: bfloat16",
     )
-    parser.add_argument("--quantize-a", choices=[*BLOCK, "fp8"], help="as in matmul")
+    parser.add_argument("--quantize-a", choices=[*FORMATS, "fp8"], help="as in matmul")
     parser.add_argument("--scale-rule", metavar="RULE", help="of --quantize-a")
     parser.add_argument("--out-dtype", choices=DENSE_DTYPES, help="as in matmul")
     parser.add_argument("--prepared", action="store_true", help="weights come from prepare")
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
 def problem_of(args: argparse.Namespace, shape: tuple[int, ...]) -> Matmul:
     """The problem that `matmul` or `grouped_matmul` makes of such operands."""
-    if args.quantize_a and args.activations in BLOCK:
+    if args.quantize_a and args.activations in FORMATS:
         raise ValueError(f"--quantize-a needs dense --activations; got {args.activations}")
     if args.scale_rule and not args.quantize_a:
         raise ValueError("--scale-rule applies to --quantize-a, which was not given")

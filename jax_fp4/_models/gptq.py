@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_fp4._arrays.formats import NAN_SCALE, element_values, pack, pad_to, scale_values
+from jax_fp4._arrays.formats import element_values, pack, pad_to, scale_values
 from jax_fp4._reference.quantize import SEARCH, global_scale
 from jax_fp4._reference.rounding import INFINITY_BITS, bits_of, e2m1_code, e4m3_code, from_bits
-from jax_fp4_kernels.core.problem import BLOCK, round_up
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import round_up
 
 Parts = tuple[jax.Array, jax.Array, jax.Array | None]
 
@@ -28,7 +29,7 @@ def fit(w: jax.Array, hessian: jax.Array, tokens: jax.Array, format: str) -> Par
     Args:
         hessian: `x.T @ x`, for the inputs `x [tokens, K]`. It may be singular, or zero.
     """
-    block, n = BLOCK[format], w.shape[0]
+    block, n = FORMATS[format].block_size, w.shape[0]
     k = round_up(w.shape[1], block)
     factor = _global_scale(w) if format == "nvfp4" else None
     hessian = pad_to(hessian, k, k)
@@ -121,7 +122,7 @@ def _round_block(
     error = jnp.take_along_axis(errors, best[None], 1)[:, 0]
     codes = _codes((original - error) / jnp.take_along_axis(sizes, best, 0))
     finite = jnp.isfinite(corrected).all(0)
-    scales = jnp.where(finite, jnp.take_along_axis(tried, best, 0)[0], NAN_SCALE[format])
+    scales = jnp.where(finite, jnp.take_along_axis(tried, best, 0)[0], FORMATS[format].nan_scale)
     return error, jnp.where(finite[None], codes, 0), scales
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_fp4._arrays import tiles
-from jax_fp4._arrays.formats import NAN_SCALE, element_values, pack, pad_to, scale_values
+from jax_fp4._arrays.formats import element_values, pack, pad_to, scale_values
 from jax_fp4._reference.rounding import (
     INFINITY_BITS,
     bits_of,
@@ -20,7 +20,8 @@ from jax_fp4._reference.rounding import (
     uniform_noise,
     widened_bits,
 )
-from jax_fp4_kernels.core.problem import BLOCK, Quantize, ceil_div, round_up
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import Quantize, ceil_div, round_up
 
 HADAMARD_SIZE = 16
 _HADAMARD_SIGNS = 0x4B71  # Bit i is set if element i is negated before the transform.
@@ -95,7 +96,7 @@ def global_scale(
 
 
 def _blocks(x: jax.Array, format: str) -> jax.Array:
-    block = BLOCK[format]
+    block = FORMATS[format].block_size
     count = ceil_div(x.shape[-1], block)
     return pad_to(x, count * block).reshape(*x.shape[:-1], count, block)
 
@@ -103,7 +104,7 @@ def _blocks(x: jax.Array, format: str) -> jax.Array:
 def _over_squares(reduce: Callable[..., jax.Array], x: jax.Array, format: str) -> jax.Array:
     """Gives each row of `x [batch, rows, ...]` the sum or maximum over the rows of its square."""
     batch, rows, *rest = x.shape
-    side = BLOCK[format]
+    side = FORMATS[format].block_size
     squares = pad_to(x, round_up(rows, side), *rest).reshape(batch, -1, side, *rest)
     return jnp.repeat(reduce(squares, 2), side, axis=1)[:, :rows]
 
@@ -144,7 +145,7 @@ def _fp4(
     finite = largest < INFINITY_BITS
     kept = finite & (scales > 0) if problem.hadamard else finite
     data = pack(jnp.where(kept, codes, 0).astype(jnp.uint8))
-    scales = jnp.where(finite, scales, NAN_SCALE[format]).astype(jnp.uint8)
+    scales = jnp.where(finite, scales, FORMATS[format].nan_scale).astype(jnp.uint8)
     return data.reshape(*x.shape[:-1], data.shape[-2] * data.shape[-1]), scales[..., 0]
 
 

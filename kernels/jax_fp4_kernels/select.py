@@ -3,22 +3,25 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_fp4_kernels import aiter, blas, convert, cublaslt, cute, dgrad, sm80, sm90, triton
+from jax_fp4_kernels import cute, triton
 from jax_fp4_kernels.core import tuning
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.problem import Matmul, Problem
 from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.cuda import ampere, hopper, quantize
+from jax_fp4_kernels.cuda.gemm_sm80.dgrad import DGRAD
+from jax_fp4_kernels.vendor import aiter, blas, cublaslt
 
 # Of kernels that cost the same, the earlier one serves.
 KERNELS: tuple[Kernel, ...] = (
-    *sm90.KERNELS,
+    *hopper.KERNELS,
     *aiter.KERNELS,
     *cute.KERNELS,
     *cublaslt.KERNELS,
-    *sm80.KERNELS,
+    *ampere.KERNELS,
     *blas.KERNELS,
-    *convert.KERNELS,
-    *dgrad.KERNELS,
+    *quantize.KERNELS,
+    DGRAD,
     *triton.KERNELS,
 )
 

@@ -12,13 +12,14 @@ import pytest
 
 from jax_fp4._backend import devices, dispatch, first_use, gpu, native, ranks, trial
 from jax_fp4._reference.matmul import reference
-from jax_fp4_kernels import blas, select
+from jax_fp4_kernels import select
 from jax_fp4_kernels.core.kernel import Kernel, Unavailable
 from jax_fp4_kernels.core.plan import Binary, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Operand, ScaledDot
 from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.cublaslt.gemm import GEMM as NVFP4_GEMM
-from jax_fp4_kernels.cublaslt.scaled_dot import SCALED_DOT
+from jax_fp4_kernels.vendor import blas
+from jax_fp4_kernels.vendor.cublaslt.gemm import GEMM as NVFP4_GEMM
+from jax_fp4_kernels.vendor.cublaslt.scaled_dot import SCALED_DOT
 
 TARGET = TARGETS["sm_100"]
 PROBLEM = Matmul(1, 4, 24, 96, Operand("bfloat16"), Operand("mxfp4"), "float32")

@@ -15,7 +15,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # What to import for each. Flax 0.12.12 installs beside JAX 0.12.2, but its NNX fails there.
 OPTIONAL = {"flax": "flax.nnx", "torch": "torch"}
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = [
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     for root, package in ((ROOT, "jax_fp4"), (ROOT / "kernels", "jax_fp4_kernels"))

@@ -13,7 +13,7 @@ from jax_fp4._checkpoints.checkpoint import (
     tile,
 )
 from jax_fp4._checkpoints.stored import Entry, Stored
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 TITLE = "compressed-tensors"
 STORED_FORMATS = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
@@ -83,5 +83,5 @@ def _check_settings(config: dict[str, Any]) -> tuple[list[str], list[tuple[int, 
                 tiles.append(tile("group_size", [1, dig(weights, "group_size")]))
         else:
             formats.append(fp4_formats[str(stored)])
-            expect(weights, num_bits=(4, None), group_size=(BLOCK[formats[-1]], None))
+            expect(weights, num_bits=(4, None), group_size=(FORMATS[formats[-1]].block_size, None))
     return formats, tiles

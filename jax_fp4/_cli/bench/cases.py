@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jax_fp4._cli.bench import models
-from jax_fp4_kernels.core.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import ceil_div
 
 PEERS = ("cublas", "humming", "humming:fp8")
 _PRODUCT = (
@@ -54,7 +55,7 @@ class Case:
     @property
     def packed_bytes(self) -> int:
         """Of the weights, with their block scales."""
-        block = BLOCK[self.format]
+        block = FORMATS[self.format].block_size
         return self.batch * self.n * ceil_div(self.k, block) * (block // 2 + 1)
 
     @property

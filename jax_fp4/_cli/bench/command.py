@@ -21,7 +21,7 @@ from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.bench.programs import Program, Programs
 from jax_fp4._cli.bench.worker import Job, Measure, Worker
 from jax_fp4._cli.environment import about
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: standard on a GPU, cpu on a CPU, none beside your own shapes)",
     )
     parser.add_argument("--seed", type=int, default=0, help="which sample of `wide` (default: 0)")
-    parser.add_argument("--format", choices=list(BLOCK), help="only this format")
+    parser.add_argument("--format", choices=list(FORMATS), help="only this format")
     parser.add_argument(
         "--contenders",
         type=options.names(cases.CONTENDERS),
@@ -100,7 +100,7 @@ def _cases(args: argparse.Namespace, on: timing.Machine) -> list[Case]:
     names = [name for given in args.sets or default for name in groups.get(given, [given])]
     sets = cases.SETS | {"wide": cases.wide(args.seed)}
     found = [case for name in names for case in sets[name]]
-    found += cases.products("custom", BLOCK, args.shapes)
+    found += cases.products("custom", FORMATS, args.shapes)
     return [case for case in dict.fromkeys(found) if args.format in (None, case.format)]
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 
 from jax_fp4._cli.bench.cases import Case
-from jax_fp4_kernels.core.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import ceil_div
 
 TOLERANCE = 0.02  # Of `relative_error`. Rounding a result to bfloat16 gives up to 0.004.
 GLOBAL_SCALE = 2.0**-14  # NVFP4's. Like MXFP4's exponents, it makes weights of about 0.02.
@@ -39,13 +40,13 @@ class Pool:
 def pool(kind: str, k: int, seed: int = 0) -> Pool:
     """`kind` is "dense" (normal, in bfloat16), "fp8", "mxfp4" or "nvfp4"."""
     rng = np.random.default_rng(seed)
-    if kind not in BLOCK:
+    if kind not in FORMATS:
         values = rng.standard_normal((_POOL, k), np.float32)
         if kind == "fp8":
             values[:, 0] = 7.0  # The row's maximum, which makes its scale exactly 1 / 64.
             values = (64 * values.clip(-7, 7)).astype(float8_e4m3fn).astype(np.float32) / 64
         return Pool(values.astype(bfloat16).astype(np.float64), np.empty(0), np.empty(0))
-    block = BLOCK[kind]
+    block = FORMATS[kind].block_size
     blocks = ceil_div(k, block)
     codes = rng.integers(0, 16, (_POOL, blocks * block), np.uint8)
     codes[:, ::block] |= 7  # With a 6 in each block, every rule finds the block's scale again.

@@ -25,7 +25,8 @@ from jax_fp4._ops.matmul.layers import mlp, moe
 from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import quantize
 from jax_fp4_kernels import probes
-from jax_fp4_kernels.core.problem import BLOCK, ceil_div
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import ceil_div
 
 # Each of the 32 layers grows its input 2.5 times, so a chain that starts here ends near 1.
 _SCAN_START = 2.0**-43
@@ -72,7 +73,7 @@ class Programs:
             function, w = _dense_product, self._weights(case, "dense")
             a = self._activations(case, kind)
         elif contender == "scaled_dot":
-            if case.k % BLOCK[case.format]:
+            if case.k % FORMATS[case.format].block_size:
                 return None
             kind, function, w = case.format, _scaled_dot, self._weights(case, "unpacked")
             a = self._activations(case, kind, "unpacked")
@@ -251,7 +252,7 @@ def operand(pool: data.Pool, rows: np.ndarray, format: str, form: str) -> Any:
         scales = pool.scales[rows].view(data.SCALE_DTYPES[format])
         return jax.device_put((pool.codes[rows].view(jnp.float4_e2m1fn), scales))
     given = np.float32(data.GLOBAL_SCALE) if format == "nvfp4" else None
-    if k % BLOCK[format]:  # Parts cannot say that K ends inside a block.
+    if k % FORMATS[format].block_size:  # Parts cannot say that K ends inside a block.
         return quantize(pool.values.astype(dense_dtype())[rows], format, global_scale=given)
     parts = pool.packed[rows], pool.scales[rows]
     return jax.device_put(FP4Array.from_parts(*parts, format, global_scale=given))

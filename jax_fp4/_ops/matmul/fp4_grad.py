@@ -28,7 +28,8 @@ from jax_fp4._primitive.operation import vary_alike
 from jax_fp4._primitive.partitioning import gathered, reshard
 from jax_fp4._primitive.rules import is_zero, jvp_of, place_like
 from jax_fp4._reference.groups import group_bounds
-from jax_fp4_kernels.core.problem import BLOCK, round_up
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import round_up
 
 _K = "inner"  # The label of the forward product's K, which the backward products keep.
 
@@ -120,7 +121,7 @@ class _Backward:
         order = batch + (along + rows if transposed else rows + along)
         at = order.index(along[0]) if along else len(batch)
         x = x.transpose([labels.index(n) for n in order])
-        x = _merged(x, at, at + len(along), BLOCK[quantizer.format] if hadamard else 1)
+        x = _merged(x, at, at + len(along), FORMATS[quantizer.format].block_size if hadamard else 1)
         w = apply_quantizer(quantizer, _first_order_only(x), at, hadamard)
         return dataclasses.replace(w, axis=-1), batch + rows
 
@@ -159,7 +160,7 @@ class _Backward:
             gradient = primitives.matmul(product, Inputs(a.packed, rounded))
         else:
             at = self.axes.out.index(ROW)
-            padded = _merged(cotangent, at, at + 1, BLOCK[quantizer.format])
+            padded = _merged(cotangent, at, at + 1, FORMATS[quantizer.format].block_size)
             starts, ends = group_bounds(reshard(sizes, jax.P()), cotangent.shape[0])
             operands = a.packed, _first_order_only(padded), ends - starts
             gradient = fp4_wgrad.grouped(*operands, quantizer.key, self.b, self.kernel)

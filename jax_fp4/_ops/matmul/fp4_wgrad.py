@@ -27,7 +27,7 @@ from jax_fp4._primitive.rules import mapped_first
 from jax_fp4._primitive.signature import Result, Signature, Split
 from jax_fp4._reference import groups
 from jax_fp4._reference.rounding import skip_ahead
-from jax_fp4_kernels.core.problem import BLOCK
+from jax_fp4_kernels.core.format import FORMATS
 
 wgrad_p = primitive.define("fp4_grouped_wgrad")
 
@@ -97,7 +97,7 @@ class GroupedWgrad(primitive.Operation):
         (k, blocks), m = scales.shape, cotangent.shape[0]
         if 0 in (*result.shape, m):
             return [jnp.zeros(result.shape, self.dtype)]
-        block, mesh_axes = BLOCK[self.format], split.get(ROW, ())
+        block, mesh_axes = FORMATS[self.format].block_size, split.get(ROW, ())
         first = m * lax.axis_index(mesh_axes) if mesh_axes else jnp.int32(0)
         bounds = groups.group_bounds(sizes, m * lax.axis_size(mesh_axes) if mesh_axes else m)
         starts, ends = (jnp.clip(x[experts] - first, 0, m) for x in bounds)

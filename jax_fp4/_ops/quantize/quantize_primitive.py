@@ -17,7 +17,8 @@ from jax_fp4._primitive.rules import mapped_first
 from jax_fp4._primitive.signature import Result, Signature, Split
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.rounding import skip_ahead
-from jax_fp4_kernels.core.problem import BLOCK, Operand, Quantize
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import Operand, Quantize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ class QuantizeOperation(primitive.Operation):
 
     def signature(self, *operands: Any) -> Signature:
         outer, k, at = self._sizes(operands[0])
-        rows, block = tuple(f"row{i}" for i in range(len(outer))), BLOCK[self.format]
+        rows, block = tuple(f"row{i}" for i in range(len(outer))), FORMATS[self.format].block_size
         prefix = rows[: self.global_rank]
         results = [
             Result((*outer, shape[-1]), jnp.uint8, (*rows, "k"))

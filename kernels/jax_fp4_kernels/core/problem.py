@@ -7,7 +7,8 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 
-BLOCK = {"mxfp4": 32, "nvfp4": 16}
+from jax_fp4_kernels.core.format import FORMATS, Format
+
 ACTIVATIONS = ("silu", "gelu", "gpt_oss")
 ITEMSIZE = {"uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
 
@@ -57,7 +58,12 @@ class Operand:
 
     @property
     def is_fp4(self) -> bool:
-        return self.dtype in BLOCK
+        return self.dtype in FORMATS
+
+    @property
+    def format(self) -> Format:
+        """The format of an FP4 operand."""
+        return FORMATS[self.dtype]
 
     def buffers(self, name: str, batch: int, rows: int, k: int) -> tuple[Buffer, ...]:
         """`name`, then `name_scales` and `name_global` where the operand has them."""
@@ -83,8 +89,8 @@ class Operand:
         return int(self.batched and self.global_scale == "matrix"), 0
 
     def _fp4_shapes(self, rows: int, k: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        blocks = ceil_div(k, BLOCK[self.dtype])
-        data = (rows, blocks * BLOCK[self.dtype] // 2)
+        blocks = ceil_div(k, self.format.block_size)
+        data = (rows, blocks * self.format.block_size // 2)
         if self.layout == "blocked":
             return data, (ceil_div(rows, 128), ceil_div(blocks, 4), 512)
         if self.layout == "aiter":

@@ -2,8 +2,9 @@
 
 import math
 
+from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.plan import NULL, Pointer
-from jax_fp4_kernels.core.problem import BLOCK, Operand, Problem, ceil_div
+from jax_fp4_kernels.core.problem import Operand, Problem, ceil_div
 from jax_fp4_kernels.triton.compiler import Size, Typed
 
 # What each MXFP4 rule adds to the mantissa of a block's amax before taking its exponent: it carries
@@ -25,7 +26,7 @@ def row_length(k: int) -> Size:
 
 
 def block_count(k: int, format: str) -> Size:
-    return Size(ceil_div(k, BLOCK[format]), 128 // BLOCK[format])
+    return Size(ceil_div(k, FORMATS[format].block_size), 128 // FORMATS[format].block_size)
 
 
 def why_too_large(problem: Problem) -> str | None:

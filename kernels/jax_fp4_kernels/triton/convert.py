@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer
-from jax_fp4_kernels.core.problem import BLOCK, Dequantize, Operand, ceil_div
+from jax_fp4_kernels.core.problem import Dequantize, Operand, ceil_div
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton.arguments import (
     NO_GLOBAL_SCALE,
@@ -64,7 +64,7 @@ def dequantize(
         "k": row_length(k),
         "blocks": block_count(k, q.dtype),
     }
-    constants = {"BLOCK": BLOCK[q.dtype], "LAYOUT": q.layout, **_TILE}
+    constants = {"BLOCK": q.format.block_size, "LAYOUT": q.layout, **_TILE}
     return launch("convert.dequantize", target, _programs(*shape), arguments, constants)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch
-from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
+from jax_fp4_kernels.core.problem import Matmul, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.triton import estimate, product
 from jax_fp4_kernels.triton.compiler import Size, Typed, launch
@@ -139,7 +139,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
     scratch = Scratch()
     a = product.as_bfloat16(p, target, scratch)
     data, scales, *_ = p.b.buffers("b", 1, p.n, p.k)
-    block = BLOCK[p.b.dtype]
+    block = p.b.format.block_size
 
     def multiply(out: Typed, shared: Arguments) -> Launch:
         arguments: Arguments = {

@@ -5,7 +5,7 @@ The constants are fitted to an H200. Other GPUs differ by the figures in their `
 
 from dataclasses import dataclass
 
-from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div
+from jax_fp4_kernels.core.problem import Matmul, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 
 _START = 5000
@@ -51,7 +51,7 @@ def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
 
     loop = steps * work.tile_n * work.tile_k * work.clocks_per_weight
     arithmetic = programs * (loop + work.warps * _WARP / vector_lanes(target))
-    memory = matrices * p.n * p.k * (0.5 + 1 / BLOCK[p.b.dtype]) / bytes_per_clock
+    memory = matrices * p.n * p.k * (0.5 + 1 / p.b.format.block_size) / bytes_per_clock
     waiting = ceil_div(programs, work.resident) * steps * _LATENCY
     total = _START + _LAUNCH * launches + (arithmetic**3 + memory**3 + waiting**3) ** (1 / 3)
     if work.splits > 1:

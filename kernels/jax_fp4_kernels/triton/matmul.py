@@ -6,7 +6,7 @@ decoded to bfloat16 in registers, which is exact.
 
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch
-from jax_fp4_kernels.core.problem import BLOCK, Matmul, ceil_div, round_up
+from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton import estimate, product, quantize
 from jax_fp4_kernels.triton.arguments import CARRY, block_count, row_length
@@ -70,7 +70,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
             "A_FORM": a.form,
             "A_LAYOUT": a.layout,
             "B_LAYOUT": p.b.layout,
-            "BLOCK": BLOCK[p.b.dtype],
+            "BLOCK": p.b.format.block_size,
             "GROUPS": product.group_slots(p),
             "HAS_BFLOAT16": target.platform == "cuda",
             "TILE_M": config.tile_m,

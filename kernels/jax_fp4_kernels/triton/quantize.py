@@ -2,7 +2,7 @@
 
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch
-from jax_fp4_kernels.core.problem import BLOCK, Matmul, Operand, Quantize, ceil_div, round_up
+from jax_fp4_kernels.core.problem import Matmul, Operand, Quantize, ceil_div, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton.arguments import (
     CARRY,
@@ -30,7 +30,7 @@ def mxfp4_activations(
 
 def _tile(p: Quantize) -> tuple[int, int]:
     """Its rows and its K: a block for each thread, or two where rows are adjacent in memory."""
-    block = BLOCK[p.q.dtype]
+    block = p.q.format.block_size
     if p.square_blocks:
         return block, _THREADS
     return (64, 8 * block) if p.transposed else (16, 16 * block)
@@ -58,7 +58,7 @@ def _rows(p: Quantize) -> Value:
 def _to_fp4(
     p: Quantize, target: Target, x: Pointer, data: Pointer, scales: Pointer, scale_layout: str
 ) -> Launch:
-    block, blocks = BLOCK[p.q.dtype], block_count(p.k, p.q.dtype)
+    block, blocks = p.q.format.block_size, block_count(p.k, p.q.dtype)
     data_rows, data_bytes = p.rows, blocks.value * block // 2
     if p.q.layout == "aiter":
         data_rows, data_bytes = round_up(p.rows, 16), round_up(data_bytes, 32)

@@ -1,0 +1,1 @@
+"""The kernels written in CUDA C++, which NVRTC compiles at first use."""

@@ -1,0 +1,1 @@
+"""Headers, scheduling and staging of activations that the CUDA kernels share."""

@@ -1,0 +1,38 @@
+// A barrier in shared memory, at which a thread arrives and waits in separate steps.
+#pragma once
+#include "cuda/common/instructions.cuh"
+
+// The GPUs that have dependent launches can also sleep at a barrier.
+#if HAS_PDL
+#define BARRIER_TEST "mbarrier.try_wait"
+#else
+#define BARRIER_TEST "mbarrier.test_wait"
+#endif
+
+struct Barrier {
+  u64 state;
+
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_after_copies() {  // those of this thread's cp.async
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  __device__ void arrive_expecting(u32 bytes) {  // from sm_90 on
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  __device__ void wait(u32 parity) {
+    asm volatile("{\n.reg .pred done;\nagain:\n" BARRIER_TEST
+                 ".parity.shared.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n}" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+};

@@ -1,0 +1,118 @@
+// Single instructions of sm_80 and later.
+//
+// The HAS_ macros are the target's `Feature`s. They are used in place of __CUDA_ARCH__, so that a
+// later GPU can run exactly what an A100 does.
+#pragma once
+#include "cuda/common/elements.cuh"
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+__device__ inline void wait_for_earlier_kernels() {
+  if constexpr (HAS_PDL) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Only for a kernel that another of its plan follows, and only after the wait: the next kernel may
+// then read the plan's inputs at once. See `Launch.dependent`.
+__device__ inline void start_next_kernel() {
+  if constexpr (HAS_PDL) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ inline void fetch_into_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// cp.async of the first `inside` of kBytes, with zeros for the rest, if it is `wanted` at all.
+// Only 16 bytes can go past L1.
+template <int kBytes, bool kPastL1 = false>
+__device__ inline void copy_bytes(u32 to, const void* from, int inside, bool wanted = true) {
+#define COPY(cache)                                                                       \
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %4, 0;\n@wanted cp.async." cache \
+               ".shared.global.L2::128B [%0], [%1], %2, %3; }" ::"r"(to),                 \
+               "l"(from), "n"(kBytes), "r"(inside), "r"(u32(wanted))                      \
+               : "memory")
+  if constexpr (kPastL1 && kBytes == 16) {
+    COPY("cg");
+  } else {
+    COPY("ca");
+  }
+#undef COPY
+}
+
+// Hides where a value came from, so that it stays in a register and is not worked out in every
+// iteration.
+__device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
+// The same for a value that the compiler knows to be equal in all lanes. Blocks have one axis.
+__device__ inline u32 keep_uniform(u32 value) { return keep(value + threadIdx.y); }
+
+// The reverse: read anew each time, so that nothing derived from it holds a register meanwhile.
+__device__ inline u32 fresh_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
+// Two fused multiply-adds of 16-bit floats.
+template <Dtype kType = bfloat16>
+__device__ inline u32 multiply_add(u32 a, u32 b, u32 c) {
+  u32 sum;
+  if constexpr (kType == float16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  }
+  return sum;
+}
+
+// Two products of 16-bit floats.
+template <Dtype kType = bfloat16>
+__device__ inline u32 multiply(u32 a, u32 b) {
+  u32 product;
+  if constexpr (kType == float16) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else if constexpr (HAS_MUL_BF16) {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    product = multiply_add(a, b, 0x80008000);
+  }
+  return product;
+}
+
+// One half of a register in both. As an operand of `multiply` it costs no instruction.
+__device__ inline u32 both_halves(u32 pair, int half) {
+  u16 low, high;
+  u32 result;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(result) : "h"(half ? high : low));
+  return result;
+}
+
+__device__ inline u32 permute(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+__device__ inline u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(ones), "r"(zeros), "r"(mask));
+  return result;
+}
+
+// acc[4] += [16 rows, 16] x [16, 8 columns]. A lane gives two registers of each of its two rows.
+template <Dtype kType>
+__device__ inline void mma(float* acc, const u32* upper, const u32* lower, const u32* x) {
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
+      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]))
+  if constexpr (kType == float16) {
+    MMA("f16");
+  } else {
+    MMA("bf16");
+  }
+#undef MMA
+}

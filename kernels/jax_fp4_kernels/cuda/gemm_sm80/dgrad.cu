@@ -1,0 +1,163 @@
+// cuda_dgrad: bfloat16 cotangent [M, N] @ FP4 weights [N, K], dense or grouped. It sums along N,
+// across the blocks, from the same packed bytes that the forward pass reads.
+//
+// Ownership: a thread block has 256 columns of K and up to ROWS rows of one matrix or group, and
+//   each of its eight warps 32 of those columns. With SPLITS > 1 it sums a share of N
+//   into float32 scratch, and cuda_dgrad_reduce adds the shares in order.
+// Why fast: a transposing `ldmatrix` hands each lane four codes from each of two rows of N in one
+//   word, which is what `decode_word` turns into the tensor cores' pairs. So weights are decoded
+//   once for each tile, in registers. A tile's width follows its group's size, in steps of 32.
+// Limits: N % 8 == 0 and K % 32 == 0.
+#include "cuda/common/groups.cuh"
+#include "cuda/gemm_sm80/dgrad_stages.cuh"
+
+// A stage's codes and multipliers for one lane: a word for each eight rows of N.
+struct Words {
+  u32 codes[8];
+  alignas(16) u32 multipliers[kMultiplierTerms][8];
+
+  __device__ explicit Words(const Stage& stage) {
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const u32 block = warp * kBlocksPerWarp + (FORMAT == nvfp4 ? lane / 16 : 0);
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      load_transposed(codes + i, shared_address(stage.codes) + swizzled(8 * i + lane, warp));
+#pragma unroll
+      for (int term = 0; term < kMultiplierTerms; ++term)
+        *reinterpret_cast<uint4*>(multipliers[term] + i) =
+            *reinterpret_cast<const uint4*>(&stage.multipliers[term][block][4 * i + lane % 4 * 4]);
+    }
+  }
+};
+
+// accumulators += weights [two tiles of 16 along K, 16 of N] x cotangent [16 of N, kWidth rows].
+template <int kWidth>
+__device__ inline void multiply_step(float (&acc)[2][kWidth / 2], u32 (&w)[2][4], u32 tile,
+                                     int step) {
+  const u32 lane = threadIdx.x % 32;
+  const u32 first = tile + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+#pragma unroll
+  for (int j = 0; j < kWidth / 16; ++j) {
+    u32 x[4];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(first + j * 16 * 128)
+                 : "memory");
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 upper[] = {w[0][2 * i], w[1][2 * i]};
+      const u32 lower[] = {w[0][2 * i + 1], w[1][2 * i + 1]};
+      mma<bfloat16>(acc[i] + 8 * j, upper, lower, x);
+      mma<bfloat16>(acc[i] + 8 * j + 4, upper, lower, x + 2);
+    }
+  }
+}
+
+template <Dtype kType>
+__device__ inline void store_four(void* out, i64 index, float4 four) {
+  if constexpr (kType == float32) {
+    *reinterpret_cast<float4*>(static_cast<float*>(out) + index) = four;
+  } else {
+    *reinterpret_cast<uint2*>(static_cast<u16*>(out) + index) = {round_pair<kType>(four.x, four.y),
+                                                                 round_pair<kType>(four.z, four.w)};
+  }
+}
+
+constexpr Dtype kStored = SPLITS > 1 ? float32 : OUT_DTYPE;
+
+__device__ inline i64 result_index(const Arguments& a, const Tile& tile, int row, int column) {
+  return (i64(tile.entry) * a.m + tile.first_row + row) * a.k + column;
+}
+
+template <int kWidth>
+__device__ inline void compute_tile(const Arguments& a, const Tile& tile) {
+  Pipeline<kWidth> pipeline(a, tile);
+  const float factor = !ROW_SCALES && a.global ? a.global[u64(tile.matrix) * a.global_stride] : 1.f;
+
+  float acc[2][kWidth / 2] = {};
+  int n = tile.first_n, current = 0;
+#pragma unroll 1
+  do {
+    const int next = current + 1 == STAGES ? 0 : current + 1;
+    pipeline.wait();
+    const Words words(stages[current]);
+    u32 weights[4][2][4];
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+#pragma unroll
+      for (int i = 2 * step; i < 2 * step + 2; ++i) {
+        decode_word(words.codes[i], weights[step][i % 2]);
+#pragma unroll
+        for (u32& pair : weights[step][i % 2])
+          pair =
+              scale_pair(pair, words.multipliers[0][i], words.multipliers[kMultiplierTerms - 1][i]);
+      }
+      multiply_step<kWidth>(acc, weights[step], shared_address(stages[current].cotangent), step);
+      pipeline.after_step(step, current, n);
+    }
+    current = next, n += kStageN;
+  } while (n < tile.end_n);
+
+  const auto scaled = [&](float sum) { return sum * kTransposedShortfall * factor; };
+  const int lane = threadIdx.x % 32, column = tile.first_k + threadIdx.x / 32 * 32 + lane / 4 * 4;
+  if (column >= a.k) return;
+  i64 index = result_index(a, tile, lane % 4 * 2, column);
+  const int rows_left = tile.rows - lane % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < kWidth / 4; ++i) {  // A lane has two rows of every eight.
+    const int at = i / 2 * 4 + i % 2;
+    const float4 four = {scaled(acc[0][at]), scaled(acc[0][at + 2]), scaled(acc[1][at]),
+                         scaled(acc[1][at + 2])};
+    if (i / 2 * 8 + i % 2 < rows_left) store_four<kStored>(a.out, index, four);
+    index += i % 2 ? 7 * i64(a.k) : a.k;
+  }
+}
+
+template <int kWidth = GROUPED ? 32 : ROWS>
+__device__ inline void compute_narrowest(const Arguments& a, const Tile& tile) {
+  if constexpr (kWidth < ROWS) {
+    if (tile.rows > kWidth) return compute_narrowest<kWidth + 32>(a, tile);
+  }
+  compute_tile<kWidth>(a, tile);
+}
+
+__device__ inline void clear_tile(const Arguments& a, const Tile& tile) {
+  const int column = tile.first_k + threadIdx.x % 64 * 4;
+  for (int row = threadIdx.x / 64; row < tile.rows && column < a.k; row += blockDim.x / 64)
+    store_four<kStored>(a.out, result_index(a, tile, row, column), {});
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+    cuda_dgrad(const u8* cotangent, const u8* codes, const u8* scales, const float* global,
+               const int* group_sizes, void* out, int global_stride, int batch, int m, int n, int k,
+               int share) {
+  const u32 columns = (u32(k) + kTileK - 1) / kTileK, slot = blockIdx.x / columns;
+  Tile tile;
+  if constexpr (GROUPED) {
+    const Tokens found = Groups{group_sizes, batch, m}.tokens<ROWS>(slot);
+    if (found.count == 0) return;
+    tile = {0, found.matrix, found.first, found.count};
+  } else {
+    const u32 slots = (u32(m) + ROWS - 1) / ROWS;
+    const int entry = slot / slots, row = slot % slots * ROWS;
+    tile = {entry, entry, row, min(m - row, ROWS)};
+  }
+  tile.first_k = blockIdx.x % columns * kTileK, tile.first_n = blockIdx.y * share;
+  tile.end_n = tile.first_n + min(share, n - tile.first_n);
+  if (SPLITS > 1) out = static_cast<float*>(out) + u64(blockIdx.y) * (GROUPED ? 1 : batch) * m * k;
+  const Arguments arguments{cotangent, codes, scales, global, out, global_stride, m, n, k};
+  if (tile.matrix < 0) return clear_tile(arguments, tile);
+  compute_narrowest(arguments, tile);
+}
+
+extern "C" __global__ void cuda_dgrad_reduce(const float4* shares, void* out, i64 fours) {
+  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i >= fours) return;
+  float4 total = shares[i];
+#pragma unroll
+  for (int split = 1; split < SPLITS; ++split) {
+    const float4 more = shares[split * fours + i];
+    total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
+  }
+  store_four<OUT_DTYPE>(out, 4 * i, total);
+}

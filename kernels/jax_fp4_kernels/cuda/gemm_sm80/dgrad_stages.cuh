@@ -1,0 +1,131 @@
+// A stage of the dgrad's pipeline, which holds 64 rows of N, and what fills it.
+#pragma once
+#include "cuda/common/layouts.cuh"
+#include "cuda/common/transposed.cuh"
+
+constexpr int kThreads = 256;
+constexpr int kTileK = 256, kStageN = 64;
+constexpr int kBlocksPerWarp = 32 / block_of(FORMAT);
+
+// Where 16-byte `chunk` of a 128-byte `row` lies in a swizzled tile.
+__device__ inline u32 swizzled(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+
+struct alignas(1024) Stage {
+  u8 cotangent[ROWS * 128];
+  u8 codes[kStageN * 128];
+  // For each block of K, the multipliers of 32 pairs of rows. The padding spreads the stores.
+  u32 multipliers[kMultiplierTerms][8 * kBlocksPerWarp][36];
+};
+static_assert(sizeof(Stage) == STAGE_BYTES);
+
+extern __shared__ Stage stages[];
+
+struct Arguments {
+  const u8 *cotangent, *codes, *scales;
+  const float* global;
+  void* out;
+  int global_stride, m, n, k;
+};
+
+// A block's part of the problem. Its rows of the cotangent and the result are in `entry` of the
+// batch, and meet `matrix` of the weights.
+struct Tile {
+  int entry, matrix, first_row, rows;
+  int first_k, first_n, end_n;
+};
+
+// Turns scales into a stage's multipliers. Thread 8 i + c takes pair i of rows, for the columns of
+// warp c. Rows of scales need not be aligned for a copy, so they pass through registers.
+struct Scales {
+  const u32 pair = threadIdx.x / 8, warp = threadIdx.x % 8;
+  const u8* scales;
+  const float* global;
+  u32 blocks, end_n, bytes[2];
+  float2 factors = {};
+
+  __device__ Scales(const Arguments& a, const Tile& tile)
+      : blocks(a.k / block_of(FORMAT)), end_n(tile.end_n) {
+    const u32 column = min(tile.first_k + 32 * warp, a.k - 32);
+    scales = a.scales + tile.matrix * scales_per_matrix<LAYOUT>(a.n, blocks) +
+             scale_column_offset<LAYOUT>(column / block_of(FORMAT));
+    global = a.global + u64(tile.matrix) * a.global_stride;
+  }
+
+  __device__ void read(u32 n) {
+    n += 2 * pair;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u8* at = scales + scale_row_offset<LAYOUT>(n + i, blocks);
+      bytes[i] = 0;
+      if (n < end_n)
+        bytes[i] = FORMAT == nvfp4 ? __ldg(reinterpret_cast<const u16*>(at)) : __ldg(at);
+    }
+    if (ROW_SCALES) factors = __ldg(reinterpret_cast<const float2*>(global + min(n, end_n - 2)));
+  }
+
+  __device__ void store(Stage& stage) const {
+#pragma unroll
+    for (int block = 0; block < kBlocksPerWarp; ++block) {
+      const Multiplier multiplier(permute(bytes[0], bytes[1], 0x40 + 0x11 * block), factors);
+#pragma unroll
+      for (int term = 0; term < kMultiplierTerms; ++term)
+        stage.multipliers[term][warp * kBlocksPerWarp + block][multiplier_place(pair)] =
+            multiplier.terms[term];
+    }
+  }
+};
+
+// Every thread both loads and multiplies. Thread 8 i + c takes chunk c of rows i, i + 32 and so on.
+template <int kWidth>
+struct Pipeline {
+  static constexpr int kAhead = STAGES - 1;
+  const u32 row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+  const Arguments& a;
+  const Tile& tile;
+  Scales scales;
+  const u8 *cotangent, *codes;
+
+  __device__ Pipeline(const Arguments& a, const Tile& tile) : a(a), tile(tile), scales(a, tile) {
+    cotangent = a.cotangent + (u64(tile.entry) * a.m + tile.first_row + row) * a.n * 2 + 16 * chunk;
+    codes = a.codes + ((u64(tile.matrix) * a.n + row) * a.k + tile.first_k) / 2 + 16 * chunk;
+    scales.read(tile.first_n);
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) copy(i, tile.first_n + i * kStageN);
+    scales.store(stages[0]);
+    scales.read(tile.first_n + kStageN);
+  }
+
+  __device__ static void copy_or_clear(u32 to, const void* from, bool inside) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(inside ? 16 : 0)
+                 : "memory");
+  }
+
+  __device__ void copy(int index, int n) const {
+    const u32 place = swizzled(row, chunk);
+    if (n < tile.end_n) {
+#pragma unroll
+      for (int i = 0; i < kStageN; i += 32)
+        copy_or_clear(shared_address(stages[index].codes) + place + 128 * i,
+                      codes + u64(n + i) * u32(a.k / 2),
+                      tile.first_k + 32 * chunk < a.k && n + i + row < a.n);
+#pragma unroll
+      for (int i = 0; i < kWidth; i += 32)
+        copy_or_clear(shared_address(stages[index].cotangent) + place + 128 * i,
+                      cotangent + (u64(i) * u32(a.n) + n) * 2,
+                      i + row < tile.rows && n + 8 * chunk < a.n);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  __device__ void wait() const {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
+    __syncthreads();
+  }
+
+  // The loads are spread over a stage's steps, so that the tensor cores have work meanwhile.
+  __device__ void after_step(int step, int index, int n) {
+    if (step == 0) copy((index + kAhead) % STAGES, n + kAhead * kStageN);
+    if (step == 1) scales.store(stages[(index + 1) % STAGES]), scales.read(n + 2 * kStageN);
+  }
+};

@@ -1,0 +1,1 @@
+"""Hopper's `wgmma` GEMM and its backward pass."""

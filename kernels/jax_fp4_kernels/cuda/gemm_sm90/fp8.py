@@ -1,0 +1,36 @@
+"""The steps that bring operand `a` to mainloop_fp8.cuh: interleaved E4M3, or E5M2 from MXFP4."""
+
+from dataclasses import replace
+
+from jax_fp4_kernels.core.plan import Launch, Scratch, i32
+from jax_fp4_kernels.core.problem import Matmul, round_up
+from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.cuda.common import staged
+from jax_fp4_kernels.cuda.common.activations import rows
+from jax_fp4_kernels.cuda.common.compiler import compile_kernel
+from jax_fp4_kernels.cuda.common.staged import Staged
+
+
+def takes(p: Matmul) -> bool:
+    if p.b.dtype != "mxfp4":
+        return False
+    if p.quantize_a is not None:
+        return p.quantize_a.format in ("fp8", "mxfp4")
+    return p.a.dtype == "mxfp4" and p.a.layout == "plain"
+
+
+def stage(p: Matmul, target: Target, scratch: Scratch) -> Staged:
+    if p.a_values == "fp8":
+        return staged.activations(p, "interleaved", target, scratch)
+    a = staged.activations(p, "plain", target, scratch)
+    k, blocks = round_up(a.k, 128), a.k // 32
+    out, factors = scratch.take(rows(p) * k), scratch.take(rows(p) * (blocks + 1))
+    launch = Launch(
+        compile_kernel("cuda/gemm_sm90/narrow.cu", target, {}),
+        "hopper_narrow",
+        (rows(p), 1, 1),
+        min(round_up(blocks, 32), 256),
+        (a.data, a.scales, out, factors, i32(blocks)),
+        dependent=True,
+    )
+    return replace(a, k=k, data=out, scales=factors, steps=(*a.steps, launch))

@@ -1,0 +1,1 @@
+"""Whole MLP and expert layers as one plan."""

@@ -1,0 +1,10 @@
+"""Quantisation, dequantisation and scale swizzling for NVIDIA GPUs, in CUDA C++."""
+
+from jax_fp4_kernels.core.kernel import Kernel
+from jax_fp4_kernels.cuda.quantize.dequantize import DEQUANTIZE, dequantize_steps
+from jax_fp4_kernels.cuda.quantize.quantize import QUANTIZE, quantize_steps
+from jax_fp4_kernels.cuda.quantize.swizzle import Swizzle, swizzle_steps
+
+__all__ = ["KERNELS", "Swizzle", "dequantize_steps", "quantize_steps", "swizzle_steps"]
+
+KERNELS: tuple[Kernel, ...] = (QUANTIZE, DEQUANTIZE)

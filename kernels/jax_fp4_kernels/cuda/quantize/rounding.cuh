@@ -1,0 +1,99 @@
+// Rounding to E2M1, E4M3 and E8M0. docs/formats.md gives the rules; these match them bit for bit.
+#pragma once
+#include "cuda/quantize/device.cuh"
+
+enum class Rule { floor, rceil, even, nearest, mse };
+
+// Eight values to E2M1, saturating, with ties to the even code and the first in the lowest nibble.
+__device__ inline u32 pack_e2m1(const float (&y)[8]) {
+  u32 word = 0;
+#if __CUDA_ARCH__ >= 1000
+  asm("{\n.reg .b8 b0, b1, b2, b3;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 b0, %2, %1;\ncvt.rn.satfinite.e2m1x2.f32 b1, %4, %3;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 b2, %6, %5;\ncvt.rn.satfinite.e2m1x2.f32 b3, %8, %7;\n"
+      "mov.b32 %0, {b0, b1, b2, b3};\n}"
+      : "=r"(word)
+      : "f"(y[0]), "f"(y[1]), "f"(y[2]), "f"(y[3]), "f"(y[4]), "f"(y[5]), "f"(y[6]), "f"(y[7]));
+#else
+  // A magnitude's code is the least of 2a, a + 2 and a / 2 + 4, rounded. Adding 2^23 rounds it
+  // into the low bits; the eight copies of 2^23's own bits come off at the end.
+  constexpr float kRound = 0x1p23f;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    const float a = fminf(fabsf(y[i]), 6.0f);
+    const u32 code =
+        min(min(__float_as_uint(fmaf(a, 2.0f, kRound)), __float_as_uint(a + (kRound + 2.0f))),
+            __float_as_uint(fmaf(a, 0.5f, kRound + 4.0f)));
+    word = __funnelshift_l(__float_as_uint(y[i]), word, 1) * 8 + code;
+  }
+  word -= 0x4B000000u * 0x11111111u;
+#endif
+  return word;
+}
+
+// The distance between E2M1 values at a magnitude: 1/2 below 2, 1 below 4, and then 2.
+__device__ inline float e2m1_step(float a) {
+  return __uint_as_float(__float_as_uint(fmaxf(a, 1.0f)) & kInfinityBits) * 0.5f;
+}
+
+__device__ inline float nearest_e2m1(float magnitude) {
+  const float a = fminf(magnitude, 6.0f), shift = e2m1_step(a) * 0x1p23f;
+  return __fadd_rn(__fadd_rn(a, shift), -shift);
+}
+
+// As `pack_e2m1`, stochastically. Each value has 16 bits of `random`, and its magnitude rounds up
+// with the probability of its distance from the value below, as a fraction of the step.
+__device__ inline u32 pack_e2m1_stochastically(const float (&y)[8], const u32 (&random)[4]) {
+  u32 word = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    // Times 2^-126, a magnitude's bits are its E2M1 code and then 22 bits of that fraction.
+    const u32 bits = __float_as_uint(__fmul_ru(fminf(fabsf(y[i]), 6.0f), 0x1p-126f));
+    const u32 dither = __byte_perm(random[i / 2], 0xFF, i % 2 ? 0x5324 : 0x5104);  // 0x00RRRRFF
+    word = __funnelshift_l(__float_as_uint(y[i]), word, 1);
+    word = __funnelshift_l((bits * 4 + dither) * 32, word, 3);
+  }
+  return word;
+}
+
+// The E4M3 byte of a value from 2^-6 to 448, rounded to nearest or up.
+template <bool up>
+__device__ inline u32 normal_to_e4m3(float value) {
+  const u32 bits = __float_as_uint(value);
+  return ((bits + (up ? 0xFFFFF : 0x7FFFF + (bits >> 20 & 1))) >> 20) - (120 << 3);
+}
+
+__device__ inline float normal_e4m3(u32 byte) { return __uint_as_float((byte + (120 << 3)) << 20); }
+
+// Two values to E4M3, saturating, with ties to even and `low` in the low byte.
+__device__ inline u32 pack_e4m3(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  auto narrow = [](float y) -> u32 {
+    const float a = fminf(fabsf(y), 448.0f);
+    const u32 subnormal = __float_as_uint(a + 0x1p14f) & 0xF;  // 2^14 has a last place of 2^-9.
+    return (a < 0x1p-6f ? subnormal : normal_to_e4m3<false>(a)) | __float_as_uint(y) >> 31 << 7;
+  };
+  return narrow(low) | narrow(high) << 8;
+#endif
+}
+
+// MXFP4's scale byte for a block whose largest magnitude has the float32 bits `largest`.
+template <Rule rule>
+__device__ inline u32 e8m0_scale(u32 largest) {
+  if (rule == Rule::rceil) {
+    // Above a fraction of 1.5, largest / 6 passes a power of two, unless it rounds onto 2^-127.
+    return largest == 0x01400001 ? 0 : max((largest + 0x3FFFFF) >> 23, 2u) - 2;
+  }
+  return max((largest + (rule == Rule::even ? 0x200000 : 0)) >> 23, 2u) - 2;
+}
+
+// NVFP4's scale byte, under the global scale `global`.
+template <bool up>
+__device__ inline u32 e4m3_scale(u32 largest, float global) {
+  const float ideal = __fdiv_rn(__fdiv_rn(__uint_as_float(largest), 6.0f), global);
+  return normal_to_e4m3<up>(fminf(fmaxf(ideal, 0x1p-6f), 448.0f));
+}

@@ -1,0 +1,84 @@
+import dataclasses
+import functools
+import importlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from harness import emulator
+from jax_fp4_kernels.core.target import TARGETS
+
+
+@pytest.fixture
+def on_gpu():
+    """`run(plan_for, problem, inputs)` on the attached NVIDIA GPU; `plan_for` takes its target."""
+    from jax_fp4._backend import devices, gpu
+
+    target = devices.target_for("cuda")
+    if target is None:
+        pytest.skip("needs an NVIDIA GPU")
+
+    def run(plan_for, problem, inputs):
+        arrays = {
+            b.name: np.asarray(inputs[b.name], b.dtype).reshape(b.shape) for b in problem.inputs
+        }
+        launch = functools.partial(gpu.launch, plan_for(target), problem, name="test")
+        return jax.device_get(jax.jit(launch)(arrays))
+
+    return run
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """As `on_gpu`, on the CPU. With two SMs, small problems fill the card."""
+    if shutil.which("g++") is None:
+        pytest.skip("needs g++")
+    for name in (
+        "cuda.quantize.quantize",
+        "cuda.quantize.dequantize",
+        "cuda.quantize.swizzle",
+        "vendor.cublaslt.steps",
+        "vendor.blas.gemm",
+    ):
+        module = importlib.import_module(f"jax_fp4_kernels.{name}")
+        monkeypatch.setattr(module, "compile_cuda", emulator.compile_cuda)
+    target = dataclasses.replace(TARGETS["sm_100"], sm_count=2)
+    return lambda plan_for, problem, inputs: emulator.run(plan_for(target), problem, inputs)
+
+
+@pytest.fixture(params=["emulated", pytest.param("on_gpu", marks=pytest.mark.gpu)])
+def run(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def run_on_interpreter():
+    pytest.importorskip("triton", minversion="3.9")
+    from harness import interpreter
+
+    return lambda kernel, problem, name, *rest: interpreter.run(
+        kernel, problem, TARGETS[name], *rest
+    )
+
+
+@pytest.fixture
+def run_on_device():
+    import jax
+
+    from jax_fp4._backend import devices, gpu
+
+    def run(kernel, problem, name, inputs, config=None):
+        target = devices.attached_target("cuda") or devices.attached_target("rocm")
+        if name == "sm_75" and target.platform == "cuda":  # Later GPUs can run its code too.
+            target = dataclasses.replace(target, features=TARGETS[name].features)
+        if refusal := kernel.why_not(problem, target):
+            pytest.skip(refusal)
+        if config is not None and TARGETS[name].platform != target.platform:
+            pytest.skip(f"the configuration is for {name}")
+        plan = kernel.plan(problem, target, config or kernel.configs(problem, target)[0])
+        outputs = jax.jit(lambda arrays: gpu.launch(plan, problem, arrays, kernel.name))(inputs)
+        return {name: np.asarray(array) for name, array in outputs.items()}
+
+    return run
