@@ -1,4 +1,4 @@
-"""Fits the cost model's constants to timings from measure.py, and writes them to costs.json.
+"""Fits the cost model to timings from measure.py, and writes core/costs/<device>.json.
 
     python benchmarks/costs/fit.py benchmarks/costs/timings/CARD.jsonl
 
@@ -17,7 +17,7 @@ from scipy import optimize, sparse
 from tabulate import tabulate
 
 from jax_fp4_kernels.core import estimate
-from jax_fp4_kernels.core.target import TARGETS
+from jax_fp4_kernels.core.target import TARGETS, Target
 
 _CLOCKS_PER_US = 1755  # An H200 under load. Only comparisons with unfitted costs depend on it.
 
@@ -31,11 +31,11 @@ class Timing:
     clocks: float
 
 
-def read(path: Path) -> list[Timing]:
-    """Those of configurations that still exist."""
+def read(path: Path) -> tuple[Target, list[Timing]]:
+    """The GPU that was timed, and the timings of those configurations that still exist."""
     card, *rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
     target = dataclasses.replace(TARGETS[card["name"]], **card)
-    return [
+    return target, [
         Timing(case, t.name.split("_")[0], t.label, t.estimate(), times[t.label] * _CLOCKS_PER_US)
         for case, times in ((trials.Case(*fields), times) for fields, times in rows)
         for t in trials.every(case, target)
@@ -87,10 +87,10 @@ def fit(timings: list[Timing]) -> dict[str, float]:
     return {name: float(f"{x:.4g}") for name, x in zip(names, x.round(6), strict=True)}
 
 
-def regrets(timings: list[Timing]) -> list[list[object]]:
+def regrets(target: Target, timings: list[Timing]) -> list[list[object]]:
     found = defaultdict(list)
     for (case, family), some in contests(timings).items():
-        chosen = min(some, key=lambda t: t.estimate.clocks)
+        chosen = min(some, key=lambda t: t.estimate.clocks(target))
         kind = "grouped" if case.experts > 1 else case.activations
         found[family, kind].append(chosen.clocks / min(t.clocks for t in some))
     return [[*key, len(r), np.exp(np.log(r).mean()), max(r)] for key, r in sorted(found.items())]
@@ -99,12 +99,16 @@ def regrets(timings: list[Timing]) -> list[list[object]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", type=Path)
-    timings = read(parser.parse_args().timings)
-    # What these timings say nothing of, such as Hopper's kernel on another card, stays as it was.
-    constants = json.loads(estimate.CONSTANTS.read_text(encoding="utf-8")) | fit(timings)
-    text = json.dumps(constants, indent=1, sort_keys=True)
-    estimate.CONSTANTS.write_text(text + "\n", encoding="utf-8")
-    print(tabulate(regrets(timings), ["family", "kind", "cases", "mean", "worst"], floatfmt=".3f"))
+    target, timings = read(parser.parse_args().timings)
+    path = estimate.costs_path(target.device)
+    # Costs that these timings do not cover keep the values that this device already has.
+    costs = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    text = json.dumps(costs | fit(timings), indent=1, sort_keys=True)
+    path.write_text(text + "\n", encoding="utf-8")
+    estimate.costs.cache_clear()
+    print(f"Wrote {path}")
+    headers = ["family", "kind", "cases", "mean", "worst"]
+    print(tabulate(regrets(target, timings), headers, floatfmt=".3f"))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def kernel(
     """`traits` are the rest of its fields."""
 
     def cost(p: Problem, target: Target, config: Any) -> float:
-        return design.estimate(p, target, config).clocks
+        return design.estimate(p, target, config).clocks(target)
 
     @functools.lru_cache(1024)
     def why_not(p: Problem, target: Target) -> str | None:
