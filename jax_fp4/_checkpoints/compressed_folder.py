@@ -16,8 +16,8 @@ from jax import ShapeDtypeStruct
 
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._checkpoints import engines, files, safetensors_file
-from jax_fp4._checkpoints.atomic import staged_folder
 from jax_fp4._checkpoints.dialects.compressed_tensors import STORED_FORMATS
+from jax_fp4_kernels.core.atomic import remove_abandoned_stages, staged_folder
 from jax_fp4_kernels.core.format import FORMATS
 
 # Tokenisers, templates and licences go along unchanged. Code and other weights do not.
@@ -73,6 +73,7 @@ class Item:
 
 def new_folder(path: str | os.PathLike[str]) -> Path:
     folder = Path(path).expanduser().resolve()
+    remove_abandoned_stages(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists. Name a new or empty folder for the output.")
     return folder

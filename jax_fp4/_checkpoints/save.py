@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_fp4._arrays.array import FP4Array, with_layout
 from jax_fp4._checkpoints import safetensors_file, saved
-from jax_fp4._checkpoints.atomic import staged
+from jax_fp4_kernels.core.atomic import staged
 
 
 def save(
@@ -60,7 +60,7 @@ def save(
             tensors[part] = storable("save", name, tensor)
 
     quantized = {name: w for name, w in arrays.items() if isinstance(w, FP4Array)}
-    with staged(file) as stage, stage.open("xb") as stream:
+    with staged(file) as stage, stage.open("wb") as stream:
         safetensors_file.write(stream, tensors, tensors.items(), saved.metadata(quantized))
 
 

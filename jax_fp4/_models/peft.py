@@ -23,11 +23,11 @@ from jax_fp4._arrays import paths
 from jax_fp4._arrays.adapted import Adapted, base_of, factor_axes
 from jax_fp4._arrays.array import FP4Array, outer_axes
 from jax_fp4._checkpoints import files
-from jax_fp4._checkpoints.atomic import staged
 from jax_fp4._checkpoints.load import load as load_arrays
 from jax_fp4._checkpoints.save import save as save_arrays
 from jax_fp4._models.names import Names, Source, listing, source, unboxed
 from jax_fp4._models.weights import Layer, kernel_path, map_weights, named_weights
+from jax_fp4_kernels.core.atomic import staged
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 # Under these options, the update is not `scale * B @ A` on the published weights.
