@@ -6,6 +6,7 @@
 #include <map>
 
 #include "ffi/gpu/abi/hipblaslt.h"
+#include "ffi/gpu/errata.h"
 #include "ffi/gpu/error.h"
 #include "ffi/gpu/library.h"
 
@@ -107,6 +108,9 @@ void* At(uintptr_t address) { return reinterpret_cast<void*>(address); }
 // The heuristic wants addresses, but looks only at their alignment.
 constexpr uintptr_t kSomeAddress = 0x10010;
 
+// How many of cuBLASLt's suggestions are searched for one that has no known fault.
+constexpr int kMaxCandidates = 16;
+
 }  // namespace
 
 BlasCall::Descriptor BlasCall::Operation() const {
@@ -177,19 +181,41 @@ void BlasCall::ChooseAlgorithm() {
     for (const int attribute : cu::kPreferenceMinAlignments) prefer(attribute, uint32_t{16});
   }
 
-  cu::HeuristicResult best{};
+  // hipBLASLt's results are smaller than these, so only its first is in the right place.
+  cu::HeuristicResult candidates[kMaxCandidates]{};
   int found = 0;
-  const int status =
-      lt_.cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), b_.get(), a_.get(), out_.get(),
-                                         out_.get(), created, 1, &best, &found);
+  const int status = lt_.cublasLtMatmulAlgoGetHeuristic(
+      handle_, operation_.get(), b_.get(), a_.get(), out_.get(), out_.get(), created,
+      lt_.cuda ? kMaxCandidates : 1, candidates, &found);
   if (status != lt_.not_supported) lt_.Check(status, "MatmulAlgoGetHeuristic");
-  if (status != 0 || found == 0) {
-    constexpr const char* kNames[] = {"NVFP4", "FP8", "bfloat16", "float16", "TF32"};
-    Throw<std::runtime_error>(
-        lt_.cuda ? "cuBLASLt" : "hipBLASLt", " has no ", kNames[static_cast<int>(step_.input)],
-        " algorithm on this GPU for M=", step_.m, ", N=", step_.n, ", K=", step_.k);
+
+  std::string advice;
+  for (int i = 0; status == 0 && i < found; ++i) {
+    algorithm_ = candidates[i].algorithm;
+    const char* fault = FaultOf(algorithm_);
+    if (!fault) return;
+    advice = std::string(", except ones that can give wrong results (NVIDIA's issue ") + fault +
+             "). Install cuBLAS 13.8 or later";
   }
-  algorithm_ = best.algorithm;
+  constexpr const char* kNames[] = {"NVFP4", "FP8", "bfloat16", "float16", "TF32"};
+  Throw<std::runtime_error>(
+      lt_.cuda ? "cuBLASLt" : "hipBLASLt", " has no ", kNames[static_cast<int>(step_.input)],
+      " algorithm on this GPU for M=", step_.m, ", N=", step_.n, ", K=", step_.k, advice);
+}
+
+const char* BlasCall::FaultOf(const cu::Algorithm& algorithm) const {
+  if (!lt_.cuda) return nullptr;
+  AlgorithmUse use{LibraryVersion(), CudaCapability()};
+  const auto read = [&](int attribute, auto* value) {
+    size_t written;
+    lt_.Check(Opened<Cublas>().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, value,
+                                                                    sizeof *value, &written),
+              "MatmulAlgoConfigGetAttribute");
+  };
+  read(cu::kConfigId, &use.id);
+  read(cu::kConfigSplitK, &use.split_k);
+  read(cu::kConfigStages, &use.stages);
+  return KnownFault(use, step_);
 }
 
 size_t BlasCall::LibraryVersion() const {
@@ -209,7 +235,8 @@ void BlasCall::Run(const Driver& driver, const Addresses& addresses, Stream stre
   const uintptr_t reserved = step_.workspace.In(addresses);
   const uintptr_t workspace = (reserved + BlasMatmul::kReservedBytes) / 256 * 256;
   const bool has_alpha = !step_.alpha.start.null();
-  // When a single alpha is on the device, beta has to be there too.
+  // When a single alpha is on the device, beta has to be there too. The memset also keeps the
+  // library from reading alpha too early: see errata.cc.
   const bool beta_on_device = has_alpha && !step_.alpha_per_column;
   if (beta_on_device) driver.Fill(reserved, 0, sizeof(float), stream);
 

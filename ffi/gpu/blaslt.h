@@ -32,6 +32,7 @@ class BlasCall {
   template <typename T>
   void Set(int attribute, T value);
   void ChooseAlgorithm();
+  const char* FaultOf(const cublaslt::Algorithm& algorithm) const;
 
   const BlasLibrary& lt_;
   const BlasMatmul& step_;

@@ -96,6 +96,16 @@ class Cuda final : public Driver {
     Check(cuMemsetD8Async(start, value, bytes, stream), "cuMemsetD8Async");
   }
 
+  int Capability() const {
+    int device, major, minor;
+    Check(cuCtxGetDevice(&device), "cuCtxGetDevice");
+    Check(cuDeviceGetAttribute(&major, cuda::kDeviceCapabilityMajor, device),
+          "cuDeviceGetAttribute");
+    Check(cuDeviceGetAttribute(&minor, cuda::kDeviceCapabilityMinor, device),
+          "cuDeviceGetAttribute");
+    return 10 * major + minor;
+  }
+
  private:
   void Check(int error, const char* call, const char* subject = nullptr) const {
     if (error == 0) return;
@@ -119,5 +129,7 @@ const Driver& CudaDriver() {
   static const Cuda driver;
   return driver;
 }
+
+int CudaCapability() { return static_cast<const Cuda&>(CudaDriver()).Capability(); }
 
 }  // namespace jax_fp4::gpu

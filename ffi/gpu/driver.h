@@ -46,6 +46,9 @@ class Driver {
 const Driver& CudaDriver();
 const Driver& HipDriver();
 
+// The compute capability of the calling thread's current NVIDIA GPU: 103 for 10.3.
+int CudaCapability();
+
 inline const Driver& Driver::Get(Vendor vendor) {
   return vendor == Vendor::kCuda ? CudaDriver() : HipDriver();
 }

@@ -24,7 +24,6 @@ from jax_fp4_kernels.core.kernel import Kernel, Unavailable
 from jax_fp4_kernels.core.plan import BlasMatmul, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Problem
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.vendor.cublaslt import errata
 
 SWITCH = "JAX_FP4_FIRST_USE_CHECK"
 TIME_LIMIT = 120.0  # Seconds a problem, most of them for starting JAX and compiling the reference.
@@ -71,22 +70,19 @@ def code_of(plan: LaunchPlan, problem: Problem, target: Target) -> list[str]:
     """Names for the binaries and library algorithms that `plan` runs on the attached GPU.
 
     Raises:
-        Unavailable: if the BLAS library is missing, has no algorithm, or is known to be wrong.
+        Unavailable: if the BLAS library is missing, or has no algorithm without a known fault.
     """
     images = dict.fromkeys(step.binary.image for step in plan.steps if isinstance(step, Launch))
     names = [hashlib.sha256(image).hexdigest() for image in images]
-    calls = [step for step in plan.steps if isinstance(step, BlasMatmul)]
-    if not calls or (ordinal := _ordinal(target)) is None:
+    calls_library = any(isinstance(step, BlasMatmul) for step in plan.steps)
+    if not calls_library or (ordinal := _ordinal(target)) is None:
         return names
     encoded = encode(plan, problem.inputs, problem.outputs).plan
     try:
         chosen = native.module.blas_algorithms(target.platform, ordinal, encoded)
     except RuntimeError as error:
         raise Unavailable(str(error)) from error
-    for call, (version, algorithm) in zip(calls, chosen, strict=True):
-        if fault := errata.why_wrong(call, target, version):
-            raise Unavailable(fault)
-        names.append(f"{version} {algorithm.hex()}")
+    names += (f"{version} {algorithm.hex()}" for version, algorithm in chosen)
     return list(dict.fromkeys(names))
 
 

@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import io
 import math
@@ -13,12 +12,11 @@ import pytest
 from jax_fp4._backend import devices, dispatch, first_use, gpu, native, ranks, trial
 from jax_fp4._reference.matmul import reference
 from jax_fp4_kernels import select
-from jax_fp4_kernels.core.kernel import Kernel, Unavailable
+from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import Binary, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Matmul, Operand, ScaledDot
 from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.vendor import blas
-from jax_fp4_kernels.vendor.cublaslt.gemm import GEMM as NVFP4_GEMM
 from jax_fp4_kernels.vendor.cublaslt.scaled_dot import SCALED_DOT
 
 TARGET = TARGETS["sm_100"]
@@ -157,27 +155,6 @@ def test_the_next_kernel_serves_when_the_library_has_no_algorithm(child, monkeyp
     monkeypatch.setattr(select, "KERNELS", (*blas.KERNELS, kernel(cost=lambda *_: math.inf)))
     choice = dispatch.choose([[problem]], "cuda", TARGET, None)
     assert choice.kernel.name == "new" and "no bfloat16 algorithm" in choice.warning
-
-
-@pytest.mark.parametrize(
-    ("target", "n", "version", "fault"),
-    [
-        ("sm_103", 80, 130201, "CUB-9577"),
-        ("sm_103", 128, 130201, None),
-        ("sm_103", 80, 130300, None),
-        ("sm_103", 128, 130501, "CUB-10573"),
-        ("sm_103", 128, 130602, None),
-        ("sm_100", 80, 130501, None),
-    ],
-)
-def test_what_nvidia_lists_as_wrong_is_avoided(monkeypatch, target, n, version, fault):
-    attach(monkeypatch, 0)
-    monkeypatch.setattr(native.module, "blas_algorithms", lambda *_: [(version, b"a")])
-    operand = Operand("nvfp4", "blocked")
-    problem = Matmul(1, 8, n, 64, operand, operand, "bfloat16")
-    plan = NVFP4_GEMM.plan(problem, TARGETS[target], None)
-    with pytest.raises(Unavailable, match=fault) if fault else contextlib.nullcontext():
-        assert first_use.code_of(plan, problem, TARGETS[target]) == [f"{version} 61"]
 
 
 def test_every_rank_takes_the_first_verdict_of_the_job(child, monkeypatch):

@@ -44,6 +44,8 @@ using namespace jax_fp4::gpu::cuda;
 JAX_FP4_CUDA_FUNCTIONS(CHECK)
 static_assert(kErrorInvalidImage == CUDA_ERROR_INVALID_IMAGE);
 static_assert(kErrorNoBinaryForGpu == CUDA_ERROR_NO_BINARY_FOR_GPU);
+static_assert(kDeviceCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+static_assert(kDeviceCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(kFunctionMaxDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
 static_assert(kFunctionNonPortableClusterSizeAllowed ==
               CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED);
@@ -150,6 +152,11 @@ static_assert(kPreferenceMinAlignments[1] == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_
 static_assert(kPreferenceMinAlignments[2] == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES);
 static_assert(kPreferenceMinAlignments[3] == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES);
 static_assert(kReduceInComputeType == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+static_assert(kConfigId == CUBLASLT_ALGO_CONFIG_ID);
+static_assert(kConfigSplitK == CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+static_assert(kConfigStages == CUBLASLT_ALGO_CONFIG_STAGES_ID);
+static_assert(kStages768 == CUBLASLT_MATMUL_STAGES_768xAUTO);
+static_assert(sizeof(HeuristicResult) == sizeof(cublasLtMatmulHeuristicResult_t));
 SAME_FIELD(HeuristicResult, algorithm, cublasLtMatmulHeuristicResult_t, algo);
 SAME_FIELD(HeuristicResult, workspace_bytes, cublasLtMatmulHeuristicResult_t, workspaceSize);
 SAME_FIELD(HeuristicResult, status, cublasLtMatmulHeuristicResult_t, state);

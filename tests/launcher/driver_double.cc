@@ -29,6 +29,11 @@ std::atomic<long> stream_number{1}, live_objects{0}, launches{0};
 thread_local long current_device = 0;
 thread_local bool capturing = false;
 
+// cuBLASLt's version, the GPU, and the algorithm that is suggested ahead of number 77, if any.
+struct Installed {
+  int version = 130201, capability = 90, id = 0, split_k = 0, stages = 0;
+} installed;
+
 struct Module {
   long device;
   std::map<std::string, long> functions;
@@ -164,6 +169,9 @@ XLA_FFI_Error* double_execute_cuda(XLA_FFI_CallFrame* frame) { return Execute(0,
 XLA_FFI_Error* double_execute_rocm(XLA_FFI_CallFrame* frame) { return Execute(1, frame); }
 void double_use_stream(int number) { stream_number = number; }
 void double_record(int on) { recording = on; }
+void double_install(int version, int capability, int id, int split_k, int stages) {
+  installed = {version, capability, id, split_k, stages};
+}
 int double_live_objects() { return live_objects; }
 int double_launches() { return launches; }
 void double_fail(const char* name) {
@@ -182,6 +190,11 @@ int cuGetErrorString(int, const char** text) { return *text = "told to fail", 0;
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(void** context, int device) {
   return *context = (void*)long{device}, 0;
+}
+int cuCtxGetDevice(int* device) { return *device = current_device, 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  const int answers[] = {installed.capability / 10, installed.capability % 10};
+  return *value = answers[attribute == gpu::cuda::kDeviceCapabilityMinor], 0;
 }
 int cuStreamGetCtx(void* stream, void** context) { return *context = stream, 0; }
 int cuCtxGetCurrent(void** context) { return *context = (void*)current_device, 0; }
@@ -239,7 +252,7 @@ int hipModuleLaunchKernel(void* function, uint32_t gx, uint32_t gy, uint32_t gz,
 }
 
 const char* cublasLtGetStatusString(int) { return "told to fail"; }
-size_t cublasLtGetVersion() { return 130201; }
+size_t cublasLtGetVersion() { return installed.version; }
 int cublasLtCreate(void** handle) { return *handle = (void*)current_device, Record("lt_handle"); }
 int cublasLtMatmulDescCreate(void** desc, int compute, int scale) {
   return Create(0, desc, Descriptor{{100, compute}, {101, scale}});  // Keys that no attribute has.
@@ -260,9 +273,19 @@ int cublasLtMatmulPreferenceSetAttribute(void* wishes, int key, const void* valu
 }
 int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void* wishes, int,
                                    gpu::cublaslt::HeuristicResult* results, int* found) {
-  results[0].algorithm.opaque[0] = 77;
-  *found = Record("lt_heuristic", Fields(wishes)) == 0;
+  *found = 0;
+  if (Record("lt_heuristic", Fields(wishes))) return 0;
+  // An algorithm's words are its attributes, by their numbers.
+  if (installed.id) {
+    uint64_t* words = results[(*found)++].algorithm.opaque;
+    words[0] = installed.id, words[2] = installed.split_k, words[6] = installed.stages;
+  }
+  results[(*found)++].algorithm.opaque[0] = 77;
   return 0;
+}
+int cublasLtMatmulAlgoConfigGetAttribute(const gpu::cublaslt::Algorithm* algorithm, int attribute,
+                                         void* value, size_t bytes, size_t*) {
+  return std::memcpy(value, &algorithm->opaque[attribute], bytes), 0;
 }
 int cublasLtMatmul(void*, void* desc, const void* alpha, const void* a, void* a_layout,
                    const void* b, void* b_layout, const void* beta, const void*, void*, void* d,

@@ -56,6 +56,7 @@ def nothing_outlives_its_programs():
     double.double_fail(b"")
     double.double_use_stream(1)
     double.double_record(1)
+    double.double_install(130201, 90, 0, 0, 0)
     forget_programs()
     assert double.double_live_objects() == native.module.loaded_modules() == 0
 
@@ -252,6 +253,45 @@ def test_cublas_with_no_algorithm_names_the_problem():
     double.double_fail(b"lt_heuristic")
     with pytest.raises(Exception, match="no NVFP4 algorithm on this GPU for M=4, N=8, K=32"):
         run(program(EVERYTHING.steps[-1], scratch=2048))
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "dtype", "split_k", "stages", "is_faulty"),
+    [
+        # 6580689: three parts do not divide K, and two do.
+        (120603, 90, "float16", 3, 0, True),
+        (130700, 90, "float16", 3, 0, True),
+        (130700, 90, "float16", 2, 0, False),
+        (120602, 90, "float16", 3, 0, False),
+        (130800, 90, "float16", 3, 0, False),
+        # CUB-10573 was fixed in a patch, and was still in the next minor version.
+        (130500, 103, "nvfp4", 1, 38, False),
+        (130501, 103, "nvfp4", 1, 38, True),
+        (130602, 103, "nvfp4", 1, 38, False),
+        (130700, 107, "nvfp4", 1, 38, True),
+        (130700, 103, "nvfp4", 1, 37, False),
+        (130800, 103, "nvfp4", 1, 38, False),
+        # 5807900 concerns tensor memory, which Hopper lacks.
+        (120901, 100, "float16", 1, 0, True),
+        (120902, 100, "float16", 1, 0, False),
+        (130002, 110, "float16", 1, 0, True),
+        (130201, 90, "float16", 1, 0, False),
+        (130300, 100, "float16", 1, 0, False),
+    ],
+)
+def test_algorithms_with_known_faults_are_passed_over(
+    version, capability, dtype, split_k, stages, is_faulty
+):
+    double.double_install(version, capability, 66, split_k, stages)
+    run(program(EVERYTHING.steps[-1] if dtype == "nvfp4" else DENSE, scratch=2048))
+    assert {call[12] for call in calls("lt_matmul")} == {77 if is_faulty else 66}
+
+
+def test_a_fault_in_every_algorithm_is_an_error():
+    double.double_install(130202, 103, 0, 0, 0)
+    with pytest.raises(Exception, match=r"N=8.*wrong results.*CUB-9577.*Install cuBLAS 13\.8"):
+        run(program(EVERYTHING.steps[-1], scratch=2048))
+    assert calls("lt_matmul") == []
 
 
 SIMPLE = encode(LaunchPlan((simple(),)), BUFFERS.inputs, BUFFERS.outputs)

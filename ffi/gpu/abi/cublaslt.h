@@ -38,6 +38,11 @@ inline constexpr int kPreferenceReductionSchemes = 3;
 inline constexpr int kPreferenceMinAlignments[] = {5, 6, 7, 8};  // Of A, B, C and D.
 inline constexpr uint32_t kReduceInComputeType = 2;
 
+inline constexpr int kConfigId = 0;
+inline constexpr int kConfigSplitK = 2;
+inline constexpr int kConfigStages = 6;
+inline constexpr uint32_t kStages768 = 38;
+
 struct Algorithm {
   uint64_t opaque[8];
 };
@@ -50,8 +55,11 @@ struct HeuristicResult {
   int reserved[4];
 };
 
-#define JAX_FP4_CUBLASLT_FUNCTIONS(X)                   \
-  X(const char*, cublasLtGetStatusString, (int status)) \
+#define JAX_FP4_CUBLASLT_FUNCTIONS(X)                                                  \
+  X(const char*, cublasLtGetStatusString, (int status))                                \
+  X(int, cublasLtMatmulAlgoConfigGetAttribute,                                         \
+    (const ::jax_fp4::gpu::cublaslt::Algorithm* algorithm, int attribute, void* value, \
+     size_t bytes, size_t* written))                                                   \
   X(size_t, cublasLtGetVersion, ())
 
 // These have twins in hipBLASLt.

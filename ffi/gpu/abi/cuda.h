@@ -10,6 +10,9 @@ namespace jax_fp4::gpu::cuda {
 inline constexpr int kErrorInvalidImage = 200;
 inline constexpr int kErrorNoBinaryForGpu = 209;
 
+inline constexpr int kDeviceCapabilityMajor = 75;
+inline constexpr int kDeviceCapabilityMinor = 76;
+
 inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
 inline constexpr int kFunctionNonPortableClusterSizeAllowed = 14;
 
@@ -41,6 +44,8 @@ struct LaunchConfig {
   X(int, cuGetErrorName, (int error, const char** name))                                  \
   X(int, cuGetErrorString, (int error, const char** text))                                \
   X(int, cuDeviceGet, (int* device, int ordinal))                                         \
+  X(int, cuDeviceGetAttribute, (int* value, int attribute, int device))                   \
+  X(int, cuCtxGetDevice, (int* device))                                                   \
   X(int, cuDevicePrimaryCtxRetain, (void** context, int device))                          \
   X(int, cuStreamGetCtx, (void* stream, void** context))                                  \
   X(int, cuCtxGetCurrent, (void** context))                                               \
