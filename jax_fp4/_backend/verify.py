@@ -27,8 +27,8 @@ from jax_fp4_kernels.core.problem import (
 
 Arrays = Mapping[str, Any]
 
-# Of `relative_error`: twice the rounding of a bfloat16 result, and about a tenth of what one wrong
-# weight does at K = 1024. aiter's split-K rounds each partial sum as well.
+# The limit on `relative_error` is twice the rounding of a bfloat16 result, and about a tenth of the
+# error from one wrong weight at K = 1024. aiter's split-K also rounds each partial sum.
 _TOLERANCE = 2**-7
 _AITER_TOLERANCE = 2**-5
 
@@ -147,7 +147,7 @@ def _random_fp4(
     data = rng.integers(0, 256, (count, rows, blocks * block // 2), np.uint8)
     data[..., ceil_div(k, 2) :] = 0
     data[..., (k - 1) // 2] &= 0x0F if k % 2 else 0xFF
-    low, high = (124, 129) if operand.dtype == "mxfp4" else (0x20, 0x48)
+    low, high = (0x20, 0x48) if operand.format.scale_dtype == "float8_e4m3fn" else (124, 129)
     scales = rng.integers(low, high, (count, rows, blocks), np.uint8)
     if operand.layout == "plain":
         return data, scales

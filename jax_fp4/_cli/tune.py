@@ -75,7 +75,8 @@ def problem_of(args: argparse.Namespace, shape: tuple[int, ...]) -> Matmul:
         layout = jax.eval_shape(lambda: prepare(quantize(jnp.ones((n, k)), args.format))).layout
 
     def operand(dtype: str, layout: str, batched: bool) -> Operand:
-        scale = ("matrix" if batched else "tensor") if dtype == "nvfp4" else None
+        is_scaled = dtype in FORMATS and FORMATS[dtype].has_global_scale
+        scale = ("matrix" if batched else "tensor") if is_scaled else None
         return Operand(dtype, layout, batched, scale)
 
     request = None

@@ -19,11 +19,11 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Kernel:
-    """One way to compute one kind of problem. It says what it can do, and `select` ranks it.
+    """One way to compute one kind of problem. It says what it supports, and `select` ranks it.
 
     Attributes:
         name: unique, and the start of its name in a profiler.
-        family: what `kernel=` calls it.
+        family: the name of its group of kernels, which `kernel=` also takes.
         solves: one of the classes in `problem.Problem`.
         why_not: None if it can compute the problem on the target, however slowly, or else a
             sentence saying why not.
@@ -55,7 +55,7 @@ class Kernel:
         return problem.fusing(self.fuses) if isinstance(problem, Matmul) else problem
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        """Why it cannot compute its share of `problem`, or None if it can."""
+        """Why it cannot compute `self.share(problem)`, or None if it can."""
         share = self.share(problem)
         reason = self.why_not(share, target)
         if reason is None or share == problem:

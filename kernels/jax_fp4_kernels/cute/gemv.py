@@ -22,10 +22,10 @@ _compiler = threading.Lock()  # The DSL keeps its state in one object for the pr
 
 @dataclass(frozen=True)
 class Config:
-    """A thread block has `warps` warps along K, for `rows` rows of the weights."""
+    """A thread block computes `block_n` columns of the result, and its `warps` divide K."""
 
     warps: int
-    rows: int
+    block_n: int
 
 
 def why_not(p: Matmul, target: Target) -> str | None:
@@ -36,7 +36,7 @@ def why_not(p: Matmul, target: Target) -> str | None:
     if p.m != 1:
         return f"needs M = 1, got {p.m}"
     if p.grouped:
-        return "has no grouped product"
+        return "does not support grouped products"
     if not {p.a.layout, p.b.layout} <= {"plain", "blocked"}:
         return f"reads the plain and blocked layouts, got {p.a.layout} and {p.b.layout}"
     if p.batch > 65535 or max(p.n, p.k) > 2**30:
@@ -49,13 +49,13 @@ def _chunk(p: Matmul) -> int:
 
 
 def configs(p: Matmul, target: Target) -> list[Config]:
-    turns = ceil_div(p.k, 16 * _chunk(p) * 32)  # What one warp would take to cross K.
+    iterations = ceil_div(p.k, 16 * _chunk(p) * 32)  # If one warp had all of K.
 
-    # A warp that takes several turns spends less of its time on starting and on its last sum.
+    # A warp with several iterations spends less of its time on starting and on the reduction.
     found = [
-        Config(ceil_div(turns, max(each, ceil_div(turns, MAX_WARPS))), rows)
+        Config(ceil_div(iterations, max(each, ceil_div(iterations, MAX_WARPS))), block_n)
         for each in (4, 2, 8)
-        for rows in (4, 8, 2)
+        for block_n in (4, 8, 2)
     ]
     return list(dict.fromkeys(found))
 
@@ -68,7 +68,7 @@ def _strides(operand: Operand, rows: int, k: int) -> tuple[int, int]:
 
 def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
     hardware = target.has(Feature.CVT_E2M1)
-    variant = Variant(hardware, config.rows, _chunk(p), p.out_dtype, p.epilogue.bias)
+    variant = Variant(hardware, config.block_n, _chunk(p), p.out_dtype, p.epilogue.bias)
     key = ("cute", _SOURCE.read_text(encoding="utf-8"), repr(variant), str(MAX_WARPS), target.name)
     binary = cached_binary(key, lambda: _compile(variant, target))
     given = {buffer.name for buffer in (*p.inputs, *p.outputs)}
@@ -81,7 +81,7 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
         *map(i32, (p.a.global_strides(1)[0], *p.b.global_strides(p.n))),
         *map(i32, (*tile_bytes, p.n, ceil_div(p.k, 16))),
     )
-    grid = (ceil_div(p.n, config.rows), p.batch, 1)
+    grid = (ceil_div(p.n, config.block_n), p.batch, 1)
     symbol = binary.metadata["symbol"]
     return LaunchPlan((Launch(binary, symbol, grid, 32 * config.warps, arguments, dependent=True),))
 

@@ -1,11 +1,11 @@
 """cute_nvfp4_gemv: NVFP4 `a [batch, 1, K]` times NVFP4 `b [batch, N, K]`, in the CuTe DSL.
 
-Ownership: a thread block owns `rows` rows of one matrix of `b`. Its threads take turns along K, a
-  chunk (one or two blocks of 16) each, and their sums meet through shuffles and then shared
-  memory, in a fixed order.
-Why fast: each weight is read once, straight into registers, 16 bytes at a time. The loads of
-  the next turn sit under a branch of their own, so the assembler issues them together instead of
-  spreading them through the decoding. A chunk of `a` is decoded once for all the rows.
+Ownership: a thread block computes `block_n` columns of one batch entry's result. Its threads stride
+  along K, each taking a chunk of one or two scale blocks. Their sums are added through shuffles and
+  then shared memory, in a fixed order.
+Why fast: each weight is read once, straight into registers, 16 bytes at a time. The next
+  iteration's loads sit under a branch of their own, so the assembler issues them together instead
+  of spreading them through the decoding. Each chunk of `a` is decoded once for all the columns.
 Exactness: a block's dot product is exact, and so is its product with the two scales. Blackwell
   widens to float16 in hardware, where a sum of eight products needs at most 11 bits. Hopper looks
   up twice each value, an integer, and sums with dp4a.
@@ -115,7 +115,7 @@ def _fetch(
     words: Any,
     scales: Any,
 ) -> None:
-    """Loads a chunk of each source: a row's codes, its scales, and their `tile_bytes`."""
+    """Loads a chunk of each source: the addresses of its codes and scales, and `tile_bytes`."""
     for i, (codes_at, scales_at, tile_bytes) in enumerate(sources):
         words[None, i].store(_load(codes_at + Int64(block) * 8, Uint32, 2 * chunk))
         address = scales_at + (Int64(block >> 2) * tile_bytes + (block & 3))
@@ -128,12 +128,12 @@ def _element(start: Any, index: Int64) -> Any:
 
 
 @cute.jit
-def _scale_row(row: Int32, blocks: Int32, tile_bytes: Int32) -> Int64:
-    """Where a row's scales start. Fours of them lie `tile_bytes` apart: 4, or 512 if blocked."""
-    offset = Int64(row) * blocks
+def _scale_offset(column: Int32, blocks: Int32, tile_bytes: Int32) -> Int64:
+    """Where a column's scales start. Groups of four lie 4 bytes apart, or 512 if blocked."""
+    offset = Int64(column) * blocks
     if tile_bytes == 512:
-        strip = Int64(row >> 7) * ((blocks + 3) >> 2) * 512
-        offset = strip + ((row & 31) * 16 + ((row >> 5) & 3) * 4)
+        strip = Int64(column >> 7) * ((blocks + 3) >> 2) * 512
+        offset = strip + ((column & 31) * 16 + ((column >> 5) & 3) * 4)
     return offset
 
 
@@ -153,7 +153,7 @@ def _gemv(
     b_scales_stride: Int64,
     a_global_stride: Int32,
     b_global_stride: Int32,
-    b_global_row_stride: Int32,
+    b_global_column_stride: Int32,
     a_tile_bytes: Int32,
     b_tile_bytes: Int32,
     n: Int32,
@@ -163,21 +163,21 @@ def _gemv(
     method = _HardwareDot if const_expr(v.hardware_decode) else _SoftwareDot
     decode, dot, unit = method.decode, method.dot, method.unit
     thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
-    first_row, matrix = cute.arch.block_idx()[0] * v.rows, Int64(cute.arch.block_idx()[1])
+    first_column, matrix = cute.arch.block_idx()[0] * v.block_n, Int64(cute.arch.block_idx()[1])
     sources = []
-    for r in cutlass.range_constexpr(v.rows):
-        source = cutlass.min(first_row + r, n - 1)  # Rows past the end repeat the last one.
+    for r in cutlass.range_constexpr(v.block_n):
+        source = cutlass.min(first_column + r, n - 1)  # Columns past N repeat the last.
         codes_at = b.toint() + matrix * b_stride + Int64(source) * blocks * 8
         scales_at = b_scales.toint() + matrix * b_scales_stride
         sources.append(
-            (codes_at, scales_at + _scale_row(source, blocks, b_tile_bytes), b_tile_bytes)
+            (codes_at, scales_at + _scale_offset(source, blocks, b_tile_bytes), b_tile_bytes)
         )
     sources.append(
         (a.toint() + matrix * a_stride, a_scales.toint() + matrix * a_scales_stride, a_tile_bytes)
     )
-    words = cute.make_rmem_tensor((2 * v.chunk, v.rows + 1), Uint32)
-    scales = cute.make_rmem_tensor(v.rows + 1, Uint16)
-    sums = cute.make_rmem_tensor(v.rows, Float32)
+    words = cute.make_rmem_tensor((2 * v.chunk, v.block_n + 1), Uint32)
+    scales = cute.make_rmem_tensor(v.block_n + 1, Uint16)
+    sums = cute.make_rmem_tensor(v.block_n, Float32)
     sums.fill(0.0)
     cute.arch.griddepcontrol_wait()
 
@@ -185,26 +185,26 @@ def _gemv(
     own, stride, last = thread * v.chunk, threads * v.chunk, blocks - v.chunk
     _fetch(sources, cutlass.min(own, last), v.chunk, words, scales)
     for base in cutlass.range(0, blocks, stride, unroll=1):
-        codes = [[Uint32(words[i, r]) for i in range(2 * v.chunk)] for r in range(v.rows + 1)]
-        factors = [_decode_scales(Uint16(scales[r])) for r in range(v.rows + 1)]
+        codes = [[Uint32(words[i, r]) for i in range(2 * v.chunk)] for r in range(v.block_n + 1)]
+        factors = [_decode_scales(Uint16(scales[r])) for r in range(v.block_n + 1)]
         if base + stride < blocks:
             _fetch(sources, cutlass.min(base + stride + own, last), v.chunk, words, scales)
         counts = Float32(base + own < blocks) * unit
         for i in cutlass.range_constexpr(v.chunk):
             x, x_factor = decode(codes[-1][2 * i : 2 * i + 2]), factors[-1][i] * counts
-            for r in cutlass.range_constexpr(v.rows):
+            for r in cutlass.range_constexpr(v.block_n):
                 sums[r] += dot(x, codes[r][2 * i : 2 * i + 2]) * (x_factor * factors[r][i])
 
-    shared = cute.arch.alloc_smem(Float32, MAX_WARPS * v.rows)
-    by_warp = cute.make_tensor(shared, cute.make_layout((v.rows, MAX_WARPS)))
-    for r in cutlass.range_constexpr(v.rows):
+    shared = cute.arch.alloc_smem(Float32, MAX_WARPS * v.block_n)
+    by_warp = cute.make_tensor(shared, cute.make_layout((v.block_n, MAX_WARPS)))
+    for r in cutlass.range_constexpr(v.block_n):
         warp_sum = cute.arch.warp_reduction_sum(sums[r])
         if thread & 31 == 0:
             by_warp[r, thread >> 5] = warp_sum
     cute.arch.sync_threads()
 
-    row = first_row + thread
-    if thread < v.rows and row < n:
+    column = first_column + thread
+    if thread < v.block_n and column < n:
         total = Float32(0.0)
         for warp in cutlass.range(threads >> 5, unroll=1):
             total += by_warp[thread, warp]
@@ -212,15 +212,17 @@ def _gemv(
         if a_global.toint() != 0:
             a_scale = _element(a_global, matrix * a_global_stride)[0]
         if b_global.toint() != 0:
-            b_scale = _element(b_global, matrix * b_global_stride + row * b_global_row_stride)[0]
+            b_scale = _element(
+                b_global, matrix * b_global_stride + column * b_global_column_stride
+            )[0]
         both = a_scale * b_scale
         if both >= 2.0**-126 and both <= 2.0**127:
             total *= both
         else:  # Each scale is an ordinary number, though their product is not.
             total = total * a_scale * b_scale
         if const_expr(v.bias_dtype is not None):
-            total += Float32(_element(bias, Int64(row))[0])
-        result = _element(out, matrix * n + row)
+            total += Float32(_element(bias, Int64(column))[0])
+        result = _element(out, matrix * n + column)
         result[0] = total.to(_DTYPES[v.out_dtype])
 
 

@@ -10,12 +10,14 @@ class Variant:
     """One binary of the GEMV.
 
     Attributes:
-        rows: rows of `b` to a thread block.
-        chunk: blocks of 16 to a load: 2, or 1 where rows do not start on 16 bytes.
+        hardware_decode: whether to use Blackwell's FP4 conversion instruction.
+        block_n: the columns of the result that one thread block computes.
+        chunk: the scale blocks in one load: 2, or 1 if K has an odd number of them, which leaves
+            the columns unaligned.
     """
 
     hardware_decode: bool
-    rows: int
+    block_n: int
     chunk: int
     out_dtype: str
     bias_dtype: str | None

@@ -7,8 +7,8 @@ from jax_fp4_kernels.core.plan import NULL, Pointer
 from jax_fp4_kernels.core.problem import Operand, Problem, ceil_div
 from jax_fp4_kernels.triton.compiler import Size, Typed
 
-# What each MXFP4 rule adds to the mantissa of a block's amax before taking its exponent: it carries
-# never, from 1.75 up, and above 1.5.
+# Each MXFP4 scale rule adds a constant to the mantissa of a block's amax, and takes the exponent.
+# "floor" never carries into the exponent, "even" does from 1.75 up, and "rceil" does above 1.5.
 CARRY = {"floor": 0, "even": 0x200000, "rceil": 0x3FFFFF}
 
 GlobalScale = tuple[Typed, int, int, int]
@@ -30,7 +30,7 @@ def block_count(k: int, format: str) -> Size:
 
 
 def why_too_large(problem: Problem) -> str | None:
-    """Offsets take 64 bits, but a row or column number, or a count of programs, takes 32."""
+    """Offsets are 64 bits wide, but row numbers, column numbers and the grid are only 32."""
     for buffer in (*problem.inputs, *problem.outputs):
         if max(math.prod(buffer.shape[:-1]), buffer.shape[-1]) >= 2**29:
             return f"needs fewer than 2^29 rows and columns, got {buffer.shape} for `{buffer.name}`"

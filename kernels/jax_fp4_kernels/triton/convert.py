@@ -18,7 +18,7 @@ from jax_fp4_kernels.triton.compiler import Typed, Value, launch
 
 Shape = tuple[int, int, int]  # Matrices, rows, K.
 
-_TILE = {"TILE_ROWS": 8, "TILE_K": 256}
+_TILE = {"BLOCK_ROWS": 8, "BLOCK_K": 256}
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Config:
 
 
 def _programs(matrices: int, rows: int, k: int) -> int:
-    return matrices * ceil_div(rows, _TILE["TILE_ROWS"]) * ceil_div(k, _TILE["TILE_K"])
+    return matrices * ceil_div(rows, _TILE["BLOCK_ROWS"]) * ceil_div(k, _TILE["BLOCK_K"])
 
 
 def to_bfloat16(target: Target, shape: Shape, x: Typed, out: Pointer, out_k: int) -> Launch:
-    """Widens E4M3 bytes, copies bfloat16, and makes two matrices of each wider one."""
+    """Converts E4M3 or copies bfloat16. A wider matrix becomes two that add up to it."""
     matrices, rows, k = shape
     arguments: dict[str, Value] = {
         "out": Typed(out, "bfloat16"),
@@ -64,7 +64,7 @@ def dequantize(
         "k": row_length(k),
         "blocks": block_count(k, q.dtype),
     }
-    constants = {"BLOCK": q.format.block_size, "LAYOUT": q.layout, **_TILE}
+    constants = {"SCALE_BLOCK": q.format.block_size, "LAYOUT": q.layout, **_TILE}
     return launch("convert.dequantize", target, _programs(*shape), arguments, constants)
 
 

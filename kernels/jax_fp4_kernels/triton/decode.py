@@ -1,4 +1,4 @@
-"""Plans for `triton_decode`, which multiplies few rows by weights that it widens in registers."""
+"""Plans for `triton_decode`, the kernel for few rows. It widens FP4 weights in registers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,29 +10,34 @@ from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.triton import estimate, product
 from jax_fp4_kernels.triton.compiler import Size, Typed, launch
 from jax_fp4_kernels.triton.product import Arguments
-from jax_fp4_kernels.triton.tiles import is_native, matrix_unit
+from jax_fp4_kernels.triton.tiles import is_native, mma_kind
 
 
 @dataclass(frozen=True)
 class Config:
-    """A program's tile of rows of `a`, rows of `b` and K, and how its warps and others divide it.
+    """The tiling of `triton_decode`.
 
-    `splits` is a run-time argument, so changing it compiles nothing.
+    Attributes:
+        block_m, block_n: the rows and columns of the result that one program computes.
+        block_k: how much of K one iteration of the main loop covers.
+        warps_n, warps_k: how many warps divide `block_n`, and how many divide `block_k`.
+        split_k: how many programs share the K of one tile. It is a run-time argument, so changing
+            it compiles nothing.
     """
 
-    tile_m: int
-    tile_n: int
-    tile_k: int
+    block_m: int
+    block_n: int
+    block_k: int
     warps_n: int
     warps_k: int
-    splits: int = 1
+    split_k: int = 1
 
     @property
     def warps(self) -> int:
         return self.warps_n * self.warps_k
 
 
-# The more rows of `a`, the more rows of `b` must share the cost of staging them.
+# Activations pass through shared memory. A taller tile is also wider, to spread that cost.
 _TILES = (
     Config(1, 16, 1024, 1, 4),
     Config(1, 32, 512, 2, 2),
@@ -47,7 +52,8 @@ _TILES = (
     Config(64, 128, 128, 4, 1),
 )
 _FMA_TILES = tuple(Config(rows, 16, 512, 1, 4) for rows in (1, 2, 4, 8))
-_SCALE_TILE_K = {"plain": 32, "blocked": 128, "aiter": 256}  # A step takes whole tiles of scales.
+# The smallest BLOCK_K for each layout. An iteration must cover whole tiles of scales.
+_MIN_BLOCK_K = {"plain": 32, "blocked": 128, "aiter": 256}
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _WORTH_TIMING = 6
 
@@ -58,7 +64,7 @@ _INSTRUCTIONS = {
     "table": {"mxfp4": 2.7, "nvfp4": 3.3},
     "convert": {"mxfp4": 1.0, "nvfp4": 2.1},
 }
-_STAGING = 3.3  # and the time to stage each activation, in instructions
+_STAGING = 3.3  # The time to copy one activation to shared memory, in vector instructions.
 _OF_PEAK_FMA = 0.7
 _SHARED_READ = 0.0007  # Clocks for each multiply-add, to read the activations from shared memory.
 
@@ -70,14 +76,14 @@ def _decoder(target: Target) -> str:
 
 
 def why_not(p: Matmul, target: Target) -> str | None:
-    if matrix_unit(target) is None:
+    if mma_kind(target) is None:
         return f"does not know the matrix unit of {target.name}"
     if p.quantize_a is not None:
-        return "does not quantise activations"
+        return "needs activations that are already quantised"
     if p.b.dtype == "nvfp4" and p.b.layout == "aiter":
-        return "reads aiter's layout for MXFP4 only"
+        return "needs MXFP4 weights for aiter's layout"
     if p.b.dtype == "nvfp4" and ceil_div(p.k, 16) % 2:
-        return f"needs NVFP4 rows of a multiple of 32 elements, got K={p.k}; pad K with zeros"
+        return f"needs K to be a multiple of 32 for NVFP4, got K={p.k}; pad K with zeros"
     if p.b.buffers("b", 1, p.n, p.k)[0].nbytes >= 2**31 - 2**20 or p.k >= 2**23:
         return f"needs a matrix below 2 GiB and K below 2^23, got N={p.n}, K={p.k}"
     return product.why_not(p)
@@ -85,52 +91,54 @@ def why_not(p: Matmul, target: Target) -> str | None:
 
 def tiles(p: Matmul, target: Target) -> list[Config]:
     """The tiles that fit this GPU's registers."""
-    unit, shortest = matrix_unit(target), _SCALE_TILE_K[p.b.layout]
+    unit, shortest = mma_kind(target), _MIN_BLOCK_K[p.b.layout]
     if unit == "fma":
         return list(_FMA_TILES)
-    # A Radeon's lanes share a row among fewer, so the same step would take more registers.
+    # WMMA spreads K over fewer lanes, so the same BLOCK_K would need more registers.
     shorter = 2 if unit in ("wmma1", "wmma2") else 1
     most_rows = 32 if product.is_pair(p) or unit == "wmma1" else 64
-    fitting = (c for c in _TILES if c.tile_m <= most_rows)
-    return [replace(c, tile_k=max(c.tile_k // shorter, shortest)) for c in fitting]
+    fitting = (c for c in _TILES if c.block_m <= most_rows)
+    return [replace(c, block_k=max(c.block_k // shorter, shortest)) for c in fitting]
 
 
 def configs(p: Matmul, target: Target) -> list[Config]:
     fitting = tiles(p, target)
-    # A shorter tile would read the weights again. With groups, allow for one that gets an eighth
-    # of the rows, as when every token picks the same expert.
-    least_rows = min(ceil_div(p.m, 8) if p.grouped else p.m, 16, fitting[-1].tile_m)
+    # A tile shorter than M would read the weights more than once. With groups, plan for a group
+    # that gets an eighth of the rows, as happens when every token picks the same expert.
+    least_rows = min(ceil_div(p.m, 8) if p.grouped else p.m, 16, fitting[-1].block_m)
     found = []
-    for tile in (c for c in fitting if c.tile_m >= least_rows):
-        steps = ceil_div(p.k, tile.tile_k)
-        # None of the splits is left empty.
+    for tile in (c for c in fitting if c.block_m >= least_rows):
+        steps = ceil_div(p.k, tile.block_k)
+        # Round each split so that no program is left with an empty range of K.
         splits = {ceil_div(steps, ceil_div(steps, n)) for n in ((1,) if p.grouped else _SPLITS)}
-        found += [replace(tile, splits=n) for n in sorted(splits)]
+        found += [replace(tile, split_k=n) for n in sorted(splits)]
     return sorted(found, key=lambda c: _clocks(p, target, c))[:_WORTH_TIMING]
 
 
-def _is_light(p: Matmul, c: Config) -> bool:
-    """Whether a thread needs at most 128 registers, so that an SM holds 16 warps."""
-    return c.tile_m <= 16 and not product.is_pair(p)
+def _fits_128_registers(p: Matmul, c: Config) -> bool:
+    """Whether a thread needs so few registers that an SM can hold 16 warps."""
+    return c.block_m <= 16 and not product.is_pair(p)
 
 
 def _clocks(p: Matmul, target: Target, c: Config) -> float:
-    unit, parts = matrix_unit(target), 2 if product.is_pair(p) else 1
+    unit, parts = mma_kind(target), 2 if product.is_pair(p) else 1
     instructions = _INSTRUCTIONS[_decoder(target)][p.b.dtype] * (2 if unit == "wmma1" else 1)
-    instructions += _STAGING * parts * c.tile_m / c.tile_n
+    instructions += _STAGING * parts * c.block_m / c.block_n
     if unit == "fma":
-        multiplying = 2 * c.tile_m / estimate.vector_lanes(target)
+        multiplying = 2 * c.block_m / estimate.vector_lanes(target)
     else:
-        rows = max(c.tile_m, 8 if unit == "mma" else 16)
+        rows = max(c.block_m, 8 if unit == "mma" else 16)
         multiplying = rows * (1 / (_OF_PEAK_FMA * target.fma_per_clock) + _SHARED_READ)
-    each = instructions / estimate.vector_lanes(target) + parts * multiplying
-    resident = (16 if _is_light(p, c) else 8) // c.warps
-    work = estimate.Work(c.tile_m, c.tile_n, c.tile_k, c.warps, c.splits, each, resident)
+    clocks_per_weight = instructions / estimate.vector_lanes(target) + parts * multiplying
+    resident = (16 if _fits_128_registers(p, c) else 8) // c.warps
+    work = estimate.Work(
+        c.block_m, c.block_n, c.block_k, c.warps, c.split_k, clocks_per_weight, resident
+    )
     return estimate.clocks(p, target, work, launches=not product.is_ready(p))
 
 
 def cost(p: Matmul, target: Target, config: Config) -> float:
-    if is_native(p, target):  # The GEMM has an instruction for these operands.
+    if is_native(p, target):  # `triton_gemm` multiplies these operands without widening them.
         return math.inf
     return estimate.widening_penalty(target) * _clocks(p, target, config)
 
@@ -153,30 +161,30 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
             "a_batched": int(p.a.batched),
             "b_stride": p.b.batched * data.nbytes // 16,
             "scales_stride": p.b.batched * scales.nbytes * block // 32,
-            "row_tiles": product.row_tiles(p, config.tile_m),
-            "steps_per_split": ceil_div(ceil_div(p.k, config.tile_k), config.splits),
+            "row_tiles": product.row_tiles(p, config.block_m),
+            "steps_per_split": ceil_div(ceil_div(p.k, config.block_k), config.split_k),
         }
         constants = {
             "PARTS": 2 if a.form == "pair" else 1,
             "LAYOUT": p.b.layout,
-            "BLOCK": block,
+            "SCALE_BLOCK": block,
             "GROUPS": product.group_slots(p),
-            "UNIT": matrix_unit(target),
+            "MMA": mma_kind(target),
             "DECODER": _decoder(target),
-            "TILE_M": config.tile_m,
-            "TILE_N": config.tile_n,
-            "TILE_K": config.tile_k,
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "BLOCK_K": config.block_k,
             "WARPS_K": config.warps_k,
         }
-        programs = product.programs(p, config.tile_m, config.tile_n, config.splits)
-        # The limit is worth a fourth program on each SM. An A100 would spill under it.
-        limit = 128 if target.has(Feature.WGMMA) and _is_light(p, config) else None
+        programs = product.programs(p, config.block_m, config.block_n, config.split_k)
+        # On Hopper, capping registers fits a fourth program on each SM. An A100 would spill.
+        limit = 128 if target.has(Feature.WGMMA) and _fits_128_registers(p, config) else None
         warps = config.warps
         return launch(
             "decode.decode", target, programs, arguments, constants, warps=warps, registers=limit
         )
 
-    steps = product.summed(p, target, config.splits, scratch, multiply)
+    steps = product.summed(p, target, config.split_k, scratch, multiply)
     return LaunchPlan((*a.steps, *steps), scratch.nbytes)
 
 

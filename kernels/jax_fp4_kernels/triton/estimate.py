@@ -1,4 +1,4 @@
-"""How long a Triton product takes, in SM clocks: its busiest SM's arithmetic against memory.
+"""Predicts the time of a Triton product in SM clocks, from the work of its busiest SM.
 
 The constants are fitted to an H200. Other GPUs differ by the figures in their `Target`.
 """
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from jax_fp4_kernels.core.problem import Matmul, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 
-_START = 5000
-_LAUNCH = 3500  # of each step before or after the product
+_START = 5000  # Clocks from the launch to the first useful work.
+_LAUNCH = 3500  # Clocks for each extra launch before or after the product.
 _OF_PEAK_BYTES = 0.9
-_LATENCY = 1300  # of a step's loads
-_WARP = 17_000  # to find its tile and store its results, in instructions counted by lane
+_LATENCY = 1300  # Clocks that one iteration's loads take to arrive.
+_WARP = 17_000  # Lane-instructions that a warp spends on finding its tile and storing it.
 # From sm_80 on, CUDA kernels widen FP4 faster. Triton's stand in only where those cannot serve.
 _STAND_IN = 100
 
@@ -21,11 +21,11 @@ _STAND_IN = 100
 class Work:
     """A kernel's tiling, its arithmetic for each weight of a tile, and the programs on an SM."""
 
-    tile_m: int
-    tile_n: int
-    tile_k: int
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
-    splits: int
+    split_k: int
     clocks_per_weight: float
     resident: int
 
@@ -40,20 +40,20 @@ def widening_penalty(target: Target) -> int:
 
 
 def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
-    """The time of `work` and of so many launches that prepare its activations."""
-    matrices, row_tiles = p.batch, p.batch * ceil_div(p.m, work.tile_m)
+    """The time of `work`, plus that of the `launches` that prepare its activations."""
+    matrices, row_tiles = p.batch, p.batch * ceil_div(p.m, work.block_m)
     if p.grouped:
         matrices = round(p.matrices_read)
-        row_tiles = max(matrices, p.m // work.tile_m + matrices // 2)
-    programs = ceil_div(row_tiles * ceil_div(p.n, work.tile_n) * work.splits, target.sm_count)
-    steps = ceil_div(ceil_div(p.k, work.tile_k), work.splits)
+        row_tiles = max(matrices, p.m // work.block_m + matrices // 2)
+    programs = ceil_div(row_tiles * ceil_div(p.n, work.block_n) * work.split_k, target.sm_count)
+    steps = ceil_div(ceil_div(p.k, work.block_k), work.split_k)
     bytes_per_clock = _OF_PEAK_BYTES * target.bytes_per_clock * target.sm_count
 
-    loop = steps * work.tile_n * work.tile_k * work.clocks_per_weight
+    loop = steps * work.block_n * work.block_k * work.clocks_per_weight
     arithmetic = programs * (loop + work.warps * _WARP / vector_lanes(target))
     memory = matrices * p.n * p.k * (0.5 + 1 / p.b.format.block_size) / bytes_per_clock
     waiting = ceil_div(programs, work.resident) * steps * _LATENCY
     total = _START + _LAUNCH * launches + (arithmetic**3 + memory**3 + waiting**3) ** (1 / 3)
-    if work.splits > 1:
-        total += _LAUNCH + 8 * work.splits * p.batch * p.m * p.n / bytes_per_clock
+    if work.split_k > 1:
+        total += _LAUNCH + 8 * work.split_k * p.batch * p.m * p.n / bytes_per_clock
     return total

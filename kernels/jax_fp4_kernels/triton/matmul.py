@@ -12,7 +12,7 @@ from jax_fp4_kernels.triton import estimate, product, quantize
 from jax_fp4_kernels.triton.arguments import CARRY, block_count, row_length
 from jax_fp4_kernels.triton.compiler import Size, Typed, launch
 from jax_fp4_kernels.triton.product import Activations, Arguments
-from jax_fp4_kernels.triton.tiles import Config, configs, is_native, matrix_unit
+from jax_fp4_kernels.triton.tiles import Config, configs, is_native, mma_kind
 
 # Every column tile quantises its rows anew, which beats another launch only when they are few.
 _MOST_ROWS_FUSED = 16
@@ -32,17 +32,17 @@ def why_not(p: Matmul, target: Target) -> str | None:
 
 def cost(p: Matmul, target: Target, c: Config) -> float:
     lanes = estimate.vector_lanes(target)
-    has_mma = matrix_unit(target) not in ("fma", None)
-    each = c.tile_m / (_OF_PEAK_FMA * (target.fma_per_clock if has_mma else lanes / 2))
+    has_mma = mma_kind(target) not in ("fma", None)
+    each = c.block_m / (_OF_PEAK_FMA * (target.fma_per_clock if has_mma else lanes / 2))
     if is_native(p, target):
         each, penalty = each / (2 if p.a.dtype == "fp8" else 4), 1
-        launches = p.quantize_a is not None and c.tile_m > _MOST_ROWS_FUSED
+        launches = p.quantize_a is not None and c.block_m > _MOST_ROWS_FUSED
     else:
         each = each * (2 if product.is_pair(p) else 1) + _DECODING / lanes
         penalty, launches = estimate.widening_penalty(target), not product.is_ready(p)
     # Its pipeline has `stages - 1` steps in flight, as if so many programs were.
-    resident = (1 if c.tile_m >= 128 else 4) * max(c.stages - 1, 1)
-    work = estimate.Work(c.tile_m, c.tile_n, c.tile_k, c.warps, c.splits, each, resident)
+    resident = (1 if c.block_m >= 128 else 4) * max(c.stages - 1, 1)
+    work = estimate.Work(c.block_m, c.block_n, c.block_k, c.warps, c.split_k, each, resident)
     return penalty * estimate.clocks(p, target, work, launches)
 
 
@@ -62,28 +62,28 @@ def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
             "blocks": block_count(p.k, p.b.dtype),
             "a_batched": int(p.a.batched),
             "b_batched": int(p.b.batched),
-            "row_tiles": product.row_tiles(p, config.tile_m),
-            "steps_per_split": ceil_div(ceil_div(p.k, config.tile_k), config.splits),
+            "row_tiles": product.row_tiles(p, config.block_m),
+            "steps_per_split": ceil_div(ceil_div(p.k, config.block_k), config.split_k),
             "carry": CARRY[str(p.quantize_a.rule)] if p.quantize_a else 0,
         }
         constants = {
             "A_FORM": a.form,
             "A_LAYOUT": a.layout,
             "B_LAYOUT": p.b.layout,
-            "BLOCK": p.b.format.block_size,
+            "SCALE_BLOCK": p.b.format.block_size,
             "GROUPS": product.group_slots(p),
             "HAS_BFLOAT16": target.platform == "cuda",
-            "TILE_M": config.tile_m,
-            "TILE_N": config.tile_n,
-            "TILE_K": config.tile_k,
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "BLOCK_K": config.block_k,
         }
-        programs = product.programs(p, config.tile_m, config.tile_n, config.splits)
+        programs = product.programs(p, config.block_m, config.block_n, config.split_k)
         warps, stages = config.warps, config.stages
         return launch(
             "gemm.gemm", target, programs, arguments, constants, warps=warps, stages=stages
         )
 
-    steps = product.summed(p, target, config.splits, scratch, multiply)
+    steps = product.summed(p, target, config.split_k, scratch, multiply)
     return LaunchPlan((*a.steps, *steps), scratch.nbytes)
 
 
@@ -92,7 +92,7 @@ def _activations(p: Matmul, target: Target, config: Config, scratch: Scratch) ->
     given = Typed(Pointer("a"), p.inputs[0].dtype)
     k = round_up(p.k, 8)
     if p.quantize_a is not None:
-        if config.tile_m <= _MOST_ROWS_FUSED:
+        if config.block_m <= _MOST_ROWS_FUSED:
             return Activations("quantize", given, p.k)
         blocks = ceil_div(p.k, 32)
         data, scales = scratch.take(16 * rows * blocks), scratch.take(rows * blocks)

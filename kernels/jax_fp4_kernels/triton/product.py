@@ -61,15 +61,15 @@ def as_bfloat16(p: Matmul, target: Target, scratch: Scratch) -> Activations:
     return Activations("pair" if is_pair(p) else "bfloat16", wide, k, steps=(step,))
 
 
-def row_tiles(p: Matmul, tile_m: int) -> int:
+def row_tiles(p: Matmul, block_m: int) -> int:
     """Each group, and the rows left over, may end in a partial tile."""
-    tiles = ceil_div(p.m, tile_m)
+    tiles = ceil_div(p.m, block_m)
     return min(p.m, tiles + p.batch) if p.grouped else tiles
 
 
-def programs(p: Matmul, tile_m: int, tile_n: int, splits: int) -> int:
+def programs(p: Matmul, block_m: int, block_n: int, splits: int) -> int:
     planes = 1 if p.grouped else p.batch * splits
-    return planes * row_tiles(p, tile_m) * ceil_div(p.n, tile_n)
+    return planes * row_tiles(p, block_m) * ceil_div(p.n, block_n)
 
 
 def group_slots(p: Matmul) -> int:

@@ -14,14 +14,14 @@ from jax_fp4_kernels.triton.arguments import (
 from jax_fp4_kernels.triton.compiler import Size, Typed, Value, launch, warp_size
 from jax_fp4_kernels.triton.convert import Config
 
-_THREADS = 256  # For a tile.
-_ROW_TILE = {"TILE_K": 2048}
+_THREADS = 256  # In each program.
+_ROW_TILE = {"BLOCK_K": 2048}
 
 
 def mxfp4_activations(
     p: Matmul, target: Target, data: Pointer, scales: Pointer, scale_layout: str = "plain"
 ) -> Launch:
-    """Quantises a product's `a` as it asks, to plain `data` and to `scales`."""
+    """Quantises a product's activations to MXFP4, with the codes in the plain layout."""
     assert p.quantize_a is not None
     q = Operand("mxfp4", batched=True)
     problem = Quantize(p.a_matrices, p.m, p.k, p.a.dtype, q, p.quantize_a.rule)
@@ -29,7 +29,7 @@ def mxfp4_activations(
 
 
 def _tile(p: Quantize) -> tuple[int, int]:
-    """Its rows and its K: a block for each thread, or two where rows are adjacent in memory."""
+    """BLOCK_ROWS and BLOCK_K. Each thread gets one scale block, or two of a transposed input."""
     block = p.q.format.block_size
     if p.square_blocks:
         return block, _THREADS
@@ -37,14 +37,14 @@ def _tile(p: Quantize) -> tuple[int, int]:
 
 
 def _tiles(p: Quantize, rows: int, k: int) -> int:
-    tile_rows, tile_k = _tile(p)
-    return p.batch * ceil_div(rows, tile_rows) * ceil_div(k, tile_k)
+    tile_rows, block_k = _tile(p)
+    return p.batch * ceil_div(rows, tile_rows) * ceil_div(k, block_k)
 
 
 def _tile_constants(p: Quantize) -> dict[str, object]:
     rows, k = _tile(p)
     options = {"TRANSPOSED": p.transposed, "HADAMARD": p.hadamard, "SQUARE": p.square_blocks}
-    return {**options, "TILE_ROWS": rows, "TILE_K": k}
+    return {**options, "BLOCK_ROWS": rows, "BLOCK_K": k}
 
 
 def _warps(target: Target) -> int:
@@ -80,7 +80,7 @@ def _to_fp4(
         "scale_columns": scale_columns,
     }
     constants = {
-        "BLOCK": block,
+        "SCALE_BLOCK": block,
         "DATA_LAYOUT": p.q.layout,
         "SCALE_LAYOUT": scale_layout,
         "STOCHASTIC": p.stochastic,
@@ -94,13 +94,13 @@ def _to_fp4(
 def _why_not(p: Quantize, target: Target) -> str | None:
     q = p.q
     if q.dtype == "fp8" and (q.global_scale != "row" or p.global_given or p.stochastic):
-        return "rounds FP8 to nearest, with a scale that it computes for each row"
-    if q.dtype == "mxfp4" and q.global_scale is not None:
-        return "has no global scale for MXFP4"
+        return "needs FP8 to be rounded to nearest, with a computed scale for each row"
+    if q.is_fp4 and not q.format.has_global_scale and q.global_scale is not None:
+        return f"takes no global scale for {q.dtype}"
     if q.layout == "aiter" and q.dtype != "mxfp4":
         return "writes aiter's layout for MXFP4 only"
     if q.global_scale == "row" and not p.is_rowwise:
-        return "transposes, transforms or shares scales only with no row scales"
+        return "cannot combine row scales with a transpose, a Hadamard transform or square blocks"
     return why_too_large(p)
 
 

@@ -14,15 +14,15 @@ class Config:
     `splits` is a run-time argument, so changing it compiles nothing.
     """
 
-    tile_m: int
-    tile_n: int
-    tile_k: int
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
-    splits: int = 1
+    split_k: int = 1
 
 
-# Each table is in order of tile_m. A short tile is bound by reading weights, so it takes long steps
+# Each table is in order of block_m. A short tile is bound by memory, so it takes long steps
 # along K; a tall one by the MMA, so it spends its registers on sums.
 _DECODE = {
     "cuda": (Config(16, 64, 256, 4, 3), Config(64, 64, 128, 4, 3), Config(128, 128, 64, 8, 3)),
@@ -60,7 +60,7 @@ _AMD_UNITS = {
 }
 
 
-def matrix_unit(target: Target) -> str | None:
+def mma_kind(target: Target) -> str | None:
     """What multiplies bfloat16, as device/fragments.py names it, or None if that is unknown."""
     if target.platform == "cuda":
         return "mma" if target.has(Feature.MMA_SYNC) else "fma"
@@ -78,7 +78,7 @@ def is_native(p: Matmul, target: Target) -> bool:
 def _table(p: Matmul, target: Target) -> tuple[Config, ...]:
     if is_native(p, target):
         return (_NATIVE_FP8 if p.a.dtype == "fp8" else _NATIVE)[target.name]
-    unit = matrix_unit(target)
+    unit = mma_kind(target)
     if unit in ("fma", None):
         return _DECODE_WITHOUT_MMA
     if unit in ("wmma1", "wmma2"):
@@ -90,10 +90,10 @@ def configs(p: Matmul, target: Target) -> list[Config]:
     """The default, then the same tile with other splits, then the neighbouring tiles."""
     table = _table(p, target)
     rows = ceil_div(p.m, p.batch) if p.grouped else p.m
-    best = next((i for i, tile in enumerate(table) if tile.tile_m >= rows), len(table) - 1)
+    best = next((i for i, tile in enumerate(table) if tile.block_m >= rows), len(table) - 1)
     default = _split(p, target, table[best])
     others = [_split(p, target, tile) for tile in table[max(best - 1, 0) : best + 2]]
-    splits = [_split(p, target, default, n) for n in (1, default.splits // 2, 2 * default.splits)]
+    splits = [_split(p, target, default, n) for n in (1, default.split_k // 2, 2 * default.split_k)]
     return list(dict.fromkeys([default, *splits, *others]))
 
 
@@ -102,8 +102,8 @@ def _split(p: Matmul, target: Target, tile: Config, wanted: int | None = None) -
     if p.grouped:
         return tile
     if wanted is None:
-        tiles = p.batch * ceil_div(p.m, tile.tile_m) * ceil_div(p.n, tile.tile_n)
-        resident = 1 if tile.tile_m >= 128 else 4  # Short tiles hide latency behind each other.
+        tiles = p.batch * ceil_div(p.m, tile.block_m) * ceil_div(p.n, tile.block_n)
+        resident = 1 if tile.block_m >= 128 else 4  # Short tiles hide latency behind each other.
         wanted = min(resident * target.sm_count // tiles, p.k // _SHORTEST_SPLIT, 16)
-    steps = ceil_div(p.k, tile.tile_k)
-    return replace(tile, splits=ceil_div(steps, ceil_div(steps, max(wanted, 1))))
+    steps = ceil_div(p.k, tile.block_k)
+    return replace(tile, split_k=ceil_div(steps, ceil_div(steps, max(wanted, 1))))

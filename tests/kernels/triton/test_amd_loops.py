@@ -46,11 +46,11 @@ def test_widening_keeps_up_with_memory(name, format, m, experts):
         return sum(line.startswith(prefix) for line in loop)
 
     assert metadata[".vgpr_spill_count"] == metadata[".private_segment_fixed_size"] == 0
-    weights = config.tile_n * config.tile_k // step.threads  # of a lane, in one turn
+    weights = config.block_n * config.block_k // step.threads  # of a lane, in one turn
     assert count(DECODERS[name, format]) >= weights / 2
 
     # Weights and activations come 16 bytes at a time. Each 32 weights have one load of scales.
-    activations = -(-config.tile_m * config.tile_k // (8 * step.threads))
+    activations = -(-config.block_m * config.block_k // (8 * step.threads))
     assert count("buffer_load_dwordx4") == weights // 32 + activations
     assert count(("buffer_load", "global_load")) == 2 * weights // 32 + activations
 

@@ -30,7 +30,7 @@ def test_every_decoder_with_a_partial_tile_and_step(run, target, format):
 @pytest.mark.parametrize("index", range(len(decode._TILES)))
 def test_every_tile(run, index):
     tile = decode._TILES[index]
-    p = product(tile.tile_m + 1, tile.tile_n + 3, tile.tile_k + 32, "bfloat16", "nvfp4")
+    p = product(tile.block_m + 1, tile.block_n + 3, tile.block_k + 32, "bfloat16", "nvfp4")
     check_product(run, "sm_80", p, tile)
 
 
@@ -55,7 +55,7 @@ def test_layouts_are_read_in_place_without_their_padding(run, target, format, la
 def test_batches_global_scales_and_bias(run, a_batched, b_batched, splits):
     a, b = Operand("float16", batched=a_batched), Operand("nvfp4", "plain", b_batched, "row")
     p = product(3, 24, 1280, a, b, "float16", batch=2, epilogue=Epilogue("bfloat16"))
-    check_product(run, "sm_80", p, replace(DECODE.configs(p, TARGETS["sm_80"])[0], splits=splits))
+    check_product(run, "sm_80", p, replace(DECODE.configs(p, TARGETS["sm_80"])[0], split_k=splits))
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_two_tiny_global_scales_are_applied_in_turn(run, kernel, splits):
     p = product(2, 8, 2048, operand, operand)
     inputs = {b.name: np.full(b.shape, 0x77, b.dtype) for b in p.inputs}  # 6 times 240
     inputs["a_global"][:] = inputs["b_global"][:] = 2.0**-76
-    config = replace(kernel.configs(p, TARGETS["sm_80"])[0], splits=splits)
+    config = replace(kernel.configs(p, TARGETS["sm_80"])[0], split_k=splits)
     got = run(kernel, p, "sm_80", inputs, config)["out"]
     np.testing.assert_array_equal(got, np.float32(2048 * 1440**2 * 2.0**-152))
 
@@ -78,7 +78,7 @@ def test_batches_global_scales_and_bias(run, a, b, out, bias, splits):
     a, b = Operand("nvfp4", "plain", *a), Operand("nvfp4", "plain", *b)
     p = product(3, 72, 1280, a, b, out, batch=2, epilogue=Epilogue(bias))
     inputs, check = random_product(p)
-    config = replace(GEMM.configs(p, TARGETS["sm_80"])[0], splits=splits)
+    config = replace(GEMM.configs(p, TARGETS["sm_80"])[0], split_k=splits)
     check(run(GEMM, p, "sm_80", inputs, config))
 
 

@@ -1,4 +1,4 @@
-"""Widening of whole operands. A program owns one TILE_ROWS x TILE_K tile of one matrix."""
+"""Widening of whole operands. A program owns one BLOCK_ROWS x BLOCK_K tile of one matrix."""
 
 import triton
 import triton.language as tl
@@ -23,14 +23,14 @@ from jax_fp4_kernels.triton.device.layouts import (
 
 @triton.jit
 def to_bfloat16(
-    out, x, rows, k, out_k, PAIR: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr
+    out, x, rows, k, out_k, PAIR: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_K: tl.constexpr
 ):
     """Dense or E4M3 rows as bfloat16, padded with zeros to `out_k`.
 
     With PAIR, each matrix becomes two that add up to it: its leading 8 bits and the next 8.
     """
-    matrix, row, step = locate_tile(rows, out_k, TILE_ROWS, TILE_K)
-    tile = load_dense(x, matrix, row, row < rows, step, rows, k, TILE_K)
+    matrix, row, step = locate_tile(rows, out_k, BLOCK_ROWS, BLOCK_K)
+    tile = load_dense(x, matrix, row, row < rows, step, rows, k, BLOCK_K)
     if PAIR:
         tile = tile.to(tl.float32)
         high = truncate_to_bfloat16(tile)
@@ -46,13 +46,16 @@ def to_bfloat16(
 @triton.jit
 def dequantize(
     out, data, scales, global_scale, rows, k, blocks,
-    BLOCK: tl.constexpr, LAYOUT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr, LAYOUT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    matrix, row, step = locate_tile(rows, k, TILE_ROWS, TILE_K)
+    matrix, row, step = locate_tile(rows, k, BLOCK_ROWS, BLOCK_K)
     live = row < rows
     packed, scale = load_fp4(
-        data, scales, matrix, row, live, step, rows, blocks, BLOCK, LAYOUT, TILE_K
+        data, scales, matrix, row, live, step, rows, blocks, SCALE_BLOCK, LAYOUT, BLOCK_K
     )
     factor = load_global_scale(global_scale, matrix, row, live)
-    values = decode_float32(packed) * spread(decode_scales(scale, BLOCK) * factor[:, None], BLOCK)
+    values = decode_float32(packed) * spread(
+        decode_scales(scale, SCALE_BLOCK) * factor[:, None], SCALE_BLOCK
+    )
     store_dense(out, values, matrix, row, step, rows, k)

@@ -19,22 +19,22 @@ def as_bits(x):
 
 @triton.jit
 def truncate_to_bfloat16(x):
-    """Exact for what fits, and a shift where the hardware has no conversion."""
+    """Drops the low 16 bits. It is exact for values that bfloat16 holds, and needs no hardware."""
     return (as_bits(x) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
 def decode_e4m3(byte):
     bits = byte.to(tl.int32)
-    # Moved into a float32's fields, subnormals included, the value is short of 120 binades.
+    # Moved into a float32's fields, the value is too small by 2^120. That holds for subnormals too.
     value = as_float((bits & 0x7F) << 20 | (bits & 0x80) << 24) * 2.0**120
     return as_float(tl.where(bits & 0x7F == 0x7F, NAN_BITS, as_bits(value)))
 
 
 @triton.jit
-def decode_scales(byte, BLOCK: tl.constexpr):
+def decode_scales(byte, SCALE_BLOCK: tl.constexpr):
     """Scale bytes as float32. E8M0's 2^-127 flushes to zero, and E4M3's sign is ignored."""
-    if BLOCK == 32:
+    if SCALE_BLOCK == 32:
         bits = byte.to(tl.int32)
         return as_float(tl.where(bits == 0xFF, NAN_BITS, bits << 23))
     else:
@@ -47,11 +47,15 @@ def _interleave(even, odd):
 
 
 @triton.jit
-def spread(per_block, BLOCK: tl.constexpr):
-    """`[rows, blocks]` to `[rows, blocks * BLOCK]`."""
+def spread(per_block, SCALE_BLOCK: tl.constexpr):
+    """`[rows, blocks]` to `[rows, blocks * SCALE_BLOCK]`."""
     ROWS: tl.constexpr = per_block.shape[0]
     BLOCKS: tl.constexpr = per_block.shape[1]
-    return per_block[:, :, None].broadcast_to(ROWS, BLOCKS, BLOCK).reshape(ROWS, BLOCKS * BLOCK)
+    return (
+        per_block[:, :, None]
+        .broadcast_to(ROWS, BLOCKS, SCALE_BLOCK)
+        .reshape(ROWS, BLOCKS * SCALE_BLOCK)
+    )
 
 
 @triton.jit
@@ -65,13 +69,13 @@ def decode_float32(packed):
 
 
 @triton.jit
-def decode_bfloat16(packed, scales, BLOCK: tl.constexpr, HAS_BFLOAT16: tl.constexpr):
+def decode_bfloat16(packed, scales, SCALE_BLOCK: tl.constexpr, HAS_BFLOAT16: tl.constexpr):
     """Elements times their block scales, which is exact. NVIDIA multiplies two at a time."""
-    factors = decode_scales(scales, BLOCK)
+    factors = decode_scales(scales, SCALE_BLOCK)
     if HAS_BFLOAT16:
         pairs = (((packed.to(tl.int32) * 0x1001) & 0x000F000F) * 0x1040) & -0x7E3F7E40
         tiny = _interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
         values = tiny.to(tl.bfloat16, bitcast=True) * tl.full((), 2.0**126, tl.bfloat16)
-        return values * spread(truncate_to_bfloat16(factors), BLOCK)
+        return values * spread(truncate_to_bfloat16(factors), SCALE_BLOCK)
     else:
-        return truncate_to_bfloat16(decode_float32(packed) * spread(factors, BLOCK))
+        return truncate_to_bfloat16(decode_float32(packed) * spread(factors, SCALE_BLOCK))

@@ -1,12 +1,12 @@
-"""Which lane holds which element of an MMA's operands, for each vendor's matrix unit.
+"""Which lane holds which element of an MMA's operands, for each vendor's matrix instruction.
 
-A sum over K may take its terms in any order that both operands share. So a lane loads a chunk, 32
-neighbouring weights of one row, and that chunk is declared to be the lane's share of the next few
-MMAs. No weight moves between lanes: the activations, which pass through shared memory anyway, take
-the same order. Warps that split K are the MMA's batch axis.
+A sum over K may take its terms in any order, as long as both operands use the same one. So each
+lane loads a chunk of 32 consecutive weights, and we declare that chunk to be the lane's fragment of
+the next few MMAs. No weight moves between lanes. The activations pass through shared memory anyway,
+and are put in the same order there. Warps that split K form the MMA's batch axis.
 
-A unit is "mma" (`mma.sync`), "mfma" or "wmma" with Triton's version number, or "fma", which is
-float32 arithmetic for a GPU with no bfloat16 MMA.
+`MMA` names the instruction: "mma" for `mma.sync`, "mfma" or "wmma" followed by Triton's version
+number, or "fma" for float32 arithmetic on a GPU that has no bfloat16 MMA.
 """
 
 from triton.experimental import gluon
@@ -14,19 +14,19 @@ from triton.experimental.gluon import language as gl
 
 
 @gluon.constexpr_function
-def is_amd(unit):
-    return unit not in ("mma", "fma")
+def is_amd(mma):
+    return mma not in ("mma", "fma")
 
 
 @gluon.constexpr_function
-def warp_size(unit):
-    return 64 if unit.startswith("mfma") else 32
+def warp_size(mma):
+    return 64 if mma.startswith("mfma") else 32
 
 
 @gluon.constexpr_function
-def _lane_groups(unit):
-    """How many lanes share a row of an operand, each with its own part of K."""
-    return {"wmma1": 1, "wmma2": 2}.get(unit, 4)
+def _lane_groups(mma):
+    """How many lanes divide K between them, for one column of the weights."""
+    return {"wmma1": 1, "wmma2": 2}.get(mma, 4)
 
 
 @gluon.constexpr_function
@@ -36,10 +36,10 @@ def _bits(end, start=1):
 
 
 @gluon.constexpr_function
-def weights_layout(unit, shape, warps_k, warps_n):
-    """Of `[rows, chunks, 4 words]`, with each chunk where the MMA wants it."""
-    rows, chunks, words = shape
-    groups, lane_rows = _lane_groups(unit), 16 if is_amd(unit) else 8
+def weights_layout(mma, shape, warps_k, warps_n):
+    """The layout of packed weights `[BLOCK_N, chunks, 4 words]` that matches the MMA's."""
+    columns, chunks, words = shape
+    groups, lane_columns = _lane_groups(mma), 16 if is_amd(mma) else 8
 
     def down(steps):
         return [[step, 0, 0] for step in steps]
@@ -47,21 +47,21 @@ def weights_layout(unit, shape, warps_k, warps_n):
     def across(steps):
         return [[0, step, 0] for step in steps]
 
-    by_row, by_group = down(_bits(lane_rows)), across(_bits(groups))
-    lanes = by_row + by_group if is_amd(unit) else by_group + by_row
-    if unit == "wmma1":  # Both halves of a wave hold the same operands.
+    by_column, by_group = down(_bits(lane_columns)), across(_bits(groups))
+    lanes = by_column + by_group if is_amd(mma) else by_group + by_column
+    if mma == "wmma1":  # Both halves of a wave hold the same operands.
         lanes.append([0, 0, 0])
-    warp_rows = _bits(16 * warps_n, 16)
+    warp_columns = _bits(16 * warps_n, 16)
     registers = [[0, 0, step] for step in _bits(words)] + across(_bits(chunks // warps_k, groups))
-    registers += down(step for step in _bits(rows, lane_rows) if step not in warp_rows)
-    warps = down(warp_rows) + across(_bits(chunks, chunks // warps_k))
+    registers += down(step for step in _bits(columns, lane_columns) if step not in warp_columns)
+    warps = down(warp_columns) + across(_bits(chunks, chunks // warps_k))
     return gl.DistributedLinearLayout(registers, lanes, warps, [], list(shape))
 
 
 @gluon.constexpr_function
-def coalesced_layout(unit, shape, warps, vector):
-    """Of a 3-D tile, with neighbouring lanes on neighbouring vectors."""
-    lanes, by_lane, by_warp = warp_size(unit), [1, 1, 1], [1, 1, 1]
+def coalesced_layout(mma, shape, warps, vector):
+    """The layout of a 3-D tile in which neighbouring lanes hold neighbouring vectors."""
+    lanes, by_lane, by_warp = warp_size(mma), [1, 1, 1], [1, 1, 1]
     for axis, extent in (2, shape[2] // vector), (1, shape[1]):
         by_lane[axis] = min(lanes, extent)
         by_warp[axis] = min(warps, extent // by_lane[axis])
@@ -71,23 +71,23 @@ def coalesced_layout(unit, shape, warps, vector):
 
 
 @gluon.constexpr_function
-def _accumulator_layout(unit, warps_k, warps_n):
+def _accumulator_layout(mma, warps_k, warps_n):
     warps = [warps_k, warps_n, 1]
-    if unit == "mma":
+    if mma == "mma":
         return gl.NVMMADistributedLayout([2, 0], warps, [1, 16, 8])
-    if unit == "fma":  # It takes no `warps_n` but 1.
+    if mma == "fma":  # `warps_n` must be 1.
         return gl.BlockedLayout([1, 1, 1], [4, 8, 1], warps, [0, 1, 2])
-    version = int(unit[-1])
-    if unit.startswith("mfma"):
+    version = int(mma[-1])
+    if mma.startswith("mfma"):
         return gl.amd.AMDMFMALayout(version, [16, 16, 32 if version == 4 else 16], False, warps)
     bases = [[0, n, 0] for n in _bits(warps_n)] + [[k, 0, 0] for k in _bits(warps_k)]
     return gl.amd.AMDWMMALayout(version, False, bases, rank=3)
 
 
 @gluon.constexpr_function
-def _shared_layout(unit):
-    """Of activations `[batch, K, rows]`, so that lanes that read together meet no bank twice."""
-    return gl.SwizzledSharedLayout(*((32, 1, 2) if unit == "mma" else (8, 1, 8)), [1, 2, 0])
+def _shared_layout(mma):
+    """The swizzle of activations `[batch, K, BLOCK_M]` that avoids bank conflicts."""
+    return gl.SwizzledSharedLayout(*((32, 1, 2) if mma == "mma" else (8, 1, 8)), [1, 2, 0])
 
 
 @gluon.jit
@@ -101,60 +101,60 @@ def axis_range(shape: gl.constexpr, AXIS: gl.constexpr, layout: gl.constexpr):
 
 @gluon.jit
 def zero_sums(
-    TILE_N: gl.constexpr, TILE_M: gl.constexpr, WARPS_K: gl.constexpr, UNIT: gl.constexpr
+    BLOCK_N: gl.constexpr, BLOCK_M: gl.constexpr, WARPS_K: gl.constexpr, MMA: gl.constexpr
 ):
-    """`[batch, TILE_N, TILE_M]`. With no MMA, each of a row's lanes has sums of its own."""
-    BATCH: gl.constexpr = WARPS_K * (_lane_groups(UNIT) if UNIT == "fma" else 1)
-    LAYOUT: gl.constexpr = _accumulator_layout(UNIT, WARPS_K, gl.num_warps() // WARPS_K)
-    return gl.zeros((BATCH, TILE_N, TILE_M), gl.float32, LAYOUT)
+    """Accumulators `[batch, BLOCK_N, BLOCK_M]`. Under "fma", each lane along K has its own."""
+    BATCH: gl.constexpr = WARPS_K * (_lane_groups(MMA) if MMA == "fma" else 1)
+    LAYOUT: gl.constexpr = _accumulator_layout(MMA, WARPS_K, gl.num_warps() // WARPS_K)
+    return gl.zeros((BATCH, BLOCK_N, BLOCK_M), gl.float32, LAYOUT)
 
 
 @gluon.jit
-def _in_mma_order(tile, BATCH: gl.constexpr, UNIT: gl.constexpr):
-    """`[rows, chunks, 32]` as `[BATCH, rows, K]`, where lanes take turns every 8 elements."""
-    ROWS: gl.constexpr = tile.shape[0]
-    GROUPS: gl.constexpr = _lane_groups(UNIT)
-    if UNIT == "fma":
-        tile = tile.reshape(ROWS, BATCH // GROUPS, tile.shape[1] // BATCH, GROUPS, 32)
+def _in_mma_order(tile, BATCH: gl.constexpr, MMA: gl.constexpr):
+    """Either operand, from `[M or N, chunks, 32]` to `[BATCH, M or N, K]` in the MMA's order."""
+    OUTER: gl.constexpr = tile.shape[0]
+    GROUPS: gl.constexpr = _lane_groups(MMA)
+    if MMA == "fma":
+        tile = tile.reshape(OUTER, BATCH // GROUPS, tile.shape[1] // BATCH, GROUPS, 32)
         tile = tile.permute(1, 3, 0, 2, 4)
     else:
-        tile = tile.reshape(ROWS, BATCH, tile.shape[1] // (BATCH * GROUPS), GROUPS, 4, 8)
+        tile = tile.reshape(OUTER, BATCH, tile.shape[1] // (BATCH * GROUPS), GROUPS, 4, 8)
         tile = tile.permute(1, 0, 2, 4, 3, 5)
-    return tile.reshape(BATCH, ROWS, tile.numel // (BATCH * ROWS))
+    return tile.reshape(BATCH, OUTER, tile.numel // (BATCH * OUTER))
 
 
 @gluon.jit
 def _by_pairs(tile):
-    """Renumbers K so that lanes take turns every 2 elements, which saves moving registers."""
+    """Renumbers K so that lanes alternate every 2 elements, which avoids register moves."""
     pairs = tile.reshape(tile.shape[0], tile.shape[1], tile.shape[2] // 32, 4, 4, 2)
     return pairs.permute(0, 1, 2, 4, 3, 5).reshape(tile.shape)
 
 
 @gluon.jit
-def stage(x, sums, UNIT: gl.constexpr):
-    """Activations `[rows, chunks, 32]`, written to shared memory for `multiply_add`."""
-    x = _in_mma_order(x, sums.shape[0], UNIT).permute(0, 2, 1)
-    return gl.allocate_shared_memory(x.dtype, x.shape, _shared_layout(UNIT), x)
+def stage(x, sums, MMA: gl.constexpr):
+    """Activations `[BLOCK_M, chunks, 32]`, written to shared memory for `multiply_add`."""
+    x = _in_mma_order(x, sums.shape[0], MMA).permute(0, 2, 1)
+    return gl.allocate_shared_memory(x.dtype, x.shape, _shared_layout(MMA), x)
 
 
 @gluon.jit
-def multiply_add(w, staged, sums, UNIT: gl.constexpr):
-    """`sums + w @ x.T`, for weights `[rows, chunks, 32]` and the activations that were staged."""
-    MMA: gl.constexpr = sums.type.layout
-    WIDTH: gl.constexpr = 16 if UNIT == "wmma1" else 0 if UNIT == "fma" else 8
-    w = _in_mma_order(w, sums.shape[0], UNIT)
-    w = gl.convert_layout(w, gl.DotOperandLayout(0, MMA, WIDTH), assert_trivial=True)
-    x = staged.load(gl.DotOperandLayout(1, MMA, WIDTH))
-    if UNIT == "fma":
+def multiply_add(w, staged, sums, MMA: gl.constexpr):
+    """`sums + w @ x.T`, for weights `[BLOCK_N, chunks, 32]` and activations from `stage`."""
+    SUMS: gl.constexpr = sums.type.layout
+    WIDTH: gl.constexpr = 16 if MMA == "wmma1" else 0 if MMA == "fma" else 8
+    w = _in_mma_order(w, sums.shape[0], MMA)
+    w = gl.convert_layout(w, gl.DotOperandLayout(0, SUMS, WIDTH), assert_trivial=True)
+    x = staged.load(gl.DotOperandLayout(1, SUMS, WIDTH))
+    if MMA == "fma":
         return gl.dot_fma(w, x.to(gl.float32), sums)
-    elif UNIT == "mma":
-        w = gl.convert_layout(_by_pairs(w), gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+    elif MMA == "mma":
+        w = gl.convert_layout(_by_pairs(w), gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
         x = _by_pairs(x.permute(0, 2, 1)).permute(0, 2, 1)
-        x = gl.convert_layout(x, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True)
+        x = gl.convert_layout(x, gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True)
         return gl.nvidia.ampere.mma_v2(w, x, sums)
-    elif UNIT == "wmma1":
+    elif MMA == "wmma1":
         return gl.amd.rdna3.wmma(w, x, sums)
-    elif UNIT == "wmma2":
+    elif MMA == "wmma2":
         return gl.amd.rdna4.wmma(w, x, sums)
     else:
         return gl.amd.cdna3.mfma(w, x, sums)

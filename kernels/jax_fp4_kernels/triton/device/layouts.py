@@ -1,7 +1,8 @@
-"""Where the bytes of an FP4 operand lie.
+"""The addresses of an FP4 operand's codes and scales, in each layout.
 
-An address is a row's part plus a column's part in every layout. `matrix` is 64 bits wide, and so
-is each row's part. `blocks` counts the scales of a row.
+An operand is stored as `[matrices, rows, K]`, where `rows` is M for activations and N for weights.
+In every layout, an offset is the sum of a term for the row and a term for the position along K.
+`matrix` is a 64-bit integer, and so is the row's term. `blocks` counts the scales in a row.
 """
 
 import triton
@@ -9,12 +10,12 @@ import triton.language as tl
 
 
 @triton.jit
-def data_offsets(matrix, row, byte, rows, blocks, BLOCK: tl.constexpr, LAYOUT: tl.constexpr):
+def data_offsets(matrix, row, byte, rows, blocks, SCALE_BLOCK: tl.constexpr, LAYOUT: tl.constexpr):
     if LAYOUT == "aiter":
-        band = (matrix * tl.cdiv(rows, 16) + row // 16) * tl.cdiv(blocks, 64 // BLOCK) * 512
+        band = (matrix * tl.cdiv(rows, 16) + row // 16) * tl.cdiv(blocks, 64 // SCALE_BLOCK) * 512
         return (band + row % 16 * 16)[:, None] + (byte // 16 * 256 + byte % 16)[None, :]
     else:
-        return ((matrix * rows + row) * blocks * (BLOCK // 2))[:, None] + byte[None, :]
+        return ((matrix * rows + row) * blocks * (SCALE_BLOCK // 2))[:, None] + byte[None, :]
 
 
 @triton.jit
@@ -36,22 +37,22 @@ def scale_offsets(matrix, row, block, rows, blocks, LAYOUT: tl.constexpr):
 @triton.jit
 def load_fp4(
     data, scales, matrix, row, live, step, rows, blocks,
-    BLOCK: tl.constexpr, LAYOUT: tl.constexpr, TILE_K: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Tile `step` along K of the `live` rows. Padding, which may hold NaN, is not read."""
-    byte = step * (TILE_K // 2) + tl.arange(0, TILE_K // 2)
-    block = step * (TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)
-    data += data_offsets(matrix, row, byte, rows, blocks, BLOCK, LAYOUT)
+    byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
+    block = step * (BLOCK_K // SCALE_BLOCK) + tl.arange(0, BLOCK_K // SCALE_BLOCK)
+    data += data_offsets(matrix, row, byte, rows, blocks, SCALE_BLOCK, LAYOUT)
     scales += scale_offsets(matrix, row, block, rows, blocks, LAYOUT)
     return (
-        tl.load(data, live[:, None] & (byte < blocks * (BLOCK // 2))[None, :], 0),
+        tl.load(data, live[:, None] & (byte < blocks * (SCALE_BLOCK // 2))[None, :], 0),
         tl.load(scales, live[:, None] & (block < blocks)[None, :], 0),
     )
 
 
 @triton.jit
-def load_dense(x, matrix, row, live, step, rows, k, TILE_K: tl.constexpr):
-    column = step * TILE_K + tl.arange(0, TILE_K)
+def load_dense(x, matrix, row, live, step, rows, k, BLOCK_K: tl.constexpr):
+    column = step * BLOCK_K + tl.arange(0, BLOCK_K)
     x += ((matrix * rows + row) * k)[:, None] + column[None, :]
     return tl.load(x, live[:, None] & (column < k)[None, :], 0)
 
@@ -64,11 +65,11 @@ def store_dense(out, tile, matrix, row, step, rows, k):
 
 
 @triton.jit
-def locate_tile(rows, k, TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr):
+def locate_tile(rows, k, BLOCK_ROWS: tl.constexpr, BLOCK_K: tl.constexpr):
     """This program's matrix, rows and step along K, when the grid covers `[matrices, rows, k]`."""
-    across, down = tl.cdiv(k, TILE_K), tl.cdiv(rows, TILE_ROWS)
+    across, down = tl.cdiv(k, BLOCK_K), tl.cdiv(rows, BLOCK_ROWS)
     band = tl.program_id(0) // across
-    row = band % down * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    row = band % down * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     return (band // down).to(tl.int64), row, tl.program_id(0) % across
 
 

@@ -25,7 +25,7 @@ def _load_bias(bias, index, live):
 
 
 @triton.jit
-def _find_group(group_sizes, index, groups, tile, m, TILE_M: tl.constexpr):
+def _find_group(group_sizes, index, groups, tile, m, BLOCK_M: tl.constexpr):
     """The group that owns row tile `tile`, the tile's first row and the group's end.
 
     The rows left over make one more group, number `groups`. A spare tile gets no rows.
@@ -34,12 +34,12 @@ def _find_group(group_sizes, index, groups, tile, m, TILE_M: tl.constexpr):
     total = tl.cumsum(sizes, 0)
     starts = tl.minimum(total - sizes, m).to(tl.int32)
     ends = tl.minimum(total, m).to(tl.int32)
-    tiles = tl.cdiv(ends - starts, TILE_M)
+    tiles = tl.cdiv(ends - starts, BLOCK_M)
     within = tile - (tl.cumsum(tiles, 0) - tiles)
     mine = (within >= 0) & (within < tiles)
     return (
         tl.sum(tl.where(mine, index, 0)),
-        tl.sum(tl.where(mine, starts + within * TILE_M, 0)),
+        tl.sum(tl.where(mine, starts + within * BLOCK_M, 0)),
         tl.sum(tl.where(mine, ends, 0)),
     )
 
@@ -47,14 +47,14 @@ def _find_group(group_sizes, index, groups, tile, m, TILE_M: tl.constexpr):
 @triton.jit
 def locate(
     group_sizes, group_index, batches, m, n, row_tiles, steps, steps_per_split,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """This program's plane of the output, batch entry or group, rows, first column and steps of K.
 
     `group_index` is None, or a range that goes beyond `batches`. A spare program gets no rows, and
     the rows beyond the groups get no steps.
     """
-    column_tiles = tl.cdiv(n, TILE_N)
+    column_tiles = tl.cdiv(n, BLOCK_N)
     tile = tl.program_id(0) % (row_tiles * column_tiles)
     plane = tl.program_id(0) // (row_tiles * column_tiles)
     band_start = tile // (BAND * column_tiles) * BAND
@@ -62,16 +62,16 @@ def locate(
     in_band = tile % (BAND * column_tiles)
     row_tile = band_start + in_band % band_height
     if group_index is None:
-        batch, first_row, end_row = plane % batches, row_tile * TILE_M, m
+        batch, first_row, end_row = plane % batches, row_tile * BLOCK_M, m
         first_step = plane // batches * steps_per_split
         end_step = tl.minimum(first_step + steps_per_split, steps)
     else:
         batch, first_row, end_row = _find_group(
-            group_sizes, group_index, batches, row_tile, m, TILE_M
+            group_sizes, group_index, batches, row_tile, m, BLOCK_M
         )
         first_step = 0
         end_step = tl.where(batch < batches, steps, 0)
-    return plane, batch, first_row, end_row, in_band // band_height * TILE_N, first_step, end_step
+    return plane, batch, first_row, end_row, in_band // band_height * BLOCK_N, first_step, end_step
 
 
 @triton.jit

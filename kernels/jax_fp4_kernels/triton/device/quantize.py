@@ -1,6 +1,10 @@
-"""The quantisers. A program owns one TILE_ROWS x TILE_K tile of one matrix, or one row.
+"""The quantisers. A program handles one BLOCK_ROWS x BLOCK_K tile of one matrix, or one row.
 
-TRANSPOSED, HADAMARD and SQUARE are the options of `Quantize`.
+Their compile-time parameters:
+  SCALE_BLOCK: how many elements share a scale: 32 for MXFP4 and 16 for NVFP4.
+  DATA_LAYOUT, SCALE_LAYOUT: the layouts of the codes and of the scales.
+  SEARCH: whether the scale rule is "mse".
+  STOCHASTIC, TRANSPOSED, HADAMARD, SQUARE: the options of `problem.Quantize`.
 """
 
 import triton
@@ -39,9 +43,9 @@ def _hadamard(tile):
 
 @triton.jit
 def _load_runs(x, live, left, stride, SIZE: tl.constexpr, PIECE: tl.constexpr):
-    """SIZE elements from each of the `[rows, runs]` pointers, after which `left` exist.
+    """Loads a run of SIZE elements from each pointer. Only the first `left` of a run exist.
 
-    Joining the loads of its pieces keeps a run in one lane, so that nothing later crosses lanes.
+    Loading a run in pieces and joining them keeps it in one lane, so no later step needs a shuffle.
     """
     if SIZE == PIECE:
         i = tl.arange(0, PIECE)[None, None, :]
@@ -55,19 +59,19 @@ def _load_runs(x, live, left, stride, SIZE: tl.constexpr, PIECE: tl.constexpr):
 
 
 @triton.jit
-def _to_round(
-    x, matrix, row, step, rows, k, BLOCK: tl.constexpr,
-    TRANSPOSED: tl.constexpr, HADAMARD: tl.constexpr, TILE_K: tl.constexpr,
+def _load_input(
+    x, matrix, row, step, rows, k, SCALE_BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr, HADAMARD: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    start = step * TILE_K + BLOCK * tl.arange(0, TILE_K // BLOCK)
+    start = step * BLOCK_K + SCALE_BLOCK * tl.arange(0, BLOCK_K // SCALE_BLOCK)
     if TRANSPOSED:
         x += row[:, None] + ((matrix * k + start) * rows)[None, :]
-        blocks = _load_runs(x, row < rows, k - start, rows.to(tl.int64), BLOCK, 1)
+        blocks = _load_runs(x, row < rows, k - start, rows.to(tl.int64), SCALE_BLOCK, 1)
     else:
         x += ((matrix * rows + row) * k)[:, None] + start[None, :]
         PIECE: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-        blocks = _load_runs(x, row < rows, k - start, 1, BLOCK, PIECE)
-    tile = blocks.reshape(row.shape[0], TILE_K)
+        blocks = _load_runs(x, row < rows, k - start, 1, SCALE_BLOCK, PIECE)
+    tile = blocks.reshape(row.shape[0], BLOCK_K)
     if HADAMARD:
         tile = _hadamard(tile)
     return tile
@@ -77,29 +81,29 @@ def _to_round(
 def quantize(
     data, scales, x, global_scale, seeds, rows, k, blocks, carry,
     data_rows, data_bytes, scale_rows, scale_columns,
-    BLOCK: tl.constexpr, DATA_LAYOUT: tl.constexpr, SCALE_LAYOUT: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr, DATA_LAYOUT: tl.constexpr, SCALE_LAYOUT: tl.constexpr,
     STOCHASTIC: tl.constexpr, SEARCH: tl.constexpr,
     TRANSPOSED: tl.constexpr, HADAMARD: tl.constexpr, SQUARE: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Fills both arrays to their padded extents, of which the scales' are the larger."""
-    matrix, row, step = locate_tile(scale_rows, scale_columns * BLOCK, TILE_ROWS, TILE_K)
+    """Writes the codes and scales, padding included. The grid covers the padded scales."""
+    matrix, row, step = locate_tile(scale_rows, scale_columns * SCALE_BLOCK, BLOCK_ROWS, BLOCK_K)
     live = row < rows
-    tile = _to_round(x, matrix, row, step, rows, k, BLOCK, TRANSPOSED, HADAMARD, TILE_K)
+    tile = _load_input(x, matrix, row, step, rows, k, SCALE_BLOCK, TRANSPOSED, HADAMARD, BLOCK_K)
     factor, random = None, None
-    if BLOCK == 16:
+    if SCALE_BLOCK == 16:
         owner = tl.arange(0, 1) if SQUARE else row
         factor = load_global_scale(global_scale, matrix, owner, owner < rows)[:, None]
     if STOCHASTIC:
-        random = random_bits(tl.load(seeds + matrix * rows + row, live, 0), step, TILE_K)
-    packed, scale = to_fp4(tile, carry, factor, random, BLOCK, 8, SEARCH, SQUARE, HADAMARD)
+        random = random_bits(tl.load(seeds + matrix * rows + row, live, 0), step, BLOCK_K)
+    packed, scale = to_fp4(tile, carry, factor, random, SCALE_BLOCK, 8, SEARCH, SQUARE, HADAMARD)
 
-    word = step * (TILE_K // 8) + tl.arange(0, TILE_K // 8)
-    offsets = data_offsets(matrix, row, 4 * word, rows, blocks, BLOCK, DATA_LAYOUT)
+    word = step * (BLOCK_K // 8) + tl.arange(0, BLOCK_K // 8)
+    offsets = data_offsets(matrix, row, 4 * word, rows, blocks, SCALE_BLOCK, DATA_LAYOUT)
     data = (data + offsets).to(tl.pointer_type(tl.int32))
     tl.store(data, packed, (row < data_rows)[:, None] & (4 * word < data_bytes)[None, :])
 
-    block = step * (TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)
+    block = step * (BLOCK_K // SCALE_BLOCK) + tl.arange(0, BLOCK_K // SCALE_BLOCK)
     PADDING: tl.constexpr = 127 if SCALE_LAYOUT == "aiter" else 0
     scale = tl.where(live[:, None] & (block < blocks)[None, :], scale, PADDING)
     scales += scale_offsets(matrix, row, block, rows, blocks, SCALE_LAYOUT)
@@ -109,22 +113,22 @@ def quantize(
 @triton.jit
 def tile_maxima(
     out, x, rows, k, TRANSPOSED: tl.constexpr, HADAMARD: tl.constexpr, SQUARE: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Each tile's amax over its finite NVFP4 blocks."""
-    matrix, row, step = locate_tile(rows, k, TILE_ROWS, TILE_K)
-    tile = _to_round(x, matrix, row, step, rows, k, 16, TRANSPOSED, HADAMARD, TILE_K)
+    matrix, row, step = locate_tile(rows, k, BLOCK_ROWS, BLOCK_K)
+    tile = _load_input(x, matrix, row, step, rows, k, 16, TRANSPOSED, HADAMARD, BLOCK_K)
     _, amax = blocks_and_amax(tile, 16, SQUARE)
     tl.store(out + tl.program_id(0), as_float(tl.max(tl.where(amax < INF_BITS, amax, 0))))
 
 
 @triton.jit
-def find_scales(out, x, k, TILE_K: tl.constexpr):
+def find_scales(out, x, k, BLOCK_K: tl.constexpr):
     """The global scale for each row's finite NVFP4 blocks."""
     row = tl.program_id(0) + tl.arange(0, 1)
-    largest = tl.zeros((1, TILE_K // 16), tl.int32)
-    for step in range(tl.cdiv(k, TILE_K)):
-        tile = load_dense(x, 0, row.to(tl.int64), row >= 0, step, 0, k, TILE_K)
+    largest = tl.zeros((1, BLOCK_K // 16), tl.int32)
+    for step in range(tl.cdiv(k, BLOCK_K)):
+        tile = load_dense(x, 0, row.to(tl.int64), row >= 0, step, 0, k, BLOCK_K)
         _, amax = blocks_and_amax(tile, 16)
         largest = tl.maximum(largest, tl.where(amax < INF_BITS, amax, 0))
     amax = as_float(tl.max(largest, 1))
@@ -133,19 +137,19 @@ def find_scales(out, x, k, TILE_K: tl.constexpr):
 
 
 @triton.jit
-def quantize_fp8(out, scales, x, rows, k, TILE_K: tl.constexpr):
+def quantize_fp8(out, scales, x, rows, k, BLOCK_K: tl.constexpr):
     """A row as E4M3 with the scale amax / 448, which is NaN if the row is not finite."""
     row = (tl.program_id(0) + tl.arange(0, 1)).to(tl.int64)
-    largest = tl.zeros((1, TILE_K), tl.int32)
-    for step in range(tl.cdiv(k, TILE_K)):
-        tile = load_dense(x, 0, row, row >= 0, step, 0, k, TILE_K).to(tl.float32)
+    largest = tl.zeros((1, BLOCK_K), tl.int32)
+    for step in range(tl.cdiv(k, BLOCK_K)):
+        tile = load_dense(x, 0, row, row >= 0, step, 0, k, BLOCK_K).to(tl.float32)
         largest = tl.maximum(largest, as_bits(tile) & 0x7FFFFFFF)
     amax = tl.max(largest, 1)
     finite = amax < INF_BITS
     scale = tl.maximum(tl.div_rn(as_float(amax), 448.0), 2.0**-126)
     scale = tl.where(finite & (amax > 0), scale, 1.0)
     tl.store(scales + row, as_float(tl.where(finite, as_bits(scale), NAN_BITS)))
-    for step in range(tl.cdiv(k, TILE_K)):
-        tile = load_dense(x, 0, row, row >= 0, step, 0, k, TILE_K).to(tl.float32)
+    for step in range(tl.cdiv(k, BLOCK_K)):
+        tile = load_dense(x, 0, row, row >= 0, step, 0, k, BLOCK_K).to(tl.float32)
         codes = encode_e4m3(tl.div_rn(tl.where(finite[:, None], tile, 0.0), scale[:, None]))
         store_dense(out, codes, 0, row, step, rows, k)

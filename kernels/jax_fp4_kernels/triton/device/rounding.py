@@ -1,6 +1,6 @@
 """Rounding to FP4 and E4M3. docs/formats.md gives the rules; these match them bit for bit.
 
-Values come as `[rows, blocks, BLOCK]`, and scale bytes as `[rows, blocks]` of int32.
+Values come as `[rows, blocks, SCALE_BLOCK]`, and scale bytes as `[rows, blocks]` of int32.
 """
 
 import triton
@@ -30,7 +30,7 @@ def encode_e4m3(x):
 @triton.jit
 def _nearest_e2m1(x):
     """The code of the magnitude, saturating."""
-    # It is the least of three lines. Adding 2^23 rounds each into the low bits.
+    # The code is the minimum of three linear functions. Adding 2^23 rounds each to an integer.
     size = tl.minimum(tl.abs(x), 6.0)
     first, last = tl.fma(size, 2.0, 2.0**23), tl.fma(size, 0.5, 2.0**23 + 4)
     return tl.minimum(tl.minimum(as_bits(first), as_bits(size + (2.0**23 + 2))), as_bits(last)) & 7
@@ -38,7 +38,7 @@ def _nearest_e2m1(x):
 
 @triton.jit
 def _stochastic_e2m1(x, random):
-    """The same, rounded up with the probability of its fraction of a step, by 16 `random` bits."""
+    """The code of the magnitude, rounded stochastically with 16 `random` bits."""
     size = tl.minimum(tl.abs(x), 6.0)
     below_one = tl.ceil(size * 2.0**23).to(tl.int32)
     with_fraction = tl.where(size < 1.0, below_one, as_bits(size) - (126 << 23))
@@ -46,33 +46,33 @@ def _stochastic_e2m1(x, random):
 
 
 @triton.jit
-def random_bits(seeds, step, TILE_K: tl.constexpr):
-    """16 for each element of a tile: Weyl sequences through MurmurHash3's finaliser."""
-    pair = step * (TILE_K // 2) + tl.arange(0, TILE_K // 2)
+def random_bits(seeds, step, BLOCK_K: tl.constexpr):
+    """16 bits for each element of a tile: Weyl sequences through MurmurHash3's finaliser."""
+    pair = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
     word = seeds.to(tl.uint32)[:, None] + (pair.to(tl.uint32) * 0x9E3779B9)[None, :]
     word = (word ^ word >> 16) * 0x85EBCA6B
     word = (word ^ word >> 13) * 0xC2B2AE35
     word ^= word >> 16
-    return tl.join(word & 0xFFFF, word >> 16).to(tl.int32).reshape(seeds.shape[0], TILE_K)
+    return tl.join(word & 0xFFFF, word >> 16).to(tl.int32).reshape(seeds.shape[0], BLOCK_K)
 
 
 @triton.jit
-def blocks_and_amax(x, BLOCK: tl.constexpr, SQUARE: tl.constexpr = False):
+def blocks_and_amax(x, SCALE_BLOCK: tl.constexpr, SQUARE: tl.constexpr = False):
     """A tile in blocks, and the bits of each one's amax, where NaN is largest.
 
-    With SQUARE the tile has BLOCK rows, which share one row of amax.
+    With SQUARE the tile has SCALE_BLOCK rows, which share one row of amax.
     """
-    blocks = x.to(tl.float32).reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
+    blocks = x.to(tl.float32).reshape(x.shape[0], x.shape[1] // SCALE_BLOCK, SCALE_BLOCK)
     amax = tl.max(as_bits(blocks) & 0x7FFFFFFF, 2)
     if SQUARE:
-        tl.static_assert(x.shape[0] == BLOCK)
+        tl.static_assert(x.shape[0] == SCALE_BLOCK)
         amax = tl.max(amax, 0, keep_dims=True)
     return blocks, amax
 
 
 @triton.jit
-def _usual_scales(amax, carry, global_scale, BLOCK: tl.constexpr, UP: tl.constexpr):
-    if BLOCK == 32:
+def _usual_scales(amax, carry, global_scale, SCALE_BLOCK: tl.constexpr, UP: tl.constexpr):
+    if SCALE_BLOCK == 32:
         # Under "rceil" this amax / 6 is subnormal, and rounds down onto 2^-127.
         is_least = (amax == 0x01400001) & (carry == 0x3FFFFF)
         return tl.where(is_least, 0, tl.maximum(((amax + carry) >> 23) - 2, 0))
@@ -95,7 +95,7 @@ def _scaled(blocks, scales, global_scale):
 
 @triton.jit
 def _squared_errors(scaled, SQUARE: tl.constexpr):
-    """In fixed point, so that the order of the sum does not matter."""
+    """Each block's squared error, in fixed point so that the order of the sum does not matter."""
     code = _nearest_e2m1(scaled)
     nearest = tl.where(code < 2, code << 9, (2 + (code & 1)) << (8 + (code >> 1)))
     miss = (tl.minimum(tl.abs(scaled), 16.0) * 1024.0).to(tl.int32) - nearest
@@ -107,7 +107,10 @@ def _squared_errors(scaled, SQUARE: tl.constexpr):
 
 @triton.jit
 def _least_error(blocks, usual, global_scale, SQUARE: tl.constexpr):
-    """Ties go to the first of the steps 0, 1, -1 for MXFP4, and 0, -2, -1, 1, ..., 6 for NVFP4."""
+    """The scale near `usual` that gives the least error.
+
+    It tries offsets 0, 1, -1 for MXFP4 and 0, -2, -1, 1, ..., 6 for NVFP4. The first wins a tie.
+    """
     MXFP4: tl.constexpr = blocks.shape[2] == 32
     best, least = usual, tl.full(usual.shape, float("inf"), tl.float32)
     for i in range(3 if MXFP4 else 9):
@@ -136,7 +139,7 @@ def _pack(codes, COUNT: tl.constexpr):
 
 @triton.jit
 def to_fp4(
-    x, carry, global_scale, random, BLOCK: tl.constexpr, PACKED: tl.constexpr,
+    x, carry, global_scale, random, SCALE_BLOCK: tl.constexpr, PACKED: tl.constexpr,
     SEARCH: tl.constexpr = False, SQUARE: tl.constexpr = False, FLUSH: tl.constexpr = False,
 ):  # fmt: skip
     """A tile `[rows, K]` as codes, PACKED to an integer, and scale bytes.
@@ -145,10 +148,10 @@ def to_fp4(
     with SQUARE of `[1, 1]`. `random` is None or from `random_bits`. SEARCH is the rule "mse", and
     FLUSH clears the codes under a scale byte of 0.
     """
-    blocks, amax = blocks_and_amax(x, BLOCK, SQUARE)
+    blocks, amax = blocks_and_amax(x, SCALE_BLOCK, SQUARE)
     finite = amax < INF_BITS
     amax = tl.where(finite, amax, 0)
-    scales = _usual_scales(amax, carry, global_scale, BLOCK, random is not None)
+    scales = _usual_scales(amax, carry, global_scale, SCALE_BLOCK, random is not None)
     if SEARCH:
         scales = _least_error(blocks, scales, global_scale, SQUARE)
     scaled = _scaled(blocks, scales, global_scale)
@@ -159,4 +162,4 @@ def to_fp4(
     kept = finite & (scales > 0) if FLUSH else finite
     words = _pack(codes | (as_bits(scaled) >> 28 & 8), PACKED)
     words = tl.where(kept[:, :, None], words, 0).reshape(x.shape[0], x.shape[1] // PACKED)
-    return words, tl.where(finite, scales, 0xFF if BLOCK == 32 else 0x7F).to(tl.uint8)
+    return words, tl.where(finite, scales, 0xFF if SCALE_BLOCK == 32 else 0x7F).to(tl.uint8)

@@ -1,4 +1,4 @@
-"""Words of eight FP4 codes to bfloat16, times their block scale, which is exact.
+"""Widens words of eight FP4 codes to bfloat16 and applies their block scale, which is exact.
 
 A decoder gives four registers of two elements each, in whatever order costs it least.
 `in_decoder_order` gives the activations that order too.
@@ -23,8 +23,8 @@ from jax_fp4_kernels.triton.device.fragments import axis_range
 
 
 @gluon.constexpr_function
-def shortfall(block, decoder):
-    """How many times too small `widen`'s values are. An E4M3 scale times 2^126 would overflow."""
+def missing_factor(block, decoder):
+    """The factor that `widen` leaves out, because an E4M3 scale times 2^126 would overflow."""
     return 128.0 if (block, decoder) == (16, "shift") else 1.0
 
 
@@ -54,7 +54,7 @@ def _multiply(pair, factor):
 
 @gluon.jit
 def _merge(signs, magnitudes):
-    # As one instruction, which the compiler would fold into the masks that follow, and so double.
+    # Inline assembly keeps this one instruction. The compiler would fold it into each later mask.
     ASSEMBLY: gl.constexpr = "lop3.b32 $0, $1, $2, 0x01FC01FC, 0xE4;"
     return gl.inline_asm_elementwise(ASSEMBLY, "=r,r,r", [magnitudes, signs], gl.int32, True, 1)
 
@@ -68,11 +68,13 @@ def _shifted(word):
 
 
 @gluon.jit
-def _by_shifts(word, scale, BLOCK: gl.constexpr):
-    factor, tiny, pairs = decode_scales(scale, BLOCK), _shifted(word), ()
+def _by_shifts(word, scale, SCALE_BLOCK: gl.constexpr):
+    factor, tiny, pairs = decode_scales(scale, SCALE_BLOCK), _shifted(word), ()
     for i in gl.static_range(4):
-        if BLOCK == 16:
-            pairs += (_multiply(tiny[i], factor * (2.0**126 / shortfall(BLOCK, "shift"))),)
+        if SCALE_BLOCK == 16:
+            pairs += (
+                _multiply(tiny[i], factor * (2.0**126 / missing_factor(SCALE_BLOCK, "shift"))),
+            )
         else:
             pairs += (_multiply(_multiply(tiny[i], gl.full_like(factor, 2.0**126)), factor),)
     return pairs
@@ -87,10 +89,10 @@ def _table_bytes(factor, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, D: g
 
 
 @gluon.jit
-def _by_table(word, scale, BLOCK: gl.constexpr):
+def _by_table(word, scale, SCALE_BLOCK: gl.constexpr):
     """Elements (0, 2), (1, 3), (4, 6) and (5, 7)."""
     SIGNS: gl.constexpr = 0x80808080 - 2**32
-    factor = decode_scales(scale, BLOCK)
+    factor = decode_scales(scale, SCALE_BLOCK)
     small_low, small_high = _table_bytes(factor, 0.0, 0.5, 1.0, 1.5)
     large_low, large_high = _table_bytes(factor, 2.0, 3.0, 4.0, 6.0)
     pairs = ()
@@ -103,16 +105,16 @@ def _by_table(word, scale, BLOCK: gl.constexpr):
 
 
 @gluon.jit
-def _by_conversion(word, scale, is_first, BLOCK: gl.constexpr):
+def _by_conversion(word, scale, is_first, SCALE_BLOCK: gl.constexpr):
     """Elements (0, 1), (2, 3), (4, 5) and (6, 7)."""
     pairs = ()
     for i in gl.static_range(4):
         byte = gl.full_like(word, i)
-        if BLOCK == 16:
+        if SCALE_BLOCK == 16:
             pair = _call("gfx950_nvfp4_pair", (word, byte, scale & 0x7F))
         else:
             pair = _call("gfx950_mxfp4_pair", (word, byte, scale << 23))
-            if i == 0:  # One NaN spoils a row, whatever the instruction makes of that scale.
+            if i == 0:  # The instruction may not treat scale 255 as NaN. One NaN a block is enough.
                 pair = gl.where(is_first & (scale == 0xFF), -1, pair)
         pairs += (pair,)
     return pairs
@@ -124,24 +126,26 @@ def _unpack(pairs):
 
 
 @gluon.jit
-def widen(words, scales, BLOCK: gl.constexpr, DECODER: gl.constexpr):
-    """`words [rows, chunks, 4]` and each chunk's scale bytes, as `[rows, chunks, 32]`."""
+def widen(words, scales, SCALE_BLOCK: gl.constexpr, DECODER: gl.constexpr):
+    """From `words [BLOCK_N, chunks, 4]` and their scale bytes, to `[BLOCK_N, chunks, 32]`."""
     LAYOUT: gl.constexpr = words.type.layout
     place = axis_range(words.shape, 2, LAYOUT)
-    scale = scales.to(gl.int32)[:, :, None] >> place * 8 // BLOCK * 8 & 0xFF
+    scale = scales.to(gl.int32)[:, :, None] >> place * 8 // SCALE_BLOCK * 8 & 0xFF
     if DECODER == "shift":
-        pairs = _by_shifts(words, scale, BLOCK)
+        pairs = _by_shifts(words, scale, SCALE_BLOCK)
     elif DECODER == "float":
         pairs = _shifted(words)
     elif DECODER == "table":
-        pairs = _by_table(words, scale, BLOCK)
+        pairs = _by_table(words, scale, SCALE_BLOCK)
     else:
-        pairs = _by_conversion(words, scale, place == 0, BLOCK)
+        pairs = _by_conversion(words, scale, place == 0, SCALE_BLOCK)
     both = gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3]))
     if DECODER == "float":
         tiny = as_float(gl.join(both << 16, both & -0x10000))
         tiny = tiny.reshape(words.shape[0], words.shape[1], 4, 8)
-        factor = gl.convert_layout(decode_scales(scale, BLOCK), gl.SliceLayout(3, tiny.type.layout))
+        factor = gl.convert_layout(
+            decode_scales(scale, SCALE_BLOCK), gl.SliceLayout(3, tiny.type.layout)
+        )
         elements = tiny * 2.0**126 * factor[:, :, :, None]
     else:
         elements = _unpack(both)
