@@ -65,6 +65,10 @@ class Cuda final : public Driver {
               kSteps, cuda::kTensorMapNoInterleave, cuda::TensorMapSwizzle(map.swizzle),
               cuda::TensorMapL2Promotion(map.l2_promotion), cuda::kTensorMapFillWithZeros),
           "cuTensorMapEncodeTiled");
+    // For a tensor below 128 KiB the driver can set bit 85, which makes Blackwell fault now and
+    // then. Clearing it is the remedy in the notes of driver 595.71, and CUTLASS and Triton do so.
+    // It has been reported up to CUDA 13.3. Later drivers may lay descriptors out differently.
+    if (version_ <= 13030 && map.bytes < 128 * 1024) descriptor[85 / 8] &= ~std::byte{1 << 85 % 8};
   }
 
   void Start(Function function, const Launch& launch, std::byte* block,
@@ -107,6 +111,12 @@ class Cuda final : public Driver {
   }
 
  private:
+  int Version() const {
+    int version;
+    Check(cuDriverGetVersion(&version), "cuDriverGetVersion");
+    return version;
+  }
+
   void Check(int error, const char* call, const char* subject = nullptr) const {
     if (error == 0) return;
     const char *name = nullptr, *text = nullptr;
@@ -121,6 +131,7 @@ class Cuda final : public Driver {
 
   const Library library{{"libcuda.so.1"}, "Install an NVIDIA driver for CUDA 12 or 13"};
   JAX_FP4_CUDA_FUNCTIONS(JAX_FP4_IMPORT)
+  const int version_ = Version();
 };
 
 }  // namespace

@@ -161,13 +161,13 @@ class Decoder {
     for (uint32_t i = 0; i < map.rank; ++i) {
       map.shape[i] = Number("tensor map extent", 1, uint64_t{1} << 32);
     }
-    uint64_t bytes = map.shape[0] * map.itemsize;
+    map.bytes = map.shape[0] * map.itemsize;
     Number("count of tensor map strides", map.rank - 1, map.rank - 1);
     for (uint32_t i = 1; i < map.rank; ++i) {
       const uint64_t stride = Number("tensor map stride", 0, (uint64_t{1} << 40) - 1);
       Require(stride % 16 == 0, "a tensor map's stride must be a multiple of 16, got ", stride);
       map.strides[i - 1] = stride;
-      bytes += Times(map.shape[i] - 1, stride);
+      map.bytes += Times(map.shape[i] - 1, stride);
     }
     Number("rank of a tensor map's box", map.rank, map.rank);
     for (uint32_t i = 0; i < map.rank; ++i) map.box[i] = Number("tensor map box", 1, 256);
@@ -175,7 +175,7 @@ class Decoder {
     Require(row % 16 == 0 && (map.swizzle == 0 || row <= map.swizzle),
             "a row of a tensor map's box must be a multiple of 16 bytes and fit its swizzle, got ",
             row);
-    CheckRange("a tensor map", map.base, bytes, 16);
+    CheckRange("a tensor map", map.base, map.bytes, 16);
     return map;
   }
 

@@ -187,6 +187,7 @@ const char* double_take_calls() {
 
 int cuGetErrorName(int, const char** name) { return *name = "DOUBLE_ERROR", 0; }
 int cuGetErrorString(int, const char** text) { return *text = "told to fail", 0; }
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(void** context, int device) {
   return *context = (void*)long{device}, 0;

@@ -117,7 +117,7 @@ def test_the_stored_version_1_plan_makes_these_driver_calls():
         ]
 
     first = struct.pack("<QiQqf", x + 64, -2, 0, 1 << 40, 1.5).hex()
-    second = struct.pack("<Q", o).hex() + "ee" * 128
+    second = struct.pack("<Q", o).hex() + "ee" * 10 + "ce" + "ee" * 117  # Bit 85 is cleared.
     assert [call for call in calls() if call[0] != "unload"] == [
         ["load", 1, 0, "first"],
         ["find", 1, 0, "k_8_4_8_8_4"],

@@ -43,6 +43,7 @@ struct LaunchConfig {
 #define JAX_FP4_CUDA_FUNCTIONS(X)                                                         \
   X(int, cuGetErrorName, (int error, const char** name))                                  \
   X(int, cuGetErrorString, (int error, const char** text))                                \
+  X(int, cuDriverGetVersion, (int* version))                                              \
   X(int, cuDeviceGet, (int* device, int ordinal))                                         \
   X(int, cuDeviceGetAttribute, (int* value, int attribute, int device))                   \
   X(int, cuCtxGetDevice, (int* device))                                                   \
