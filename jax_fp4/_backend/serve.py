@@ -1,4 +1,4 @@
-"""Computes a `Matmul` on one device, in whichever of its forms the best kernel takes."""
+"""Computes a problem on one device with the best kernel, and runs in XLA what that kernel lacks."""
 
 import dataclasses
 import functools
@@ -13,14 +13,15 @@ from jax_fp4._arrays import tiles
 from jax_fp4._backend import dispatch, fallback
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.epilogue import apply as apply_epilogue
-from jax_fp4._reference.matmul import Arrays, reference, unfused, with_quantized_a
+from jax_fp4._reference.matmul import Arrays, has_global_scale, reference, unfused, with_quantized_a
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import Dgrad, Epilogue, GatedMlp, Matmul
 from jax_fp4_kernels.core.target import Target
 
 SIZE_LIMIT = 2**31  # Kernels take sizes as 32-bit integers, and only offsets as wider ones.
-_DENSE_WEIGHTS = (2**20, 2**29)  # What a CPU's cache holds, and 1 GiB of bfloat16 on a GPU.
+# How many weights may be dense at one time: what a CPU's cache holds, and 1 GiB of a GPU's memory.
+_DENSE_WEIGHTS = (2**20, 2**29)
 
 
 def check_sizes(caller: str, what: str, shape: tuple[int, ...]) -> None:
@@ -36,7 +37,7 @@ def is_empty(problem: Matmul) -> bool:
 
 
 def pieces(format: str, k: int) -> int:
-    """Into how many pieces K can be cut without cutting a block that is yet to be made."""
+    """The number of equal pieces that K can be sharded into without splitting a block."""
     block = FORMATS[format].block_size if format in FORMATS else 1
     return k // block if k % block == 0 else 1
 
@@ -49,7 +50,7 @@ def experts_at_once(size: int, platform: str) -> int:
 def choose(
     problem: Matmul, platform: str, target: Target | None, kernel: str | None
 ) -> dispatch.Choice:
-    """What computes `problem`. The choice's own problem may be unfused, or in the plain layout."""
+    """Chooses a kernel. It may need `a` quantised beforehand, or operands in the plain layout."""
     check_sizes("matmul", "(batch, M, N, K)", (problem.batch, problem.m, problem.n, problem.k))
     plain = dataclasses.replace(
         problem,
@@ -87,7 +88,7 @@ def serve(
         kernel=kernel if kernel == "reference" else None,
     )
     request = problem.quantize_a
-    if k_axes and request and request.format != "mxfp4" and request.global_scale is None:
+    if k_axes and request and has_global_scale(request.format) and request.global_scale is None:
         # A row's scale comes from the whole row, of which this shard has a part.
         scale = quantize_reference.global_scale(inputs["a"], request.format, 2, k_axes)
         inputs = with_quantized_a(problem, {**inputs, "a_global": scale}, quantize)
@@ -124,7 +125,7 @@ def without_epilogue(problem: Matmul) -> Matmul:
 def _in_three_terms(
     problem: Matmul, inputs: Arrays, platform: str, kernel: str | None
 ) -> jax.Array:
-    """The product of a float32 `a`, whose rows become three of bfloat16 that add up to it."""
+    """Multiplies a float32 `a` exactly, by splitting each row into three bfloat16 rows."""
     rest, terms = inputs["a"], []
     for _ in range(3):
         bits = lax.bitcast_convert_type(rest, jnp.uint32) & jnp.uint32(0xFFFF0000)
@@ -143,9 +144,10 @@ def _in_three_terms(
 def optional_kernel(
     problem: GatedMlp | Dgrad, target: Target | None, kernel: str | None
 ) -> dispatch.Choice | None:
-    """The GPU kernel for a problem that other kernels can serve in steps, or None.
+    """The GPU kernel for a problem that can also be computed in several steps, or None.
 
-    That none takes the problem is usual. Only one that takes it and cannot be used gives a warning.
+    It is normal that no kernel supports the problem, so that gives no warning. A kernel that
+    supports it but cannot be used does.
     """
     sizes = [n for buffer in problem.inputs + problem.outputs for n in buffer.shape]
     if target is None or not all(isinstance(n, int) and n > 0 for n in sizes):

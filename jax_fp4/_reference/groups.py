@@ -1,7 +1,7 @@
 """Rows in groups, one for each expert, in plain XLA.
 
-The products here work on tiles of rows of a fixed height, each with one expert. So their work does
-not grow with the product of rows and experts, as that of XLA's `ragged_dot` does.
+The functions here work on tiles of rows that have a fixed height and one expert each. Their cost
+therefore does not grow with the number of rows times that of experts, as XLA's `ragged_dot` does.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ def by_expert(
 
     Args:
         function: takes the experts `[T]` and tiles `[T, height, ...]` of each array in `rows`, and
-            gives such tiles. It must keep the rows of a tile apart.
+            gives such tiles. Each row of a result must depend on that row alone.
         at_once: the largest T. More tiles than that make a loop.
     """
     m, experts = rows[0].shape[0], group_sizes.shape[0]
@@ -49,7 +49,7 @@ def by_expert(
     first_tiles = tile_ends - counts
 
     def step(tiles: jax.Array) -> jax.Array:
-        # Tiles past the last fall to the last expert. No row reads their results.
+        # Surplus tiles are assigned to the last expert. No row reads their results.
         expert = jnp.minimum(_count_reached(tile_ends, tiles), experts - 1)
         first = starts[expert] + jnp.minimum(tiles - first_tiles[expert], counts[expert]) * height
         return function(expert, *_tiles(rows, first, ends[expert], height))
@@ -70,8 +70,8 @@ def sum_by_expert(
 ) -> jax.Array:
     """For each expert, a sum over its own rows alone, in a fixed order.
 
-    Every expert's first tile goes in one call. A loop takes what is left of any group that is
-    more than half as large again as the mean.
+    One call handles the first tile of every expert. A loop then handles the remaining tiles of any
+    group that has more than 1.5 times the mean number of rows.
 
     Args:
         function: takes tiles `[T, height, ...]` of each array in `rows`, padded with zeros, and
@@ -97,7 +97,7 @@ def sum_by_expert(
 
 
 def _height(m: int, shared: int, experts: int) -> int:
-    """A tile's rows: an even share of `shared`, and no more than all `m`."""
+    """The height of a tile: `shared` rows divided evenly among the experts, but at most `m`."""
     return jax.core.min_dim(m, round_up(ceil_div(shared, experts), TILE_MULTIPLE))
 
 

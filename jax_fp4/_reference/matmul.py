@@ -11,6 +11,7 @@ from jax_fp4._arrays.operand import decode
 from jax_fp4._reference import epilogue
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.groups import by_expert
+from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import Dgrad, Matmul, Operand, Quantize, ScaledDot
 
 Arrays = Mapping[str, jax.Array]
@@ -54,7 +55,7 @@ def dgrad(problem: Dgrad, inputs: Arrays) -> dict[str, jax.Array]:
 
 
 def _of_experts(inputs: Arrays, experts: jax.Array) -> Arrays:
-    """Their part of the buffers of `b`. A stack of one serves every expert."""
+    """Selects these experts from the buffers of `b`. A buffer with one entry is shared by all."""
     stacks = {name: inputs[name] for name in ("b", "b_scales", "b_global") if name in inputs}
     return {name: x if x.shape[0] == 1 else x[experts] for name, x in stacks.items()}
 
@@ -72,23 +73,28 @@ def _product(problem: Matmul, a: jax.Array, a_global: jax.Array | None, rest: Ar
     if "b_global" in rest:
         factors.append(rest["b_global"][:, None, :])
     if len(factors) == 2:
-        # Their product may leave float32's range where the result does not. Then they go in turn.
+        # If the product of the two scales leaves float32's range, they are applied one by one.
         both = factors[0] * factors[1]
         is_normal = (both >= jnp.finfo(jnp.float32).tiny) & jnp.isfinite(both)
         factors = [jnp.where(is_normal, both, factors[0]), jnp.where(is_normal, 1, factors[1])]
     for factor in factors:
-        # Hidden from XLA, which would move a scalar factor onto an operand, where it is not exact.
+        # The barrier stops XLA from moving a scalar factor onto an operand, which would round it.
         out = lax.optimization_barrier(out) * factor
     count = 1 if problem.grouped else problem.batch
     return jnp.broadcast_to(out, (count, *out.shape[1:]))
 
 
+def has_global_scale(format: str) -> bool:
+    """Whether activations quantised to `format`, which may be "fp8", get a global scale."""
+    return format not in FORMATS or FORMATS[format].has_global_scale
+
+
 def unfused(problem: Matmul) -> Matmul:
-    """The product that is left once `a` has been quantised."""
+    """The product that remains after `a` has been quantised in a separate step."""
     request = problem.quantize_a
     if request is None:
         return problem
-    covers = None if request.format == "mxfp4" else request.global_scale or "row"
+    covers = (request.global_scale or "row") if has_global_scale(request.format) else None
     a = Operand(request.format, "plain", problem.a.batched, covers)
     return dataclasses.replace(problem, a=a, quantize_a=None)
 

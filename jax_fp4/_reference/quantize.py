@@ -24,10 +24,11 @@ from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import Quantize, ceil_div, round_up
 
 HADAMARD_SIZE = 16
+NVFP4_MAX = 6 * 448  # The largest E2M1 element times the largest E4M3 scale.
 _HADAMARD_SIGNS = 0x4B71  # Bit i is set if element i is negated before the transform.
 _MAGNITUDE = 0x7FFFFFFF
-# What each MXFP4 rule adds to the bits of a block's maximum before it reads the exponent: from a
-# fraction of 1.75 ("even"), or above 1.5 ("rceil"), that carries into the next exponent.
+# Each MXFP4 rule adds this to the bits of a block's maximum before it reads the exponent. The sum
+# carries into the exponent if the significand is at least 1.75 ("even") or above 1.5 ("rceil").
 _CARRY = {"floor": 0, "mse": 0, "even": 0x200000, "rceil": 0x3FFFFF}
 # The scale codes that "mse" tries, relative to the usual one, and the range that it keeps them in.
 SEARCH = {"mxfp4": ((0, 1, -1), 0, 0xFE), "nvfp4": ((0, -2, -1, 1, 2, 3, 4, 5, 6), 0x08, 0x7E)}
@@ -90,7 +91,7 @@ def global_scale(
     if mesh_axes:
         largest = lax.pmax(largest, mesh_axes)
     # The lower limits keep the quantiser's reciprocals finite.
-    top, least = (448, 2.0**-126) if format == "fp8" else (6 * 448, 2.0**-120)
+    top, least = (448, 2.0**-126) if format == "fp8" else (NVFP4_MAX, 2.0**-120)
     scale = jnp.maximum(divide(from_bits(largest), top), least)
     return jnp.where(largest == 0, 1, jnp.where(largest < INFINITY_BITS, scale, jnp.nan))
 
@@ -156,8 +157,8 @@ def _e8m0_multiplier(scales: jax.Array) -> jax.Array:
 def _e4m3_multiplier(reciprocal: jax.Array, scales: jax.Array) -> jax.Array:
     table = divide(reciprocal, _e4m3_value(jnp.arange(128).reshape(1, 1, 1, -1)))
     found = jnp.take_along_axis(table, scales, -1, mode="clip")
-    # A division by 1 that XLA cannot see through. It never repeats a division in a fusion, and on
-    # the CPU, which ignores barriers, it would otherwise work out the scale for every element.
+    # This divides by 1 in a way that XLA cannot simplify. XLA never duplicates a division into a
+    # fusion, so the CPU, which ignores barriers, computes each scale once and not for each element.
     return lax.optimization_barrier(found / jnp.where(scales > 0, 1, 2).astype(jnp.float32))
 
 
@@ -171,16 +172,16 @@ def _least_error(
     usual: jax.Array,
     multiplier: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
-    """The scale near `usual` with the least squared error in each block; of equals, the first."""
+    """The scale near `usual` with the least squared error in each block. Ties go to the first."""
     format = problem.q.dtype
     steps, low, high = SEARCH[format]
     tried = jnp.clip(usual + np.array(steps, np.int32, ndmin=usual.ndim), low, high)
-    # In fixed point, so that neither the order of the sum nor fused multiply-adds matter.
+    # Errors are in fixed point, so that neither the order of the sum nor FMAs can change them.
     scaled = jnp.minimum(sizes[..., None, :] * multiplier(tried)[..., None], 16)
     rounded = element_values(e2m1_code(scaled))
     miss = (scaled * 1024).astype(jnp.int32) - (rounded * 1024).astype(jnp.int32)
     errors = (miss * miss).astype(jnp.uint32).sum(-1, dtype=jnp.uint32)
-    if problem.square_blocks:  # 32 rows' errors fit in 32 bits once each has lost five.
+    if problem.square_blocks:  # Dropping five bits lets the errors of 32 rows fit in 32 bits.
         errors = _over_squares(functools.partial(jnp.sum, dtype=jnp.uint32), errors >> 5, format)
     errors = errors.astype(jnp.float32)
     if format == "nvfp4":

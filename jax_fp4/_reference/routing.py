@@ -10,13 +10,13 @@ _FEW_ROWS = 512
 
 
 class Route(NamedTuple):
-    """A row for each choice of each token, sorted by expert. Choices of no expert come last.
+    """A row for each choice of each token, sorted by expert. Ids out of range come last.
 
     Attributes:
         order: the choice in each row.
         position: the row of each choice.
         group_sizes: the number of rows of each expert.
-        is_known: `[tokens, choices]`, whether the id is an expert's.
+        is_known: `[tokens, choices]`, whether each id is in range.
     """
 
     order: jax.Array
@@ -43,7 +43,7 @@ def route(experts: jax.Array, count: int) -> Route:
 
 def dispatch(x: jax.Array, route: Route) -> jax.Array:
     """The sorted rows, from tokens `[tokens, K]`."""
-    # By way of float32, in which the transpose then adds up a token's choices.
+    # The round trip through float32 makes the backward pass sum a token's choices in float32.
     copies = jnp.repeat(x.astype(jnp.float32), route.is_known.shape[1], 0).astype(x.dtype)
     return _permute(copies, route.order, route.position)
 
@@ -65,7 +65,7 @@ def _permute(x: jax.Array, source: jax.Array, destination: jax.Array) -> jax.Arr
 @_permute.defjvp
 def _permute_jvp(primals: Any, tangents: Any) -> Any:
     out, moved = _permute(*primals), tangents[0]
-    if out.size:  # A scatter, so that the backward pass, which transposes it, is a gather.
+    if out.size:  # This is a scatter so that its transpose, in the backward pass, is a gather.
         moved = (
             jnp.zeros_like(out)
             .at[primals[2]]

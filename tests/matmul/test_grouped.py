@@ -171,7 +171,12 @@ def test_an_activation_scale_for_each_expert_or_row():
     check(x[:2], scales, scales[[0, 0]])
     check(x, scales[:, None, None], scales[[0, 0, 2]])
     check(x, scales[:, None], scales)
-    with pytest.warns(UserWarning, match="3 rows and 3 experts"):
-        check(x, scales, scales)
-    with pytest.raises(ValueError, match="one for each expert"):
-        check(x, scales[:2], None)
+    check(x, scales, scales[[0, 0, 2]])  # As many rows as experts.
+    with pytest.raises(ValueError, match=r"one for each expert.*scales\[:, None\]"):
+        check(x[:2], scales[:2], None)
+
+
+def test_a_square_block_never_holds_the_rows_of_two_experts():
+    x, w = oracle.random_dense(0, (3, 32))[0], oracle.random_fp4(1, (3, 4, 32), "nvfp4")[0]
+    with pytest.raises(ValueError, match="`quantize_a` cannot have `square_blocks`"):
+        grouped32(x, w.mT, [1, 1, 1], quantize_a=jax_fp4.Quantizer("nvfp4", square_blocks=True))

@@ -300,7 +300,8 @@ def test_highest_precision_keeps_every_bit_on_a_gpu_that_multiplies_bfloat16(gro
     monkeypatch.setattr(dispatch, "GPU_PLATFORMS", ("cpu", "cuda", "rocm"))
     monkeypatch.setattr(dispatch, "target_of", lambda _: None)
     if grouped:
-        y = jax_fp4.grouped_matmul(x, w.mT, [0, 9], precision="highest")
+        with jax.default_matmul_precision("highest"):
+            y = jax_fp4.grouped_matmul(x, w.mT, [0, 9])
     else:
         y = jax_fp4.matmul(x, w.mT, precision="highest")[1]
     oracle.assert_product(y, xv, wv[1].T, 2e-7)

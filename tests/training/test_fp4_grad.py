@@ -81,7 +81,8 @@ def test_experts_get_only_their_own_rows():
     dx, dw = over_keys(functools.partial(gradients, product, format), *spoilt)
     own = np.eye(9)[np.repeat(np.arange(9), [*sizes, 7]), :8]
     assert_unbiased(dx, np.einsum("mg,mn,gkn->mk", own, cotangent, square(w, format)))
-    assert_unbiased(dw, np.einsum("mg,mk,mn->gkn", own, wgrad_operand(x * used, format), cotangent))
+    alone = np.stack([wgrad_operand(x * rows[:, None], format) for rows in own.T])
+    assert_unbiased(dw, np.einsum("mg,gmk,mn->gkn", own, alone, cotangent))
     assert not dw[:, 1].any() and not dx[:, sizes.sum() :].any()
 
 
@@ -97,6 +98,41 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_expert(format):
     assert np.isnan(dw).any((1, 2)).tolist() == [False, True, False, False, True, True]
     for expert, rows in (0, np.s_[:5]), (3, np.s_[8:12]):
         assert distance(dw[expert], x[rows].T @ cotangent[rows]) < 0.5
+
+
+@pytest.mark.parametrize(("format", "shards"), [("mxfp4", 1), ("nvfp4", 1), ("nvfp4", 2)])
+def test_a_large_token_changes_no_other_experts_gradient(format, shards):
+    sizes = np.array([5, 30, 0, 3, 26])  # The second starts in the first's block, the last too.
+    x, w, cotangent = dense(0, 64, 32), dense(1, 5, 32, 32), dense(2, 64, 32)
+    large = x * np.where(np.isin(np.arange(64), [4, 37]), 1e6, 1).astype(np.float32)[:, None]
+    product = functools.partial(jax_fp4.grouped_matmul, group_sizes=sizes)
+    step = jax.jit(lambda x: gradients(product, format, KEYS[0], x, w, cotangent)[1])
+    rows = jax.NamedSharding(
+        jax.make_mesh((shards,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x")
+    )
+    usual, found = (np.asarray(step(jax.device_put(each, rows))) for each in (x, large))
+    np.testing.assert_array_equal(found[[1, 4]], usual[[1, 4]])
+    for expert, own in (0, np.s_[:5]), (1, np.s_[5:35]), (3, np.s_[35:38]), (4, np.s_[38:]):
+        assert distance(found[expert], large[own].T @ cotangent[own]) < 0.3
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_gradients_global_scales_keep_their_meaning_when_sizes_coincide(grouped):
+    """There are two rows, and two experts or two mapped entries."""
+    x, w = dense(0, 2, 2, 32), dense(1, 2, 32, 32)
+    scales, cotangent = np.float32([1e3, 1]) / 512, dense(2, 2, 2, 32)
+    options = {
+        "quantize_b": "nvfp4",
+        "quantize_grad": Quantizer("nvfp4", global_scale=scales, key=KEYS[0]),
+    }
+    if grouped:  # Both rows have the first expert's scale.
+        f = lambda x: jax_fp4.grouped_matmul(x, w, [2, 0], **options)  # noqa: E731
+        x, cotangent = x[0], 1e3 * cotangent[0]
+    else:  # In each entry, the first row has the first scale.
+        f = jax.vmap(lambda x: jax_fp4.matmul(x, w[0], **options))
+        cotangent[:, 0] *= 1e3
+    (dx,) = jax.jit(lambda x, cotangent: jax.vjp(f, x)[1](cotangent))(x, cotangent)
+    assert distance(dx, cotangent @ w[0].T) < 0.3
 
 
 def test_frozen_weights_give_an_unbiased_gradient_and_the_bias_an_exact_one():

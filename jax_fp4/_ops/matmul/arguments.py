@@ -16,14 +16,16 @@ from jax_fp4._arrays.formats import dense_array, dense_dtype
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
 from jax_fp4._ops.matmul.adapters import Update, take_apart
+from jax_fp4._ops.matmul.extras import NO_EXTRAS, Extras
 from jax_fp4._ops.quantize.quantize import Quantizer
+from jax_fp4_kernels.core.format import FORMATS
 
 Factor = ArrayLike | FP4Array | Adapted
 
-FP4_FORMATS = ("mxfp4", "nvfp4")
+FP4_FORMATS = tuple(FORMATS)
 ACTIVATION_FORMATS = (*FP4_FORMATS, "fp8")
 
-# The values of `precision` that ask for more of a float32 operand than TF32 keeps.
+# The values of `precision` that ask for more bits of a float32 operand than TF32 keeps.
 _BEYOND_TF32 = (
     "HIGHEST",
     "F32_F32_F32",
@@ -36,11 +38,14 @@ _BEYOND_TF32 = (
 
 
 class Arguments(NamedTuple):
-    """The part of a call that may be traced. Once checked, an adapted weight is in two pieces."""
+    """The part of a call that may be traced.
+
+    `checked` splits a `lora.Adapted` operand into its base, and `a_update` or `b_update`.
+    """
 
     a: Any
     b: Any
-    bias: Any = None
+    extras: Extras = NO_EXTRAS
     quantize_a: Any = None
     quantize_b: Any = None
     quantize_grad: Any = None
@@ -68,7 +73,7 @@ def checked(
     precision: lax.PrecisionLike,
     out_sharding: NamedSharding | PartitionSpec | None,
 ) -> tuple[Call, Arguments]:
-    """The call, and its arguments in their usual types."""
+    """Checks a call, and returns it with arrays as operands and `Quantizer`s as quantisers."""
     check_kernel_name(caller, kernel)
     (a, a_update), (b, b_update) = _operand(caller, "a", given.a), _operand(caller, "b", given.b)
     if a_update is not None and b_update is not None:
@@ -76,7 +81,7 @@ def checked(
     arguments = Arguments(
         a,
         b,
-        None if given.bias is None else dense(caller, "bias", given.bias),
+        Extras.of(**{name: dense(caller, name, x) for name, x in given.extras.buffers.items()}),
         _operand_quantizer(caller, "a", a, given.quantize_a, ACTIVATION_FORMATS),
         _operand_quantizer(caller, "b", b, given.quantize_b, FP4_FORMATS),
         _gradient_quantizer(caller, given.quantize_grad),
@@ -96,7 +101,7 @@ def checked(
             f"{out_sharding!r}."
         )
     dtype = _result_dtype(caller, dtypes, out_dtype, preferred_element_type)
-    return Call(caller, dtype, kernel, _is_exact(caller, precision), out_sharding), arguments
+    return Call(caller, dtype, kernel, is_exact(caller, precision), out_sharding), arguments
 
 
 def dense(caller: str, name: str, x: Any) -> Any:
@@ -152,6 +157,11 @@ def _operand_quantizer(
 
 def _gradient_quantizer(caller: str, given: Any) -> Quantizer | None:
     found = quantizer(caller, "quantize_grad", given, FP4_FORMATS)
+    if found is not None and found.square_blocks:
+        raise ValueError(
+            f"{caller}: `quantize_grad` cannot have `square_blocks`, which is for weights. Give it "
+            "to `quantize_b`."
+        )
     if found is not None and found.key is None:
         raise ValueError(
             f"{caller}: `quantize_grad` needs a key, as gradients are rounded stochastically. Pass "
@@ -175,9 +185,12 @@ def _result_dtype(caller: str, dtypes: list[Any], out_dtype: Any, preferred: Any
     return names.pop() if len(names) == 1 else "float32"  # Any two of the three promote to it.
 
 
-def _is_exact(caller: str, precision: Any) -> bool:
+def is_exact(caller: str, precision: Any) -> bool:
+    """Whether `precision`, or else `jax.default_matmul_precision`, asks for more than TF32."""
+    if precision is None:
+        precision = jax.default_matmul_precision.value
     if isinstance(precision, tuple | list) and not isinstance(precision, lax.DotAlgorithm):
-        return any([_is_exact(caller, each) for each in precision])
+        return any([is_exact(caller, each) for each in precision])
     if isinstance(precision, lax.DotAlgorithm):
         types = precision.lhs_precision_type, precision.rhs_precision_type
         return precision.num_primitive_operations > 1 or any(

@@ -40,6 +40,7 @@ class Layer:
     activation: str
     out_dtype: str
     kernel: str | None
+    exact: bool
 
     def has_its_pairs(self, split: Split) -> bool:
         """Whether a shard of `gate_up` holds the up column of each of its gate columns."""
@@ -52,7 +53,10 @@ def summed_axes(split: Split) -> Names:
 
 
 def own_share(inputs: LayerInputs, split: Split) -> LayerInputs:
-    """A shard's inputs as a whole layer, with a row for each token. Such layers' results add up."""
+    """Turns a shard into a whole smaller layer, with a row for each token.
+
+    The results of these layers add up to that of the sharded layer.
+    """
     x, gate_up, down, experts, weights = inputs
     tokens = math.prod(x.shape[:-1])
     x, experts, weights = jax.tree.map(
@@ -60,9 +64,21 @@ def own_share(inputs: LayerInputs, split: Split) -> LayerInputs:
     )
     if EXPERT in split:
         experts = jnp.maximum(experts, -1) - gate_up.b.shape[0] * lax.axis_index(split[EXPERT])
-    if HIDDEN in split and down.bias is not None:
-        down = down._replace(bias=jnp.where(lax.axis_index(split[HIDDEN]) == 0, down.bias, 0))
+    if HIDDEN in split:  # Only one of the shards that are summed may add the extras.
+        is_first = lax.axis_index(split[HIDDEN]) == 0
+        down = down._replace(extras=jax.tree.map(lambda x: jnp.where(is_first, x, 0), down.extras))
+    if split:
+        gate_up, down = (_with_own_key(given, split) for given in (gate_up, down))
     return LayerInputs(x, gate_up, down, experts, weights)
+
+
+def _with_own_key(given: Arguments, split: Split) -> Arguments:
+    """Gives each shard its own random bits for stochastic rounding."""
+    if given.quantize_a is None or given.quantize_a.key is None:
+        return given
+    shard = lax.axis_index(tuple(axis for axes in split.values() for axis in axes))
+    key = jax.random.fold_in(given.quantize_a.key, shard)
+    return given._replace(quantize_a=dataclasses.replace(given.quantize_a, key=key))
 
 
 def compose(layer: Layer, inputs: LayerInputs, split: Split, fuse: bool) -> jax.Array:
@@ -77,14 +93,14 @@ def compose(layer: Layer, inputs: LayerInputs, split: Split, fuse: bool) -> jax.
         x = routing.dispatch(x, route)
 
     def multiply(given: Arguments, a: jax.Array, dtype: str, **options: Any) -> jax.Array:
-        quantizer, sizes = given.quantize_a, None if route is None else route.group_sizes
-        if quantizer is not None and getattr(quantizer.global_scale, "shape", None):
-            scales = grouped.scales_by_row(quantizer.global_scale, sizes, a.shape[0])
-            quantizer = dataclasses.replace(quantizer, global_scale=scales)
-        given = given._replace(a=a, quantize_a=quantizer, group_sizes=sizes)
-        return contraction.multiply(
-            layer.caller, Product(axes, dtype, layer.kernel, **options), given
-        )
+        if route is not None:
+            sizes = route.group_sizes
+            quantizer = grouped.for_rows(
+                layer.caller, "quantize_a", given.quantize_a, sizes, a.shape[0]
+            )
+            given = given._replace(quantize_a=quantizer, group_sizes=sizes)
+        product = Product(axes, dtype, layer.kernel, layer.exact, **options)
+        return contraction.multiply(layer.caller, product, given._replace(a=a))
 
     if fuse and layer.has_its_pairs(split):
         hidden = multiply(inputs.gate_up, x, x.dtype.name, activation=layer.activation)
@@ -109,7 +125,7 @@ def total(layer: Layer, partial: jax.Array, x: jax.Array, split: Split) -> jax.A
 
 
 def _pair_up(hidden: jax.Array, mesh_axes: Names) -> jax.Array:
-    """Trades halves between shards until each has the gate and up for its own rows of `down`.
+    """Exchanges columns until each shard has the gate and up columns for its rows of `down`.
 
     Of P shards, shard i holds pieces 2 i and 2 i + 1 of the columns, and needs i and P + i. In each
     of two rounds, every shard sends one piece and receives one.

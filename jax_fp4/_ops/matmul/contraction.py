@@ -20,38 +20,34 @@ from jax_fp4._primitive.partitioning import gathered
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
 def contract(call: Call, arguments: Arguments, labels: Axes) -> jax.Array:
-    """The product that a public function was called for."""
+    """Computes the product that a public function has checked and labelled."""
     product = Product(labels, call.out_dtype, call.kernel, call.exact)
     out = multiply(call.caller, product, arguments)
     return out if call.out_sharding is None else jax.sharding.reshard(out, call.out_sharding)
 
 
 def multiply(caller: str, product: Product, arguments: Arguments) -> jax.Array:
-    """The product whose `axes` label every axis. Those not in the result are contracted.
+    """Computes a product whose `axes` label every axis. Labels not in the result are contracted.
 
-    Every label of an operand is in the result or in the other operand, and none is repeated. A bias
-    has the shape of the result's last axes, unless it has labels.
+    Every label of an operand is in the result or in the other operand, and none is repeated.
     """
-    a, b, bias = arguments.a, arguments.b, arguments.bias
+    a, b = arguments.a, arguments.b
     labels, summed, spare = _match_sizes(caller, a, b, product.axes)
     summed = _block_order(caller, a, b, labels, summed)
     sizes = labels.sizes(a, b)
     check_sizes(caller, "K", (math.prod(sizes[label] for label in summed),))
-    bias_labels: Names = ()
-    if bias is not None:
-        bias_labels = product.axes.bias or labels.out[max(len(labels.out) - bias.ndim, 0) :]
-        if bias.shape != tuple(sizes[label] for label in bias_labels):
-            raise ValueError(
-                f"{caller}: `bias` must have the shape of the last axes of the result, which is "
-                f"{tuple(sizes[label] for label in labels.out)}; got {bias.shape}."
-            )
-
-    arguments = arguments._replace(a=_k_last(a, labels.a, summed), b=_k_last(b, labels.b, summed))
+    # In a grouped product, the extras have a row for each expert and not for each row of `a`.
+    covered = (EXPERT, *labels.out[1:]) if labels.grouped else labels.out
+    arguments = arguments._replace(
+        a=_k_last(a, labels.a, summed),
+        b=_k_last(b, labels.b, summed),
+        extras=arguments.extras.labelled(caller, covered, sizes),
+    )
     weights = arguments.b
     if arguments.quantize_b is not None:
         weights = _frozen_weights(b, labels.b, summed, arguments.quantize_b)
     a_labels, b_labels = (tuple(n for n in own if n not in summed) for own in (labels.a, labels.b))
-    axes = Axes(a_labels, b_labels, spare + labels.out, bias_labels)
+    axes = Axes(a_labels, b_labels, spare + labels.out)
     product = dataclasses.replace(product, axes=axes)
     if arguments.quantize_grad is None:
         out = straight_through.multiply(caller, product, arguments, weights)
@@ -64,10 +60,10 @@ def multiply(caller: str, product: Product, arguments: Arguments) -> jax.Array:
 
 
 def _match_sizes(caller: str, a: Any, b: Any, labels: Axes) -> tuple[Axes, Names, Names]:
-    """The labels, those that are contracted, and spare ones for axes of size 1 that broadcast.
+    """Checks that shared labels have equal sizes. Returns all, contracted and spare labels.
 
-    Such an axis gets a label of its own, which the result carries for a moment, so that no operand
-    is ever copied to broadcast it.
+    An axis of size 1 that broadcasts gets a spare label of its own. The result carries that axis
+    until it is squeezed away, so no operand is ever copied in order to broadcast it.
     """
     own = {"a": list(labels.a), "b": list(labels.b)}
     summed = tuple(label for label in labels.b if label not in (*labels.out, EXPERT))
@@ -135,7 +131,10 @@ def _k_last(x: Any, own: Names, summed: Names) -> Any:
 
 
 def _frozen_weights(b: jax.Array, own: Names, summed: Names, quantizer: Quantizer) -> FP4Array:
-    """`b` quantised where its first contracted axis lies, since that decides what a matrix is."""
+    """Quantises `b` with K in the place of its first contracted axis.
+
+    That place decides which axes form one matrix, and so what a global scale covers.
+    """
     positions = [own.index(label) for label in summed]
     adjacent = range(min(positions), min(positions) + len(summed))
     b = jnp.moveaxis(gathered(b, positions[1:]), positions, adjacent)

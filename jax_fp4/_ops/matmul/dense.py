@@ -7,6 +7,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_fp4._ops.matmul.arguments import Arguments, Factor, checked
 from jax_fp4._ops.matmul.contraction import contract
+from jax_fp4._ops.matmul.extras import Extras
 from jax_fp4._ops.matmul.product import Axes
 from jax_fp4._ops.quantize.quantize import Quantizer
 
@@ -44,8 +45,9 @@ def matmul(
             or bfloat16 if there is none.
         kernel: forces "reference", "cpu", "hopper", "triton", "cute", "cublaslt", "blas", "aiter",
             or "ampere", which is what an A100 gets, on any later NVIDIA GPU.
-        precision: as in JAX. "highest" keeps every bit of a float32 operand on a GPU, where the
-            default keeps TF32's. Nothing else depends on it.
+        precision: as in JAX, and by default `jax.default_matmul_precision`. "highest" keeps every
+            bit of a float32 operand on a GPU, where the default keeps TF32's. It has no effect on
+            other operands.
         preferred_element_type: JAX's name for `out_dtype`.
         out_sharding: the result's sharding along explicit mesh axes.
 
@@ -59,9 +61,8 @@ def matmul(
         [[96.0, 100.0]]
     """
     options = out_dtype, preferred_element_type, kernel, precision, out_sharding
-    call, arguments = checked(
-        "matmul", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
-    )
+    given = Arguments(a, b, Extras.of(bias=bias), quantize_a, quantize_b, quantize_grad)
+    call, arguments = checked("matmul", given, *options)
     a_shape, b_shape = arguments.a.shape, arguments.b.shape
     for name, shape in ("a", a_shape), ("b", b_shape):
         if not shape:
@@ -70,15 +71,15 @@ def matmul(
         tuple(f"batch{i}" for i in range(len(shape) - 2, 0, -1)) for shape in (a_shape, b_shape)
     )
     m, n = ("m",) * (len(a_shape) > 1), ("n",) * (len(b_shape) > 1)
-    if arguments.bias is not None:
-        columns = b_shape[-1] if n else 1
-        if arguments.bias.shape != (columns,):
+    columns = b_shape[-1] if n else 1
+    for name, x in arguments.extras.buffers.items():
+        if x.shape != (columns,):
             raise ValueError(
-                f"matmul: `bias` must have shape ({columns},), one for each column of `b`; got "
-                f"{arguments.bias.shape}. Add any other to the result yourself."
+                f"matmul: `{name}` must have shape ({columns},), one for each column of `b`; got "
+                f"{x.shape}. Add an array of any other shape to the result yourself."
             )
-        if not n:
-            arguments = arguments._replace(bias=arguments.bias[0])
+    if not n:
+        arguments = arguments._replace(extras=jax.tree.map(lambda x: x[0], arguments.extras))
     out = (*max(a_batch, b_batch, key=len), *m, *n)
     labels = Axes((*a_batch, *m, "sum"), (*b_batch, "sum", *n), out)
     return contract(call, arguments, labels)

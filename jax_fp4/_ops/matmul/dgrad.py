@@ -1,7 +1,8 @@
-"""A cotangent times frozen weights, on one device.
+"""The input gradient (dgrad) on one device: a cotangent times frozen weights.
 
-It sums along N, across the blocks, which no forward kernel can do. Where no `Dgrad` kernel serves,
-the weights are dequantised to the narrowest type that holds them exactly, for a dense dot.
+It sums along N, across the blocks, which no forward kernel can do. If no `Dgrad` kernel supports
+the problem, the weights are dequantised to the narrowest type that holds them exactly, and a dense
+dot follows.
 """
 
 import dataclasses
@@ -19,15 +20,17 @@ from jax_fp4._ops.matmul.product import Axes, Inputs, Product, arrange
 from jax_fp4._ops.quantize import dequantize
 from jax_fp4._reference.groups import by_expert
 from jax_fp4._reference.matmul import scaled_dot
+from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import Dgrad, ScaledDot
 
 _TILES = Axes(("tile", "m"), ("tile", "n"), ("tile", "m", "n"))
-# A kernel needs the cotangent's summed axes last, where a dense dot takes it as it lies.
+# A kernel needs the cotangent's summed axes last, while a dense dot takes them in any order. Above
+# this many rows, the transpose costs more than the kernel saves.
 _MOST_TRANSPOSED_ROWS = 1024
 
 
 def dense(product: Product, inputs: Inputs, platform: str) -> jax.Array:
-    """The cotangent of `a`, from `inputs.a`, that of the result."""
+    """The cotangent of `a`, from `inputs.a`, which is the cotangent of the result."""
     cotangent, b, axes = inputs.a, inputs.b, product.axes
     sizes = dict(zip(axes.out, cotangent.shape, strict=True))
     if 0 in (cotangent.size, b.shape[-1]):
@@ -80,10 +83,10 @@ def _by_kernel(
 
 
 def _tied(cotangent: jax.Array, b: FP4Array, platform: str) -> tuple[jax.Array, FP4Array]:
-    """Makes `b` wait for the cotangent, or XLA might make every layer's weights dense at once."""
+    """Makes `b` depend on the cotangent, so that XLA cannot dequantise all layers at once."""
     if platform != "cpu":
         return lax.optimization_barrier((cotangent, b))
-    # The CPU's scheduler ignores barriers. This is always zero, which XLA cannot tell.
+    # The CPU's scheduler ignores barriers, so this uses a zero that XLA cannot simplify away.
     first = lax.bitcast_convert_type(cotangent.ravel()[0].astype(jnp.float32), jnp.uint32)
     zero = (lax.population_count(first) >> 6).astype(jnp.uint8)
     return cotangent, dataclasses.replace(b, data=b.data | zero, scales=b.scales | zero)
@@ -93,7 +96,7 @@ def _dequantized(product: Product, cotangent: jax.Array, b: FP4Array, platform: 
     axes, dtype, scale = product.axes, product.out_dtype, b.global_scale
     sizes = dict(zip(axes.out, cotangent.shape, strict=True))
     covered = () if scale is None else axes.b[: scale.ndim]
-    # A global scale that varies along the sum cannot wait until afterwards.
+    # A global scale that varies along the sum has to be applied before it.
     is_summed = any(label not in axes.a and sizes[label] != 1 for label in covered)
     if is_summed:
         scale = None
@@ -101,7 +104,7 @@ def _dequantized(product: Product, cotangent: jax.Array, b: FP4Array, platform: 
         b = dataclasses.replace(b, global_scale=None)
 
     narrow = cotangent.dtype.name
-    outranges_float16 = b.format == "mxfp4" or is_summed
+    outranges_float16 = not FORMATS[b.format].has_global_scale or is_summed  # E8M0 scales do.
     if platform not in dispatch.GPU_PLATFORMS or (narrow == "float16" and outranges_float16):
         narrow = "float32"
     weights = dequantize.on_one_device(b, narrow, platform, product.kernel)

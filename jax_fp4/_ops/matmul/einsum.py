@@ -11,6 +11,7 @@ from opt_einsum.parser import parse_einsum_input
 
 from jax_fp4._ops.matmul.arguments import Arguments, Factor, checked
 from jax_fp4._ops.matmul.contraction import contract
+from jax_fp4._ops.matmul.extras import Extras
 from jax_fp4._ops.matmul.product import Axes
 from jax_fp4._ops.quantize.quantize import Quantizer
 
@@ -47,9 +48,8 @@ def dot_general(
         (3, 4, 8)
     """
     options = out_dtype, preferred_element_type, kernel, precision, out_sharding
-    call, arguments = checked(
-        "dot_general", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
-    )
+    given = Arguments(a, b, Extras.of(bias=bias), quantize_a, quantize_b, quantize_grad)
+    call, arguments = checked("dot_general", given, *options)
     shapes = arguments.a.shape, arguments.b.shape
     try:
         (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
@@ -107,9 +107,8 @@ def einsum(
         (3, 8)
     """
     options = out_dtype, preferred_element_type, kernel, precision, out_sharding
-    call, arguments = checked(
-        "einsum", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
-    )
+    given = Arguments(a, b, Extras.of(bias=bias), quantize_a, quantize_b, quantize_grad)
+    call, arguments = checked("einsum", given, *options)
     labels = _parse(spec, arguments.a.shape, arguments.b.shape)
     return contract(call, arguments, labels)
 

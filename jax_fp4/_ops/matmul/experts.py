@@ -1,4 +1,4 @@
-"""One shard of a grouped product, of its dgrad or of its wgrad.
+"""Computes one shard of a grouped product, or of either of its gradients.
 
 Every device gets all the group sizes, and works out which of its rows go to which of its experts.
 """
@@ -26,7 +26,7 @@ def problem(product: Product, inputs: Inputs) -> Matmul:
 
 
 def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> jax.Array:
-    """Rows of `a [M, K]` times their experts in `b [G, N, K]`, plus `bias [G, N]`."""
+    """Rows of `a [M, K]` times their experts in `b [G, N, K]`, plus extras of shape `[G, N]`."""
     whole, buffers = _for_kernel(product, inputs)
     options = product.kernel, product.exact, k_axes + product.k_axes
     if not k_axes:
@@ -36,7 +36,7 @@ def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> ja
 
 
 def _for_kernel(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax.Array]]:
-    (a, b, a_global, bias, sizes), quantize = inputs, product.quantize
+    (a, b, a_global, extras, sizes), quantize = inputs, product.quantize
     if isinstance(a, FP4Array):
         left, buffers = as_operand(a, "a", 0)
     else:
@@ -45,8 +45,8 @@ def _for_kernel(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax
         covers, buffers["a_global"] = flat_global_scale(a_global, a.shape[:1], 0)
         quantize = dataclasses.replace(quantize, global_scale=covers)
     right, of_b = as_operand(b, "b", 1)
-    buffers |= of_b | {"group_sizes": sizes} | ({} if bias is None else {"bias": bias})
-    epilogue = Epilogue(None if bias is None else bias.dtype.name, product.activation)
+    buffers |= of_b | {"group_sizes": sizes} | extras.buffers
+    epilogue = Epilogue(**extras.dtypes, activation=product.activation)
     count, n, k = b.shape
     sizes = count, a.shape[0], n, k
     return Matmul(*sizes, left, right, product.out_dtype, epilogue, quantize, True), buffers
@@ -96,7 +96,7 @@ def _rows(inputs: Inputs, labels: Sequence[Labels]) -> int:
 def _interleaved(
     function: Callable[..., jax.Array], leaves: Sequence[Any], labels: Sequence[Labels], out: Labels
 ) -> jax.Array:
-    """One call for the rows of every entry of a mapped axis, which share experts and sizes."""
+    """Interleaves the rows of a mapped axis, whose entries share experts and sizes, in one call."""
     count, rows = leaves[0].shape[0], leaves[0].shape[1 + labels[0].index(ROW)]
     serve.check_sizes("grouped_matmul", "M, times the mapped axis,", (rows * count,))
     merged = [

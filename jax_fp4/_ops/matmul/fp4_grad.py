@@ -1,9 +1,10 @@
 """The backward products in FP4, which `quantize_grad` asks for.
 
-The dgrad sums along N and the wgrad along the tokens, so each operand is quantised again, along
-that axis, by NVIDIA's recipe. The cotangent is rounded stochastically. Both operands of the wgrad
-first pass through a Hadamard transform, which spreads outliers and cancels in their product. `a`
-and `b` are packed in the forward pass, so no dense residual is kept.
+The input gradient (dgrad) sums along N and the weight gradient (wgrad) along the tokens, so each
+operand is quantised again along that axis, following NVIDIA's recipe. The cotangent is rounded
+stochastically. Both operands of the wgrad first pass through a Hadamard transform, which spreads
+outliers and cancels in their product. `a` and `b` are packed in the forward pass, so no dense
+residual is kept.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._ops.matmul import fp4_wgrad, primitives
 from jax_fp4._ops.matmul.arguments import Arguments
+from jax_fp4._ops.matmul.fp4_wgrad import ExpertActivations
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Names, Product
 from jax_fp4._ops.quantize.quantize import Quantizer, apply_quantizer
 from jax_fp4._primitive.operation import vary_alike
@@ -42,23 +44,11 @@ class _Operands(NamedTuple):
     group_sizes: jax.Array | None = None
 
 
-class _Activations(NamedTuple):
-    """The wgrad's `a`, and if it is grouped, the experts that `finite_part` names."""
-
-    packed: FP4Array
-    spoilt: jax.Array | None
-
-
 def attach(
     out: jax.Array, product: Product, arguments: Arguments, k_was_last: tuple[bool, bool]
 ) -> jax.Array:
-    """`out`, which has no gradient in `a` or `b`, with gradients to them through FP4 products."""
+    """Gives `out`, which has no gradient to `a` or `b` yet, gradients through FP4 products."""
     quantizer = arguments.quantize_grad
-    if quantizer.square_blocks:
-        raise ValueError(
-            "`quantize_grad` cannot have `square_blocks`, which is for weights. Give it to "
-            "`quantize_b`."
-        )
     if varying := jax.typeof(out).manual_axis_type.varying:  # Each shard draws its own bits.
         key = jax.random.fold_in(quantizer.key, lax.axis_index(tuple(sorted(varying))))
         quantizer = dataclasses.replace(quantizer, key=key)
@@ -77,7 +67,7 @@ class _Backward:
 
     Attributes:
         k_was_last: for `a` and `b`, whether K is the last axis in memory, as far as is known.
-        came_packed: whether each is an `FP4Array`, which is its own residual.
+        came_packed: whether each was given as an `FP4Array`, which is then its own residual.
         a, b: the types of the operands, or None for one that gets no gradient.
     """
 
@@ -109,7 +99,7 @@ class _Backward:
         hadamard: bool = False,
         last_is_minor: bool = True,
     ) -> tuple[FP4Array, Names]:
-        """`x` quantised along some of its labels, and the labels that are left.
+        """Quantises `x` along the labels in `along`. Also returns the labels that are left.
 
         Args:
             last_is_minor: whether the last axis of `x` is also last in memory.
@@ -126,7 +116,7 @@ class _Backward:
         return dataclasses.replace(w, axis=-1), batch + rows
 
     def weights(self, b: jax.Array, quantizer: Quantizer) -> FP4Array:
-        """The dgrad's `b`. Of given global scales, only those of whole matrices still apply."""
+        """Packs `b` for the dgrad. A given global scale applies only if it covers matrices."""
         scale = quantizer.global_scale
         rank = len(self.axes.b) if isinstance(scale, str | None) else jnp.ndim(scale)
         if self.axes.b[:rank] != self.batch[:rank]:
@@ -134,44 +124,51 @@ class _Backward:
         labels = (*self.axes.b, _K)
         return self.packed(b, labels, self.columns, quantizer, False, self.k_was_last[1])[0]
 
-    def activations(self, a: jax.Array, format: str, sizes: jax.Array | None) -> _Activations:
-        spoilt = None
-        if sizes is not None:
-            a, spoilt = fp4_wgrad.finite_part(a, sizes)
-        labels, is_minor = (*self.axes.a, _K), self.k_was_last[0]
-        packed, _ = self.packed(a, labels, self.tokens, _nearest(format), True, is_minor)
-        return _Activations(packed, spoilt)
+    def activations(self, a: jax.Array, format: str, sizes: Any) -> FP4Array | ExpertActivations:
+        """Packs `a` for the wgrad."""
+
+        def pack(x: jax.Array, quantizer: Quantizer) -> FP4Array:
+            labels, is_minor = (*self.axes.a, _K), self.k_was_last[0]
+            return self.packed(x, labels, self.tokens, quantizer, True, is_minor)[0]
+
+        if sizes is None:
+            return pack(a, _nearest(format))
+        padded = _merged(_first_order_only(a), 0, 1, FORMATS[format].block_size)
+        return fp4_wgrad.pack_by_expert(padded, _clamped(sizes, a.shape[0]), _nearest(format), pack)
 
     def dgrad(self, cotangent: jax.Array, b: FP4Array, quantizer: Quantizer, sizes: Any) -> Any:
-        if quantizer.format == "nvfp4" and quantizer.global_scale is None:
+        if quantizer.has_default_global_scale:
             quantizer = dataclasses.replace(quantizer, global_scale="row")
         rounded, labels = self.packed(cotangent, self.axes.out, self.columns, quantizer)
         axes = Axes(labels, (*self.batch, _K), (*self.axes.a, _K))
         product = Product(axes, self.a.dtype.name, self.kernel)
         return place_like(primitives.matmul(product, Inputs(rounded, b, group_sizes=sizes)), self.a)
 
-    def wgrad(self, cotangent: jax.Array, a: _Activations, quantizer: Quantizer, sizes: Any) -> Any:
+    def wgrad(self, cotangent: jax.Array, a: Any, quantizer: Quantizer, sizes: Any) -> Any:
         quantizer = dataclasses.replace(quantizer, global_scale=None)  # The transform changes it.
         order, dtype = (*self.batch, _K, *self.columns), self.b.dtype.name
         if sizes is None:
             rounded, labels = self.packed(cotangent, self.axes.out, self.tokens, quantizer, True)
             rounded = fp4_wgrad.with_close_scales(rounded)
             product = Product(Axes((*self.batch, _K), labels, order), dtype, self.kernel)
-            gradient = primitives.matmul(product, Inputs(a.packed, rounded))
+            gradient = primitives.matmul(product, Inputs(a, rounded))
         else:
             at = self.axes.out.index(ROW)
             padded = _merged(cotangent, at, at + 1, FORMATS[quantizer.format].block_size)
-            starts, ends = group_bounds(reshard(sizes, jax.P()), cotangent.shape[0])
-            operands = a.packed, _first_order_only(padded), ends - starts
+            operands = a, _first_order_only(padded), _clamped(sizes, cotangent.shape[0])
             gradient = fp4_wgrad.grouped(*operands, quantizer.key, self.b, self.kernel)
-            assert a.spoilt is not None
-            gradient = jnp.where(a.spoilt[:, None, None], jnp.nan, gradient)
         return place_like(gradient.transpose([order.index(n) for n in (*self.axes.b, _K)]), self.b)
 
 
+def _clamped(sizes: jax.Array, rows: int) -> jax.Array:
+    """The group sizes clamped to `rows`, so that no group reaches into the padding after them."""
+    starts, ends = group_bounds(reshard(sizes, jax.P()), rows)
+    return ends - starts
+
+
 def _nearest(format: str) -> Quantizer:
-    """Of MXFP4's rules that need no search, "even" has the least error."""
-    return Quantizer(format, scale_rule="even" if format == "mxfp4" else None)
+    """Rounds to nearest. Of the scale rules that need no search, "even" has the least error."""
+    return Quantizer(format, scale_rule="even" if "even" in FORMATS[format].scale_rules else None)
 
 
 def _merged(x: jax.Array, start: int, stop: int, multiple: int) -> jax.Array:
@@ -186,7 +183,7 @@ def _merged(x: jax.Array, start: int, stop: int, multiple: int) -> jax.Array:
 
 @jax.custom_jvp
 def _first_order_only(x: jax.Array) -> jax.Array:
-    """`x`, about to be packed for a backward product, where a derivative would be lost."""
+    """Returns `x` and refuses its derivative, which packing `x` would silently lose."""
     return x
 
 
@@ -232,12 +229,12 @@ def _backward(_: _Backward, residuals: Any, cotangent: Any) -> Any:
     plan, a, b, quantizer, sizes = residuals
     if is_zero(cotangent):
         return None, None
-    # To JAX's check for reused keys, `_attach_p` has consumed this one.
+    # The key is cloned because JAX's check for reused keys sees `_attach_p` consume it.
     keys = jax.random.split(jax.random.clone(quantizer.key), 3)
     for_b, for_dgrad, for_wgrad = (dataclasses.replace(quantizer, key=key) for key in keys)
     da = db = None
     if plan.a is not None:
-        if plan.came_packed[1]:  # Rounded a second time, they stay unbiased only if stochastically.
+        if plan.came_packed[1]:  # A second rounding of the weights is unbiased only if stochastic.
             b = plan.weights(b.dequantize(jnp.bfloat16), Quantizer(for_b.format, key=for_b.key))
         da = plan.dgrad(cotangent, b, for_dgrad, sizes)
     if plan.b is not None:
@@ -250,8 +247,8 @@ def _backward(_: _Backward, residuals: Any, cotangent: Any) -> Any:
 _with_gradients.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-# `_with_gradients`, put off until a derivative is taken. By then `vmap` has made its axis one more
-# of the tokens, where it would otherwise have made a wgrad for each entry, and summed them.
+# This primitive delays `_with_gradients` until a derivative is taken. By then `vmap` has turned its
+# axis into more tokens. Otherwise it would compute a wgrad for each entry and sum them.
 _attach_p = Primitive("fp4_attach_gradients")
 _attach_p.def_impl(lambda out, *_, **__: out)
 _attach_p.def_abstract_eval(lambda out, *_, **__: out)
@@ -264,14 +261,17 @@ def _of_leaves(out: Any, *leaves: Any, plan: _Backward, tree: Any) -> Any:
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     _, tangent = jvp_of(functools.partial(_of_leaves, **params), primals, tangents)
-    # Bound again, or an outer derivative would see a result that depends on neither operand.
+    # Without binding again, an outer derivative would see a result independent of the operands.
     return _attach_p.bind(*primals, **params), tangent
 
 
 def _batch(operands: Any, dims: Any, *, plan: _Backward, tree: Any) -> Any:
     (out, a, *rest), axes = operands, plan.axes
     only_a = None not in dims[:2] and all(dim is None for dim in dims[2:])
-    if axes.grouped or not only_a or isinstance(tree.unflatten(operands[1:]).a, FP4Array):
+    given = tree.unflatten(operands[1:])
+    # Scales for the cotangent's leading axes would be matched with the mapped axis instead.
+    has_scales = getattr(given.quantize_grad.global_scale, "ndim", 0) > 0
+    if axes.grouped or not only_a or has_scales or isinstance(given.a, FP4Array):
         each = functools.partial(_of_leaves, plan=plan, tree=tree)
         return jax.vmap(each, tuple(dims))(*operands), 0
     label = axes.unused_label()

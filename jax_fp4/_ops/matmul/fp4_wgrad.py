@@ -1,15 +1,22 @@
-"""The wgrad of a grouped product, as batched FP4 products over tiles of each expert's rows.
+"""The weight gradient (wgrad) of a grouped product, in FP4.
 
-`a` was transformed and packed along all its rows, so a block may hold the rows of several experts.
-Each of those takes the whole block, beside a cotangent that is zero in the others' rows. As the
-transform is orthogonal, those rows then add nothing.
+The wgrad sums over rows, so its operands have blocks along the rows. No block may hold the rows of
+two experts, or a large token of one expert would set the scale of the other's. Padding each group
+to whole blocks would move rows between devices, so the activations are split in place instead:
+
+    rows    | 0 0 0 0 | 0 0 1 1 | 1 1 1 2 |      Each digit is a row's expert.
+    body    | 0 0 0 0 | 0 0 . . | 1 1 1 . |      A block keeps the expert of its first row.
+    heads   | 0 0 0 0 | . . 1 1 | . . . 2 |      Each expert has its own copy of its first block.
+
+The product then takes an expert's first block from `heads` and the others from `body`. It runs as
+batched FP4 products over tiles of those blocks, and quantises the cotangent tile by tile.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,54 +27,119 @@ from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._backend import serve
 from jax_fp4._ops.matmul import stacking
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Product
+from jax_fp4._ops.quantize.quantize import Quantizer, scale_rule_for
 from jax_fp4._ops.quantize.quantize_primitive import QuantizeOperation
 from jax_fp4._primitive import operation as primitive
 from jax_fp4._primitive.partitioning import reshard
-from jax_fp4._primitive.rules import mapped_first
+from jax_fp4._primitive.rules import explicit_sharding, mapped_first
 from jax_fp4._primitive.signature import Result, Signature, Split
 from jax_fp4._reference import groups
-from jax_fp4._reference.rounding import skip_ahead
+from jax_fp4._reference.quantize import HADAMARD_SIZE, NVFP4_MAX
+from jax_fp4._reference.rounding import bits_of, from_bits, skip_ahead
 from jax_fp4_kernels.core.format import FORMATS
 
 wgrad_p = primitive.define("fp4_grouped_wgrad")
 
 
-# Jitted, so that outside `jax.set_mesh` the experts' numbers find their devices.
-@functools.partial(jax.jit, static_argnums=(4, 5), inline=True)
-def grouped(
-    a: FP4Array, cotangent: jax.Array, sizes: jax.Array, key: Any, b_type: Any, kernel: str | None
-) -> jax.Array:
-    """`[G, K, N]`, from `a [K, M]` and `cotangent [M, N]`. M is whole blocks.
+class ExpertActivations(NamedTuple):
+    """Activations that are packed so that each block and each global scale has one expert.
+
+    Attributes:
+        body: `[K, M]`, as the module's docstring shows.
+        heads: `[K, G * block size]`, likewise.
+        factors: `[G]`, the float32 factor of each expert's values. It replaces the global scale.
+    """
+
+    body: FP4Array
+    heads: FP4Array
+    factors: jax.Array
+
+
+def pack_by_expert(
+    a: jax.Array,
+    sizes: jax.Array,
+    quantizer: Quantizer,
+    pack: Callable[[jax.Array, Quantizer], FP4Array],
+) -> ExpertActivations:
+    """Packs `a [M, K]`, where M is a multiple of the block size.
 
     Args:
-        b_type: the type of the weights, whose dtype and cut along the experts the result has.
+        pack: applies the Hadamard transform and a quantiser along the rows of a matrix.
+    """
+    body, heads, factors = _split_by_expert(a, sizes, quantizer.format)
+    if FORMATS[quantizer.format].has_global_scale:
+        quantizer = dataclasses.replace(quantizer, global_scale=1 / NVFP4_MAX)
+        factors /= NVFP4_MAX
+    return ExpertActivations(pack(body, quantizer), pack(heads, quantizer), factors)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _split_by_expert(a: jax.Array, sizes: jax.Array, format: str) -> tuple[jax.Array, ...]:
+    """The dense body and heads, and the power of two that each expert's rows were divided by.
+
+    For a format with a global scale, that division keeps the transformed values below 1.
+    """
+    block, m, (count,) = FORMATS[format].block_size, a.shape[0], sizes.shape
+    sizes = reshard(sizes, jax.P())
+    starts, ends = groups.group_bounds(sizes, m)
+    expert = groups.expert_of_rows(sizes, m)
+    body = jnp.where((expert == expert[::block].repeat(block))[:, None], a, 0)
+
+    rows = (starts // block * block)[:, None] + jnp.arange(block, dtype=jnp.int32)[None]
+    rows = jnp.where((starts[:, None] <= rows) & (rows < ends[:, None]), rows, m).ravel()
+    placed = explicit_sharding(a)
+    placed = placed and placed.update(spec=jax.P(None, placed.spec[1]))
+    heads = a.at[rows].get(mode="fill", fill_value=0, out_sharding=placed) if m else a
+    if not FORMATS[format].has_global_scale or not m:
+        return body, heads, jnp.ones(count, jnp.float32)
+
+    parts = (body, expert), (heads, jnp.arange(count, dtype=jnp.int32).repeat(block))
+    bounds = jnp.zeros(count, jnp.float32)
+    for x, owner in parts:
+        bounds = bounds.at[owner[::HADAMARD_SIZE]].max(_transform_bounds(x), mode="drop")
+    exponents = jnp.clip((bits_of(bounds) >> 23) + 1, 27, 253)  # Keeps the factors normal.
+    inverses = from_bits((254 - exponents) << 23)
+    dtype = jnp.bfloat16 if a.dtype == jnp.bfloat16 else jnp.float32  # float16 lacks the range.
+    body, heads = (x.astype(dtype) * inverses[owner, None].astype(dtype) for x, owner in parts)
+    return body, heads, from_bits(exponents << 23)
+
+
+def _transform_bounds(x: jax.Array) -> jax.Array:
+    """For each run of rows that the Hadamard transform mixes, a bound on its finite results."""
+    sizes = jnp.where(jnp.isfinite(x), jnp.abs(x), 0).astype(jnp.float32)
+    runs = reshard(sizes.max(1, initial=0), jax.P()).reshape(-1, HADAMARD_SIZE)
+    return (runs / HADAMARD_SIZE**0.5).sum(1)
+
+
+# It is jitted so that the array of expert numbers finds its devices outside `jax.set_mesh`.
+@functools.partial(jax.jit, static_argnums=(4, 5), inline=True)
+def grouped(
+    a: ExpertActivations,
+    cotangent: jax.Array,
+    sizes: jax.Array,
+    key: Any,
+    b_type: Any,
+    kernel: str | None,
+) -> jax.Array:
+    """The gradient `[G, K, N]`, from `cotangent [M, N]`. M is a multiple of the block size.
+
+    Args:
+        b_type: the type of the weights. The result has its dtype and its sharding of the experts.
     """
     seeds = jax.random.bits(key, cotangent.shape[1:], jnp.uint32).view(jnp.int32)
     experts = jnp.arange(len(sizes), dtype=jnp.int32)
     if b_type.sharding.spec[0] is not None:
         experts = reshard(experts, jax.P(b_type.sharding.spec[0]), b_type.sharding.mesh)
-    factor = jnp.float32(1) if a.global_scale is None else a.global_scale
-    operation = GroupedWgrad(a.format, b_type.dtype.name, kernel)
-    operands = experts, a.data, a.scales, factor, cotangent, seeds, sizes
+    operation = GroupedWgrad(a.body.format, b_type.dtype.name, kernel)
+    packed = a.body.data, a.body.scales, a.heads.data, a.heads.scales
+    operands = experts, cotangent, seeds, sizes, a.factors, *packed
     return primitive.bind(wgrad_p, operation, *operands)[0]
 
 
-def finite_part(a: jax.Array, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`a [M, K]` with zeros for NaN, Inf and unused rows, and whether each expert had NaN or Inf.
-
-    Packed, those would spoil every expert that shares their block.
-    """
-    starts, ends = groups.group_bounds(reshard(sizes, jax.P()), a.shape[0])
-    finite = jnp.isfinite(a)
-    before = jnp.pad(jnp.cumsum(~reshard(finite.all(1), jax.P()), dtype=jnp.int32), (1, 0))
-    used = jnp.arange(a.shape[0], dtype=jnp.int32)[:, None] < ends.max(initial=0)
-    return jnp.where(used & finite, a, 0), before[ends] > before[starts]
-
-
 def with_close_scales(w: FP4Array) -> FP4Array:
-    """A transformed cotangent whose zero blocks have their row's largest scale.
+    """Gives the all-zero blocks of a transformed cotangent the largest scale of their row.
 
-    Masked and padding tokens make such blocks. Their own MXFP4 scale, 2^-127, is so far from the
+    Masked and padding tokens make such blocks. Their own E8M0 scale, 2^-127, is so far from the
     others that it would take the product off its fast path on Hopper.
     """
     if w.format != "mxfp4":
@@ -79,20 +151,21 @@ def with_close_scales(w: FP4Array) -> FP4Array:
 
 @dataclass(frozen=True)
 class GroupedWgrad(primitive.Operation):
-    """Takes the experts' numbers, the leaves of `a`, the cotangent, its seeds and the sizes."""
+    """The operation of `fp4_grouped_wgrad`. `grouped` lists its operands."""
 
     format: str
     dtype: str
     kernel: str | None
 
     def signature(self, *operands: Any) -> Signature:
-        experts, data, _, _, cotangent, _, _ = operands
-        shape = (experts.shape[0], data.shape[0], cotangent.shape[1])
-        labels = ((EXPERT,), ("inner", ROW), ("inner", ROW), (), (ROW, "n"), ("n",), (None,))
+        experts, cotangent, *_, head_scales = operands
+        shape = (experts.shape[0], head_scales.shape[0], cotangent.shape[1])
+        body, heads = [("inner", ROW)] * 2, [("inner", None)] * 2
+        labels = ((EXPERT,), (ROW, "n"), ("n",), (None,), (None,), *body, *heads)
         return Signature(labels, (Result(shape, self.dtype, (EXPERT, "inner", "n")),))
 
     def compute(self, platform: str, split: Split, *operands: jax.Array) -> list[jax.Array]:
-        experts, data, scales, factor, cotangent, seeds, sizes = operands
+        experts, cotangent, seeds, sizes, factors, data, scales, head_data, head_scales = operands
         (result,) = self.signature(*operands).results
         (k, blocks), m = scales.shape, cotangent.shape[0]
         if 0 in (*result.shape, m):
@@ -101,46 +174,48 @@ class GroupedWgrad(primitive.Operation):
         first = m * lax.axis_index(mesh_axes) if mesh_axes else jnp.int32(0)
         bounds = groups.group_bounds(sizes, m * lax.axis_size(mesh_axes) if mesh_axes else m)
         starts, ends = (jnp.clip(x[experts] - first, 0, m) for x in bounds)
+        seeds = skip_ahead(seeds, first * len(sizes) + experts[0] * m)
+        # The blocks of `body`, followed by those of `heads`.
+        stored = [
+            jnp.concatenate(pair, 1).reshape(k, blocks + len(sizes), -1)
+            for pair in ((data, head_data), (scales, head_scales))
+        ]
 
-        # Each expert has a run of slots, one for each block that holds any of its rows.
+        # Each expert has a run of slots, one for each block of this shard that holds its rows.
         counts = jnp.where(ends > starts, -(-ends // block) - starts // block, 0)
         slots = jnp.arange(blocks + len(experts), dtype=jnp.int32)
         owner = groups.expert_of_rows(counts, slots.size)
         source = slots + (starts // block - groups.group_bounds(counts, slots.size)[0])[owner]
-        seeds = skip_ahead(seeds, first * len(sizes) + experts[0] * m)
+        is_head = source == (bounds[0][experts[owner]] - first) // block
+        location = jnp.where(is_head, blocks + experts[owner], source)
 
         def on_tiles(*tiles: jax.Array) -> jax.Array:
-            slot, source, start, end = (x[:, :: groups.TILE_MULTIPLE] for x in tiles)
+            slot, source, location, start, end = (x[:, :: groups.TILE_MULTIPLE] for x in tiles)
             rows = source[..., None] * block + jnp.arange(block, dtype=jnp.int32)[None, None]
             rows = jnp.where((start[..., None] <= rows) & (rows < end[..., None]), rows, m)
             own = cotangent.at[lax.collapse(rows, 1)].get(mode="fill", fill_value=0)
             rounded = self._rounded(own, skip_ahead(seeds[None], slot[:, :1] * block), platform)
-            chosen = jnp.where(end > 0, source, blocks)
-
-            def take(leaf: jax.Array) -> jax.Array:
-                taken = leaf.reshape(k, blocks, -1).at[:, chosen].get(mode="fill", fill_value=0)
-                return lax.collapse(taken, 2).swapaxes(0, 1)
-
-            scale = factor if self.format == "nvfp4" else None
-            a = assemble(take(data), take(scales), scale, self.format, (len(own), k, own.shape[1]))
-            axes = Axes(("tile", "inner"), ("tile", "n"), ("tile", "inner", "n"))
-            return stacking.matmul(
-                Product(axes, "float32", self.kernel),
-                Inputs(a, with_close_scales(rounded)),
-                platform,
-                (),
+            chosen = jnp.where(end > 0, location, blocks + len(sizes))  # Padding reads zeros.
+            a_data, a_scales = (
+                lax.collapse(x.at[:, chosen].get(mode="fill", fill_value=0), 2).swapaxes(0, 1)
+                for x in stored
             )
+            a = assemble(a_data, a_scales, None, self.format, (len(own), k, own.shape[1]))
+            axes = Axes(("tile", "inner"), ("tile", "n"), ("tile", "inner", "n"))
+            product = Product(axes, "float32", self.kernel)
+            return stacking.matmul(product, Inputs(a, with_close_scales(rounded)), platform, ())
 
-        # A slot stands as so many rows that no tile ends inside one.
-        table = [
-            x.repeat(groups.TILE_MULTIPLE) for x in (slots, source, starts[owner], ends[owner])
-        ]
+        # Each slot is repeated as often as a tile's height is aligned, so no tile splits a slot.
+        columns = slots, source, location, starts[owner], ends[owner]
+        table = [x.repeat(groups.TILE_MULTIPLE) for x in columns]
         total = groups.sum_by_expert(on_tiles, counts * groups.TILE_MULTIPLE, table)
+        total *= factors[experts, None, None]
         return [serve.all_reduce(total, mesh_axes).astype(self.dtype)]
 
     def _rounded(self, tiles: jax.Array, seeds: jax.Array, platform: str) -> FP4Array:
         """`tiles [T, rows, N]`, transformed and rounded stochastically, as `[T, N, rows]`."""
-        rule, rank = ("nearest", 1) if self.format == "nvfp4" else ("rceil", None)
+        rule = scale_rule_for(self.format, None, stochastic=True)
+        rank = 1 if FORMATS[self.format].has_global_scale else None
         operation = QuantizeOperation(
             self.format, rule, rank, global_given=False, stochastic=True, trailing=1, hadamard=True
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -14,12 +13,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._ops.matmul.arguments import Arguments, Factor, checked, integers
 from jax_fp4._ops.matmul.contraction import contract
+from jax_fp4._ops.matmul.extras import Extras
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes
 from jax_fp4._ops.quantize.quantize import Quantizer
 from jax_fp4._primitive.partitioning import reshard
 from jax_fp4._reference.groups import expert_of_rows
 
-AXES = Axes(a=(ROW, "sum"), b=(EXPERT, "sum", "n"), out=(ROW, "n"), bias=(EXPERT, "n"))
+AXES = Axes(a=(ROW, "sum"), b=(EXPERT, "sum", "n"), out=(ROW, "n"))
 
 
 def grouped_matmul(
@@ -45,8 +45,8 @@ def grouped_matmul(
         group_sizes: `[G]` integers, read on the device. Each is clamped to zero and to the rows
             that are left.
         bias: `[G, N]`.
-        quantize_a: its `global_scale` may also hold one for each expert, as `[G, 1, 1]`, or as
-            `[G]` unless M equals G, when that shape means one for each row.
+        quantize_a, quantize_grad: a `global_scale` is a scalar, `[G]` or `[G, 1, 1]` with one for
+            each expert, or `[M, 1]` with one for each row.
 
     The other arguments, and the numerics, are those of `jax_fp4.matmul`.
 
@@ -61,9 +61,8 @@ def grouped_matmul(
         [[32.0], [64.0], [64.0], [0.0]]
     """
     options = out_dtype, preferred_element_type, kernel, precision, out_sharding
-    call, arguments = checked(
-        "grouped_matmul", Arguments(a, b, bias, quantize_a, quantize_b, quantize_grad), *options
-    )
+    given = Arguments(a, b, Extras.of(bias=bias), quantize_a, quantize_b, quantize_grad)
+    call, arguments = checked("grouped_matmul", given, *options)
     _check_operands(arguments)
     sizes = integers("grouped_matmul", "group_sizes", group_sizes)
     if sizes.shape != arguments.b.shape[:1]:
@@ -71,44 +70,52 @@ def grouped_matmul(
             f"grouped_matmul: `group_sizes` must have shape {arguments.b.shape[:1]}, one for each "
             f"expert of `b`; got {sizes.shape}."
         )
-    quantizer = _with_scales_by_row(arguments.quantize_a, sizes, arguments.a.shape[0])
-    return contract(call, arguments._replace(quantize_a=quantizer, group_sizes=sizes), AXES)
+    quantizers: dict[str, Any] = {
+        name: for_rows(
+            "grouped_matmul", name, getattr(arguments, name), sizes, arguments.a.shape[0]
+        )
+        for name in ("quantize_a", "quantize_grad")
+    }
+    return contract(call, arguments._replace(**quantizers, group_sizes=sizes), AXES)
 
 
-def _with_scales_by_row(quantizer: Quantizer | None, sizes: Any, rows: int) -> Quantizer | None:
-    """`quantizer`, with a global scale for each row where it has one for each expert."""
+def for_rows(
+    caller: str, name: str, quantizer: Quantizer | None, sizes: Any, rows: int
+) -> Quantizer | None:
+    """Checks a quantiser of rows that are sorted by expert, and expands its scales to the rows."""
+    if quantizer is not None and quantizer.square_blocks:
+        raise ValueError(
+            f"{caller}: `{name}` cannot have `square_blocks`, because a square would hold the rows "
+            "of several experts. It is meant for weights, so leave it out here."
+        )
     if quantizer is None or isinstance(quantizer.global_scale, str | None):
         return quantizer
-    scale = quantizer.global_scale
-    shape, (experts,) = jnp.shape(scale), sizes.shape
-    if shape == (rows,) == (experts,) and rows > 1:
-        warnings.warn(
-            f"grouped_matmul: there are {rows} rows and {rows} experts, and `quantize_a`'s "
-            "`global_scale` is taken to hold one for each row. For one for each expert, give it "
-            "the shape [G, 1, 1]; for each row, [M, 1] says so without this warning.",
-            stacklevel=3,
-        )
+    scale, (experts,) = quantizer.global_scale, sizes.shape
+    shape = jnp.shape(scale)
+    if all(size == 1 for size in shape):
+        return quantizer
     if shape == (rows, 1):
         scale = jnp.ravel(jnp.asarray(scale))
-    elif shape == (experts, 1, 1) or (shape == (experts,) and experts != rows):
-        scale = scales_by_row(jnp.asarray(scale), sizes, rows)
-    elif shape != (rows,) and any(size != 1 for size in shape):
+    elif shape in ((experts,), (experts, 1, 1)):
+        scale = _scales_by_row(jnp.asarray(scale), sizes, rows)
+    else:
         raise ValueError(
-            f"grouped_matmul: `quantize_a`'s `global_scale` must be a scalar, one for each row, "
-            f"{(rows,)}, or one for each expert, {(experts, 1, 1)}; got shape {shape}."
+            f"{caller}: `{name}`'s `global_scale` must be a scalar, one for each expert, "
+            f"{(experts,)}, or one for each row, {(rows, 1)}; got shape {shape}. "
+            "Pass a vector of scales for the rows as scales[:, None]."
         )
     return dataclasses.replace(quantizer, global_scale=scale)
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
-def scales_by_row(scales: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
-    """Each row's expert's global scale, and 1 beyond the groups."""
+def _scales_by_row(scales: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
+    """For each row, the global scale of its expert. Rows beyond the groups get 1."""
     scales, sizes = (reshard(x, jax.P()) for x in (scales, sizes))
     return jnp.append(scales.ravel().astype(jnp.float32), 1)[expert_of_rows(sizes, rows)]
 
 
 def _check_operands(arguments: Arguments) -> None:
-    a, b, bias = arguments.a, arguments.b, arguments.bias
+    a, b = arguments.a, arguments.b
     if a.ndim != 2 or b.ndim != 3 or a.shape[1] != b.shape[1]:
         raise ValueError(
             f"grouped_matmul: `a` must be [M, K] and `b` [G, K, N]; got {a.shape} and {b.shape}. "
@@ -126,8 +133,9 @@ def _check_operands(arguments: Arguments) -> None:
                 f"got axis={x.axis} for shape {x.shape}. Quantize the dense array with "
                 f"jax_fp4.quantize(x, {x.format!r}, axis={axis})."
             )
-    if bias is not None and bias.shape != (b.shape[0], b.shape[2]):
-        raise ValueError(
-            f"grouped_matmul: `bias` must have shape {(b.shape[0], b.shape[2])}, a row for each "
-            f"expert; got {bias.shape}."
-        )
+    for name, x in arguments.extras.buffers.items():
+        if x.shape != (b.shape[0], b.shape[2]):
+            raise ValueError(
+                f"grouped_matmul: `{name}` must have shape {(b.shape[0], b.shape[2])}, a row for "
+                f"each expert; got {x.shape}."
+            )

@@ -41,14 +41,14 @@ def apply_layer(layer: Layer, inputs: LayerInputs) -> jax.Array:
         if needs_composing
         else primitive.bind(layer_p, operation, *leaves)[0]
     )
-    # Tokens that were gathered for the experts go back to where they came from.
+    # If the tokens were gathered for the experts, the result is sharded again as they were.
     placed = jax.typeof(out).sharding.spec
     return out if any(placed) else reshard(out, jax.P(*jax.typeof(inputs.x).sharding.spec[:-1]))
 
 
 @dataclass(frozen=True)
 class LayerOperation(primitive.Operation):
-    """Takes the leaves of `LayerInputs`."""
+    """The operation of `fp4_gated_mlp`. Its operands are the leaves of `LayerInputs`."""
 
     layer: Layer
     tree: Any
@@ -83,11 +83,13 @@ class LayerOperation(primitive.Operation):
         layer, buffers = self.layer, {"x": x, "experts": experts, "weights": weights}
         if gate_up.quantize_a or down.quantize_a or not layer.has_its_pairs(split):
             return None, {}
+        if layer.exact and x.dtype == "float32":  # Only single products keep more than TF32's bits.
+            return None, {}
         fields: dict[str, Any] = {}
         for name, given in ("gate_up", gate_up), ("down", down):
             fields[name], parts = as_operand(given.b, name, given.b.ndim - 2)
-            fields[f"{name}_bias"] = None if given.bias is None else given.bias.dtype.name
-            buffers |= parts | {f"{name}_bias": given.bias}
+            fields |= {f"{name}_{extra}": dtype for extra, dtype in given.extras.dtypes.items()}
+            buffers |= parts | {f"{name}_{extra}": x for extra, x in given.extras.buffers.items()}
         if experts is not None:
             fields["routing"] = Routing(down.b.shape[0], experts.shape[1], weights.dtype.name)
         fields["out_dtype"] = "float32" if composition.summed_axes(split) else layer.out_dtype
@@ -116,10 +118,9 @@ class LayerOperation(primitive.Operation):
 
 
 def _labels(given: Arguments, stack: Labels, k: str | None, n: str) -> list[Labels]:
-    """For each leaf of one product's arguments."""
+    """The labels of each leaf of one product's arguments."""
     labels: list[Labels] = leaf_labels(given.b, (*stack, n), k)
-    if given.bias is not None:
-        labels.append((*stack, n))
+    labels += [(*stack, n)] * len(given.extras.arrays)
     if given.quantize_a is not None:
         scale, key = given.quantize_a.global_scale, given.quantize_a.key
         labels += [] if isinstance(scale, str | None) else [stack[: scale.ndim]]
@@ -135,7 +136,7 @@ def _jvp(primals: Any, tangents: Any, *, operation: LayerOperation) -> Any:
 
 
 def _batch(leaves: Any, dims: Any, *, operation: LayerOperation) -> Any:
-    """Mapped tokens are more tokens. Mapped weights are left to the products' own rules."""
+    """Treats a mapped axis as more tokens. With mapped weights, the products' own rules apply."""
     inputs, size = operation.tree.unflatten(leaves), mapped_size(leaves, dims)
     marked = operation.tree.unflatten([-1 if dim is None else dim for dim in dims])
     if max(jax.tree.leaves((marked.gate_up, marked.down))) >= 0:

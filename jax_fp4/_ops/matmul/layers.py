@@ -16,6 +16,7 @@ from jax_fp4._backend.serve import check_sizes
 from jax_fp4._ops.matmul import arguments
 from jax_fp4._ops.matmul.adapters import take_apart
 from jax_fp4._ops.matmul.composition import Layer, LayerInputs
+from jax_fp4._ops.matmul.extras import Extras
 from jax_fp4._ops.matmul.layer_primitive import apply_layer
 from jax_fp4._ops.quantize.quantize import Quantizer
 from jax_fp4_kernels.core.problem import ACTIVATIONS
@@ -136,7 +137,8 @@ def _layer(
         )
     if out_dtype is None:
         out_dtype = jax.dtypes.canonicalize_dtype(inputs.x.dtype)
-    return Layer(caller, activation, dense_dtype(caller, "out_dtype", out_dtype), kernel)
+    dtype = dense_dtype(caller, "out_dtype", out_dtype)
+    return Layer(caller, activation, dtype, kernel, arguments.is_exact(caller, None))
 
 
 def _checked(
@@ -225,4 +227,4 @@ def _product(
             )
         scale = scale.reshape(() if scale.size == 1 else count)
         quantizer = dataclasses.replace(quantizer, global_scale=scale)
-    return arguments.Arguments(None, w, bias, quantizer, b_update=update)
+    return arguments.Arguments(None, w, Extras.of(bias=bias), quantizer, b_update=update)

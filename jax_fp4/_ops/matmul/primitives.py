@@ -1,7 +1,7 @@
 """The primitives `fp4_matmul` and `fp4_dgrad`, dense and grouped, with their rules.
 
-Each is the other's transpose. Were the dgrad traced as a dequantisation and a dot, JAX would move
-the dequantisation to the forward pass and keep dense weights as the residual.
+Each is the transpose of the other. The input gradient (dgrad) is a primitive because JAX would
+otherwise move its dequantisation to the forward pass, and keep dense weights as the residual.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
 from jax_fp4._backend import serve
 from jax_fp4._ops.matmul import dgrad, experts, stacking, unquantized
+from jax_fp4._ops.matmul.extras import NO_EXTRAS
 from jax_fp4._ops.matmul.product import EXPERT, Axes, Inputs, Product
 from jax_fp4._primitive import operation as primitive
 from jax_fp4._primitive.rules import add_terms, is_zero, lift, mapped_size, place_like
@@ -26,20 +27,20 @@ dgrad_p = primitive.define("fp4_dgrad")
 
 
 def matmul(product: Product, inputs: Inputs) -> jax.Array:
-    """The sum of `a * b` over the last axis of both, plus the bias. `b` is FP4."""
+    """The sum of `a * b` over the last axis of both, plus the extras. `b` is FP4."""
     leaves, tree = jax.tree.flatten(inputs)
     return primitive.bind(matmul_p, Forward(product, tree), *leaves)[0]
 
 
 def input_gradient(product: Product, inputs: Inputs) -> jax.Array:
-    """The cotangent of a dense `a`, in `out_dtype`. `inputs.a` is that of the result."""
+    """The cotangent of a dense `a`, in `out_dtype`. `inputs.a` is the result's cotangent."""
     leaves, tree = jax.tree.flatten(inputs)
     return primitive.bind(dgrad_p, Backward(product, tree), *leaves)[0]
 
 
 @dataclass(frozen=True)
 class Forward(primitive.Operation):
-    """Takes the leaves of `Inputs`."""
+    """The operation of `fp4_matmul`. Its operands are the leaves of `Inputs`."""
 
     product: Product
     tree: Any
@@ -53,7 +54,8 @@ class Forward(primitive.Operation):
             labels = leaf_labels(a, axes.a)
             pieces = common_pieces(pieces, leaf_pieces(a, axes.a))
             if axes.grouped and a.layout != "plain":
-                pieces[EXPERT] = 1  # Rows in tiles cannot be rotated to a shard's first expert.
+                # Sharded experts need the rows to be rotated, which a tiled layout cannot be.
+                pieces[EXPERT] = 1
         if product.quantize is not None:
             pieces = common_pieces(
                 pieces, {"k": serve.pieces(product.quantize.format, a.shape[-1])}
@@ -81,7 +83,7 @@ class Forward(primitive.Operation):
 
 @dataclass(frozen=True)
 class Backward(primitive.Operation):
-    """Takes the leaves of `Inputs` whose `a` is a cotangent of the result."""
+    """The operation of `fp4_dgrad`. It takes `Inputs` whose `a` is the result's cotangent."""
 
     product: Product
     tree: Any
@@ -112,8 +114,7 @@ def _labels_after_a(inputs: Inputs, axes: Axes) -> list[Labels]:
     labels: list[Labels] = leaf_labels(inputs.b, axes.b)
     if inputs.a_global is not None:
         labels.append(axes.a[: inputs.a_global.ndim])
-    if inputs.bias is not None:
-        labels.append(axes.bias)
+    labels += inputs.extras.labels
     if inputs.group_sizes is not None:
         labels.append((*axes.groups, None))
     return labels
@@ -123,18 +124,18 @@ def _jvp(primals: Any, tangents: Any, *, operation: Forward | Backward) -> Any:
     product, inputs = operation.product, operation.tree.unflatten(primals)
     apply = matmul if isinstance(operation, Forward) else input_gradient
     out, terms = apply(product, inputs), []
-    da, _, _, dbias, _ = operation.tree.unflatten(tangents)
-    if not isinstance(da, FP4Array) and not is_zero(da):
-        # Straight through the quantiser, if there is one.
-        terms.append(apply(product.linear(), inputs._replace(a=da, a_global=None, bias=None)))
-    if dbias is not None and not is_zero(dbias):
-        terms.append(unquantized.spread(dbias, product.axes, inputs.group_sizes, out))
+    moving = operation.tree.unflatten(tangents)
+    if not isinstance(moving.a, FP4Array) and not is_zero(moving.a):
+        # The tangent passes straight through the quantiser, if there is one.
+        linear = inputs._replace(a=moving.a, a_global=None, extras=NO_EXTRAS)
+        terms.append(apply(product.linear(), linear))
+    terms += unquantized.spread(moving.extras, product.axes, inputs.group_sizes, out)
     return [out], [add_terms(terms, out)]
 
 
 def _transpose(cotangents: Any, *leaves: Any, operation: Forward | Backward) -> Any:
     product, inputs = operation.product, operation.tree.unflatten(leaves)
-    if not ad.is_undefined_primal(inputs.a) or inputs.bias is not None or product.quantize:
+    if not ad.is_undefined_primal(inputs.a) or inputs.extras or product.quantize:
         raise TypeError(
             "An FP4 product is linear only in a dense operand, without `bias` or a quantiser. "
             "Use jax.vjp in place of jax.linear_transpose."
@@ -148,29 +149,35 @@ def _transpose(cotangents: Any, *leaves: Any, operation: Forward | Backward) -> 
 
 
 def _batch(leaves: Any, dims: Any, *, operation: Forward | Backward) -> Any:
-    """The mapped axis is one more label: of M if only `a` has it, of N or the batch if `b` does."""
+    """Makes the mapped axis one more label.
+
+    It joins M if only `a` is mapped, N if only `b` is, and the batch if both are.
+    """
     inputs, axes = operation.tree.unflatten(leaves), operation.product.axes
     size, label = mapped_size(leaves, dims), axes.unused_label()
     is_forward = isinstance(operation, Forward)
-    # Leaves that are not mapped have no axis; -1 marks them, since None is no leaf.
+    # -1 marks a leaf that is not mapped, because None would not be a leaf.
     dims = operation.tree.unflatten([-1 if dim is None else dim for dim in dims])
-    mapped = Inputs(*(max(jax.tree.leaves(part), default=-1) >= 0 for part in dims))
+    mapped = {
+        name for name, part in dims._asdict().items() if max(jax.tree.leaves(part), default=-1) >= 0
+    }
     labels, at = dataclasses.asdict(axes), 0
     is_dense = is_forward and not axes.grouped
 
-    lifted = {"b": ["b"], "bias": ["bias"], "groups": ["group_sizes"]}
-    lifted = {name: fields for name, fields in lifted.items() if getattr(mapped, fields[0])}
-    is_plain = not (mapped.b or isinstance(inputs.a, FP4Array) or inputs.a_global is not None)
+    lifted = {"b": ["b"], "groups": ["group_sizes"]}
+    lifted = {name: fields for name, fields in lifted.items() if fields[0] in mapped}
+    is_plain = not ("b" in mapped or isinstance(inputs.a, FP4Array) or inputs.a_global is not None)
     if is_dense and is_plain and 0 < dims.a <= len(axes.a):  # The axis stays where it is.
         labels["a"] = (*axes.a[: dims.a], label, *axes.a[dims.a :])
         at = axes.out.index(axes.a[dims.a - 1]) + 1
-    elif mapped.a or mapped.a_global or not (is_dense and mapped.b):
+    elif mapped & {"a", "a_global"} or not (is_dense and "b" in mapped):
         lifted["a"] = ["a", "a_global"]
     for name, fields in lifted.items():
         labels[name] = (label, *labels[name])
         inputs = inputs._replace(
             **{field: lift(getattr(inputs, field), getattr(dims, field), size) for field in fields}
         )
+    inputs = inputs._replace(extras=inputs.extras.mapped(dims.extras, label))
     labels["out"] = (*axes.out[:at], label, *axes.out[at:])
     if not is_forward and inputs.a.ndim < len(labels["out"]):  # `lift` leaves a scalar alone.
         inputs = inputs._replace(a=jax.lax.broadcast(inputs.a, (size,)))

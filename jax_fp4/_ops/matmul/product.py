@@ -1,7 +1,7 @@
-"""How a product is described from the public functions down to a kernel's `Matmul`.
+"""The description of a product, from the public functions down to a kernel's `Matmul`.
 
-A product is an einsum: each axis has a label. Once `contraction` has merged the contracted axes
-and moved them last, that axis is left out of the labels, and signatures call it "k".
+A product is an einsum, in which each axis has a label. `contraction` merges the contracted axes
+into one, K, and moves it last. From then on the labels leave K out, and signatures call it "k".
 """
 
 import dataclasses
@@ -11,40 +11,38 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from jax_fp4._ops.matmul.extras import NO_EXTRAS, Extras, Names
 from jax_fp4_kernels.core.problem import Quantization
-
-Names = tuple[str, ...]
 
 # The labels of a grouped product, in which each row is multiplied by one of the experts.
 ROW, EXPERT = "m", "expert"
 
 
 class Inputs(NamedTuple):
-    """The arrays that a primitive takes. FP4 ones have `axis=-1`.
+    """The arrays that a primitive takes. FP4 operands have `axis=-1`.
 
     Attributes:
-        a_global: a global scale given for quantising `a`, whose shape is a prefix of `a`'s.
+        a_global: the global scale for quantising `a`, if given. Its shape is a prefix of `a`'s.
     """
 
     a: Any
     b: Any
     a_global: Any = None
-    bias: Any = None
+    extras: Extras = NO_EXTRAS
     group_sizes: Any = None
 
 
 @dataclass(frozen=True)
 class Axes:
-    """The labels of the operands, the result and the bias.
+    """The labels of the operands and the result.
 
     Attributes:
-        groups: those of the group sizes, before the axis of experts. Only `vmap` adds any.
+        groups: the labels of the group sizes before the axis of experts. Only `vmap` adds any.
     """
 
     a: Names
     b: Names
     out: Names
-    bias: Names = ()
     groups: Names = ()
 
     @property
@@ -67,11 +65,12 @@ class Product:
     """The static part of a product.
 
     Attributes:
-        exact: whether float32 operands keep all their bits on a GPU, and not just TF32's.
+        exact: whether float32 operands keep all their bits on a GPU, and not only TF32's.
         quantize: how the kernel quantises `a`.
-        activation: gates the result's last axis, which halves it. It has no derivative.
-        tangent_dtype: what tangents and cotangents are rounded to, if not `out_dtype`.
-        k_axes: the manual mesh axes that K is cut along, which a row's global scale spans.
+        activation: a gated activation of the result, which halves its last axis. A product with
+            one cannot be differentiated.
+        tangent_dtype: the dtype of tangents and cotangents, if it is not `out_dtype`.
+        k_axes: the manual mesh axes that shard K. A row's global scale is taken across them.
     """
 
     axes: Axes
@@ -84,13 +83,12 @@ class Product:
     k_axes: Names = ()
 
     def linear(self) -> "Product":
-        """The product that a tangent goes through: no quantiser and no bias.
+        """The product that a tangent goes through, which has no quantiser.
 
-        So a kernel that was forced may not take it, and only "reference" stays forced.
+        A kernel that the caller forced may not support it, so only "reference" stays forced.
         """
         kernel = self.kernel if self.kernel == "reference" else None
-        axes = dataclasses.replace(self.axes, bias=())
-        return Product(axes, self.tangent_dtype or self.out_dtype, kernel, self.exact)
+        return Product(self.axes, self.tangent_dtype or self.out_dtype, kernel, self.exact)
 
 
 def arrange(x: jax.Array, have: Names, want: Names, sizes: dict[str, int]) -> jax.Array:

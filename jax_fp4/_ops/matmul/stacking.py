@@ -1,6 +1,6 @@
-"""One shard of a product that is not grouped, as the stacks of matrices that kernels take.
+"""Turns one shard of a product that is not grouped into the stack of matrices that kernels take.
 
-The labels are sorted into batch, M and N so that, in the usual cases, reshapes are all it takes.
+Each label is assigned to the batch, M or N in such a way that the usual cases need only reshapes.
 """
 
 import dataclasses
@@ -20,11 +20,11 @@ from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
 
 
 class _Stacked(NamedTuple):
-    """A product for a kernel. Its result is in float32 if a sum or the bias has to follow.
+    """A product as a kernel sees it. The result is float32 if anything must be added afterwards.
 
     Attributes:
-        order: the labels of the output's axes, once batch, M and N are taken apart.
-        converted: the layout of an operand whose axes could not be arranged in it.
+        order: the labels of the output's axes, when the batch, M and N are unmerged.
+        converted: the tiled layout that an operand had to leave, if there was one.
     """
 
     problem: Matmul
@@ -38,19 +38,20 @@ def problem(product: Product, inputs: Inputs) -> Matmul:
 
 
 def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> jax.Array:
-    """The product, summed over the mesh axes `k_axes` before the bias is added."""
+    """The product, summed over the mesh axes `k_axes` before the extras are added."""
     axes, sizes = product.axes, product.axes.sizes(inputs.a, inputs.b)
     stacked = _stack(product, inputs, is_partial=bool(k_axes))
     if stacked.converted and platform in GPU_PLATFORMS and not serve.is_empty(stacked.problem):
-        serve.warn_of_conversion(stacked.converted, "its rows are not a kernel's rows")
+        serve.warn_of_conversion(stacked.converted, "its tiled axis is not the whole of M or N")
     options = product.kernel, product.exact, k_axes + product.k_axes
     out = serve.serve(stacked.problem, stacked.buffers, platform, *options)
     if product.activation is not None:
         sizes[axes.out[-1]] //= 2
     out = out.reshape([sizes[label] for label in stacked.order])
     out = serve.all_reduce(arrange(out, stacked.order, axes.out, sizes), k_axes)
-    if inputs.bias is not None and "bias" not in stacked.buffers:
-        out += arrange(inputs.bias, axes.bias, axes.out, sizes).astype(jnp.float32)
+    for name, x, labels in inputs.extras:
+        if name not in stacked.buffers:
+            out += arrange(x, labels, axes.out, sizes).astype(jnp.float32)
     return out.astype(product.out_dtype)
 
 
@@ -84,24 +85,25 @@ def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
 
     count, m, n = (math.prod(sizes[label] for label in part) for part in (batch, rows, columns))
     dtype, epilogue = "float32", Epilogue()
-    if not is_partial and set(axes.bias) <= set(columns):
-        if inputs.bias is not None:
-            buffers["bias"] = arrange(inputs.bias, axes.bias, columns, sizes).reshape(1, n)
-        bias = None if inputs.bias is None else inputs.bias.dtype.name
-        dtype, epilogue = product.out_dtype, Epilogue(bias, product.activation)
+    if not is_partial and all(set(labels) <= set(columns) for labels in inputs.extras.labels):
+        for name, x, labels in inputs.extras:
+            buffers[name] = arrange(x, labels, columns, sizes).reshape(1, n)
+        dtype = product.out_dtype
+        epilogue = Epilogue(**inputs.extras.dtypes, activation=product.activation)
     k = stored_shape(inputs.b)[-1]
     stacked = Matmul(count, m, n, k, operands["a"], operands["b"], dtype, epilogue, quantize)
     return _Stacked(stacked, buffers, batch + rows + columns, converted)
 
 
 def _sort_labels(inputs: Inputs, axes: Axes, sizes: dict[str, int]) -> tuple[Names, Names, Names]:
-    """The labels of batch, M and N. `b` is never reordered, so the batch is a prefix of its own."""
+    """The labels of the batch, M and N. `b` is never transposed, so the batch axes lead it."""
     a, b = inputs.a, inputs.b
     least = max((i + 1 for i, label in enumerate(axes.b) if label in axes.a), default=0)
     if b.layout != "plain":
         least = max(least, len(axes.b) - 1)
     if b.global_scale is not None and b.global_scale.ndim < len(axes.b):
-        least = max(least, b.global_scale.ndim)  # One per matrix need not become one per row.
+        # This avoids expanding one global scale for each matrix into one for each row.
+        least = max(least, b.global_scale.ndim)
     rows = tuple(label for label in axes.a if label not in axes.b)
 
     def spread(labels: Names) -> list[str]:
@@ -126,7 +128,8 @@ def _arrange_prefix(scale: jax.Array, have: Names, want: Names, sizes: dict[str,
 
 
 def _arrange_fp4(w: FP4Array, have: Names, want: Names, sizes: dict[str, int]) -> FP4Array:
-    end = None if w.layout == "plain" else -1  # Rows of tiles stay last, and are not `sizes` long.
+    # In a tiled layout the rows stay last, and the leaves count them in tiles.
+    end = None if w.layout == "plain" else -1
     return dataclasses.replace(
         w,
         data=arrange(w.data, have[:end], want[:end], sizes),

@@ -1,4 +1,4 @@
-"""Quantising inside a product, and passing gradients to the dense operand as if it had not."""
+"""Products that quantise a dense operand, with straight-through gradients to that operand."""
 
 import dataclasses
 import functools
@@ -14,6 +14,7 @@ from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.operand import decode
 from jax_fp4._ops.matmul import primitives, unquantized
 from jax_fp4._ops.matmul.arguments import Arguments
+from jax_fp4._ops.matmul.extras import NO_EXTRAS, Extras
 from jax_fp4._ops.matmul.product import Inputs, Product
 from jax_fp4._ops.quantize.quantize import Quantizer, apply_quantizer
 from jax_fp4._primitive.rules import add_terms, is_zero
@@ -25,21 +26,21 @@ def multiply(caller: str, product: Product, arguments: Arguments, weights: Any) 
     """The product, dense or grouped, of operands whose last axis is K.
 
     Args:
-        weights: `arguments.b` as it is multiplied: once quantised, if `quantize_b` asks for that.
+        weights: `arguments.b`, after it has been quantised if `quantize_b` asks for that.
     """
-    a, bias, sizes = arguments.a, arguments.bias, arguments.group_sizes
+    a, extras, sizes = arguments.a, arguments.extras, arguments.group_sizes
     quantizer = arguments.quantize_a
     if quantizer is None:
-        out = _times(caller, product, a, weights, sizes, bias)
+        out = _times(caller, product, a, weights, sizes, extras)
     elif isinstance(weights, FP4Array) and quantizer.fuses:
         request, a_global = _in_kernel(caller, a, quantizer)
-        inputs = Inputs(a, weights, a_global, bias, sizes)
+        inputs = Inputs(a, weights, a_global, extras, sizes)
         out = primitives.matmul(dataclasses.replace(product, quantize=request), inputs)
     else:
         values = as_multiplied(a, quantizer)
         exact = product.exact or not any(isinstance(x, FP4Array) for x in (values, weights))
         out = _times(
-            caller, dataclasses.replace(product, exact=exact), values, weights, sizes, bias
+            caller, dataclasses.replace(product, exact=exact), values, weights, sizes, extras
         )
         out = _attach(functools.partial(_times, caller, product.linear()), out, a, weights, sizes)
     if arguments.quantize_b is None:
@@ -51,7 +52,7 @@ def multiply(caller: str, product: Product, arguments: Arguments, weights: Any) 
 def _along_b(
     caller: str, product: Product, db: jax.Array, a: Any, quantizer: Quantizer | None, sizes: Any
 ) -> jax.Array:
-    """The tangent from that of `b`. Its transpose is the wgrad."""
+    """The result's tangent from the tangent of `b`. Its transpose is the weight gradient."""
     values = as_multiplied(a, quantizer)
     if quantizer is not None and quantizer.format == "fp8" and product.out_dtype == "bfloat16":
         values = values.astype(jnp.bfloat16)
@@ -59,15 +60,15 @@ def _along_b(
 
 
 def _times(
-    caller: str, product: Product, a: Any, b: Any, sizes: Any, bias: jax.Array | None = None
+    caller: str, product: Product, a: Any, b: Any, sizes: Any, extras: Extras = NO_EXTRAS
 ) -> jax.Array:
-    """The product of operands of either kind, as they are."""
+    """Multiplies operands that are dense or FP4, without quantising either."""
     axes = product.axes
     if isinstance(b, FP4Array):
-        return primitives.matmul(product, Inputs(a, b, None, bias, sizes))
+        return primitives.matmul(product, Inputs(a, b, None, extras, sizes))
     if isinstance(a, FP4Array) and not axes.grouped:
         swapped = dataclasses.replace(product, axes=axes.swapped())
-        return primitives.matmul(swapped, Inputs(b, a, None, bias))
+        return primitives.matmul(swapped, Inputs(b, a, None, extras))
     if product.kernel not in (None, "reference"):
         raise ValueError(
             f"{caller}: `kernel={product.kernel!r}` cannot serve this call: it has no FP4 operand. "
@@ -75,18 +76,16 @@ def _times(
         )
     if isinstance(a, FP4Array):
         a = a.dequantize("bfloat16" if product.out_dtype == "bfloat16" else "float32")
-    whole = dataclasses.replace(axes, a=(*axes.a, "k"), b=(*axes.b, "k"), bias=())
-    dtype = product.out_dtype if bias is None else "float32"
+    whole = dataclasses.replace(axes, a=(*axes.a, "k"), b=(*axes.b, "k"))
+    dtype = "float32" if extras else product.out_dtype
     out = unquantized.dot(Product(whole, dtype, exact=product.exact), a, b, sizes)
-    if bias is not None:
-        out = add_terms([out, unquantized.spread(bias, axes, sizes, out)], out)
+    out = add_terms([out, *unquantized.spread(extras, axes, sizes, out)], out)
     return out.astype(product.out_dtype)
 
 
 def frozen(x: jax.Array, quantizer: Quantizer, axis: Any = -1, by_row: bool = False) -> FP4Array:
     """`x` quantised, with its block axes merged and last, and no gradient."""
-    has_default_scale = quantizer.format == "nvfp4" and quantizer.global_scale is None
-    if by_row and has_default_scale and not quantizer.square_blocks:
+    if by_row and quantizer.has_default_global_scale and not quantizer.square_blocks:
         quantizer = dataclasses.replace(quantizer, global_scale="row")
     return stored(apply_quantizer(quantizer, lax.stop_gradient(x), axis))
 
@@ -97,7 +96,7 @@ def stored(w: FP4Array) -> FP4Array:
 
 
 def _in_kernel(caller: str, a: Any, quantizer: Quantizer) -> tuple[Quantization, jax.Array | None]:
-    """`quantizer`, which `fuses`, as a request to the kernel, with the global scale given."""
+    """Asks the kernel to apply `quantizer`. Also returns its global scale, if it was given one."""
     scale = quantizer.global_scale
     if scale is None or isinstance(scale, str):
         return Quantization(quantizer.format, quantizer.rule), None
@@ -113,7 +112,8 @@ def as_multiplied(a: Any, quantizer: Quantizer | None) -> Any:
         return frozen(a, quantizer, by_row=True)
     if not a.size:
         return jnp.zeros_like(a, jnp.float32)
-    with jax.disable_jit(False):  # Step by step, `jax.debug_nans` would stop at a NaN constant.
+    # Without `jit`, `jax.debug_nans` would stop at a NaN constant in the quantiser.
+    with jax.disable_jit(False):
         return _fp8_rows(lax.stop_gradient(a))
 
 

@@ -1,8 +1,9 @@
-"""The product of two dense arrays, grouped or not: wgrad, LoRA's factors and a bias's tangent.
+"""The product of two dense arrays, for weight gradients, LoRA's factors and a bias's tangent.
 
-`lax.ragged_dot` cannot serve here. It neither maps nor takes explicit mesh axes, and XLA expands
-it to a masked product of every row with every expert. As a primitive of ours, the dense case also
-shards as the FP4 product beside it does, and its transposes keep 16-bit operands in 16 bits.
+`lax.ragged_dot` cannot do the grouped case. It supports neither `vmap` nor explicit mesh axes, and
+XLA expands it to a masked product of every row with every expert. The ungrouped case uses the same
+primitive so that it shards as the FP4 product beside it does, and so that its transposes keep
+16-bit operands in 16 bits.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ from jax.interpreters import ad, batching
 from jax_fp4._backend import serve
 from jax_fp4._backend.dispatch import GPU_PLATFORMS
 from jax_fp4._ops.matmul import experts
+from jax_fp4._ops.matmul.extras import Extras
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Names, Product
 from jax_fp4._primitive import operation as primitive
 from jax_fp4._primitive.rules import (
@@ -47,19 +49,26 @@ def dot(product: Product, a: jax.Array, b: jax.Array, group_sizes: Any = None) -
     return primitive.bind(dot_p, Dot(product), *leaves)[0]
 
 
-def spread(bias: jax.Array, axes: Axes, group_sizes: Any, out: jax.Array) -> jax.Array:
-    """What `bias` adds to `out`. Its transpose sums in float32 and in a fixed order."""
+def spread(extras: Extras, axes: Axes, group_sizes: Any, out: jax.Array) -> list[jax.Array]:
+    """The term that each extra adds to `out`, apart from symbolic zeros.
+
+    The transpose of a term sums in float32 and in a fixed order.
+    """
+    return [_spread(x, labels, axes, group_sizes, out) for _, x, labels in extras if not is_zero(x)]
+
+
+def _spread(x: jax.Array, labels: Names, axes: Axes, group_sizes: Any, out: jax.Array) -> jax.Array:
     sharding = explicit_sharding(out)
     if axes.grouped:
         sharding = sharding and sharding.update(spec=jax.P(*sharding.spec[:-1]))
         ones = jnp.ones(out.shape[:-1], out.dtype, out_sharding=sharding)
-        by_row = Axes(axes.out[:-1], axes.bias, axes.out, groups=axes.groups)
-        return dot(Product(by_row, out.dtype.name, exact=True), ones, bias, group_sizes)
-    bias = primitive.vary_alike(bias, out)[0].astype(jnp.float32)
-    kept = [label for label in axes.out if label in axes.bias]
-    bias = bias.transpose([axes.bias.index(label) for label in kept])
+        by_row = Axes(axes.out[:-1], labels, axes.out, groups=axes.groups)
+        return dot(Product(by_row, out.dtype.name, exact=True), ones, x, group_sizes)
+    x = primitive.vary_alike(x, out)[0].astype(jnp.float32)
+    kept = [label for label in axes.out if label in labels]
+    x = x.transpose([labels.index(label) for label in kept])
     positions = [axes.out.index(label) for label in kept]
-    return lax.broadcast_in_dim(bias, out.shape, positions, out_sharding=sharding).astype(out.dtype)
+    return lax.broadcast_in_dim(x, out.shape, positions, out_sharding=sharding).astype(out.dtype)
 
 
 def einsum(
@@ -84,7 +93,7 @@ def einsum(
 
 @dataclass(frozen=True)
 class Dot(primitive.Operation):
-    """Takes `a`, `b` and, when grouped, the group sizes."""
+    """The operation of `fp4_dense_dot`. It takes `a`, `b` and, when grouped, the group sizes."""
 
     product: Product
 

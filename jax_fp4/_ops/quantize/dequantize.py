@@ -45,7 +45,7 @@ def on_one_device(w: FP4Array, dtype: str, platform: str, kernel: str | None = N
         return jnp.zeros(w.shape, dtype)
     *outer, k = w.shape
     batch_rank = max(len(outer) - 1, 0)
-    if w.layout == "plain":  # As few and as tall matrices as the global scale allows.
+    if w.layout == "plain":  # Matrices that share a global scale are merged into one.
         batch_rank = 0 if w.global_scale is None else min(w.global_scale.ndim, batch_rank)
     q, inputs = as_operand(w, "q", batch_rank, batched=True)
     problem = Dequantize(math.prod(outer[:batch_rank]), math.prod(outer[batch_rank:]), k, q, dtype)
@@ -54,7 +54,7 @@ def on_one_device(w: FP4Array, dtype: str, platform: str, kernel: str | None = N
 
 @dataclasses.dataclass(frozen=True)
 class DequantizeOperation(primitive.Operation):
-    """Takes the leaves of an array with this `structure`, and gives its values `[..., rows, K]`."""
+    """The operation of `fp4_dequantize`, from an array's leaves to its values `[..., rows, K]`."""
 
     structure: PyTreeDef
     dtype: str

@@ -21,9 +21,7 @@ from jax_fp4._arrays.formats import check_format, dense_array
 from jax_fp4._ops.quantize.quantize_primitive import QuantizeOperation, quantize_p
 from jax_fp4._primitive import operation as primitive
 from jax_fp4._primitive.partitioning import gathered
-
-# The first of each is the default.
-RULES = {"mxfp4": ("floor", "rceil", "even", "mse"), "nvfp4": ("nearest", "mse"), "fp8": ()}
+from jax_fp4_kernels.core.format import FORMATS
 
 _SQUARES_SHARE_ROWS = (
     "`square_blocks` shares scales between rows, so `global_scale` cannot differ between them. "
@@ -55,13 +53,21 @@ class Quantizer:
 
     def __post_init__(self) -> None:
         _check_options("Quantizer", **vars(self))
-        if isinstance(self.global_scale, list | tuple):  # Or each number would be a leaf.
+        if isinstance(self.global_scale, list | tuple):  # Otherwise each number would be a leaf.
             object.__setattr__(self, "global_scale", np.asarray(self.global_scale, np.float32))
 
     @property
     def rule(self) -> str | None:
         """`scale_rule`, or its default for this format and way of rounding."""
-        return _rule(self.format, self.scale_rule, self.key) if RULES[self.format] else None
+        if self.format not in FORMATS:
+            return None
+        return scale_rule_for(self.format, self.scale_rule, self.key is not None)
+
+    @property
+    def has_default_global_scale(self) -> bool:
+        """Whether the format needs a global scale, and `global_scale` does not say which."""
+        is_fp4 = self.format in FORMATS
+        return is_fp4 and FORMATS[self.format].has_global_scale and self.global_scale is None
 
     @property
     def fuses(self) -> bool:
@@ -145,11 +151,11 @@ def quantize(
 def apply_quantizer(
     quantizer: Quantizer, x: jax.Array, axis: int | Sequence[int], hadamard: bool = False
 ) -> FP4Array:
-    """`quantize`, of a dense array that has been checked.
+    """Applies `quantizer` to a dense array that has already been checked.
 
     Args:
-        hadamard: round the Hadamard transform of each run of 16 along `axis`, whose size must be
-            whole blocks. The global scale must cover a matrix.
+        hadamard: round the Hadamard transform of each run of 16 along `axis`, whose size must be a
+            multiple of the block size. The global scale must cover a matrix.
     """
     format, global_scale = quantizer.format, quantizer.global_scale
     axes = _block_axes(axis, x.shape)
@@ -163,20 +169,20 @@ def apply_quantizer(
     elif global_scale is not None:
         given = parts.given_global_scale("quantize", global_scale, format, outer, batch_rank)
         global_rank = given.ndim
-    elif format == "nvfp4":
+    elif quantizer.has_default_global_scale:
         global_rank = batch_rank
     by_matrix = global_rank in (None, batch_rank)
     if quantizer.square_blocks and not by_matrix:
         raise ValueError(f"quantize: {_SQUARES_SHARE_ROWS}")
     operation = QuantizeOperation(
         format,
-        _rule(format, quantizer.scale_rule, quantizer.key),
+        scale_rule_for(format, quantizer.scale_rule, quantizer.key is not None),
         global_rank,
         given is not None,
         quantizer.key is not None,
         trailing if by_matrix else 0,
         hadamard,
-        quantizer.square_blocks and bool(outer),  # A vector's blocks are its squares.
+        quantizer.square_blocks and bool(outer),  # A vector has no rows to share scales with.
     )
     return _quantize(x, given, quantizer.key, axes, operation)
 
@@ -209,14 +215,16 @@ def _quantize(
     return assemble(data, scales, factor, operation.format, x.shape, axes)
 
 
-def _rule(format: str, scale_rule: str | None, key: Any) -> str:
-    return scale_rule or ("rceil" if key is not None and format == "mxfp4" else RULES[format][0])
+def scale_rule_for(format: str, given: str | None, stochastic: bool) -> str:
+    """The rule that was given, or the default. Stochastic rounding needs one that never clips."""
+    rules = FORMATS[format].scale_rules
+    return given or ("rceil" if stochastic and "rceil" in rules else rules[0])
 
 
 def _check_options(
     caller: str, format: str, scale_rule: Any, global_scale: Any, key: Any, square_blocks: Any
 ) -> None:
-    if not isinstance(format, str) or format not in RULES:
+    if not isinstance(format, str) or format not in (*FORMATS, "fp8"):
         raise ValueError(
             f"{caller}: `format` must be 'mxfp4', 'nvfp4' or, for `quantize_a`, 'fp8'; "
             f"got {format!r}."
@@ -229,10 +237,10 @@ def _check_options(
         raise ValueError(f"{caller}: 'fp8' has no blocks, so takes no `square_blocks`.")
     if square_blocks and isinstance(global_scale, str):
         raise ValueError(f"{caller}: {_SQUARES_SHARE_ROWS}")
-    if scale_rule is not None and scale_rule not in RULES[format]:
+    if scale_rule is not None and scale_rule not in FORMATS[format].scale_rules:
         raise ValueError(
-            f"{caller}: `scale_rule` for {format!r} must be one of {RULES[format]}; "
-            f"got {scale_rule!r}."
+            f"{caller}: `scale_rule` for {format!r} must be one of "
+            f"{FORMATS[format].scale_rules}; got {scale_rule!r}."
         )
     if isinstance(global_scale, str) and global_scale != "row":
         raise ValueError(

@@ -23,9 +23,10 @@ from jax_fp4_kernels.core.problem import Operand, Quantize
 
 @dataclasses.dataclass(frozen=True)
 class QuantizeOperation(primitive.Operation):
-    """Takes `x`, then the global scale if it is given, then a seed for each row if stochastic.
+    """The operation of `fp4_quantize`.
 
-    Gives data and scales, then the global scale if it is computed.
+    Its operands are `x`, the global scale if it is given, and a seed for each row if rounding is
+    stochastic. Its results are the data, the scales, and the global scale if it is computed.
 
     Attributes:
         global_rank: how many leading axes of `x` the global scale has; None if there is none.
@@ -108,7 +109,7 @@ class QuantizeOperation(primitive.Operation):
         elif self.computes_global:
             covered = signature.operands[0][self.global_rank :]
             shared = sum((split.get(label or "", ()) for label in covered), ())
-            if shared:  # No kernel can see the other shards' maximum.
+            if shared:  # A kernel cannot see the other shards' maxima, so XLA takes them.
                 inputs["q_global"] = quantize_reference.global_scale(
                     quantize_reference.to_round(problem, inputs["x"]),
                     self.format,
@@ -118,7 +119,7 @@ class QuantizeOperation(primitive.Operation):
                 )
                 problem = dataclasses.replace(problem, global_given=True)
 
-        # XLA transposes for a kernel that cannot.
+        # If the best kernel cannot read a transposed input, XLA transposes it first.
         forms = dict.fromkeys([problem, dataclasses.replace(problem, transposed=False)])
         choice = dispatch.choose([[p] for p in forms], platform, dispatch.target_of(platform), None)
         if choice.problem != problem:
