@@ -1,7 +1,5 @@
 import dataclasses
 import functools
-import importlib
-import shutil
 
 import jax
 import numpy as np
@@ -31,21 +29,14 @@ def on_gpu():
 
 
 @pytest.fixture
-def emulated(monkeypatch):
-    """As `on_gpu`, on the CPU. With two SMs, small problems fill the card."""
-    if shutil.which("g++") is None:
-        pytest.skip("needs g++")
-    for name in (
-        "cuda.quantize.quantize",
-        "cuda.quantize.dequantize",
-        "cuda.quantize.swizzle",
-        "vendor.cublaslt.steps",
-        "vendor.blas.gemm",
-    ):
-        module = importlib.import_module(f"jax_fp4_kernels.{name}")
-        monkeypatch.setattr(module, "compile_cuda", emulator.compile_cuda)
+def emulated():
+    """As `on_gpu`, on the CPU. With two SMs, small problems fill the card.
+
+    The plans are a B200's, and the source takes the plain C++ paths of a T4.
+    """
     target = dataclasses.replace(TARGETS["sm_100"], sm_count=2)
-    return lambda plan_for, problem, inputs: emulator.run(plan_for(target), problem, inputs)
+    with emulator.compiling(arch=750):
+        yield lambda plan_for, problem, inputs: emulator.run(plan_for(target), problem, inputs)
 
 
 @pytest.fixture(params=["emulated", pytest.param("on_gpu", marks=pytest.mark.gpu)])

@@ -38,15 +38,29 @@ def driver_version() -> int:
     return version.value
 
 
-def compile_cuda(path: str, target: Target, macros: Mapping[str, object]) -> Binary:
-    """The cubin of `path`. It and its `#include "..."` lines are relative to this package."""
-    specific = int(target.name.removeprefix("sm_")) >= 90  # The suffix exists from Hopper on.
+def compile_cuda(
+    path: str,
+    target: Target,
+    macros: Mapping[str, object],
+    generated: Mapping[str, str] | None = None,
+) -> Binary:
+    """The cubin of `path`. It and its `#include "..."` lines are relative to this package.
+
+    Args:
+        generated: text that replaces the files of these names. It can include only those headers
+            that the files on disk include.
+    """
+    specific = int(target.name.removeprefix("sm_")) >= 90  # The "a" suffix starts at Hopper.
     options = (
         f"--gpu-architecture={target.name}{'a' if specific else ''}",
         "--std=c++17",
         *(f"-D{name}={int(v) if isinstance(v, bool) else v}" for name, v in macros.items()),
     )
-    sources, major = _sources(path), cuda_major()
+    return _binary(path, {**_sources(path), **(generated or {})}, options)
+
+
+def _binary(path: str, sources: Mapping[str, str], options: tuple[str, ...]) -> Binary:
+    major = cuda_major()
     key = ("nvrtc", f"CUDA {major}", *options, *sources.values())
     return cached_binary(key, lambda: _compile(_library(major), path, sources, options))
 
@@ -71,10 +85,10 @@ def _places(newest: int) -> Iterator[str]:
 
 @functools.cache
 def _library(newest: int) -> ctypes.CDLL:
-    """Not through cuda-bindings, which takes the newest NVRTC it finds, whatever the driver."""
+    """Loads NVRTC. cuda-bindings would take the newest that it finds, even for an older driver."""
     for place in _places(newest):
         with contextlib.suppress(OSError):
-            # NVRTC opens this by its bare name, and some wheels give it no path to look in.
+            # NVRTC opens its builtins library by name alone, and some wheels set no search path.
             if os.path.isfile(place):
                 for builtins in Path(place).parent.glob(f"libnvrtc-builtins.so.{place[-2:]}.*"):
                     ctypes.CDLL(str(builtins))
