@@ -206,6 +206,8 @@ def test_export_and_explain():
         ("experts", lambda x: x[:, 0], ValueError, r"`experts` must be \[..., choices\]"),
         ("weights", lambda x: x[:, 1:], ValueError, "`weights` must have the shape of `experts`"),
         ("activation", lambda _: "relu", ValueError, "`activation` must be one of.*'relu'"),
+        ("quantize_b", lambda _: "fp8", ValueError, "needs `quantize_a='fp8'`"),
+        ("quantize_b", lambda _: "mxfp4", ValueError, "`gate_up` is already"),
         ("quantize_a", lambda _: ["fp8"] * 3, ValueError, "`quantize_a` must be one quantiser"),
         (
             "quantize_a",

@@ -228,7 +228,12 @@ W = oracle.random_fp4(0, (8, 64), "mxfp4")[0].T
         (lambda: jax_fp4.matmul(X, W, out_dtype=jnp.int8), TypeError, "`out_dtype`.*int8.*result"),
         (lambda: jax_fp4.matmul(X, W, kernel="fast"), ValueError, "`kernel` 'fast'.*'hopper'"),
         (lambda: jax_fp4.matmul(X, W, quantize_a="int4"), ValueError, "`quantize_a`.*'int4'"),
-        (lambda: jax_fp4.matmul(X, X.T, quantize_b="fp8"), ValueError, "`quantize_b`.*'fp8'"),
+        (
+            lambda: jax_fp4.matmul(X, X.T, quantize_b="fp8"),
+            ValueError,
+            "FP4 weights, but `b` is dense",
+        ),
+        (lambda: jax_fp4.matmul(X, W, quantize_b="fp8"), ValueError, "needs `quantize_a='fp8'`"),
         (lambda: jax_fp4.matmul(X, W, quantize_b="mxfp4"), ValueError, "`b` is already"),
         (lambda: np.ones((3, 2, 64), "f") @ W[None][np.zeros(2, int)], ValueError, "batch axes"),
         (lambda: jax_fp4.einsum("md,dn->mdn", X, W), ValueError, "no axis is contracted"),

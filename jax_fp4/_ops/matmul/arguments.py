@@ -23,7 +23,7 @@ from jax_fp4_kernels.core.format import FORMATS
 Factor = ArrayLike | FP4Array | Adapted
 
 FP4_FORMATS = tuple(FORMATS)
-ACTIVATION_FORMATS = (*FP4_FORMATS, "fp8")
+OPERAND_FORMATS = (*FP4_FORMATS, "fp8")
 
 # The values of `precision` that ask for more bits of a float32 operand than TF32 keeps.
 _BEYOND_TF32 = (
@@ -78,12 +78,13 @@ def checked(
     (a, a_update), (b, b_update) = _operand(caller, "a", given.a), _operand(caller, "b", given.b)
     if a_update is not None and b_update is not None:
         raise TypeError(f"{caller}: `a` and `b` both have adapters. Pass one's .dequantize().")
+    quantize_a, quantize_b = quantizers(caller, "b", a, b, given.quantize_a, given.quantize_b)
     arguments = Arguments(
         a,
         b,
         Extras.of(**{name: dense(caller, name, x) for name, x in given.extras.buffers.items()}),
-        _operand_quantizer(caller, "a", a, given.quantize_a, ACTIVATION_FORMATS),
-        _operand_quantizer(caller, "b", b, given.quantize_b, FP4_FORMATS),
+        quantize_a,
+        quantize_b,
         _gradient_quantizer(caller, given.quantize_grad),
         a_update=a_update,
         b_update=b_update,
@@ -126,7 +127,39 @@ def integers(caller: str, name: str, x: Any) -> Any:
     return x.clip(max(own.min, limit.min), min(own.max, limit.max)).astype(np.int32)
 
 
-def quantizer(caller: str, name: str, given: Any, formats: tuple[str, ...]) -> Quantizer | None:
+def quantizers(
+    caller: str, b_name: str, a: Any, b: Any, given_a: Any, given_b: Any
+) -> tuple[Quantizer | None, Quantizer | None]:
+    """Checks `quantize_a` and `quantize_b` against each other and against their operands."""
+    for_a = _quantizer(caller, "quantize_a", given_a, OPERAND_FORMATS)
+    for_b = _quantizer(caller, "quantize_b", given_b, OPERAND_FORMATS)
+    if for_a is not None and isinstance(a, FP4Array):
+        raise ValueError(f"{caller}: `quantize_a` was given, but `a` is already {a}. Leave it out.")
+    if is_fp8(for_b) and not isinstance(b, FP4Array):
+        raise ValueError(
+            f"{caller}: `quantize_b='fp8'` is for FP4 weights, but `{b_name}` is dense. Quantize "
+            "it with jax_fp4.quantize first, or pass `quantize_b='mxfp4'`, which uses the FP8 "
+            "tensor cores too."
+        )
+    if is_fp8(for_b) and not is_fp8(for_a):
+        raise ValueError(
+            f"{caller}: `quantize_b='fp8'` needs `quantize_a='fp8'`, because the FP8 tensor cores "
+            f"take both operands in FP8; got quantize_a={for_a and for_a.format!r}. Pass both, "
+            "with dense activations, or leave `quantize_b` out."
+        )
+    if for_b is not None and not is_fp8(for_b) and isinstance(b, FP4Array):
+        raise ValueError(
+            f"{caller}: `quantize_b={for_b.format!r}` was given, but `{b_name}` is already {b}. "
+            "Leave it out. An FP4 weight takes only `quantize_b='fp8'`."
+        )
+    return for_a, for_b
+
+
+def is_fp8(quantizer: Quantizer | None) -> bool:
+    return quantizer is not None and quantizer.format == "fp8"
+
+
+def _quantizer(caller: str, name: str, given: Any, formats: tuple[str, ...]) -> Quantizer | None:
     if given is None:
         return None
     format = given.format if isinstance(given, Quantizer) else given
@@ -144,19 +177,8 @@ def _operand(caller: str, name: str, x: Any) -> tuple[Any, Update | None]:
     return x, update
 
 
-def _operand_quantizer(
-    caller: str, name: str, x: Any, given: Any, formats: tuple[str, ...]
-) -> Quantizer | None:
-    found = quantizer(caller, f"quantize_{name}", given, formats)
-    if found is not None and isinstance(x, FP4Array):
-        raise ValueError(
-            f"{caller}: `quantize_{name}` was given, but `{name}` is already {x}. Leave it out."
-        )
-    return found
-
-
 def _gradient_quantizer(caller: str, given: Any) -> Quantizer | None:
-    found = quantizer(caller, "quantize_grad", given, FP4_FORMATS)
+    found = _quantizer(caller, "quantize_grad", given, FP4_FORMATS)
     if found is not None and found.square_blocks:
         raise ValueError(
             f"{caller}: `quantize_grad` cannot have `square_blocks`, which is for weights. Give it "

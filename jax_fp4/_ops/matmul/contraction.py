@@ -12,7 +12,7 @@ from jax import lax
 from jax_fp4._arrays.array import FP4Array, block_axes
 from jax_fp4._backend.serve import check_sizes
 from jax_fp4._ops.matmul import adapters, fp4_grad, straight_through
-from jax_fp4._ops.matmul.arguments import Arguments, Call
+from jax_fp4._ops.matmul.arguments import Arguments, Call, is_fp8
 from jax_fp4._ops.matmul.product import EXPERT, Axes, Names, Product
 from jax_fp4._ops.quantize.quantize import Quantizer
 from jax_fp4._primitive.partitioning import gathered
@@ -31,6 +31,9 @@ def multiply(caller: str, product: Product, arguments: Arguments) -> jax.Array:
 
     Every label of an operand is in the result or in the other operand, and none is repeated.
     """
+    if is_fp8(arguments.quantize_b):  # The weight stays FP4, and only a kernel can round it.
+        product = dataclasses.replace(product, round_b_to_fp8=True)
+        arguments = arguments._replace(quantize_b=None)
     a, b = arguments.a, arguments.b
     labels, summed, spare = _match_sizes(caller, a, b, product.axes)
     summed = _block_order(caller, a, b, labels, summed)

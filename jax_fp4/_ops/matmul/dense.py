@@ -46,6 +46,9 @@ def matmul(
         quantize_a: "mxfp4", "nvfp4", "fp8" or a `Quantizer`, to quantise a dense `a` inside the
             call. Each row gets its own global scale unless one is given.
         quantize_b: "mxfp4", "nvfp4" or a `Quantizer`, to quantise a dense `b`, matrix by matrix.
+            For an FP4 `b`, "fp8" together with `quantize_a="fp8"` allows a kernel to round the
+            weights to E4M3's precision, so that NVFP4 can use the FP8 tensor cores. They stay
+            packed in memory, and a kernel that gains nothing by rounding keeps them exact.
         quantize_grad: a `Quantizer` with a key, to run both backward products in FP4.
         out_dtype: bfloat16, float16 or float32. By default that of the dense operands, promoted,
             or bfloat16 if there is none.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,6 +34,7 @@ def mlp(
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     quantize_a: _Quantizers = None,
+    quantize_b: _Quantizers = None,
     out_dtype: DTypeLike | None = None,
     kernel: str | None = None,
 ) -> jax.Array:
@@ -51,6 +53,7 @@ def mlp(
         gate_up_bias: `[2 F]`.
         down_bias: `[D]`.
         quantize_a: as in `matmul`, for the input of both products; or a pair, with one for each.
+        quantize_b: "fp8", as in `matmul`, for both weights; or a pair, with one for each.
         out_dtype: by default that of `x`.
         kernel: as in `matmul`.
 
@@ -64,7 +67,9 @@ def mlp(
         >>> jax_fp4.mlp(jnp.ones(32), gate_up, down).tolist()
         [32768.0, 32768.0]
     """
-    inputs = _checked("mlp", x, (gate_up, down), (gate_up_bias, down_bias), quantize_a, 2)
+    inputs = _checked(
+        "mlp", x, (gate_up, down), (gate_up_bias, down_bias), quantize_a, quantize_b, 2
+    )
     return apply_layer(_layer("mlp", inputs, activation, out_dtype, kernel), inputs)
 
 
@@ -79,6 +84,7 @@ def moe(
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     quantize_a: _Quantizers = None,
+    quantize_b: _Quantizers = None,
     out_dtype: DTypeLike | None = None,
     kernel: str | None = None,
 ) -> jax.Array:
@@ -108,7 +114,9 @@ def moe(
         >>> jax_fp4.moe(jnp.ones((2, 32)), gate_up, down, ids, weights).tolist()
         [[32768.0], [16384.0]]
     """
-    inputs = _checked("moe", x, (gate_up, down), (gate_up_bias, down_bias), quantize_a, 3)
+    inputs = _checked(
+        "moe", x, (gate_up, down), (gate_up_bias, down_bias), quantize_a, quantize_b, 3
+    )
     ids = arguments.integers("moe", "experts", experts)
     factors, tokens = arguments.dense("moe", "weights", weights), inputs.x.shape[:-1]
     if ids.ndim == 0 or ids.shape[:-1] != tokens:
@@ -147,20 +155,13 @@ def _checked(
     weights: tuple[Any, Any],
     biases: tuple[Any, Any],
     quantize_a: Any,
+    quantize_b: Any,
     rank: int,
 ) -> LayerInputs:
     x = arguments.dense(caller, "x", x)
-    quantizers = quantize_a if isinstance(quantize_a, tuple | list) else (quantize_a,) * 2
-    if isinstance(quantize_a, Quantizer) and quantize_a.key is not None:
-        keys = jax.random.split(quantize_a.key)
-        quantizers = [dataclasses.replace(quantize_a, key=key) for key in keys]
-    if len(quantizers) != 2:
-        raise ValueError(
-            f"{caller}: `quantize_a` must be one quantiser, or a pair for `gate_up` and `down`; "
-            f"got {len(quantizers)}."
-        )
+    for_a, for_b = _pair(caller, "quantize_a", quantize_a), _pair(caller, "quantize_b", quantize_b)
     first, second = (
-        _product(caller, name, weights[i], biases[i], quantizers[i], rank)
+        _product(caller, name, weights[i], biases[i], for_a[i], for_b[i], rank)
         for i, name in enumerate(("gate_up", "down"))
     )
     (*count, k, width), (*down_count, f, _) = first.b.shape, second.b.shape
@@ -189,8 +190,21 @@ def _checked(
     return LayerInputs(x, first, second)
 
 
+def _pair(caller: str, name: str, given: Any) -> Sequence[Any]:
+    """A quantiser for each of the two products. They do not share a key."""
+    if isinstance(given, Quantizer) and given.key is not None:
+        return [dataclasses.replace(given, key=key) for key in jax.random.split(given.key)]
+    pair = given if isinstance(given, tuple | list) else (given, given)
+    if len(pair) != 2:
+        raise ValueError(
+            f"{caller}: `{name}` must be one quantiser, or a pair for `gate_up` and `down`; got "
+            f"{len(pair)}."
+        )
+    return pair
+
+
 def _product(
-    caller: str, name: str, given: Any, bias: Any, quantize_a: Any, rank: int
+    caller: str, name: str, given: Any, bias: Any, quantize_a: Any, quantize_b: Any, rank: int
 ) -> arguments.Arguments:
     """The arguments of one of the two products, without its input."""
     w, update = take_apart(caller, name, given)
@@ -216,7 +230,7 @@ def _product(
                 f"{caller}: `{name}_bias` must have shape {(*count, w.shape[-1])}, one for each "
                 f"column of `{name}`; got {bias.shape}."
             )
-    quantizer = arguments.quantizer(caller, "quantize_a", quantize_a, arguments.ACTIVATION_FORMATS)
+    quantizer, quantize_b = arguments.quantizers(caller, name, None, w, quantize_a, quantize_b)
     if quantizer is not None and not isinstance(quantizer.global_scale, str | None):
         scale = jnp.asarray(quantizer.global_scale, jnp.float32)
         if scale.size != 1 and scale.shape not in (count, (*count, 1, 1)):
@@ -227,4 +241,6 @@ def _product(
             )
         scale = scale.reshape(() if scale.size == 1 else count)
         quantizer = dataclasses.replace(quantizer, global_scale=scale)
-    return arguments.Arguments(None, w, Extras.of(bias=bias), quantizer, b_update=update)
+    return arguments.Arguments(
+        None, w, Extras.of(bias=bias), quantizer, quantize_b, b_update=update
+    )

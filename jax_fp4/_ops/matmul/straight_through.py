@@ -13,7 +13,7 @@ from jax_fp4._arrays import parts
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.operand import decode
 from jax_fp4._ops.matmul import primitives, unquantized
-from jax_fp4._ops.matmul.arguments import Arguments
+from jax_fp4._ops.matmul.arguments import Arguments, is_fp8
 from jax_fp4._ops.matmul.extras import NO_EXTRAS, Extras
 from jax_fp4._ops.matmul.product import Inputs, Product
 from jax_fp4._ops.quantize.quantize import Quantizer, apply_quantizer
@@ -54,7 +54,7 @@ def _along_b(
 ) -> jax.Array:
     """The result's tangent from the tangent of `b`. Its transpose is the weight gradient."""
     values = as_multiplied(a, quantizer)
-    if quantizer is not None and quantizer.format == "fp8" and product.out_dtype == "bfloat16":
+    if is_fp8(quantizer) and product.out_dtype == "bfloat16":
         values = values.astype(jnp.bfloat16)
     return _times(caller, product, values, db, sizes)
 

@@ -35,7 +35,7 @@ class Quantizer:
     """The options of `quantize`, for a product's `quantize_a`, `quantize_b` and `quantize_grad`.
 
     A pytree whose leaves are the key and a numeric global scale, so both may be traced. For
-    `quantize_a`, `format` may also be "fp8", which has no options.
+    `quantize_a` and `quantize_b`, `format` may also be "fp8", which has no options.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -226,8 +226,7 @@ def _check_options(
 ) -> None:
     if not isinstance(format, str) or format not in (*FORMATS, "fp8"):
         raise ValueError(
-            f"{caller}: `format` must be 'mxfp4', 'nvfp4' or, for `quantize_a`, 'fp8'; "
-            f"got {format!r}."
+            f"{caller}: `format` must be 'mxfp4', 'nvfp4' or, in a product, 'fp8'; got {format!r}."
         )
     if format == "fp8" and any(option is not None for option in (scale_rule, global_scale, key)):
         raise ValueError(f"{caller}: 'fp8' takes no `scale_rule`, `global_scale` or `key`.")
