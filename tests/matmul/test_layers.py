@@ -36,12 +36,25 @@ def make(tokens, choices=3):
     return given | {"gate_up_bias": biases[0], "down_bias": biases[1]}, (first.mT, second.mT)
 
 
+def activated(hidden, activation):
+    return activation(hidden, np) if callable(activation) else oracle.gated(hidden, activation)
+
+
+def clamped_swiglu(h, xp=jnp, limit=1.5):
+    gate, up = xp.minimum(h[..., :F], limit), xp.clip(h[..., F:], -limit, limit)
+    return gate / (1 + xp.exp(-gate)) * up
+
+
+def mixing_columns(h, xp=jnp):
+    return h[..., ::-2] - h.mean(-1, keepdims=True)
+
+
 def expected(given, values, activation, rounding=lambda x, *_: x):
     out = np.zeros((len(given["x"]), D))
     for (token, choice), e in np.ndenumerate(given["experts"]):
         if 0 <= e < EXPERTS:
             hidden = rounding(given["x"][token], 0, e) @ values[0][e] + given["gate_up_bias"][e]
-            hidden = rounding(oracle.gated(hidden, activation), 1, e)
+            hidden = rounding(activated(hidden, activation), 1, e)
             out[token] += given["weights"][token, choice] * (
                 hidden @ values[1][e] + given["down_bias"][e]
             )
@@ -71,6 +84,56 @@ def test_the_gated_value_is_rounded_once():
     oracle.assert_product(
         got.reshape(6, D), hidden.astype(jnp.bfloat16).astype(float), values[1][0]
     )
+
+
+@pytest.mark.parametrize("activation", [clamped_swiglu, mixing_columns])
+def test_the_activation_may_be_any_function(activation):
+    given, values = make(5)
+    assert_close(jax_fp4.moe(**given, activation=activation), expected(given, values, activation))
+
+
+def test_a_layer_without_a_gate_and_the_gradients_of_its_activation():
+    """The activation closes over a traced value, and has a derivative rule of its own."""
+    given, values = make(5)
+    x, up, down = given["x"], given["gate_up"][0, :, :F], given["down"][0]
+
+    def activation(h, slope=1.0):
+        return slope * (h + jax.lax.stop_gradient(jnp.square(jax.nn.relu(h)) - h))
+
+    hidden, second = x @ values[0][0][:, :F], values[1][0]
+    squares = np.maximum(hidden, 0) ** 2
+    for slope in None, 2.0:
+
+        def loss(x, slope):
+            f = activation if slope is None else functools.partial(activation, slope=slope)
+            return jax_fp4.mlp(x, up, down, activation=f).sum()
+
+        total, (dx, dslope) = jax.value_and_grad(jax.jit(loss), (0, 1))(x, slope)
+        assert_close(total, (slope or 1) * (squares @ second).sum(), 10 * TOLERANCE)
+        assert_close(dx, (slope or 1) * np.ones((5, D)) @ second.T @ values[0][0][:, :F].T)
+    assert_close(dslope, (squares @ second).sum(), 10 * TOLERANCE)
+
+
+def test_an_activation_uses_the_values_that_its_variables_had_at_the_call():
+    given, values = make(3)
+
+    def layers(given):
+        results = []
+        for limit in 0.5, 2.0:
+            results.append(jax_fp4.moe(**given, activation=lambda h: clamped_swiglu(h, jnp, limit)))  # noqa: B023
+        return results
+
+    for got, limit in zip(jax.jit(layers)(given), (0.5, 2.0), strict=True):
+        assert_close(got, expected(given, values, functools.partial(clamped_swiglu, limit=limit)))
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("activation", [clamped_swiglu, mixing_columns])
+def test_an_activation_function_sees_the_columns_of_every_shard(activation):
+    given, values = make(6)
+    specs = {"x": P("a"), "gate_up": P(None, None, "b"), "down": P(None, "b")}
+    got, _ = run_sharded(given, (2, 2), specs, activation)
+    assert_close(got, expected(given, values, activation))
 
 
 def test_each_expert_has_its_own_static_activation_scales():
@@ -206,6 +269,8 @@ def test_export_and_explain():
         ("experts", lambda x: x[:, 0], ValueError, r"`experts` must be \[..., choices\]"),
         ("weights", lambda x: x[:, 1:], ValueError, "`weights` must have the shape of `experts`"),
         ("activation", lambda _: "relu", ValueError, "`activation` must be one of.*'relu'"),
+        ("activation", lambda _: jax.nn.relu, ValueError, r"`activation` must map.*\[..., 64\]"),
+        ("activation", lambda _: lambda h: jnp.split(h, 2, -1), ValueError, "`activation`.*a list"),
         ("quantize_b", lambda _: "fp8", ValueError, "needs `quantize_a='fp8'`"),
         ("quantize_b", lambda _: "mxfp4", ValueError, "`gate_up` is already"),
         ("quantize_a", lambda _: ["fp8"] * 3, ValueError, "`quantize_a` must be one quantiser"),

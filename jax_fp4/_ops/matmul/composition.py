@@ -1,7 +1,8 @@
-"""One shard of a gated layer, composed of two products."""
+"""Computes one shard of an MLP or expert layer as two separate products."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from jax_fp4._ops.matmul.product import EXPERT, Axes, Names, Product
 from jax_fp4._primitive.signature import Split
 from jax_fp4._reference import routing
 from jax_fp4._reference.epilogue import gated
+
+Activation = str | Callable[[jax.Array], jax.Array]
 
 HIDDEN = "f"  # The label of the columns of `gate_up` and the rows of `down`.
 
@@ -37,7 +40,7 @@ class Layer:
     """The static part of a layer."""
 
     caller: str
-    activation: str
+    activation: Activation
     out_dtype: str
     kernel: str | None
     exact: bool
@@ -102,13 +105,11 @@ def compose(layer: Layer, inputs: LayerInputs, split: Split, fuse: bool) -> jax.
         product = Product(axes, dtype, layer.kernel, layer.exact, **options)
         return contraction.multiply(layer.caller, product, given._replace(a=a))
 
-    if fuse and layer.has_its_pairs(split):
+    if fuse and isinstance(layer.activation, str) and layer.has_its_pairs(split):
         hidden = multiply(inputs.gate_up, x, x.dtype.name, activation=layer.activation)
     else:
         hidden = multiply(inputs.gate_up, x, "float32", tangent_dtype=x.dtype.name)
-        if not layer.has_its_pairs(split):
-            hidden = _pair_up(hidden, split[HIDDEN])
-        hidden = gated(hidden, layer.activation).astype(x.dtype)
+        hidden = _activate(layer, hidden, inputs.down.b.shape[-2], split).astype(x.dtype)
 
     dtype = "float32" if summed_axes(split) else layer.out_dtype
     options = {"tangent_dtype": layer.out_dtype, "k_axes": split.get(HIDDEN, ())}
@@ -116,6 +117,34 @@ def compose(layer: Layer, inputs: LayerInputs, split: Split, fuse: bool) -> jax.
         return multiply(inputs.down, hidden, dtype, **options)
     rows = multiply(inputs.down, hidden, "float32", **options)
     return routing.combine(rows, inputs.weights, route).astype(dtype)
+
+
+def _activate(layer: Layer, hidden: jax.Array, width: int, split: Split) -> jax.Array:
+    """Applies the activation, and returns the `width` columns that this shard's `down` takes."""
+    if isinstance(layer.activation, str):
+        paired = hidden if layer.has_its_pairs(split) else _pair_up(hidden, split[HIDDEN])
+        return gated(paired, layer.activation)
+    if HIDDEN not in split:
+        return _call_activation(layer, hidden, width)
+    # Any column of the result may depend on any column of the input.
+    mesh_axes = split[HIDDEN]
+    whole = lax.all_gather(hidden, mesh_axes, axis=1, tiled=True)
+    out = _call_activation(layer, whole, width * lax.axis_size(mesh_axes))
+    return lax.dynamic_slice_in_dim(out, width * lax.axis_index(mesh_axes), width, axis=1)
+
+
+def _call_activation(layer: Layer, hidden: jax.Array, width: int) -> jax.Array:
+    assert callable(layer.activation)
+    out = layer.activation(hidden)
+    if not isinstance(out, jax.Array) or out.shape != (hidden.shape[0], width):
+        got = f"shape {out.shape}" if isinstance(out, jax.Array) else f"a {type(out).__name__}"
+        raise ValueError(
+            f"{layer.caller}: `activation` must map the columns of `gate_up`, [..., "
+            f"{hidden.shape[1]}], to an array for the rows of `down`, [..., {width}]; got {got} "
+            f"from shape {hidden.shape}. A gated activation splits its input, as jnp.split(h, 2, "
+            "axis=-1) does."
+        )
+    return out
 
 
 def total(layer: Layer, partial: jax.Array, x: jax.Array, split: Split) -> jax.Array:

@@ -5,7 +5,6 @@ composition of two products. Derivatives are those of the composition, which kee
 between the products for the backward pass.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +27,15 @@ from jax_fp4_kernels.core.problem import GatedMlp, Routing
 layer_p = primitive.define("fp4_gated_mlp")
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
 def apply_layer(layer: Layer, inputs: LayerInputs) -> jax.Array:
+    # A function may close over traced or changing values, so it is called now and never cached.
+    return (_apply if callable(layer.activation) else _apply_jitted)(layer, inputs)
+
+
+def _apply(layer: Layer, inputs: LayerInputs) -> jax.Array:
     leaves, tree = jax.tree.flatten(inputs)
     operation = LayerOperation(layer, tree)
-    needs_composing = any(
+    needs_composing = callable(layer.activation) or any(
         given.b_update is not None or not (given.quantize_a is None or given.quantize_a.fuses)
         for given in (inputs.gate_up, inputs.down)
     )
@@ -44,6 +47,9 @@ def apply_layer(layer: Layer, inputs: LayerInputs) -> jax.Array:
     # If the tokens were gathered for the experts, the result is sharded again as they were.
     placed = jax.typeof(out).sharding.spec
     return out if any(placed) else reshard(out, jax.P(*jax.typeof(inputs.x).sharding.spec[:-1]))
+
+
+_apply_jitted = jax.jit(_apply, static_argnums=0, inline=True)
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ class LayerOperation(primitive.Operation):
         if experts is not None:
             fields["routing"] = Routing(down.b.shape[0], experts.shape[1], weights.dtype.name)
         fields["out_dtype"] = "float32" if composition.summed_axes(split) else layer.out_dtype
+        assert isinstance(layer.activation, str)
         (m, k), (f, d) = x.shape, down.b.shape[-2:]
         return GatedMlp(m, k, f, d, x.dtype.name, activation=layer.activation, **fields), buffers
 

@@ -1,4 +1,4 @@
-"""`mlp` and `moe`: gated layers in one call, so that a kernel can fuse what lies between."""
+"""`mlp` and `moe`: whole layers in one call, so that kernels can fuse their steps."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
 from jax_fp4._ops.matmul import arguments
 from jax_fp4._ops.matmul.adapters import take_apart
-from jax_fp4._ops.matmul.composition import Layer, LayerInputs
+from jax_fp4._ops.matmul.composition import Activation, Layer, LayerInputs
 from jax_fp4._ops.matmul.extras import Extras
 from jax_fp4._ops.matmul.layer_primitive import apply_layer
 from jax_fp4._ops.quantize.quantize import Quantizer
@@ -30,7 +30,7 @@ def mlp(
     gate_up: FP4Array | Adapted,
     down: FP4Array | Adapted,
     *,
-    activation: str = "silu",
+    activation: Activation = "silu",
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     quantize_a: _Quantizers = None,
@@ -38,19 +38,23 @@ def mlp(
     out_dtype: DTypeLike | None = None,
     kernel: str | None = None,
 ) -> jax.Array:
-    """Computes `activation(x @ gate_up + gate_up_bias) @ down + down_bias`, a gated MLP.
+    """Computes `activation(x @ gate_up + gate_up_bias) @ down + down_bias`.
 
-    Each product has the numerics of `jax_fp4.matmul`. The gated value is worked out in float32 and
-    rounded once, to `x`'s dtype. Gradients flow to `x`, the biases and any adapters.
+    Each product has the numerics of `jax_fp4.matmul`. The activation is computed in float32 and
+    rounded once, to `x`'s dtype. Gradients flow to `x`, the biases, any adapters, and any values
+    that `activation` closes over.
 
     Args:
         x: `[..., K]`.
-        gate_up: `[K, 2 F]`, with blocks along K. `jax_fp4.concatenate` joins a gate and an up.
+        gate_up: `[K, N]`, with blocks along K. N is 2 F for a gated layer, whose two weights
+            `jax_fp4.concatenate` joins, and F for a plain one.
         down: `[F, D]`, with blocks along F.
-        activation: "silu" and "gelu" (the tanh form) take the gate `g` from the first F columns
-            and `u` from the rest, and give `f(g) * u`. "gpt_oss" takes `g` from the even columns
-            and gives `g * sigmoid(1.702 g) * (u + 1)`, with `g` at most 7 and `u` within ±7.
-        gate_up_bias: `[2 F]`.
+        activation: a function from float32 `[..., N]` to `[..., F]` that treats each token
+            separately, or the name of a gated one. "silu" and "gelu" (the tanh form) take the gate
+            `g` from the first F columns and `u` from the rest, and give `f(g) * u`. "gpt_oss" takes
+            `g` from the even columns and gives `g * sigmoid(1.702 g) * (u + 1)`, with `g` at most 7
+            and `u` within ±7.
+        gate_up_bias: `[N]`.
         down_bias: `[D]`.
         quantize_a: as in `matmul`, for the input of both products; or a pair, with one for each.
         quantize_b: "fp8", as in `matmul`, for both weights; or a pair, with one for each.
@@ -66,6 +70,9 @@ def mlp(
         >>> down = jax_fp4.quantize(jnp.ones((32, 2)), "mxfp4", axis=0)
         >>> jax_fp4.mlp(jnp.ones(32), gate_up, down).tolist()
         [32768.0, 32768.0]
+        >>> up = jax_fp4.quantize(jnp.ones((32, 32)), "mxfp4", axis=0)
+        >>> jax_fp4.mlp(jnp.ones(32), up, down, activation=jnp.abs).tolist()
+        [1024.0, 1024.0]
     """
     inputs = _checked(
         "mlp", x, (gate_up, down), (gate_up_bias, down_bias), quantize_a, quantize_b, 2
@@ -80,7 +87,7 @@ def moe(
     experts: ArrayLike,
     weights: ArrayLike,
     *,
-    activation: str = "silu",
+    activation: Activation = "silu",
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     quantize_a: _Quantizers = None,
@@ -95,12 +102,12 @@ def moe(
 
     Args:
         x: `[..., K]`.
-        gate_up: `[E, K, 2 F]`.
+        gate_up: `[E, K, N]`.
         down: `[E, F, D]`.
         experts: `[..., choices]` integers. An id may repeat. One outside `range(E)` adds nothing,
             which serves padding and sharded experts.
         weights: `[..., choices]`, the factor of each choice's result.
-        gate_up_bias: `[E, 2 F]`.
+        gate_up_bias: `[E, N]`.
         down_bias: `[E, D]`.
         quantize_a: as in `mlp`. A `global_scale` of shape `[E]` holds one for each expert.
 
@@ -135,18 +142,38 @@ def moe(
 
 
 def _layer(
-    caller: str, inputs: LayerInputs, activation: str, out_dtype: Any, kernel: str | None
+    caller: str, inputs: LayerInputs, activation: Activation, out_dtype: Any, kernel: str | None
 ) -> Layer:
     check_kernel_name(caller, kernel)
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(
-            f"{caller}: `activation` must be one of {ACTIVATIONS}; got {activation!r}. For any "
-            "other, apply it yourself between two products."
-        )
+    width, f = inputs.gate_up.b.shape[-1], inputs.down.b.shape[-2]
+    if not callable(activation):
+        _check_named_activation(caller, activation, width, f)
     if out_dtype is None:
         out_dtype = jax.dtypes.canonicalize_dtype(inputs.x.dtype)
     dtype = dense_dtype(caller, "out_dtype", out_dtype)
     return Layer(caller, activation, dtype, kernel, arguments.is_exact(caller, None))
+
+
+def _check_named_activation(caller: str, activation: Any, width: int, f: int) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(
+            f"{caller}: `activation` must be one of {ACTIVATIONS}, or a function such as "
+            f"jax.nn.relu; got {activation!r}."
+        )
+    advice = (
+        "Join gate and up with jax_fp4.concatenate([gate, up], axis=-1). For a layer without a "
+        "gate, pass a function as `activation`."
+    )
+    if width % 2:
+        raise ValueError(
+            f"{caller}: `gate_up` must have an even number of columns for `activation="
+            f"{activation!r}`, half gate and half up; got {width}. {advice}"
+        )
+    if 2 * f != width:
+        raise ValueError(
+            f"{caller}: `down` must have F = {width // 2} rows for `activation={activation!r}`, "
+            f"half the columns of `gate_up`; got {f}. {advice}"
+        )
 
 
 def _checked(
@@ -164,22 +191,12 @@ def _checked(
         _product(caller, name, weights[i], biases[i], for_a[i], for_b[i], rank)
         for i, name in enumerate(("gate_up", "down"))
     )
-    (*count, k, width), (*down_count, f, _) = first.b.shape, second.b.shape
+    (*count, k, _), (*down_count, _, _) = first.b.shape, second.b.shape
     shapes = f"The shapes are {first.b.shape} and {second.b.shape}."
     if x.shape[-1:] != (k,):
         raise ValueError(
             f"{caller}: `x` must be [..., {k}], as `gate_up` {first.b.shape} has K = {k}; got "
-            f"shape {x.shape}. A weight stored as [2 F, K] is used as `w.mT`."
-        )
-    if width % 2:
-        raise ValueError(
-            f"{caller}: `gate_up` must have an even number of columns, half gate and half up; got "
-            f"{width}. Join the two with jax_fp4.concatenate([gate, up], axis=-1)."
-        )
-    if 2 * f != width:
-        raise ValueError(
-            f"{caller}: `down` must have F = {width // 2} rows, half the columns of `gate_up`; got "
-            f"{f}. {shapes} Join gate and up with jax_fp4.concatenate([gate, up], axis=-1)."
+            f"shape {x.shape}. A weight stored as [N, K] is used as `w.mT`."
         )
     if count != down_count:
         raise ValueError(
