@@ -9,7 +9,7 @@ from jax_fp4_kernels.core.plan import LaunchPlan
 from jax_fp4_kernels.core.problem import Dgrad, Matmul, Operand, Quantization, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cuda import ampere, hopper
-from jax_fp4_kernels.cuda.common.family import Design
+from jax_fp4_kernels.cuda.common.planner import Planner
 
 _ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 200, 256, 320, 384, 512, 1024, 3000)
 # Format, experts, N and K.
@@ -81,7 +81,7 @@ def cases() -> list[Case]:
 
 class Trial(NamedTuple):
     name: str
-    design: Design
+    planner: Planner
     problem: Matmul | Dgrad
     target: Target
     config: Any
@@ -91,28 +91,28 @@ class Trial(NamedTuple):
         return " ".join(map(str, (self.name, *dataclasses.astuple(self.config))))
 
     def plan(self) -> LaunchPlan:
-        return self.design.plan(self.name, self.problem, self.target, self.config)
+        return self.planner.plan(self.name, self.problem, self.target, self.config)
 
     def estimate(self) -> Estimate:
-        return self.design.estimate(self.problem, self.target, self.config)
+        return self.planner.estimate(self.problem, self.target, self.config)
 
 
 def every(case: Case, target: Target) -> list[Trial]:
     """On Hopper, an A100's kernels are timed too."""
-    families = [("ampere", ampere.DESIGNS, target)]
+    families = [("ampere", ampere.PLANNERS, target)]
     if case.activations == "cotangent":
-        families = [("hopper", {"dgrad": hopper.dgrad.DESIGN}, target)] * target.has(Feature.WGMMA)
+        families = [("hopper", {"dgrad": hopper.dgrad.PLANNER}, target)] * target.has(Feature.WGMMA)
     elif target.has(Feature.WGMMA):
         families = [
-            ("hopper", hopper.DESIGNS, target),
-            ("ampere", ampere.DESIGNS, target.as_ampere()),
+            ("hopper", hopper.PLANNERS, target),
+            ("ampere", ampere.PLANNERS, target.as_ampere()),
         ]
     return [
-        Trial(f"{family}_{name}", design, case.problem, gpu, config)
-        for family, designs, gpu in families
-        for name, design in designs.items()
-        if design.why_not(case.problem, gpu) is None
-        for config in design.configs(case.problem, gpu)
+        Trial(f"{family}_{name}", planner, case.problem, gpu, config)
+        for family, planners, gpu in families
+        for name, planner in planners.items()
+        if planner.why_not(case.problem, gpu) is None
+        for config in planner.configs(case.problem, gpu)
     ]
 
 
@@ -123,24 +123,22 @@ def worth_timing(case: Case, target: Target) -> list[Trial]:
 
 def _is_plausible(case: Case, trial: Trial) -> bool:
     p, c = trial.problem, trial.config
-    tokens, is_ampere = ceil_div(case.m, case.experts), trial.name.startswith("ampere")
+    rows, is_ampere = ceil_div(case.m, case.experts), trial.name.startswith("ampere")
     if case.activations not in ("bfloat16", "cotangent"):
         loop = "fp8" if case.activations == "fp8" else "permuted"
-        if getattr(c, "loop", None) != loop or c.splits > (2 if loop == "fp8" else 1):
+        if getattr(c, "mainloop", None) != loop or c.k_splits > (2 if loop == "fp8" else 1):
             return False
     if trial.name.endswith("gemv"):
-        return tokens <= 2 and c.warps in (2, 4, 8, 16) and not is_ampere
+        return rows <= 2 and c.warps in (2, 4, 8, 16) and not is_ampere
     if trial.name.endswith("decode"):
         return (
-            tokens <= (32 if p.k < 2048 else 16)
-            and (c.tokens == 16) == (tokens > 8)
-            and not is_ampere
+            rows <= (32 if p.k < 2048 else 16) and (c.block_m == 16) == (rows > 8) and not is_ampere
         )
-    if tokens > (384 if is_ampere else 2**31):
+    if rows > (384 if is_ampere else 2**31):
         return False
-    across = ceil_div(tokens, c.tokens)
-    tiles = across * ceil_div(p.k if case.activations == "cotangent" else p.n, c.rows)
-    if getattr(c, "splits", 1) > 1 and tiles * c.splits > 3 * trial.target.sm_count:
+    across = ceil_div(rows, c.block_m)
+    tiles = across * ceil_div(p.k if case.activations == "cotangent" else p.n, c.block_n)
+    if getattr(c, "k_splits", 1) > 1 and tiles * c.k_splits > 3 * trial.target.sm_count:
         return False
-    narrow = across > (2 if c.tokens < 48 else 4 if c.tokens < 128 else tokens)
-    return not narrow and across * c.tokens <= (2.3 if p.grouped else 1.34) * tokens + 15
+    narrow = across > (2 if c.block_m < 48 else 4 if c.block_m < 128 else rows)
+    return not narrow and across * c.block_m <= (2.3 if p.grouped else 1.34) * rows + 15

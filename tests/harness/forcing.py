@@ -9,7 +9,8 @@ import pytest
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import nvrtc
 from jax_fp4_kernels.core.target import TARGETS, Feature, Target
-from jax_fp4_kernels.cuda.common import streaming
+from jax_fp4_kernels.cuda.gemv import plan as gemv
+from jax_fp4_kernels.cuda.small_m import plan as small_m
 
 _BLACKWELL = TARGETS["sm_120"].features & ~Feature.SCALED_MMA
 
@@ -23,11 +24,8 @@ class Forced(NamedTuple):
 
     @property
     def kernel(self):
-        if isinstance(self.config, streaming.Config):
-            design = "gemv" if self.config.tokens == 1 else "decode"
-        else:
-            design = "gemm"
-        return f"{'hopper' if self.gpu == 'hopper' else 'ampere'}_{design}"
+        suffix = {gemv.Config: "gemv", small_m.Config: "decode"}.get(type(self.config), "gemm")
+        return f"{'hopper' if self.gpu == 'hopper' else 'ampere'}_{suffix}"
 
     def apply(self, monkeypatch):
         (usual,) = (k for k in select.KERNELS if k.name == self.kernel)

@@ -1,33 +1,33 @@
-"""The `mma.sync` matmul kernels, in CUDA C++, for every NVIDIA GPU from sm_80 on."""
+"""The "ampere" family: the `mma.sync` matmul kernels, for every NVIDIA GPU from sm_80 on."""
 
 from jax_fp4_kernels.core.problem import GatedMlp, Matmul
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.cuda.common import choice, estimate, family, streaming
-from jax_fp4_kernels.cuda.gemm_sm80 import gemm
+from jax_fp4_kernels.cuda import family
+from jax_fp4_kernels.cuda.gemm_sm80.plan import PLANNER as GEMM
+from jax_fp4_kernels.cuda.gemv.plan import PLANNER as GEMV
+from jax_fp4_kernels.cuda.small_m.plan import PLANNER as SMALL_M
 
-GEMV = family.Design(
-    choice.why_not_gemv, choice.gemv_configs, estimate.of_streaming, streaming.plan
-)
-DECODE = family.Design(
-    choice.why_not_decode, choice.decode_configs, estimate.of_streaming, streaming.plan
-)
-GEMM = family.Design(choice.why_not_gemm, choice.gemm_configs, estimate.of_gemm, gemm.plan)
-DESIGNS = {"gemv": GEMV, "decode": DECODE, "gemm": GEMM}
+PLANNERS = {"gemv": GEMV, "decode": SMALL_M, "gemm": GEMM}
 
-_FEW_ROWS = 32  # for each matrix; memory sets the pace, whatever the tensor cores
+# With at most this many rows for each matrix, memory limits the speed whatever the tensor cores.
+_FEW_ROWS = 32
 _FEW_EXPERT_ROWS = 128
 
 
 def _why_not_gpu(target: Target) -> str | None:
     if target.has(Feature.WGMMA):
-        return "serves Hopper only when it is named"
+        return "runs on Hopper only when `kernel=` names it"
     if not target.has(Feature.MMA_SYNC):
         return f"needs an NVIDIA GPU from sm_80 on, got {target.name}"
     return None
 
 
 def _is_default(p: Matmul | GatedMlp, target: Target) -> bool:
-    """Many rows are left to Blackwell's own tensor cores, and a dense layer to its products."""
+    """Whether these kernels may serve without being named.
+
+    On Blackwell they leave problems with many rows to the kernels that use its FP4 tensor cores. A
+    dense layer runs as separate products, so that each can choose any kernel.
+    """
     if isinstance(p, GatedMlp):
         if p.routing is None:
             return False
@@ -41,4 +41,4 @@ def _is_default(p: Matmul | GatedMlp, target: Target) -> bool:
     return not (p.grouped and rows > _FEW_EXPERT_ROWS and target.has(Feature.TCGEN05))
 
 
-KERNELS = family.kernels("ampere", DESIGNS, _why_not_gpu, _is_default, frozenset({"sm_90"}))
+KERNELS = family.kernels("ampere", PLANNERS, _why_not_gpu, _is_default, frozenset({"sm_90"}))

@@ -1,16 +1,14 @@
-"""Hopper's matmul kernels: a `wgmma` GEMM, and for few rows those of sm80."""
+"""The "hopper" family: the `wgmma` GEMM and its dgrad, and for few rows the `mma.sync` kernels."""
 
 from jax_fp4_kernels.core.problem import Dgrad
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.cuda import ampere
-from jax_fp4_kernels.cuda.common import family
-from jax_fp4_kernels.cuda.gemm_sm90 import choice, dgrad, estimate, gemm
+from jax_fp4_kernels.cuda import family
+from jax_fp4_kernels.cuda.gemm_sm90 import dgrad
+from jax_fp4_kernels.cuda.gemm_sm90.plan import PLANNER as GEMM
+from jax_fp4_kernels.cuda.gemv.plan import PLANNER as GEMV
+from jax_fp4_kernels.cuda.small_m.plan import PLANNER as SMALL_M
 
-DESIGNS = {
-    "gemv": ampere.GEMV,
-    "decode": ampere.DECODE,
-    "gemm": family.Design(choice.why_not_gemm, choice.gemm_configs, estimate.of_gemm, gemm.plan),
-}
+PLANNERS = {"gemv": GEMV, "decode": SMALL_M, "gemm": GEMM}
 
 
 def _why_not_gpu(target: Target) -> str | None:
@@ -19,12 +17,12 @@ def _why_not_gpu(target: Target) -> str | None:
 
 _RAN_ON = frozenset({"sm_90"})
 KERNELS = (
-    *family.kernels("hopper", DESIGNS, _why_not_gpu, lambda *_: True, _RAN_ON),
+    *family.kernels("hopper", PLANNERS, _why_not_gpu, lambda *_: True, _RAN_ON),
     family.kernel(
         "hopper",
         "dgrad",
         Dgrad,
-        dgrad.DESIGN,
+        dgrad.PLANNER,
         _why_not_gpu,
         ran_on=_RAN_ON,
         is_default=dgrad.is_default,

@@ -15,7 +15,7 @@ from jax_fp4_kernels.core.problem import Dgrad, Operand
 from jax_fp4_kernels.core.target import TARGETS, Feature
 from jax_fp4_kernels.cuda.gemm_sm80 import dgrad as gemm
 from jax_fp4_kernels.cuda.gemm_sm90 import dgrad as hopper
-from jax_fp4_kernels.cuda.gemm_sm90.gemm import Config
+from jax_fp4_kernels.cuda.gemm_sm90.config import Config
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def plan(p, target, config):
         return gemm.plan(p, target.as_ampere(), config)
     if not target.has(Feature.WGMMA):
         pytest.skip("needs Hopper")
-    return hopper.DESIGN.plan("hopper_dgrad", p, dataclasses.replace(target, sm_count=5), config)
+    return hopper.PLANNER.plan("hopper_dgrad", p, dataclasses.replace(target, sm_count=5), config)
 
 
 def wgmma(*fields):
@@ -69,24 +69,27 @@ def wgmma(*fields):
 
 # Format, global scale, layout, batch, M, N, K and the groups' sizes, with the configurations.
 CASES = {
-    ("mxfp4", None, "plain", 1, 5, 8, 32, None): [gemm.Config(32, 1), wgmma(32, 4, 1, 1, 128, 64)],
+    ("mxfp4", None, "plain", 1, 5, 8, 32, None): [
+        gemm.Config(32, 1),
+        wgmma(32, 256, 128, 64, 1, 1),
+    ],
     ("nvfp4", "row", "plain", 3, 70, 1000, 288, None): [
         gemm.Config(64, 3),
-        wgmma(16, 2, 2, 2, 128, 64),
-        wgmma(64, 4, 1, 1, 128, 32, "shares"),
+        wgmma(16, 128, 128, 64, 2, 2),
+        wgmma(64, 256, 128, 32, 1, 1, "stream_k"),
     ],
     ("nvfp4", "matrix", "plain", 1, 129, 2056, 256, None): [
         gemm.Config(128, 1),
-        wgmma(96, 2, 1, 4, 128, 64),
+        wgmma(96, 128, 128, 64, 1, 4),
     ],
-    ("mxfp4", None, "blocked", 2, 300, 520, 416, None): [wgmma(256, 2, 1, 1, 128, 32, "tail")],
+    ("mxfp4", None, "blocked", 2, 300, 520, 416, None): [wgmma(256, 128, 128, 32, 1, 1, "hybrid")],
     ("mxfp4", None, "plain", 6, 700, 904, 544, (161, -3, 0, 100, 33, 395)): [
         gemm.Config(160, 1),
-        wgmma(160, 2, 1, 1, 128, 32, "tail"),
+        wgmma(160, 128, 128, 32, 1, 1, "hybrid"),
     ],
     ("nvfp4", "row", "blocked", 70, 300, 200, 96, (5,) * 40 + (2**31 - 1,) * 30): [
         gemm.Config(32, 2),
-        wgmma(32, 2, 2, 1, 128, 64, "shares"),
+        wgmma(32, 128, 128, 64, 2, 1, "stream_k"),
     ],
 }
 

@@ -1,1 +1,1 @@
-"""Headers, scheduling and staging of activations that the CUDA kernels share."""
+"""What the CUDA matmul kernels share. config.cuh defines the terms that they all use."""

@@ -1,82 +1,109 @@
-"""The steps that bring operand `a` into a form that a matmul kernel reads.
+"""The launches that bring the activations into a form that a CUDA matmul kernel reads.
 
 The forms are:
 
-- "rows": bfloat16 or float16 rows, padded to a multiple of 8. The kernel can gather them.
-- "ordered": the same, and gathered already.
-- "packed": like "rows", but plain FP4 stays as it is if its rows are whole runs of 16 bytes.
-- "permuted": like "ordered", in the order of `permuted_place` and padded to a multiple of 128.
+- "dense": bfloat16 or float16 rows, padded to a multiple of 8. If the product gathers its rows,
+  the kernel does that itself.
+- "packed": like "dense", except that FP4 in the plain layout stays as it is, provided that its
+  rows are multiples of 16 bytes.
+- "ordered": like "dense", but gathered already.
+- "permuted": like "ordered", in the order of `permuted_index` in product.cuh, and padded to a
+  multiple of `PERMUTED_RUN`.
 """
 
 from dataclasses import replace
 
+from jax_fp4_kernels.core import staging
 from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, i32, i64
 from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
+from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.cuda.common import staged
 from jax_fp4_kernels.cuda.common.compiler import compile_kernel
-from jax_fp4_kernels.cuda.common.role import role
-from jax_fp4_kernels.cuda.common.staged import Staged
+from jax_fp4_kernels.cuda.common.variant import variant
+from jax_fp4_kernels.cuda.quantize.dequantize import dequantize_steps
+from jax_fp4_kernels.cuda.quantize.quantize import quantize_steps
 
-PERMUTED_RUN = 128
+PERMUTED_RUN = 128  # Elements of K are permuted within runs of this length.
 
 
-def _multiplied_dtype(p: Matmul) -> str:
+def _mma_dtype(p: Matmul) -> str:
+    """The type in which the 16-bit tensor cores multiply."""
     return "float16" if p.a_values == "float16" else "bfloat16"
 
 
 def terms(p: Matmul) -> int:
-    """How many 16-bit stacks, one after another, add up to the values."""
-    return 2 if p.a_values == "float32" else 1
+    """How many 16-bit matrices add up to the activations: two for float32, and otherwise one."""
+    return staging.terms(p.a_values, _mma_dtype(p))
 
 
 def rows(p: Matmul) -> int:
+    """The rows of all the matrices of activations together."""
     return p.a_matrices * p.m
 
 
+def term_bytes(p: Matmul, a: Staged) -> int:
+    """The bytes from one term of the activations to the next."""
+    return 2 * rows(p) * a.k
+
+
 def conversions(p: Matmul, form: str) -> tuple[str, ...]:
-    """What leads to `form` once `a` is quantised: "dequantize" or "widen", in order."""
-    dtype, joined = p.a_values, role(p)
+    """Which of "dequantize" and "widen" must run, after any quantiser, to reach `form`."""
+    dtype, v = p.a_values, variant(p)
     if dtype not in FORMATS:
-        is_ready = dtype == _multiplied_dtype(p) and p.k % 8 == 0
-        is_copied = form == "permuted" or (form == "ordered" and joined.rows == "gathered")
-        return () if joined.permuted_in or (is_ready and not is_copied) else ("widen",)
-    whole_runs = p.a.layout == "plain" and round_up(p.k, FORMATS[dtype].block_size) % 32 == 0
-    if form == "packed" and whole_runs:
+        is_ready = dtype == _mma_dtype(p) and p.k % 8 == 0
+        is_copied = form == "permuted" or (form == "ordered" and v.routing == "gathered")
+        return () if v.permuted_a or (is_ready and not is_copied) else ("widen",)
+    is_aligned = p.a.layout == "plain" and round_up(p.k, FORMATS[dtype].block_size) % 32 == 0
+    if form == "packed" and is_aligned:
         return ()
     return ("dequantize", "widen") if form == "permuted" else ("dequantize",)
 
 
+def quantized(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Staged:
+    """The activations, quantised into `layout` if the problem has `quantize_a`."""
+    return staging.quantized(
+        p, layout, scratch, lambda q, at: quantize_steps(q, target, at, scratch)
+    )
+
+
 def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
-    """Quantises `a` if asked to, and converts it to `form`."""
-    a = staged.activations(p, "plain", target, scratch)
-    if role(p).permuted_in:
+    """The activations, quantised if the problem asks for that, and converted to `form`."""
+    a = quantized(p, "plain", target, scratch)
+    if variant(p).permuted_a:
         return replace(a, k=round_up(a.k, PERMUTED_RUN))
-    needed = conversions(p, form)
+    needed, permuted = conversions(p, form), form == "permuted"
     if "dequantize" in needed:
-        a = staged.dequantized(a, p, target, scratch)
-    return _widen(a, p, target, scratch, form) if "widen" in needed else a
+        a = staging.dequantized(
+            a, p, scratch, lambda q, at: dequantize_steps(q, target, at, scratch)
+        )
+    if "widen" in needed:
+        a = staging.widened(
+            a,
+            p,
+            scratch,
+            _mma_dtype(p),
+            PERMUTED_RUN if permuted else 8,
+            lambda source, result: _widen(p, target, source, result, permuted),
+        )
+    return a
 
 
-def _widen(a: Staged, p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
-    k = round_up(a.k, PERMUTED_RUN if form == "permuted" else 8)
-    out = scratch.take(2 * terms(p) * rows(p) * k)
-    gathered = role(p).rows == "gathered"
+def _widen(p: Matmul, target: Target, source: Staged, result: Staged, permuted: bool) -> Launch:
+    gathered = variant(p).routing == "gathered"
     macros = {
-        "SOURCE": a.operand.dtype,
-        "RESULT": _multiplied_dtype(p),
-        "TERMS": terms(p),
-        "PERMUTED": form == "permuted",
+        "IN_DTYPE": source.operand.dtype,
+        "OUT_DTYPE": result.operand.dtype,
+        "A_TERMS": result.terms,
+        "PERMUTED": permuted,
         "GATHERED": gathered,
     }
-    launch = Launch(
+    source_rows = Pointer("routes") if gathered else NULL
+    return Launch(
         compile_kernel("cuda/common/widen.cu", target, macros),
         "cuda_widen",
-        (ceil_div(rows(p) * k // 8, 256), 1, 1),
+        (ceil_div(rows(p) * result.k // 8, 256), 1, 1),
         256,
-        (a.data, Pointer("routes") if gathered else NULL, out, i64(rows(p)), i32(a.k)),
+        (source.data, source_rows, result.data, i64(rows(p)), i32(source.k)),
         dependent=target.has(Feature.PDL),
     )
-    dense = replace(a.operand, dtype=_multiplied_dtype(p))
-    return replace(a, operand=dense, k=k, data=out, steps=(*a.steps, launch))

@@ -1,4 +1,4 @@
-"""Compiles a kernel that includes cuda/common/instructions.cuh."""
+"""Compiles a CUDA kernel with the target's features, which instructions.cuh lists as macros."""
 
 from collections.abc import Mapping
 

@@ -1,5 +1,5 @@
-// Elements of the dense types, to and from float32. Plain C++ stands in for the instructions that
-// a T4, or a CPU in the tests, lacks.
+// Converts elements of the dense types to and from float32. Plain C++ stands in for the
+// instructions that are missing on sm_75 and in the tests' CPU emulator.
 #pragma once
 #include "cuda/common/types.cuh"
 

@@ -1,7 +1,12 @@
-// Single instructions of sm_80 and later.
+// Wrappers for single instructions of sm_80 and later.
 //
-// The HAS_ macros are the target's `Feature`s. They are used in place of __CUDA_ARCH__, so that a
-// later GPU can run exactly what an A100 does.
+// `compile_kernel` in compiler.py passes the target's features as macros. Kernels test these and
+// not the architecture, so that a later GPU can run exactly the code that an A100 runs.
+//
+//   HAS_PDL       Programmatic dependent launch, which lets consecutive kernels overlap.
+//   HAS_MUL_BF16  A bfloat16 multiplication that is not a fused multiply-add.
+//   HAS_CVT_E4M3  Conversion from E4M3 in hardware.
+//   HAS_CVT_E2M1  Conversion from E2M1 in hardware.
 #pragma once
 #include "cuda/common/elements.cuh"
 
@@ -13,8 +18,9 @@ __device__ inline void wait_for_earlier_kernels() {
   if constexpr (HAS_PDL) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// Only for a kernel that another of its plan follows, and only after the wait: the next kernel may
-// then read the plan's inputs at once. See `Launch.dependent`.
+// Lets the next launch start. Call it only if that launch belongs to the same plan, and only after
+// `wait_for_earlier_kernels`, because the next kernel may then read the plan's inputs at once. See
+// `Launch.dependent` in core/plan.py.
 __device__ inline void start_next_kernel() {
   if constexpr (HAS_PDL) asm volatile("griddepcontrol.launch_dependents;");
 }
@@ -23,16 +29,16 @@ __device__ inline void fetch_into_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
-// cp.async of the first `inside` of kBytes, with zeros for the rest, if it is `wanted` at all.
-// Only 16 bytes can go past L1.
-template <int kBytes, bool kPastL1 = false>
-__device__ inline void copy_bytes(u32 to, const void* from, int inside, bool wanted = true) {
+// If `wanted`, starts a cp.async of kBytes, of which the first `inside` are read and the rest are
+// zeros. Only copies of 16 bytes can bypass L1.
+template <int kBytes, bool kBypassL1 = false>
+__device__ inline void copy_async(u32 to, const void* from, int inside, bool wanted = true) {
 #define COPY(cache)                                                                       \
   asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %4, 0;\n@wanted cp.async." cache \
                ".shared.global.L2::128B [%0], [%1], %2, %3; }" ::"r"(to),                 \
                "l"(from), "n"(kBytes), "r"(inside), "r"(u32(wanted))                      \
                : "memory")
-  if constexpr (kPastL1 && kBytes == 16) {
+  if constexpr (kBypassL1 && kBytes == 16) {
     COPY("cg");
   } else {
     COPY("ca");
@@ -40,15 +46,21 @@ __device__ inline void copy_bytes(u32 to, const void* from, int inside, bool wan
 #undef COPY
 }
 
-// Hides where a value came from, so that it stays in a register and is not worked out in every
-// iteration.
-__device__ inline u32 keep(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+// Returns `value`, but hides from the compiler where it came from. It then stays in a register,
+// where the compiler would otherwise compute it again in every iteration.
+__device__ inline u32 keep_in_register(u32 value) {
+  return __shfl_sync(~0u, value, threadIdx.x % 32);
+}
 
-// The same for a value that the compiler knows to be equal in all lanes. Blocks have one axis.
-__device__ inline u32 keep_uniform(u32 value) { return keep(value + threadIdx.y); }
+// The same, for a value that the compiler knows to be equal in all lanes. CTAs are one-dimensional,
+// so `threadIdx.y` is zero.
+__device__ inline u32 keep_uniform_in_register(u32 value) {
+  return keep_in_register(value + threadIdx.y);
+}
 
-// The reverse: read anew each time, so that nothing derived from it holds a register meanwhile.
-__device__ inline u32 fresh_lane() {
+// The lane's index, read afresh at every call. The compiler then cannot keep values derived from it
+// in registers between two calls.
+__device__ inline u32 read_lane_id() {
   u32 lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
@@ -80,7 +92,7 @@ __device__ inline u32 multiply(u32 a, u32 b) {
   return product;
 }
 
-// One half of a register in both. As an operand of `multiply` it costs no instruction.
+// Broadcasts one half of a register to both. As an operand of `multiply` it costs no instruction.
 __device__ inline u32 both_halves(u32 pair, int half) {
   u16 low, high;
   u32 result;
@@ -101,14 +113,15 @@ __device__ inline u32 select_bits(u32 mask, u32 ones, u32 zeros) {
   return result;
 }
 
-// acc[4] += [16 rows, 16] x [16, 8 columns]. A lane gives two registers of each of its two rows.
+// One m16n8k16 mma.sync, for 16 columns, 8 rows and 16 of K. A lane passes two registers of weights
+// for each of its two columns, `upper` and `lower`, and two registers of activations.
 template <Dtype kType>
-__device__ inline void mma(float* acc, const u32* upper, const u32* lower, const u32* x) {
+__device__ inline void mma(float* acc, const u32* upper, const u32* lower, const u32* a) {
 #define MMA(type)                                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
-      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(x[0]), "r"(x[1]))
+      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(a[0]), "r"(a[1]))
   if constexpr (kType == float16) {
     MMA("f16");
   } else {

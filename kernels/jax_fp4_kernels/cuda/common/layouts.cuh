@@ -10,7 +10,8 @@ __device__ inline u64 scales_per_matrix(u32 rows, u32 columns) {
   return u64(rows) * columns;
 }
 
-// A scale's offset in its matrix is the sum of a part for its row and a part for its column.
+// The scales form a matrix with a row for each stored row and a column for each block. A scale's
+// offset is the sum of an offset for its row and an offset for its column.
 template <Layout layout>
 __device__ inline u64 scale_row_offset(u32 row, u32 columns) {
   if (layout == blocked) {

@@ -1,24 +1,26 @@
-// Decoding that pairs neighbouring codes, so that activations need no reordering.
+// Decodes FP4 by table lookup. Unlike `decode_word`, it pairs neighbouring codes, so the
+// activations can stay in their own order.
 //
-// `prmt` looks four codes up in a table of eight bytes, and gives zero for those whose top bit is
-// set. Two such tables, one for each sign, make the byte 64 + 8 * value. Under a fixed high byte
-// that is a 16-bit float which is linear in the value, and one fused multiply-add takes the bias
-// off and applies the block scale. It is exact, since the scale times the bias is, and so is the
-// result. In bfloat16 that holds for every scale.
+// `prmt` looks up four codes in a table of eight bytes, and gives zero for a code whose top bit is
+// set. Two such tables, one for each sign, give the byte 64 + 8 * value. With a fixed high byte
+// above it, that is a 16-bit float which is linear in the value. We call two of them a biased pair.
+// One fused multiply-add removes the bias and applies the block scale. It is exact, because both
+// the scale times the bias and the result are representable. In bfloat16 that holds for every
+// scale.
 #pragma once
 #include "cuda/common/numbers.cuh"
 
-// As `shortfall`.
+// The counterpart of `rescale` for weights that are decoded by lookup.
 template <Dtype kType>
-__device__ constexpr float lookup_shortfall(Dtype format) {
+__device__ constexpr float lookup_rescale(Dtype format) {
   return kType == bfloat16 ? 32.f : format == nvfp4 ? 128.f : 8.f;
 }
 
-// Make it outside the main loop.
+// Construct this outside the main loop, so that its tables stay in registers.
 template <Dtype kType>
 class Lookup {
  public:
-  // The four codes in the low half of `codes`, as two biased pairs.
+  // Decodes the four codes in the low half of `codes` to two biased pairs.
   __device__ void four(u32 codes, u32* pairs) const {
     const u32 bytes =
         permute(positive, 0x70605850, codes) + permute(negative, 0x10202830, codes ^ 0x8888);
@@ -31,13 +33,14 @@ class Lookup {
   }
 
  private:
-  // An instruction has room for one constant.
-  const u32 positive = keep_uniform(0x4C484440), negative = keep_uniform(0x34383C40);
-  const u32 high_byte = keep_uniform(kType == bfloat16 ? 0x3F : 0x3C);
+  // An instruction can hold only one immediate, so the other halves of the tables need registers.
+  const u32 positive = keep_uniform_in_register(0x4C484440),
+            negative = keep_uniform_in_register(0x34383C40);
+  const u32 high_byte = keep_uniform_in_register(kType == bfloat16 ? 0x3F : 0x3C);
 };
 
-// The multipliers of biased pairs, for the two scales in bytes `2 * half` onwards of a word. In
-// float16 an E8M0 scale gives zero unless it folds.
+// The multipliers of biased pairs, for the two scales in the low or high `half` of a word. In
+// float16, an E8M0 scale gives zero unless `folds_into_half` accepts it.
 template <Dtype kFormat, Dtype kType>
 __device__ inline u32 lookup_multipliers(u32 word, int half) {
   if (kFormat == nvfp4 && kType == float16) return e4m3_to_halves(word >> 16 * half & 0x7F7F);
@@ -46,13 +49,15 @@ __device__ inline u32 lookup_multipliers(u32 word, int half) {
     const u32 low = e8m0_multiplier<float16>(spread & 0xFF);
     return multiply<float16>(low | e8m0_multiplier<float16>(spread >> 16) << 16, 0x20002000);
   }
-  if (kFormat == mxfp4) return spread << 7;  // NaN reads as infinity, which the bias makes NaN.
-  // Times 2^120. NaN reads as 480, which alone overflows when it is 1.125 * 2^119 times more.
+  // A NaN scale becomes infinity here, and then NaN when the bias is subtracted.
+  if (kFormat == mxfp4) return spread << 7;
+  // Multiply by 2^120. The NaN byte becomes 480, the only value that overflows when multiplied by
+  // 1.125 * 2^119. Adding zero times that product turns it into NaN.
   const u32 values = multiply(spread << 4 & 0x07F007F0, 0x7B807B80);
   return multiply_add(multiply(values, 0x7B107B10), 0, values);
 }
 
-// Two blocks' scales, as they apply to biased pairs.
+// The scales of two blocks, in the form that applies them to biased pairs.
 template <Dtype kType>
 struct Scaling {
   u32 multipliers, addends;

@@ -10,23 +10,24 @@
 
 constexpr u32 kTwoTo126 = 0x7E807E80;
 
-// How much too small `decode_word` leaves codes.
+// `decode_word` gives the codes' values divided by this factor.
 template <Dtype kType>
-constexpr float kCodeShortfall = kHardwareDecode<kType> ? 1.f
-                                 : kType == float16     ? 0x1p14f
-                                                        : 0x1p126f;
+constexpr float kCodeRescale = kHardwareDecode<kType> ? 1.f
+                               : kType == float16     ? 0x1p14f
+                                                      : 0x1p126f;
 
-// How much too small values are once their scales are applied, which the epilogue makes up for. It
-// keeps the multipliers finite. For MXFP4 in float16 it also places the range of folded scales.
+// Decoded weights, with their block scales applied, are too small by this factor, and the epilogue
+// multiplies the sums by it. That keeps the multipliers finite. For MXFP4 in float16, the factor
+// also determines which scales `folds_into_half` accepts.
 template <Dtype kType>
-__device__ constexpr float shortfall(Dtype format) {
+__device__ constexpr float rescale(Dtype format) {
   if (format == nvfp4) return kHardwareDecode<kType> ? 1.f : 128.f;
   if (format == mxfp4 && kType == float16) return kHardwareDecode<kType> ? 0x1p-9f : 8.f;
   return 1.f;
 }
 
-// Eight codes as four pairs. Without the hardware's help that takes eleven instructions, and
-// `pairs[i]` is (code i, code i + 4).
+// Decodes eight codes to four pairs of 16-bit floats. Without hardware conversion that takes eleven
+// instructions, and `pairs[i]` is (code i, code i + 4).
 template <Dtype kType = bfloat16>
 __device__ inline void decode_word(u32 word, u32 (&pairs)[4]) {
   if constexpr (kHardwareDecode<kType>) {
@@ -44,7 +45,8 @@ __device__ inline void decode_word(u32 word, u32 (&pairs)[4]) {
   }
 }
 
-// The two of eight 16-bit values that meet `pairs[i]` of decode_word.
+// Selects, from eight consecutive 16-bit activations, the two that meet `pairs[i]` of
+// `decode_word`.
 template <Dtype kType = bfloat16>
 __device__ inline u32 pair_for_word(const u32* eight, int i) {
   if (kHardwareDecode<kType>) return eight[i];
@@ -75,7 +77,8 @@ __device__ inline u32 e4m3_multipliers(u16 bytes) {
     return permute(__float_as_uint(fabsf(half_to_float(halves)) * 0x1p119f),
                    __float_as_uint(fabsf(half_to_float(halves >> 16)) * 0x1p119f), 0x7632);
   } else {
-    // Times 2^120, then 2^119. NaN reads as 480, which alone overflows when it is 1.125 times more.
+    // Multiply by 2^120 and then by 2^119. The NaN byte becomes 480, the only value that overflows
+    // when multiplied by a further 1.125. Adding zero times that product turns it into NaN.
     const u32 tiny = permute(bytes, 0, 0x4140) << 4 & 0x07F007F0;
     const u32 result = multiply(multiply(tiny, 0x7B807B80), 0x7B007B00);
     return multiply_add(multiply(result, 0x3F903F90), 0, result);
@@ -87,8 +90,9 @@ __device__ inline u32 e8m0_value(u32 byte) { return byte == 255 ? 0x7FC0 : byte 
 
 __device__ inline float e8m0_float(u32 byte) { return __uint_as_float(e8m0_value(byte) << 16); }
 
-// The E8M0 bytes that fold into one multiplier. Larger ones take two multiplications in bfloat16.
-// In float16, the others are left to general_blocks.cuh.
+// A scale "folds" if it and the factor that `decode_word` leaves out fit in one 16-bit multiplier.
+// These are the limits of the E8M0 bytes that do. In bfloat16, larger scales take two
+// multiplications. In float16, scales outside the limits are left to out_of_range.cuh.
 template <Dtype kType = bfloat16>
 constexpr u32 kLargestFoldedE8m0 = kType == float16         ? 131
                                    : kHardwareDecode<kType> ? 254
@@ -106,7 +110,8 @@ __device__ inline u32 e8m0_multiplier(u32 byte) {
   return folds_into_half(byte) ? (byte - (kHardwareDecode<kType> ? 103 : 101)) << 10 : 0;
 }
 
-// Word `index` of 32 codes, with its block scale applied. kAnyScale is for bfloat16 alone.
+// Decodes word `index` of a run of 32 codes, and applies its block scale. With kAnyScale, which
+// needs bfloat16, the scale does not have to fold.
 template <Dtype kFormat, Dtype kType, bool kAnyScale>
 __device__ inline void decode_scaled(u32 word, u32 scales, int index, u32 (&pairs)[4]) {
   constexpr bool kTwice = kFormat == mxfp4 && kAnyScale && !kHardwareDecode<kType>;
@@ -120,8 +125,9 @@ __device__ inline void decode_scaled(u32 word, u32 scales, int index, u32 (&pair
     pair = multiply<kType>(kTwice ? multiply(pair, kTwoTo126) : pair, multiplier);
 }
 
-// Two floats as bfloat16, and what that leaves of them. Term 0 rounds towards zero, so that no
-// finite value becomes infinite. Two terms hold all of a float16, and 16 bits of a float32.
+// Rounds two floats to a bfloat16 pair, and leaves the remainders in `low` and `high` for the next
+// term. Term 0 rounds towards zero, so that no finite value becomes infinite. Two terms hold all
+// the bits of a float16, and 16 bits of a float32.
 __device__ inline u32 take_term(int term, float& low, float& high) {
   u32 pair = round_pair<bfloat16>(low, high);
   if (term == 0) asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -1,148 +1,156 @@
-// Which tiles a persistent block computes: whole ones in waves, and then by Stream-K.
+// The tile scheduler of the persistent GEMMs: whole tiles in waves, and then Stream-K.
 //
-// The first tiles go round the BLOCKS whole, wave after wave, so that a wave shares its operands in
-// L2. The stages of the others are laid end to end and cut into equal shares:
+// The first tiles are dealt to the CTAs whole, wave after wave, so that a wave shares its operands
+// in L2. The stages of the remaining tiles are laid end to end and cut into one equal run for each
+// CTA:
 //
 //   tiles   |    0    |    1    |    2    |    3    |
-//   shares  |     a      |     b      |     c       |
+//   CTAs    |     a      |     b      |     c       |
 //
-// The block with a tile's first stage owns it. The others meet that tile first and leave their
-// accumulators in scratch, and the owner adds them in the order of K (fixup.cuh). schedule.py
-// makes the same division for the cost model.
+// The CTA that has a tile's first stage owns the tile. The other contributors start their runs in
+// that tile and leave their partial sums in scratch, and the owner adds them in the order of K
+// (fixup.cuh). `TileScheduler` in schedule.py makes the same division for the cost model, and
+// defines these parameters:
+//
+//   SCHEDULE    The `Schedule`, which says which tiles Stream-K divides.
+//   NUM_CTAS    The CTAs among which the tiles are divided.
+//   MAX_GROUPS  The number of groups rounded up to a multiple of 32, or 0 unless GROUPED.
 #pragma once
 #include "cuda/common/product.cuh"
 
-// A block's part of one tile.
+// A CTA's part of one tile.
 struct Work {
-  Tokens tokens;
-  int first_row;
+  RowTile rows;
+  int first_column;
   int first_stage, end_stage;
 };
 
-// Where each group ends, in tokens and in token tiles. It lies in shared memory.
+// A table in shared memory of where each group ends, in rows and in tiles along M.
 struct GroupTable {
-  static constexpr int kEach = GROUPED ? GROUPS / 32 : 0;
-  u32 token_ends[32 * kEach + 1], slot_ends[32 * kEach + 1];  // with a zero in front
+  static constexpr int kLaneGroups = GROUPED ? MAX_GROUPS / 32 : 0;
+  u32 row_ends[32 * kLaneGroups + 1], tile_ends[32 * kLaneGroups + 1];  // Both start with a zero.
 
-  // By one warp, whose lanes take kEach groups each.
+  // One warp builds the table. Each lane takes kLaneGroups consecutive groups.
   __device__ void build(const Groups& groups) {
-    const u32 lane = threadIdx.x % 32, first = lane * kEach, m = groups.m;
-    u32 tokens = 0, slots = 0;
+    const u32 lane = threadIdx.x % 32, first = lane * kLaneGroups, m = groups.m;
+    u32 rows = 0, m_tiles = 0;
 #pragma unroll 16
-    for (u32 g = first; g < first + kEach; ++g) {
-      tokens = min(tokens + (g < groups.count ? groups.size(g) : 0), m);
-      token_ends[g + 1] = tokens;
+    for (u32 g = first; g < first + kLaneGroups; ++g) {
+      rows = min(rows + (g < groups.count ? groups.size(g) : 0), m);
+      row_ends[g + 1] = rows;
     }
-    const u32 before = __shfl_up_sync(~0u, groups.running_sum(tokens), 1) * (lane > 0);
+    const u32 before = __shfl_up_sync(~0u, groups.running_sum(rows), 1) * (lane > 0);
 #pragma unroll 16
-    for (u32 g = first, start = before; g < first + kEach; ++g) {
-      const u32 end = min(before + token_ends[g + 1], m);
-      slots += (end - start + TOKENS - 1) / TOKENS;
-      token_ends[g + 1] = start = end, slot_ends[g + 1] = slots;
+    for (u32 g = first, start = before; g < first + kLaneGroups; ++g) {
+      const u32 end = min(before + row_ends[g + 1], m);
+      m_tiles += (end - start + BLOCK_M - 1) / BLOCK_M;
+      row_ends[g + 1] = start = end, tile_ends[g + 1] = m_tiles;
     }
-    const u32 slots_before = groups.running_sum(slots) - slots;
+    const u32 tiles_before = groups.running_sum(m_tiles) - m_tiles;
 #pragma unroll 16
-    for (u32 g = first; g < first + kEach; ++g) slot_ends[g + 1] += slots_before;
-    if (lane == 0) token_ends[0] = slot_ends[0] = 0;
+    for (u32 g = first; g < first + kLaneGroups; ++g) tile_ends[g + 1] += tiles_before;
+    if (lane == 0) row_ends[0] = tile_ends[0] = 0;
   }
 
-  __device__ u32 slots() const { return __shfl_sync(~0u, slot_ends[32 * kEach], 0); }
+  __device__ u32 m_tiles() const { return __shfl_sync(~0u, tile_ends[32 * kLaneGroups], 0); }
 
-  __device__ int group_of(u32 slot) const {
+  __device__ int group_of(u32 m_tile) const {
     int group = 0;
 #pragma unroll 8
-    for (int i = 0; i < kEach; ++i)
-      group += __popc(__ballot_sync(~0u, slot_ends[1 + 32 * i + threadIdx.x % 32] <= slot));
+    for (int i = 0; i < kLaneGroups; ++i)
+      group += __popc(__ballot_sync(~0u, tile_ends[1 + 32 * i + threadIdx.x % 32] <= m_tile));
     return group;
   }
 
-  // The first `threads` of every block write the zeros of the rows beyond the groups.
+  // Writes zeros to the rows beyond the groups. The first `threads` of every CTA must call this.
   __device__ void clear_rest(const Product& product, u32 threads) const {
-    if (!GROUPED || ROWS != own) return;
+    if (!GROUPED || ROUTING != unrouted) return;
     const u64 pitch = u64(product.width()) * kOutBytes / 2;
-    for (u64 i = token_ends[32 * kEach] * pitch + (blockIdx.x * threads + threadIdx.x);
+    for (u64 i = row_ends[32 * kLaneGroups] * pitch + (blockIdx.x * threads + threadIdx.x);
          i < product.m * pitch; i += u64(gridDim.x) * threads)
       static_cast<u16*>(product.out)[i] = 0;
   }
 };
 
-// The tiles of kTileRows rows by TOKENS tokens. Within a matrix they run through bands of four
-// token tiles, so that neighbours share both operands. If kEven, a group's tiles get equal numbers
-// of tokens, so that they take equally long where a tile's time follows that number.
-template <int kRows, bool kEven = false>
+// The order of the tiles. Within a matrix they run through bands of four tiles along M, so that
+// CTAs that run at the same time share both operands in L2. If kEven, a group's rows are divided
+// evenly among its tiles, which balances a kernel whose time for a tile follows its count of rows.
+template <bool kEven = false>
 struct Tiles {
-  static constexpr int kTileRows = kRows;
   const Product& product;
   const GroupTable& groups;
 
-  __device__ u32 columns() const { return (u32(product.n) + kTileRows - 1) / kTileRows; }
+  __device__ u32 n_tiles() const { return (u32(product.n) + BLOCK_N - 1) / BLOCK_N; }
   __device__ u32 count() const {
-    return columns() * (GROUPED ? groups.slots() : product.slots * (BATCHED ? product.batch : 1));
+    return n_tiles() *
+           (GROUPED ? groups.m_tiles() : product.m_tiles * (BATCHED ? product.batch : 1));
   }
 
-  // Sets the work's tokens and rows. Returns whether the next tile only has the next rows. The
-  // whole warp must call this together.
+  // Sets the rows and columns of `work`. Returns whether the next tile has the same rows and the
+  // next columns. The whole warp must call this together.
   __device__ bool locate(u32 tile, Work& work) const {
     constexpr u32 kBand = 4;
-    u32 matrix = 0, first = 0, end = product.m, slots = product.slots;
+    u32 matrix = 0, first = 0, end = product.m, m_tiles = product.m_tiles;
     if (GROUPED) {
-      matrix = groups.group_of(tile / columns());
+      matrix = groups.group_of(tile / n_tiles());
       const auto uniform = [](u32 value) { return __shfl_sync(~0u, value, 0); };
-      const u32 slots_before = uniform(groups.slot_ends[matrix]);
-      first = uniform(groups.token_ends[matrix]), end = uniform(groups.token_ends[matrix + 1]);
-      slots = (end - first + TOKENS - 1) / TOKENS, tile -= slots_before * columns();
+      const u32 tiles_before = uniform(groups.tile_ends[matrix]);
+      first = uniform(groups.row_ends[matrix]), end = uniform(groups.row_ends[matrix + 1]);
+      m_tiles = (end - first + BLOCK_M - 1) / BLOCK_M, tile -= tiles_before * n_tiles();
     } else if (BATCHED) {
-      matrix = tile / (slots * columns()), tile -= matrix * slots * columns();
+      matrix = tile / (m_tiles * n_tiles()), tile -= matrix * m_tiles * n_tiles();
     }
-    u32 each = TOKENS;
-    if (slots > 1) {
-      if (kEven) each = (end - first + slots - 1) / slots;
-      const u32 band = tile / (kBand * columns()) * kBand, within = tile - band * columns();
-      const u32 height = min(kBand, slots - band);
-      tile = within / height, first += (band + within - tile * height) * each;
+    u32 height = BLOCK_M;
+    if (m_tiles > 1) {
+      if (kEven) height = (end - first + m_tiles - 1) / m_tiles;
+      const u32 band = tile / (kBand * n_tiles()) * kBand, within = tile - band * n_tiles();
+      const u32 band_size = min(kBand, m_tiles - band);
+      tile = within / band_size, first += (band + within - tile * band_size) * height;
     }
-    work.tokens = {int(matrix), int(first), int(min(end - first, each))};
-    work.first_row = tile * kTileRows;
-    return slots == 1 && tile + 1 < columns();
+    work.rows = {int(matrix), int(first), int(min(end - first, height))};
+    work.first_column = tile * BLOCK_N;
+    return m_tiles == 1 && tile + 1 < n_tiles();
   }
 };
 
-// `Schedule.balance`: every tile whole, Stream-K on the last waves, or equal shares of all tiles.
-enum Balance { waves, tail, shares };
+// Stream-K divides no tiles, the tiles of the last one or two waves, or all tiles.
+enum Schedule { data_parallel, hybrid, stream_k };
 
-// Shares count down, so that an owner waits only for blocks that were started before it.
-__device__ inline u32 share_index() { return gridDim.x - 1 - blockIdx.x; }
+// Which of Stream-K's runs this CTA takes. They count down, so that an owner waits only for CTAs
+// that were started before it.
+__device__ inline u32 stream_k_rank() { return gridDim.x - 1 - blockIdx.x; }
 
 template <class Tiles>
-class Schedule {
-  static constexpr int kTileRows = Tiles::kTileRows;
-
+class TileScheduler {
  public:
-  // A tile is split only if that shortens a share by more than `fixup_stages`.
-  __device__ Schedule(const Tiles& tiles, u32 stages, u32 fixup_stages)
-      : tiles(tiles), stages(stages), whole(tiles.count()) {
-    if (BALANCE == waves) return;
-    const u32 rest = BALANCE == shares || whole < BLOCKS ? whole : BLOCKS + whole % BLOCKS;
-    const u32 even = (rest * stages + BLOCKS - 1) / BLOCKS;
-    const u32 unsplit = (rest + BLOCKS - 1) / BLOCKS * stages;
-    share = even + fixup_stages < unsplit ? even : unsplit;
-    if (BALANCE == tail && share == unsplit) return;
-    const u32 start = min(share_index() * share, rest * stages);
-    left = min(share, rest * stages - start), whole -= rest;
-    tile = start / stages, stage = start - tile * stages, tile += whole;
+  // Tiles are split only if that shortens each CTA's run by more than `fixup_stages`.
+  __device__ TileScheduler(const Tiles& tiles, u32 stages, u32 fixup_stages)
+      : tiles(tiles), stages(stages), whole_tiles(tiles.count()) {
+    if (SCHEDULE == data_parallel) return;
+    const u32 streamed_tiles = SCHEDULE == stream_k || whole_tiles < NUM_CTAS
+                                   ? whole_tiles
+                                   : NUM_CTAS + whole_tiles % NUM_CTAS;
+    const u32 even = (streamed_tiles * stages + NUM_CTAS - 1) / NUM_CTAS;
+    const u32 unsplit = (streamed_tiles + NUM_CTAS - 1) / NUM_CTAS * stages;
+    stages_per_cta = even + fixup_stages < unsplit ? even : unsplit;
+    if (SCHEDULE == hybrid && stages_per_cta == unsplit) return;
+    const u32 start = min(stream_k_rank() * stages_per_cta, streamed_tiles * stages);
+    left = min(stages_per_cta, streamed_tiles * stages - start), whole_tiles -= streamed_tiles;
+    tile = start / stages, stage = start - tile * stages, tile += whole_tiles;
   }
 
-  // Moves `work` on, and returns false once there is none. The whole warp calls this together.
+  // Sets `work` to the CTA's next part of a tile, or returns false if there is none. The whole warp
+  // must call this together.
   __device__ bool next(Work& work) {
-    const bool is_whole = BALANCE != shares && wave_tile < whole;
-    if (!is_whole && (BALANCE == waves || left == 0)) return false;
-    if (BALANCE == shares && follows) {
-      work.first_row += kTileRows, follows = work.first_row + kTileRows < tiles.product.n;
+    const bool is_whole = SCHEDULE != stream_k && wave_tile < whole_tiles;
+    if (!is_whole && (SCHEDULE == data_parallel || left == 0)) return false;
+    if (SCHEDULE == stream_k && same_rows) {
+      work.first_column += BLOCK_N, same_rows = work.first_column + BLOCK_N < tiles.product.n;
     } else {
-      follows = tiles.locate(is_whole ? wave_tile : tile, work);
+      same_rows = tiles.locate(is_whole ? wave_tile : tile, work);
     }
     if (is_whole) {
-      work.first_stage = 0, work.end_stage = stages, wave_tile += BLOCKS;
+      work.first_stage = 0, work.end_stage = stages, wave_tile += NUM_CTAS;
     } else {
       work.first_stage = stage, work.end_stage = min(stages, stage + left);
       left -= work.end_stage - stage, stage = 0, ++tile;
@@ -150,15 +158,15 @@ class Schedule {
     return true;
   }
 
-  // How many of the next shares hold the rest of a tile that this block owns.
+  // How many other CTAs contribute to a tile that this CTA owns.
   __device__ u32 contributors(const Work& work) const {
-    const bool is_split = BALANCE != waves && work.end_stage < stages;
-    return is_split ? (stages - work.end_stage + share - 1) / share : 0;
+    const bool is_split = SCHEDULE != data_parallel && work.end_stage < stages;
+    return is_split ? (stages - work.end_stage + stages_per_cta - 1) / stages_per_cta : 0;
   }
 
  private:
   const Tiles& tiles;
-  u32 stages, whole, wave_tile = blockIdx.x;
-  u32 share = 0, left = 0, tile = 0, stage = 0;
-  bool follows = false;
+  u32 stages, whole_tiles, wave_tile = blockIdx.x;
+  u32 stages_per_cta = 0, left = 0, tile = 0, stage = 0;
+  bool same_rows = false;
 };

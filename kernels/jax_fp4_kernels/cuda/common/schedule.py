@@ -1,71 +1,80 @@
-"""The host's side of cuda/common/schedule.cuh: how persistent blocks divide a product's tiles."""
+"""The host's side of schedule.cuh: how persistent CTAs divide a product's tiles."""
 
 from dataclasses import dataclass
 
 from jax_fp4_kernels.core.plan import NULL, Pointer, Scratch
 from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
 
-NEVER_SPLIT = 2**30
+NEVER_SPLIT = 2**30  # As `fixup_stages`, it keeps every tile whole.
 
 
 @dataclass(frozen=True)
-class Load:
-    """The work of the busiest block.
+class Workload:
+    """The work of the busiest CTA.
 
     Attributes:
-        tiles: that it meets, whole or in part.
-        contributors: the other blocks whose accumulators it adds to a tile.
-        blocks: how many have any work.
+        stages: its iterations of the main loop.
+        tiles: the tiles that it works on, whole or in part.
+        contributors: the other CTAs whose partial sums it adds to a tile.
+        ctas: how many CTAs have any work.
     """
 
     stages: int
     tiles: int
     contributors: int
-    blocks: int
+    ctas: int
 
 
-def table_bytes(p: Matmul) -> int:
-    """`sizeof(GroupTable)`."""
-    return 8 * (groups(p) + 1)
+def group_table_bytes(p: Matmul) -> int:
+    """`sizeof(GroupTable)` in schedule.cuh."""
+    return 8 * (_max_groups(p) + 1)
 
 
-def groups(p: Matmul) -> int:
+def _max_groups(p: Matmul) -> int:
     return round_up(p.batch, 32) if p.grouped else 0
 
 
 @dataclass(frozen=True)
-class Persistence:
-    """How a kernel's `blocks` divide its tiles, each of which has `tile_floats` accumulators.
+class TileScheduler:
+    """How a kernel divides its tiles among its CTAs.
 
     Attributes:
-        balance: "waves" of whole tiles, Stream-K on their "tail", or equal "shares" of all.
-        fixup_stages: the stages that splitting tiles must save, or `NEVER_SPLIT`.
+        schedule: "data_parallel" keeps every tile whole, "hybrid" applies Stream-K to the last one
+            or two waves, and "stream_k" applies it to all tiles.
+        ctas: the number of persistent CTAs.
+        tile_floats: the accumulators that a contributor passes to a tile's owner.
+        fixup_stages: tiles are split only if that saves each CTA more than this many stages.
     """
 
-    balance: str
-    blocks: int
+    schedule: str
+    ctas: int
     tile_floats: int
     fixup_stages: int
 
-    def busiest(self, tiles: int, stages: int) -> Load:
-        """As `Schedule` divides so many tiles of so many stages."""
-        blocks, in_shares = self.blocks, self.balance == "shares"
-        waves = ceil_div(tiles, blocks)
-        rest = tiles if in_shares or tiles < blocks else blocks + tiles % blocks
-        share, earlier = ceil_div(rest * stages, blocks), (tiles - rest) // blocks
-        if self.balance == "waves" or share + self.fixup_stages >= ceil_div(rest, blocks) * stages:
-            used = ceil_div(tiles, waves) if in_shares else min(tiles, blocks)
-            return Load(waves * stages, waves, 0, used)
-        aligned = stages % share == 0
-        met = earlier + ceil_div(share, stages) + (not aligned)
-        contributors = ceil_div(stages, share) - aligned
-        return Load(earlier * stages + share, met, contributors, ceil_div(rest * stages, share))
+    def busiest(self, tiles: int, stages: int) -> Workload:
+        """Divides `tiles` tiles of `stages` stages each, as the kernel's `TileScheduler` does."""
+        ctas, streams_all = self.ctas, self.schedule == "stream_k"
+        waves = ceil_div(tiles, ctas)
+        streamed = tiles if streams_all or tiles < ctas else ctas + tiles % ctas
+        run, whole = ceil_div(streamed * stages, ctas), (tiles - streamed) // ctas
+        saves_little = run + self.fixup_stages >= ceil_div(streamed, ctas) * stages
+        if self.schedule == "data_parallel" or saves_little:
+            used = ceil_div(tiles, waves) if streams_all else min(tiles, ctas)
+            return Workload(waves * stages, waves, 0, used)
+        is_aligned = stages % run == 0  # If so, no run crosses from one tile into the next.
+        return Workload(
+            stages=whole * stages + run,
+            tiles=whole + ceil_div(run, stages) + (not is_aligned),
+            contributors=ceil_div(stages, run) - is_aligned,
+            ctas=ceil_div(streamed * stages, run),
+        )
 
     def macros(self, p: Matmul) -> dict[str, object]:
-        return {"BALANCE": self.balance, "BLOCKS": self.blocks, "GROUPS": groups(p)}
+        """The parameters that schedule.cuh lists."""
+        return {"SCHEDULE": self.schedule, "NUM_CTAS": self.ctas, "MAX_GROUPS": _max_groups(p)}
 
     def scratch(self, scratch: Scratch) -> Pointer:
-        """The flags and accumulators of `Fixup`."""
-        if self.balance == "waves" or self.fixup_stages == NEVER_SPLIT:
+        """Takes the memory for the flags and partial sums of fixup.cuh, if tiles can be split."""
+        if self.schedule == "data_parallel" or self.fixup_stages == NEVER_SPLIT:
             return NULL
-        return scratch.take(8 * round_up(self.blocks, 16) + 4 * self.blocks * self.tile_floats)
+        return scratch.take(8 * round_up(self.ctas, 16) + 4 * self.ctas * self.tile_floats)

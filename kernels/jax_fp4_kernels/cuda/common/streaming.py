@@ -1,70 +1,48 @@
-"""Plans gemv.cu and decode.cu, the kernels for one token and for a few."""
+"""The host's side of streaming.cuh: what the plans of the GEMV and the few-row kernel share."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Scratch, i64
-from jax_fp4_kernels.core.problem import Matmul, ceil_div
+from jax_fp4_kernels.core.problem import Matmul
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.cuda.common import activations, arguments
+from jax_fp4_kernels.cuda.common import activations, product
 from jax_fp4_kernels.cuda.common.compiler import compile_kernel
-from jax_fp4_kernels.cuda.common.role import role
 
-_MOST_BLOCKS = 16  # on an SM of sm_86
-
-
-@dataclass(frozen=True)
-class Config:
-    """How a problem is divided among blocks.
-
-    Attributes:
-        tokens: per block: 1 for gemv.cu, and 8 or 16 for decode.cu.
-        row_tiles: tiles of 16 rows per block; 1 for gemv.cu.
-        warps: how many share a block's K.
-    """
-
-    tokens: int
-    row_tiles: int
-    warps: int
-
-    @property
-    def rows(self) -> int:
-        return 16 * self.row_tiles
+FORM = "packed"  # The form of activations.py that these kernels read.
+_MOST_CTAS_PER_SM = 16  # The limit of sm_86, which is the lowest.
 
 
-def resident(p: Matmul, target: Target, c: Config) -> int:
-    """The blocks that an SM has registers for."""
-    warps = 16 if c.tokens > 1 else 28 if target.has(Feature.CVT_E2M1) else 32
-    roomy = activations.terms(p) == 2 or c.tokens == 16
-    return min(max(warps // (2 if roomy else 1) // c.warps, 1), _MOST_BLOCKS)
+def ctas_per_sm(sm_warps: int, cta_warps: int) -> int:
+    """The CTAs of `cta_warps` warps that fit on an SM with registers for `sm_warps`."""
+    return min(max(sm_warps // cta_warps, 1), _MOST_CTAS_PER_SM)
 
 
-def plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
+def launch_plan(
+    name: str,
+    p: Matmul,
+    target: Target,
+    tile: product.Tile,
+    source: str,
+    kernel_macros: Mapping[str, object],
+    grid: tuple[int, int, int],
+    warps: int,
+) -> LaunchPlan:
+    """Stages the activations, and launches `source` compiled for the shape of the weights."""
     scratch = Scratch()
-    a = activations.stage(p, target, scratch, "packed")
-    w_stride, w_scales_stride = arguments.matrix_bytes(p)
-    w_global_batch, w_global_row = p.b.global_strides(p.n)
-    macros = arguments.product_macros(p, a, c.tokens, "packed") | {
-        "NAME": name,
-        "ROW_TILES": c.row_tiles,
-        "WARPS": c.warps,
-        "RESIDENT": resident(p, target, c),
-        "W_ROWS": p.n,
-        "W_BLOCKS": arguments.blocks(p),
-        "W_STRIDE": w_stride,
-        "W_SCALES_STRIDE": w_scales_stride,
-        "W_GLOBAL_BATCH": w_global_batch,
-        "W_GLOBAL_ROW": w_global_row,
-        "W_BATCHED": p.b.batched,
-        "X_BATCHED": a.operand.batched,
-        "X_K": a.k,
+    a = activations.stage(p, target, scratch, FORM)
+    batch_stride, column_stride = p.b.global_strides(p.n)
+    macros = {
+        **product.macros(name, p, a, tile, FORM),
+        **kernel_macros,
+        "SHAPE_N": p.n,
+        "A_PITCH": a.k,
+        "A_BATCHED": a.operand.batched,
+        "B_SCALE_BLOCKS": product.scale_blocks(p),
+        "B_BATCHED": p.b.batched,
+        "B_GLOBAL_BATCH_STRIDE": batch_stride,
+        "B_GLOBAL_COLUMN_STRIDE": column_stride,
     }
-    if c.tokens == 1:
-        tokens = p.m // role(p).choices if role(p).rows == "combined" else p.m
-        source, grid = "gemv/gemv", (ceil_div(p.n, c.rows), tokens, 1 if p.grouped else p.batch)
-    else:
-        source, grid = "small_m/small_m", (arguments.tiles(p, c.rows, c.tokens), 1, 1)
-    term_bytes = 2 * activations.rows(p) * a.k
-    given = (a.data, *arguments.product_arguments(p, a, c.tokens), i64(term_bytes))
-    binary = compile_kernel(f"cuda/{source}.cu", target, macros)
-    launch = Launch(binary, name, grid, 32 * c.warps, given, dependent=target.has(Feature.PDL))
+    arguments = (a.data, *product.arguments(p, a, tile), i64(activations.term_bytes(p, a)))
+    binary = compile_kernel(source, target, macros)
+    launch = Launch(binary, name, grid, 32 * warps, arguments, dependent=target.has(Feature.PDL))
     return LaunchPlan((*a.steps, launch), scratch.nbytes)

@@ -1,4 +1,4 @@
-// The integer types, and the names that planners give macros as values.
+// The integer types, and the enumerations whose names the planners pass as the values of macros.
 #pragma once
 
 using u8 = unsigned char;

@@ -1,18 +1,28 @@
-// cuda_widen: dense or FP8 activations to the 16-bit rows that the matmul kernels read.
+// cuda_widen: converts dense or FP8 activations to the 16-bit rows that the matmul kernels read.
 //
-// Rows are padded with zeros to a multiple of 8, or if PERMUTED to one of 128, in the order of
-// `permuted_place` in product.cuh. With TERMS = 2 they become two bfloat16 matrices whose sum is
-// a float32 value to 16 bits, where TF32 keeps 11. If GATHERED, row i comes from row `sources[i]`.
+// Ownership: each thread converts eight elements of one row.
+// Why fast: loads and stores are as wide as the types allow, and the product that follows starts
+//   early.
+// Limits: none. Rows are padded with zeros to a multiple of 8, or of 128 if they are permuted.
+//
+// `_widen` in activations.py defines the parameters:
+//
+//   IN_DTYPE   The `Dtype` of the activations.
+//   OUT_DTYPE  `bfloat16` or `float16`.
+//   A_TERMS    2 to write float32 as the sum of two bfloat16 matrices, or 1. Two terms keep 16 bits
+//              of each value, where TF32 keeps 11.
+//   PERMUTED   Whether to write each row in the order of `permuted_index` in product.cuh.
+//   GATHERED   Whether row i of the result comes from row `source_rows[i]`.
 #include "cuda/common/numbers.cuh"
 
-constexpr int kBytes = SOURCE == float32 ? 4 : SOURCE == fp8 ? 1 : 2;
+constexpr int kBytes = IN_DTYPE == float32 ? 4 : IN_DTYPE == fp8 ? 1 : 2;
 
 struct alignas(kBytes == 1 ? 8 : 16) Eight {
   u8 bytes[8 * kBytes];
 };
 
 __device__ inline float value_at(const u8* bytes) {
-  return SOURCE == fp8 ? half_to_float(e4m3_to_halves(*bytes)) : load_float<SOURCE>(bytes, 0);
+  return IN_DTYPE == fp8 ? half_to_float(e4m3_to_halves(*bytes)) : load_float<IN_DTYPE>(bytes, 0);
 }
 
 // Word j of lane t of a quad becomes word t of lane j, so that stores fill whole sectors.
@@ -27,39 +37,39 @@ __device__ inline void transpose_quad(u32 (&words)[4]) {
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    cuda_widen(const u8* x, const int* sources, uint4* out, i64 rows, int k) {
+    cuda_widen(const u8* a, const int* source_rows, uint4* out, i64 rows, int k) {
   wait_for_earlier_kernels();
   start_next_kernel();
-  const u32 across = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
+  const u32 row_chunks = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
   const u64 index = u64(blockIdx.x) * 256 + threadIdx.x;
-  const u32 inside = index < rows * across ? k : 0;
-  const u64 row = index / across;
-  const u32 place = index - row * across, t = place % 4;
-  const u32 first = PERMUTED ? place / 16 * 128 + 32 * t + place / 4 % 4 * 8 : 8 * place;
-  x += ((GATHERED && inside ? sources[row] : row) * k + first) * kBytes;
+  const u32 inside = index < rows * row_chunks ? k : 0;
+  const u64 row = index / row_chunks;
+  const u32 chunk = index - row * row_chunks, t = chunk % 4;
+  const u32 first = PERMUTED ? chunk / 16 * 128 + 32 * t + chunk / 4 % 4 * 8 : 8 * chunk;
+  a += ((GATHERED && inside ? source_rows[row] : row) * k + first) * kBytes;
 
   float values[8] = {};
   if (k % 8 == 0 && first < inside) {
-    const Eight eight = *reinterpret_cast<const Eight*>(x);
+    const Eight eight = *reinterpret_cast<const Eight*>(a);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = value_at(eight.bytes + i * kBytes);
   } else if (first < inside) {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      if (first + i < k) values[i] = value_at(x + i * kBytes);
+      if (first + i < k) values[i] = value_at(a + i * kBytes);
   }
 
   if (!inside) return;
 
 #pragma unroll
-  for (int term = 0; term < TERMS; ++term) {
+  for (int term = 0; term < A_TERMS; ++term) {
     u32 pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float &low = values[PERMUTED ? i : 2 * i], &high = values[PERMUTED ? i + 4 : 2 * i + 1];
-      pairs[i] = RESULT == float16 ? round_pair<float16>(low, high) : take_term(term, low, high);
+      pairs[i] = OUT_DTYPE == float16 ? round_pair<float16>(low, high) : take_term(term, low, high);
     }
     if (PERMUTED) transpose_quad(pairs);
-    out[term * rows * across + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    out[term * rows * row_chunks + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
   }
 }

@@ -9,7 +9,7 @@
 //   once for each tile, in registers. A tile's width follows its group's size, in steps of 32.
 // Limits: N % 8 == 0 and K % 32 == 0.
 #include "cuda/common/groups.cuh"
-#include "cuda/gemm_sm80/dgrad_stages.cuh"
+#include "cuda/gemm_sm80/dgrad_pipeline.cuh"
 
 // A stage's codes and multipliers for one lane: a word for each eight rows of N.
 struct Words {
@@ -18,7 +18,7 @@ struct Words {
 
   __device__ explicit Words(const Stage& stage) {
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const u32 block = warp * kBlocksPerWarp + (FORMAT == nvfp4 ? lane / 16 : 0);
+    const u32 block = warp * kBlocksPerWarp + (B_FORMAT == nvfp4 ? lane / 16 : 0);
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       load_transposed(codes + i, shared_address(stage.codes) + swizzled(8 * i + lane, warp));
@@ -31,24 +31,24 @@ struct Words {
 };
 
 // accumulators += weights [two tiles of 16 along K, 16 of N] x cotangent [16 of N, kWidth rows].
-template <int kWidth>
-__device__ inline void multiply_step(float (&acc)[2][kWidth / 2], u32 (&w)[2][4], u32 tile,
+template <int kHeight>
+__device__ inline void multiply_step(float (&acc)[2][kHeight / 2], u32 (&b)[2][4], u32 tile,
                                      int step) {
   const u32 lane = threadIdx.x % 32;
   const u32 first = tile + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
 #pragma unroll
-  for (int j = 0; j < kWidth / 16; ++j) {
-    u32 x[4];
+  for (int j = 0; j < kHeight / 16; ++j) {
+    u32 a[4];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
                  : "r"(first + j * 16 * 128)
                  : "memory");
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u32 upper[] = {w[0][2 * i], w[1][2 * i]};
-      const u32 lower[] = {w[0][2 * i + 1], w[1][2 * i + 1]};
-      mma<bfloat16>(acc[i] + 8 * j, upper, lower, x);
-      mma<bfloat16>(acc[i] + 8 * j + 4, upper, lower, x + 2);
+      const u32 upper[] = {b[0][2 * i], b[1][2 * i]};
+      const u32 lower[] = {b[0][2 * i + 1], b[1][2 * i + 1]};
+      mma<bfloat16>(acc[i] + 8 * j, upper, lower, a);
+      mma<bfloat16>(acc[i] + 8 * j + 4, upper, lower, a + 2);
     }
   }
 }
@@ -63,18 +63,19 @@ __device__ inline void store_four(void* out, i64 index, float4 four) {
   }
 }
 
-constexpr Dtype kStored = SPLITS > 1 ? float32 : OUT_DTYPE;
+constexpr Dtype kStored = N_SPLITS > 1 ? float32 : OUT_DTYPE;
 
-__device__ inline i64 result_index(const Arguments& a, const Tile& tile, int row, int column) {
-  return (i64(tile.entry) * a.m + tile.first_row + row) * a.k + column;
+__device__ inline i64 result_index(const Arguments& args, const Tile& tile, int row, int column) {
+  return (i64(tile.entry) * args.m + tile.first_row + row) * args.k + column;
 }
 
-template <int kWidth>
-__device__ inline void compute_tile(const Arguments& a, const Tile& tile) {
-  Pipeline<kWidth> pipeline(a, tile);
-  const float factor = !ROW_SCALES && a.global ? a.global[u64(tile.matrix) * a.global_stride] : 1.f;
+template <int kHeight>
+__device__ inline void compute_tile(const Arguments& args, const Tile& tile) {
+  Pipeline<kHeight> pipeline(args, tile);
+  const float factor =
+      !B_GLOBAL_ALONG_SUM && args.global ? args.global[u64(tile.matrix) * args.global_stride] : 1.f;
 
-  float acc[2][kWidth / 2] = {};
+  float acc[2][kHeight / 2] = {};
   int n = tile.first_n, current = 0;
 #pragma unroll 1
   do {
@@ -92,71 +93,72 @@ __device__ inline void compute_tile(const Arguments& a, const Tile& tile) {
           pair =
               scale_pair(pair, words.multipliers[0][i], words.multipliers[kMultiplierTerms - 1][i]);
       }
-      multiply_step<kWidth>(acc, weights[step], shared_address(stages[current].cotangent), step);
+      multiply_step<kHeight>(acc, weights[step], shared_address(stages[current].cotangent), step);
       pipeline.after_step(step, current, n);
     }
-    current = next, n += kStageN;
+    current = next, n += kBlockN;
   } while (n < tile.end_n);
 
-  const auto scaled = [&](float sum) { return sum * kTransposedShortfall * factor; };
+  const auto scaled = [&](float sum) { return sum * kTransposedRescale * factor; };
   const int lane = threadIdx.x % 32, column = tile.first_k + threadIdx.x / 32 * 32 + lane / 4 * 4;
-  if (column >= a.k) return;
-  i64 index = result_index(a, tile, lane % 4 * 2, column);
+  if (column >= args.k) return;
+  i64 index = result_index(args, tile, lane % 4 * 2, column);
   const int rows_left = tile.rows - lane % 4 * 2;
 #pragma unroll
-  for (int i = 0; i < kWidth / 4; ++i) {  // A lane has two rows of every eight.
+  for (int i = 0; i < kHeight / 4; ++i) {  // A lane has two rows of every eight.
     const int at = i / 2 * 4 + i % 2;
     const float4 four = {scaled(acc[0][at]), scaled(acc[0][at + 2]), scaled(acc[1][at]),
                          scaled(acc[1][at + 2])};
-    if (i / 2 * 8 + i % 2 < rows_left) store_four<kStored>(a.out, index, four);
-    index += i % 2 ? 7 * i64(a.k) : a.k;
+    if (i / 2 * 8 + i % 2 < rows_left) store_four<kStored>(args.out, index, four);
+    index += i % 2 ? 7 * i64(args.k) : args.k;
   }
 }
 
-template <int kWidth = GROUPED ? 32 : ROWS>
-__device__ inline void compute_narrowest(const Arguments& a, const Tile& tile) {
-  if constexpr (kWidth < ROWS) {
-    if (tile.rows > kWidth) return compute_narrowest<kWidth + 32>(a, tile);
+template <int kHeight = GROUPED ? 32 : BLOCK_M>
+__device__ inline void compute_shortest(const Arguments& args, const Tile& tile) {
+  if constexpr (kHeight < BLOCK_M) {
+    if (tile.rows > kHeight) return compute_shortest<kHeight + 32>(args, tile);
   }
-  compute_tile<kWidth>(a, tile);
+  compute_tile<kHeight>(args, tile);
 }
 
-__device__ inline void clear_tile(const Arguments& a, const Tile& tile) {
+__device__ inline void clear_tile(const Arguments& args, const Tile& tile) {
   const int column = tile.first_k + threadIdx.x % 64 * 4;
-  for (int row = threadIdx.x / 64; row < tile.rows && column < a.k; row += blockDim.x / 64)
-    store_four<kStored>(a.out, result_index(a, tile, row, column), {});
+  for (int row = threadIdx.x / 64; row < tile.rows && column < args.k; row += blockDim.x / 64)
+    store_four<kStored>(args.out, result_index(args, tile, row, column), {});
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
     cuda_dgrad(const u8* cotangent, const u8* codes, const u8* scales, const float* global,
                const int* group_sizes, void* out, int global_stride, int batch, int m, int n, int k,
-               int share) {
-  const u32 columns = (u32(k) + kTileK - 1) / kTileK, slot = blockIdx.x / columns;
+               int split_n) {
+  const u32 k_tiles = (u32(k) + kBlockK - 1) / kBlockK, m_tile = blockIdx.x / k_tiles;
   Tile tile;
   if constexpr (GROUPED) {
-    const Tokens found = Groups{group_sizes, batch, m}.tokens<ROWS>(slot);
+    const RowTile found = Groups{group_sizes, batch, m}.row_tile<BLOCK_M>(m_tile);
     if (found.count == 0) return;
     tile = {0, found.matrix, found.first, found.count};
   } else {
-    const u32 slots = (u32(m) + ROWS - 1) / ROWS;
-    const int entry = slot / slots, row = slot % slots * ROWS;
-    tile = {entry, entry, row, min(m - row, ROWS)};
+    const u32 m_tiles = (u32(m) + BLOCK_M - 1) / BLOCK_M;
+    const int entry = m_tile / m_tiles, row = m_tile % m_tiles * BLOCK_M;
+    tile = {entry, entry, row, min(m - row, BLOCK_M)};
   }
-  tile.first_k = blockIdx.x % columns * kTileK, tile.first_n = blockIdx.y * share;
-  tile.end_n = tile.first_n + min(share, n - tile.first_n);
-  if (SPLITS > 1) out = static_cast<float*>(out) + u64(blockIdx.y) * (GROUPED ? 1 : batch) * m * k;
+  tile.first_k = blockIdx.x % k_tiles * kBlockK, tile.first_n = blockIdx.y * split_n;
+  tile.end_n = tile.first_n + min(split_n, n - tile.first_n);
+  if (N_SPLITS > 1)
+    out = static_cast<float*>(out) + u64(blockIdx.y) * (GROUPED ? 1 : batch) * m * k;
   const Arguments arguments{cotangent, codes, scales, global, out, global_stride, m, n, k};
   if (tile.matrix < 0) return clear_tile(arguments, tile);
-  compute_narrowest(arguments, tile);
+  compute_shortest(arguments, tile);
 }
 
-extern "C" __global__ void cuda_dgrad_reduce(const float4* shares, void* out, i64 fours) {
+extern "C" __global__ void cuda_dgrad_reduce(const float4* partials, void* out, i64 fours) {
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i >= fours) return;
-  float4 total = shares[i];
+  float4 total = partials[i];
 #pragma unroll
-  for (int split = 1; split < SPLITS; ++split) {
-    const float4 more = shares[split * fours + i];
+  for (int split = 1; split < N_SPLITS; ++split) {
+    const float4 more = partials[split * fours + i];
     total = {total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w};
   }
   store_four<OUT_DTYPE>(out, 4 * i, total);

@@ -1,4 +1,7 @@
-"""Plans gemm.cu: the rows in a tile, and into how many shares N is split."""
+"""The configuration, refusals, cost and plan of dgrad.cu, the `mma.sync` backward pass.
+
+M, N and K are those of the forward product, so the result is `[M, K]` and the sum runs along N.
+"""
 
 from dataclasses import dataclass
 
@@ -7,69 +10,65 @@ from jax_fp4_kernels.core.plan import NULL, Argument, Launch, LaunchPlan, Pointe
 from jax_fp4_kernels.core.problem import Dgrad, ceil_div, most_group_tiles, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cuda.common.compiler import compile_kernel
+from jax_fp4_kernels.cuda.common.product import why_not_dgrad
 
-_THREADS, _TILE_K, _STAGE_N = 256, 256, 64
-_ROWS = (32, 64, 96, 128, 160)
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-_TILE_CLOCKS, _REDUCE_CLOCKS = 4000, 4000  # To start and end a tile, and the second launch.
-_DECODE_CLOCKS = 5  # For each row of N in a tile, that the tensor cores do not hide.
-_MOST_DENSE_ROWS = 256  # With more for each matrix, dequantising for a dense product costs less.
+_THREADS, _BLOCK_K, _BLOCK_N = 256, 256, 64  # As in dgrad_config.cuh.
+_BLOCK_MS = (32, 64, 96, 128, 160)
+_N_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_TILE_CLOCKS = 4000  # To start and end a tile.
+_REDUCE_CLOCKS = 4000  # To launch cuda_dgrad_reduce.
+_DECODE_CLOCKS = 5  # The decoding, for each index of N, that the tensor cores do not hide.
+# With more rows for each matrix, it is faster to dequantise the weights and run a dense product.
+_MOST_DENSE_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Config:
-    rows: int
-    splits: int
+    """How dgrad.cu divides a problem.
+
+    Attributes:
+        block_m: the most rows in a CTA's tile, a multiple of 32.
+        n_splits: the CTAs that divide the sum of one tile. A second launch adds their results.
+    """
+
+    block_m: int
+    n_splits: int
 
 
 def why_not(p: Dgrad, target: Target) -> str | None:
     if not target.has(Feature.MMA_SYNC):
         return f"needs an NVIDIA GPU with bfloat16, got {target.name}"
-    return why_not_operands(p)
-
-
-def why_not_operands(p: Dgrad) -> str | None:
-    if p.dtype != "bfloat16":
-        return f"needs a bfloat16 cotangent, got {p.dtype}"
-    if p.b.layout not in ("plain", "blocked"):
-        return f"cannot read the layout {p.b.layout!r}"
-    if p.n % 8 or p.k % 32:
-        return f"needs N % 8 == 0 and K % 32 == 0, got N={p.n}, K={p.k}"
-    if p.batch > 1 and not p.b.batched:
-        return "needs a matrix of weights for each batch entry"
-    return None
+    return why_not_dgrad(p)
 
 
 def configs(p: Dgrad, target: Target) -> list[Config]:
     needed = round_up(p.m, 32)
     found = [
         Config(rows, splits)
-        for rows in _ROWS
-        for splits in _SPLITS
-        if rows <= needed and _share(p, splits) * (splits - 1) < p.n
+        for rows in _BLOCK_MS
+        for splits in _N_SPLITS
+        if rows <= needed and _split_n(p, splits) * (splits - 1) < p.n
     ]
-    return sorted(found, key=lambda config: cost(p, target, config))[:6]
+    return sorted(found, key=lambda c: cost(p, target, c))[:6]
 
 
-def cost(p: Dgrad, target: Target, config: Config) -> float:
-    """Waves of tiles, each bound by its tensor cores or its memory, then the sum of the shares."""
-    rows = config.rows
-    if p.grouped:  # Sizes scatter about their mean, so a tile of just that height overflows.
+def cost(p: Dgrad, target: Target, c: Config) -> float:
+    """The clocks for all waves of tiles, each limited by arithmetic or memory, and for the sum."""
+    rows = c.block_m
+    if p.grouped:  # Many groups are larger than the mean, so allow two standard deviations.
         groups = min(p.batch, p.m)
         mean = p.m / groups
-        slots = groups * ceil_div(int(mean + 2 * mean**0.5), rows)
-        rows = min(rows, max(32, p.m // slots + 16))
+        m_tiles = groups * ceil_div(int(mean + 2 * mean**0.5), rows)
+        rows = min(rows, max(32, p.m // m_tiles + 16))
     else:
-        slots = p.batch * ceil_div(p.m, rows)
-    waves = ceil_div(slots * ceil_div(p.k, _TILE_K) * config.splits, target.sm_count)
-    multiply = rows * _TILE_K / target.fma_per_clock
-    load = _TILE_K * (0.5 + 1 / p.b.format.block_size) / target.bytes_per_clock
-    per_row_of_n = max(multiply + _DECODE_CLOCKS, load)
-    clocks = waves * (_share(p, config.splits) * per_row_of_n + _TILE_CLOCKS)
-    if config.splits > 1:
-        clocks += _REDUCE_CLOCKS + _scratch_bytes(p, config) / (
-            target.bytes_per_clock * target.sm_count
-        )
+        m_tiles = p.batch * ceil_div(p.m, rows)
+    waves = ceil_div(m_tiles * ceil_div(p.k, _BLOCK_K) * c.n_splits, target.sm_count)
+    multiply = rows * _BLOCK_K / target.fma_per_clock
+    load = _BLOCK_K * (0.5 + 1 / p.b.format.block_size) / target.bytes_per_clock
+    per_index_of_n = max(multiply + _DECODE_CLOCKS, load)
+    clocks = waves * (_split_n(p, c.n_splits) * per_index_of_n + _TILE_CLOCKS)
+    if c.n_splits > 1:
+        clocks += _REDUCE_CLOCKS + _scratch_bytes(p, c) / (target.bytes_per_clock * target.sm_count)
     return clocks
 
 
@@ -77,31 +76,44 @@ def is_default(p: Dgrad, target: Target) -> bool:
     return not target.has(Feature.WGMMA) and (p.grouped or p.m <= _MOST_DENSE_ROWS)
 
 
-def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
-    by_row = p.b.global_scale == "row"
-    multipliers = (1 + by_row) * _TILE_K // p.b.format.block_size * 36 * 4
-    stage_bytes = round_up((config.rows + _STAGE_N) * 128 + multipliers, 1024)
-    room = target.shared_bytes // _blocks_per_sm(config) - 2048
-    stages = min(room // stage_bytes, 6)
-    macros = {
-        "FORMAT": p.b.dtype,
-        "LAYOUT": p.b.layout,
-        "OUT_DTYPE": p.out_dtype,
+def _stage_bytes(p: Dgrad, c: Config) -> int:
+    """`sizeof(Stage)` in dgrad_pipeline.cuh."""
+    terms = 2 if p.b.global_scale == "row" else 1
+    multipliers = terms * _BLOCK_K // p.b.format.block_size * 36 * 4
+    return round_up((c.block_m + _BLOCK_N) * 128 + multipliers, 1024)
+
+
+def _stages(p: Dgrad, target: Target, c: Config) -> int:
+    room = target.shared_bytes // _ctas_per_sm(c) - 2048
+    return min(room // _stage_bytes(p, c), 6)
+
+
+def _macros(p: Dgrad, target: Target, c: Config) -> dict[str, object]:
+    """The parameters that dgrad_config.cuh lists."""
+    return {
+        "BLOCK_M": c.block_m,
+        "N_SPLITS": c.n_splits,
+        "STAGES": _stages(p, target, c),
+        "STAGE_BYTES": _stage_bytes(p, c),
+        "CTAS_PER_SM": _ctas_per_sm(c),
         "GROUPED": p.grouped,
-        "ROW_SCALES": by_row,
-        "ROWS": config.rows,
-        "SPLITS": config.splits,
-        "STAGES": stages,
-        "STAGE_BYTES": stage_bytes,
-        "BLOCKS_PER_SM": _blocks_per_sm(config),
-        "HAS_CVT_E2M1": False,  # The hardware pairs codes along K, and this needs them along N.
+        "B_FORMAT": p.b.dtype,
+        "B_LAYOUT": p.b.layout,
+        "B_GLOBAL_ALONG_SUM": p.b.global_scale == "row",
+        "OUT_DTYPE": p.out_dtype,
     }
+
+
+def plan(p: Dgrad, target: Target, c: Config) -> LaunchPlan:
+    # Blackwell's conversion pairs codes along K, and this kernel needs them paired along N.
+    macros = _macros(p, target, c) | {"HAS_CVT_E2M1": False}
+    shared_bytes = _stages(p, target, c) * _stage_bytes(p, c)
     binary, scratch = compile_kernel("cuda/gemm_sm80/dgrad.cu", target, macros), Scratch()
-    out = Pointer("out") if config.splits == 1 else scratch.take(_scratch_bytes(p, config))
-    slots = p.batch * ceil_div(p.m, config.rows)
+    out = Pointer("out") if c.n_splits == 1 else scratch.take(_scratch_bytes(p, c))
+    m_tiles = p.batch * ceil_div(p.m, c.block_m)
     if p.grouped:
-        slots = most_group_tiles(p.m, p.batch, config.rows)
-    sizes = p.b.global_strides(p.n)[0], p.batch, p.m, p.n, p.k, _share(p, config.splits)
+        m_tiles = most_group_tiles(p.m, p.batch, c.block_m)
+    sizes = p.b.global_strides(p.n)[0], p.batch, p.m, p.n, p.k, _split_n(p, c.n_splits)
     arguments: tuple[Argument, ...] = (
         Pointer("cotangent"),
         Pointer("b"),
@@ -111,30 +123,31 @@ def plan(p: Dgrad, target: Target, config: Config) -> LaunchPlan:
         out,
         *map(i32, sizes),
     )
-    grid = (slots * ceil_div(p.k, _TILE_K), config.splits, 1)
-    steps = [Launch(binary, "cuda_dgrad", grid, _THREADS, arguments, stages * stage_bytes)]
-    if config.splits > 1:
-        fours = _results(p) // 4
-        grid, given = (ceil_div(fours, _THREADS), 1, 1), (out, Pointer("out"), i64(fours))
+    grid = (m_tiles * ceil_div(p.k, _BLOCK_K), c.n_splits, 1)
+    steps = [Launch(binary, "cuda_dgrad", grid, _THREADS, arguments, shared_bytes)]
+    if c.n_splits > 1:
+        vectors = _results(p) // 4
+        grid, given = (ceil_div(vectors, _THREADS), 1, 1), (out, Pointer("out"), i64(vectors))
         steps.append(Launch(binary, "cuda_dgrad_reduce", grid, _THREADS, given))
     return LaunchPlan(tuple(steps), scratch.nbytes)
 
 
-def _share(p: Dgrad, splits: int) -> int:
-    return round_up(ceil_div(p.n, splits), _STAGE_N)
+def _split_n(p: Dgrad, splits: int) -> int:
+    """The part of N that each of `splits` CTAs sums over."""
+    return round_up(ceil_div(p.n, splits), _BLOCK_N)
 
 
-def _blocks_per_sm(config: Config) -> int:
-    """As many as have registers for their accumulators."""
-    return 2 if config.rows <= 64 else 1
+def _ctas_per_sm(c: Config) -> int:
+    """Two CTAs fit on an SM only if their accumulators take few registers."""
+    return 2 if c.block_m <= 64 else 1
 
 
 def _results(p: Dgrad) -> int:
     return (1 if p.grouped else p.batch) * p.m * p.k
 
 
-def _scratch_bytes(p: Dgrad, config: Config) -> int:
-    return 4 * config.splits * _results(p)
+def _scratch_bytes(p: Dgrad, c: Config) -> int:
+    return 4 * c.n_splits * _results(p)
 
 
 DGRAD = Kernel(

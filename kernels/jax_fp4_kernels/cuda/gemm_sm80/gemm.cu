@@ -10,49 +10,50 @@
 //   order of K.
 // Limits: rows of codes and of activations are multiples of 16 bytes. The plain or blocked layout.
 #include "cuda/common/fixup.cuh"
-#include "cuda/common/general_blocks.cuh"
 #include "cuda/common/lookup.cuh"
-#include "cuda/gemm_sm80/ring.cuh"
+#include "cuda/common/out_of_range.cuh"
+#include "cuda/gemm_sm80/pipeline.cuh"
 
 // Codes and activations must be paired alike. With few tokens it is cheaper to reorder those.
-constexpr bool kLooksUp = TERMS * TOKENS / 8 >= 2 * ROW_TILES && !kHardwareDecode<kValue>;
-constexpr float kShortfall =
-    kLooksUp ? lookup_shortfall<kValue>(FORMAT) : shortfall<kValue>(FORMAT);
-constexpr int kTokenTiles = TOKENS / 8;
-constexpr int kStepWords = 4 * WORDS * K_WARPS;  // of a row, that the warps multiply at once
-constexpr int kSteps = STAGE_K / 8 / kStepWords;
-constexpr int kLaneScales = FORMAT == nvfp4 && WORDS == 4 ? 2 : 1;
+constexpr bool kLooksUp = A_TERMS * BLOCK_M / 8 >= 2 * kNTiles && !kHardwareDecode<kMmaType>;
+constexpr float kRescale =
+    kLooksUp ? lookup_rescale<kMmaType>(B_FORMAT) : rescale<kMmaType>(B_FORMAT);
+constexpr int kStepWords = 4 * LANE_WORDS * K_WARPS;  // of a row, that the warps multiply at once
+constexpr int kSteps = BLOCK_K / 8 / kStepWords;
+constexpr int kLaneScales = B_FORMAT == nvfp4 && LANE_WORDS == 4 ? 2 : 1;
 
 // A fragment is a lane's four accumulators for 16 rows and 8 tokens. Each of the K_WARPS finishes
 // every K_WARPS-th.
-constexpr int kFragments = kTokenTiles * ROW_TILES;
-constexpr int kFinished = (kFragments + K_WARPS - 1) / K_WARPS;
+constexpr int kFragments = kMTiles * kNTiles;
+constexpr int kOwnedFragments = (kFragments + K_WARPS - 1) / K_WARPS;
 
-using Accumulators = float[ROW_TILES][4 * kTokenTiles];
+using Accumulators = float[kNTiles][4 * kMTiles];
 
 struct Warp {
-  u32 rows = __shfl_sync(~0u, threadIdx.x / 32 / K_WARPS, 0);
+  u32 n = __shfl_sync(~0u, threadIdx.x / 32 / K_WARPS, 0);
   u32 k = __shfl_sync(~0u, threadIdx.x / 32 % K_WARPS, 0);
   u32 quad = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 
   // The first of a lane's two rows in one of the warp's row tiles.
-  __device__ u32 row(const Work& work, u32 row_tile) const {
-    return work.first_row + 16 * (rows * ROW_TILES + row_tile) + 2 * quad;
+  __device__ u32 column(const Work& work, u32 n_tile) const {
+    return work.first_column + 16 * (n * kNTiles + n_tile) + 2 * quad;
   }
 };
 
 // Where in a stage a lane's operands for the first step lie, and its tables. The swizzles are
 // exclusive ors, so a later word's offsets differ by a constant.
 struct Offsets {
-  u32 codes, scales[2], tokens;
-  Lookup<kValue> lookup;
+  u32 codes, scales[2], a;
+  Lookup<kMmaType> lookup;
 
-  __device__ Offsets(const Warp& warp, const u32 (&skews)[2]) {
-    const u32 word = (4 * warp.k + warp.t) * WORDS, row = 16 * ROW_TILES * warp.rows + warp.quad;
-    codes = keep(16 * (row * kRowChunks + code_chunk(warp.quad, word / 4)) + word % 4 * 4);
-    tokens = keep(16 * (warp.quad * kTokenChunks + token_chunk(warp.quad, word)));
-    scales[0] = keep(row * kScalePitch + skews[0] + 8 * word / kBlock);
-    scales[1] = kSkewedScales ? keep(scales[0] - skews[0] + skews[1]) : scales[0];
+  __device__ Offsets(const Warp& warp, const u32 (&misalignments)[2]) {
+    const u32 word = (4 * warp.k + warp.t) * LANE_WORDS, column = 16 * kNTiles * warp.n + warp.quad;
+    codes =
+        keep_in_register(16 * (column * kBChunks + b_chunk(warp.quad, word / 4)) + word % 4 * 4);
+    a = keep_in_register(16 * (warp.quad * kAChunks + a_chunk(warp.quad, word)));
+    scales[0] = keep_in_register(column * kScalePitch + misalignments[0] + 8 * word / kScaleBlock);
+    scales[1] = kUnalignedScales ? keep_in_register(scales[0] - misalignments[0] + misalignments[1])
+                                 : scales[0];
   }
 };
 
@@ -63,22 +64,22 @@ __device__ inline Value read_at(const void* base, u32 offset) {
 
 // A lane's codes and scales for one step.
 struct Weights {
-  u32 codes[ROW_TILES][2][WORDS];
-  u32 scales[ROW_TILES][2];
+  u32 codes[kNTiles][2][LANE_WORDS];
+  u32 scales[kNTiles][2];
 
   __device__ Weights(const Stage& stage, const Offsets& at, int step) {
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_TILES; ++i) {
+    for (int i = 0; i < 2 * kNTiles; ++i) {
       const u32 offset = at.codes ^ 4 * kStepWords * step;
       u32* to = codes[i / 2][i % 2];
-      if constexpr (WORDS == 4) {
+      if constexpr (LANE_WORDS == 4) {
         const uint4 words = read_at<uint4>(stage.codes[8 * i], offset);
         to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
       } else {
         const uint2 words = read_at<uint2>(stage.codes[8 * i], offset);
         to[0] = words.x, to[1] = words.y;
       }
-      const u8* scale = stage.scales[8 * i] + 8 * kStepWords * step / kBlock;
+      const u8* scale = stage.scales[8 * i] + 8 * kStepWords * step / kScaleBlock;
       scales[i / 2][i % 2] = kLaneScales == 2 ? read_at<u16>(scale, at.scales[i % 2])
                                               : read_at<u8>(scale, at.scales[i % 2]);
     }
@@ -91,30 +92,31 @@ struct Weights {
     return largest;
   }
 
-  __device__ bool has_general_blocks() const {
+  __device__ bool has_skipped_blocks() const {
     bool found = false;
 #pragma unroll
-    for (auto& pair : scales) found |= is_general(pair[0]) | is_general(pair[1]);
+    for (auto& pair : scales) found |= is_out_of_range(pair[0]) | is_out_of_range(pair[1]);
     return found;
   }
 
   template <bool kAnyScale>
-  __device__ void decode(u32 (&pairs)[2][4], const Lookup<kValue>& lookup, int row_tile,
+  __device__ void decode(u32 (&pairs)[2][4], const Lookup<kMmaType>& lookup, int n_tile,
                          int word) const {
-    const u32(&scale)[2] = scales[row_tile];
+    const u32(&scale)[2] = scales[n_tile];
     // Whether the two rows' scales are converted at once.
-    constexpr bool kJoined = kLaneScales == 1 && (FORMAT == nvfp4 || kLooksUp);
+    constexpr bool kJoined = kLaneScales == 1 && (B_FORMAT == nvfp4 || kLooksUp);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 bytes = kJoined ? scale[0] + 256 * scale[1] : scale[i];
       const int index = kJoined ? 2 * i : word;
       if constexpr (kLooksUp) {
-        const Scaling<kValue> scaling(lookup_multipliers<FORMAT, kValue>(bytes, 0));
-        lookup.eight(codes[row_tile][i][word], pairs[i]);
+        const Scaling<kMmaType> scaling(lookup_multipliers<B_FORMAT, kMmaType>(bytes, 0));
+        lookup.eight(codes[n_tile][i][word], pairs[i]);
 #pragma unroll
         for (u32& pair : pairs[i]) pair = scaling.apply(pair, index / 2);
       } else {
-        decode_scaled<FORMAT, kValue, kAnyScale>(codes[row_tile][i][word], bytes, index, pairs[i]);
+        decode_scaled<B_FORMAT, kMmaType, kAnyScale>(codes[n_tile][i][word], bytes, index,
+                                                     pairs[i]);
       }
     }
   }
@@ -123,65 +125,66 @@ struct Weights {
 // One step, for the first kUsed token tiles. Groups are uneven, so theirs may leave some out.
 template <int kUsed, bool kAnyScale>
 __device__ inline void multiply_step(Accumulators& acc, const Stage& stage, const Weights& weights,
-                                     const Offsets& at, int tokens, Loader& loader, int step) {
+                                     const Offsets& at, int rows, Producer& producer, int step) {
   if constexpr (GROUPED && kUsed > 1 && !kAnyScale) {
     constexpr int kFewer = (kUsed + 1) / 2;
-    if (tokens <= 8 * kFewer)
-      return multiply_step<kFewer, false>(acc, stage, weights, at, tokens, loader, step);
+    if (rows <= 8 * kFewer)
+      return multiply_step<kFewer, false>(acc, stage, weights, at, rows, producer, step);
   }
 #pragma unroll
-  for (int word = 0; word < WORDS; ++word) {
-    loader.copy<kSteps * WORDS>(step * WORDS + word);
-    u32 w[ROW_TILES][2][4];
+  for (int word = 0; word < LANE_WORDS; ++word) {
+    producer.copy<kSteps * LANE_WORDS>(step * LANE_WORDS + word);
+    u32 b[kNTiles][2][4];
 #pragma unroll
-    for (int r = 0; r < ROW_TILES; ++r) weights.decode<kAnyScale>(w[r], at.lookup, r, word);
-    const u32 offset = at.tokens ^ 16 * token_chunk(0, kStepWords * step + word);
+    for (int r = 0; r < kNTiles; ++r) weights.decode<kAnyScale>(b[r], at.lookup, r, word);
+    const u32 offset = at.a ^ 16 * a_chunk(0, kStepWords * step + word);
 #pragma unroll
-    for (int i = 0; i < TERMS * kUsed; ++i) {
-      const uint4 eight = read_at<uint4>(stage.x[i / kUsed][i % kUsed * 8], offset);
-      u32 x[4];
+    for (int i = 0; i < A_TERMS * kUsed; ++i) {
+      const uint4 eight = read_at<uint4>(stage.a[i / kUsed][i % kUsed * 8], offset);
+      u32 a[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        x[j] = kLooksUp ? (&eight.x)[j] : pair_for_word<kValue>(&eight.x, j);
+        a[j] = kLooksUp ? (&eight.x)[j] : pair_for_word<kMmaType>(&eight.x, j);
 #pragma unroll
       for (int j = 0; j < 4; j += 2)
 #pragma unroll
-        for (int r = 0; r < ROW_TILES; ++r)
-          mma<kValue>(acc[r] + i % kUsed * 4, w[r][0] + j, w[r][1] + j, x + j);
+        for (int r = 0; r < kNTiles; ++r)
+          mma<kMmaType>(acc[r] + i % kUsed * 4, b[r][0] + j, b[r][1] + j, a + j);
     }
   }
 }
 
 // Returns whether it left general blocks out.
 __device__ inline bool multiply_stage(Accumulators& acc, const Stage& stage, const Offsets& at,
-                                      int tokens, Loader& loader) {
-  bool general = false;
+                                      int rows, Producer& producer) {
+  bool skipped = false;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     const Weights weights(stage, at, step);
-    if (kHasGeneralBlocks) general |= weights.has_general_blocks();
-    if (FORMAT == mxfp4 && kValue == bfloat16 && !kLooksUp &&
+    if (kChecksScaleRange) skipped |= weights.has_skipped_blocks();
+    if (B_FORMAT == mxfp4 && kMmaType == bfloat16 && !kLooksUp &&
         __any_sync(~0u, weights.largest_scale() > kLargestFoldedE8m0<>)) {
-      multiply_step<kTokenTiles, true>(acc, stage, weights, at, tokens, loader, step);
+      multiply_step<kMTiles, true>(acc, stage, weights, at, rows, producer, step);
     } else {
-      multiply_step<kTokenTiles, false>(acc, stage, weights, at, tokens, loader, step);
+      multiply_step<kMTiles, false>(acc, stage, weights, at, rows, producer, step);
     }
   }
-  return general;
+  return skipped;
 }
 
 // Adds the K_WARPS' accumulators through the stage just used, in as many rounds as that takes.
 __device__ inline void reduce(float* totals, const Accumulators& acc, Stage& stage,
                               const Warp& warp) {
   const auto fragment = [&](int f) {
-    const float* at = acc[f % ROW_TILES] + f / ROW_TILES * 4;
+    const float* at = acc[f % kNTiles] + f / kNTiles * 4;
     return make_float4(at[0], at[1], at[2], at[3]);
   };
   constexpr int kRoom = sizeof(Stage) / (kThreads * sizeof(float4));
-  constexpr int kRound = kFragments <= kRoom ? kFinished * K_WARPS : kRoom / K_WARPS * K_WARPS;
-  float4* exchange = reinterpret_cast<float4*>(&stage) + warp.rows * K_WARPS * 32 + fresh_lane();
+  constexpr int kRound =
+      kFragments <= kRoom ? kOwnedFragments * K_WARPS : kRoom / K_WARPS * K_WARPS;
+  float4* exchange = reinterpret_cast<float4*>(&stage) + warp.n * K_WARPS * 32 + read_lane_id();
 #pragma unroll
-  for (int f = 0; f < kFinished * K_WARPS; f += K_WARPS) {
+  for (int f = 0; f < kOwnedFragments * K_WARPS; f += K_WARPS) {
     if (K_WARPS > 1 && f % kRound == 0) {
       __syncthreads();
 #pragma unroll
@@ -202,17 +205,18 @@ __device__ inline void reduce(float* totals, const Accumulators& acc, Stage& sta
 }
 
 // A warp's fragments meet the same row tiles again after this many.
-__device__ constexpr int row_period(int count = 1) {
-  return count == kFinished || count * K_WARPS % ROW_TILES == 0 ? count : row_period(count + 1);
+__device__ constexpr int column_period(int count = 1) {
+  return count == kOwnedFragments || count * K_WARPS % kNTiles == 0 ? count
+                                                                    : column_period(count + 1);
 }
 
 struct Epilogue {
-  RowPair rows[row_period()];
+  ColumnPair columns[column_period()];
 
   __device__ Epilogue(const Product& product, const Work& work, const Warp& warp) {
 #pragma unroll
-    for (int i = 0; i < row_period(); ++i)
-      rows[i] = product.row_pair(work.tokens, warp.row(work, fragment(warp, i) % ROW_TILES));
+    for (int i = 0; i < column_period(); ++i)
+      columns[i] = product.column_pair(work.rows, warp.column(work, fragment(warp, i) % kNTiles));
   }
 
   __device__ static u32 fragment(const Warp& warp, int i) {
@@ -222,70 +226,71 @@ struct Epilogue {
   __device__ void store(const Product& product, const Work& work, const Warp& warp,
                         const float* totals) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kFinished; ++i) {
-      const RowPair& pair = rows[i / 2 % row_period()];
-      const int token = fragment(warp, i / 2) / ROW_TILES * 8 + 2 * warp.t + i % 2;
+    for (int i = 0; i < 2 * kOwnedFragments; ++i) {
+      const ColumnPair& pair = columns[i / 2 % column_period()];
+      const int row = fragment(warp, i / 2) / kNTiles * 8 + 2 * warp.t + i % 2;
       const float* total = totals + i / 2 * 4 + i % 2;
-      product.store(product.result_at(work.tokens, token, pair.first),
-                    token < work.tokens.count && pair.first < product.n, pair.first,
-                    Product::finish(product.token_scale(work.tokens, token), pair,
-                                    total[0] * kShortfall, total[2] * kShortfall));
+      product.store(product.result_at(work.rows, row, pair.first),
+                    row < work.rows.count && pair.first < product.n, pair.first,
+                    Product::finish(product.row_scale(work.rows, row), pair, total[0] * kRescale,
+                                    total[2] * kRescale));
     }
   }
 };
 
 struct Shared {
-  Ring ring;
+  Pipeline pipeline;
   GroupTable groups;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
-    NAME(const u8* x, PRODUCT_PARAMETERS, i64 term_stride, u64* flags, u32 x_k, u32 fixup_stages) {
+extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
+    KERNEL_NAME(const u8* a, PRODUCT_PARAMETERS, i64 term_stride, u64* flags, u32 a_pitch,
+                u32 fixup_stages) {
   extern __shared__ __align__(128) u8 memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared =
       *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
   const Product product = PRODUCT;
   const Warp warp;
-  shared.ring.init();
+  shared.pipeline.init();
   wait_for_earlier_kernels();
-  if (FOLLOWED) start_next_kernel();
+  if (HAS_SUCCESSOR) start_next_kernel();
   if (GROUPED && threadIdx.x < 32) shared.groups.build(product.groups());
   __syncthreads();
 
-  const Tiles<kRows> tiles{product, shared.groups};
-  Schedule<Tiles<kRows>> schedule(tiles, (product.blocks + kStageBlocks - 1u) / kStageBlocks,
-                                  fixup_stages);
-  Loader loader(shared.ring, product, schedule, x, x_k, term_stride);
+  const Tiles<> tiles{product, shared.groups};
+  TileScheduler<Tiles<>> scheduler(tiles, (product.scale_blocks + kStageScales - 1u) / kStageScales,
+                                   fixup_stages);
+  Producer producer(shared.pipeline, product, scheduler, a, a_pitch, term_stride);
   shared.groups.clear_rest(product, kThreads);
 
-  for (Work work; schedule.next(work);) {
-    const u32 row = warp.row(work, 0);
-    const Offsets offsets(
-        warp, {skew_of(product, work.tokens, row), skew_of(product, work.tokens, row + 1)});
+  for (Work work; scheduler.next(work);) {
+    const u32 column = warp.column(work, 0);
+    const Offsets offsets(warp, {scale_misalignment(product, work.rows, column),
+                                 scale_misalignment(product, work.rows, column + 1)});
     Accumulators acc = {};
-    bool general = false;
+    bool skipped = false;
 #pragma unroll 1
     for (int left = work.end_stage - work.first_stage; left > 0; --left)
-      general |= multiply_stage(acc, loader.acquire(), offsets, work.tokens.count, loader);
-    if (kHasGeneralBlocks && __any_sync(~0u, general)) {
+      skipped |= multiply_stage(acc, producer.acquire(), offsets, work.rows.count, producer);
+    if (kChecksScaleRange && __any_sync(~0u, skipped)) {
 #pragma unroll
-      for (int r = 0; r < ROW_TILES; ++r)
-        add_general_blocks<kTokenTiles, false>(
-            acc[r], product, work.tokens, {x, x_k}, warp.row(work, r),
-            work.first_stage * kStageBlocks, work.end_stage * kStageBlocks,
-            [&](u32 block) { return block / WORDS % K_WARPS == warp.k; });
+      for (int r = 0; r < kNTiles; ++r)
+        add_skipped_blocks<kMTiles, false>(
+            acc[r], product, work.rows, {a, a_pitch}, warp.column(work, r),
+            work.first_stage * kStageScales, work.end_stage * kStageScales,
+            [&](u32 block) { return block / LANE_WORDS % K_WARPS == warp.k; });
     }
 
     const Epilogue epilogue(product, work, warp);
-    float totals[4 * kFinished];
-    reduce(totals, acc, loader.in_use(), warp);
-    const Fixup<kThreads, kFinished> fixup{flags};
-    const bool active = Epilogue::fragment(warp, 0) / ROW_TILES * 8 < work.tokens.count;
+    float totals[4 * kOwnedFragments];
+    reduce(totals, acc, producer.in_use(), warp);
+    const Fixup<kThreads, kOwnedFragments> fixup{flags};
+    const bool active = Epilogue::fragment(warp, 0) / kNTiles * 8 < work.rows.count;
     if (work.first_stage > 0) {
       fixup.contribute(totals, active);
     } else {
-      if (const u32 count = schedule.contributors(work)) fixup.collect(totals, count, active);
+      if (const u32 count = scheduler.contributors(work)) fixup.collect(totals, count, active);
       epilogue.store(product, work, warp, totals);
     }
   }

@@ -8,7 +8,7 @@ struct alignas(64) TensorMap {
 };
 
 // The same place in the shared memory of another block of the cluster.
-__device__ inline u32 address_in_block(const void* pointer, u32 rank) {
+__device__ inline u32 address_in_cta(const void* pointer, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address)
@@ -29,7 +29,7 @@ __device__ inline bool elect_one() {
 }
 
 // Stores four values in another block, and counts their bytes on a barrier there.
-__device__ inline void send_to_block(u32 to, u32 done, float4 four) {
+__device__ inline void send_to_cta(u32 to, u32 done, float4 four) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(to),
@@ -44,7 +44,7 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
 // Starts to copy a box in. If kOnce, L2 gives up its lines before any others. Other copies get no
 // hint, since even the neutral one slows them.
 #define COPY_BOX(axes, coordinates, ...)                                              \
-  if constexpr (kOnce) {                                                              \
+  if constexpr (kEvictFirst) {                                                        \
     asm volatile(                                                                     \
         "{ .reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;\n"     \
         "cp.async.bulk.tensor." axes                                                  \
@@ -58,14 +58,14 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
                  : "memory");                                                         \
   }
 
-template <bool kOnce = false>
+template <bool kEvictFirst = false>
 __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z,
                                 Barrier& done) {
   COPY_BOX("3d", "%3, %4, %5", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
            "r"(x), "r"(y), "r"(z));
 }
 
-template <bool kOnce>
+template <bool kEvictFirst>
 __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, int w,
                                 Barrier& done) {
   COPY_BOX("4d", "%3, %4, %5, %6", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),

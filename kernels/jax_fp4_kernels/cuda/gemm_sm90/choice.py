@@ -1,143 +1,154 @@
 """Which problems the `wgmma` GEMM takes, and the configurations that it chooses among."""
 
+from dataclasses import replace
+
 from jax_fp4_kernels.core.problem import Matmul
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.cuda.common import activations, arguments
-from jax_fp4_kernels.cuda.common.choice import why_not_copied
-from jax_fp4_kernels.cuda.common.role import role
-from jax_fp4_kernels.cuda.gemm_sm90 import estimate, fp8, gemm
+from jax_fp4_kernels.cuda.common import activations, product
+from jax_fp4_kernels.cuda.common.variant import variant
+from jax_fp4_kernels.cuda.gemm_sm90 import fp8
+from jax_fp4_kernels.cuda.gemm_sm90.config import Config, fits
+from jax_fp4_kernels.cuda.gemm_sm90.estimate import USABLE_SMS
 
-_MOST_PERMUTED = 32 << 20  # Activations; a copy of more is not worth its scratch memory.
-_MOST_TOKENS_IN_SHARES = 64  # Beyond it, blocks far apart would not keep their tokens in L2.
+# A permuted copy of more activations than this is not worth its scratch memory.
+_MOST_PERMUTED_ELEMENTS = 32 << 20
+# Stream-K over all tiles puts the CTAs far apart. With taller tiles than this, their activations
+# would no longer stay in L2.
+_MOST_STREAM_K_ROWS = 64
 
-# For each main loop: tokens, row_groups, slices, stage_k and unit_k.
+# For each main loop: `block_m`, `block_n`, `block_k`, `unit_k` and `k_slices`. Every entry needs a
+# fitted cost in core/costs/.
 _TILES = {
     "permuted": (
-        (8, 1, 4, 256, 64),
-        (8, 2, 2, 256, 64),
-        (8, 4, 1, 256, 64),
-        (16, 1, 4, 256, 64),
-        (16, 1, 2, 256, 64),
-        (16, 2, 2, 256, 64),
-        (16, 4, 1, 256, 64),
-        (24, 1, 4, 256, 64),
-        (32, 1, 4, 256, 64),
-        (32, 2, 2, 256, 64),
-        (32, 3, 1, 256, 64),
-        (48, 1, 2, 256, 64),
-        (48, 2, 2, 256, 64),
-        (48, 3, 1, 256, 64),
-        (64, 1, 2, 128, 64),
-        (64, 2, 1, 256, 64),
-        (64, 3, 1, 256, 64),
-        (72, 1, 2, 128, 64),
-        (80, 2, 1, 128, 64),
-        (88, 1, 2, 128, 64),
-        (88, 2, 1, 128, 64),
-        (96, 1, 2, 128, 64),
-        (96, 2, 1, 128, 64),
-        (96, 3, 1, 128, 64),
-        (104, 2, 1, 128, 64),
-        (128, 1, 2, 128, 64),
-        (128, 2, 1, 128, 64),
-        (128, 3, 1, 128, 32),
-        (144, 2, 1, 128, 64),
-        (160, 2, 1, 128, 64),
+        (8, 64, 256, 64, 4),
+        (8, 128, 256, 64, 2),
+        (8, 256, 256, 64, 1),
+        (16, 64, 256, 64, 4),
+        (16, 64, 256, 64, 2),
+        (16, 128, 256, 64, 2),
+        (16, 256, 256, 64, 1),
+        (24, 64, 256, 64, 4),
+        (32, 64, 256, 64, 4),
+        (32, 128, 256, 64, 2),
+        (32, 192, 256, 64, 1),
+        (48, 64, 256, 64, 2),
+        (48, 128, 256, 64, 2),
+        (48, 192, 256, 64, 1),
+        (64, 64, 128, 64, 2),
+        (64, 128, 256, 64, 1),
+        (64, 192, 256, 64, 1),
+        (72, 64, 128, 64, 2),
+        (80, 128, 128, 64, 1),
+        (88, 64, 128, 64, 2),
+        (88, 128, 128, 64, 1),
+        (96, 64, 128, 64, 2),
+        (96, 128, 128, 64, 1),
+        (96, 192, 128, 64, 1),
+        (104, 128, 128, 64, 1),
+        (128, 64, 128, 64, 2),
+        (128, 128, 128, 64, 1),
+        (128, 192, 128, 32, 1),
+        (144, 128, 128, 64, 1),
+        (160, 128, 128, 64, 1),
     ),
     "ordered": (
-        (32, 1, 2, 256, 64),
-        (48, 1, 2, 256, 64),
-        (64, 1, 2, 256, 64),
-        (72, 1, 2, 128, 64),
-        (88, 1, 2, 128, 64),
-        (96, 1, 2, 128, 64),
-        (104, 1, 2, 128, 64),
-        (128, 1, 2, 128, 32),
-        (128, 2, 1, 128, 64),
-        (144, 2, 1, 128, 64),
-        (160, 2, 1, 128, 64),
-        (176, 1, 2, 128, 64),
-        (176, 2, 1, 128, 64),
-        (192, 2, 1, 128, 64),
-        (200, 1, 2, 128, 32),
-        (200, 2, 1, 128, 32),
-        (224, 2, 1, 128, 32),
-        (256, 2, 1, 128, 32),
+        (32, 64, 256, 64, 2),
+        (48, 64, 256, 64, 2),
+        (64, 64, 256, 64, 2),
+        (72, 64, 128, 64, 2),
+        (88, 64, 128, 64, 2),
+        (96, 64, 128, 64, 2),
+        (104, 64, 128, 64, 2),
+        (128, 64, 128, 32, 2),
+        (128, 128, 128, 64, 1),
+        (144, 128, 128, 64, 1),
+        (160, 128, 128, 64, 1),
+        (176, 64, 128, 64, 2),
+        (176, 128, 128, 64, 1),
+        (192, 128, 128, 64, 1),
+        (200, 64, 128, 32, 2),
+        (200, 128, 128, 32, 1),
+        (224, 128, 128, 32, 1),
+        (256, 128, 128, 32, 1),
     ),
     "transposed": (
-        (16, 2, 2, 128, 64),
-        (32, 2, 2, 128, 64),
-        (32, 4, 1, 128, 64),
-        (64, 2, 1, 128, 64),
-        (64, 4, 1, 128, 32),
-        (96, 2, 1, 128, 64),
-        (128, 2, 1, 128, 64),
-        (160, 2, 1, 128, 64),
-        (192, 2, 1, 128, 64),
-        (256, 2, 1, 128, 32),
+        (16, 128, 128, 64, 2),
+        (32, 128, 128, 64, 2),
+        (32, 256, 128, 64, 1),
+        (64, 128, 128, 64, 1),
+        (64, 256, 128, 32, 1),
+        (96, 128, 128, 64, 1),
+        (128, 128, 128, 64, 1),
+        (160, 128, 128, 64, 1),
+        (192, 128, 128, 64, 1),
+        (256, 128, 128, 32, 1),
     ),
     "fp8": (
-        (16, 1, 4, 256, 256),
-        (16, 4, 1, 256, 256),
-        (32, 1, 2, 256, 256),
-        (32, 3, 1, 256, 256),
-        (64, 1, 2, 256, 256),
-        (64, 2, 1, 256, 256),
-        (128, 1, 2, 256, 256),
-        (128, 2, 1, 256, 256),
-        (160, 2, 1, 256, 256),
-        (192, 2, 1, 256, 256),
-        (256, 2, 1, 256, 256),
+        (16, 64, 256, 256, 4),
+        (16, 256, 256, 256, 1),
+        (32, 64, 256, 256, 2),
+        (32, 192, 256, 256, 1),
+        (64, 64, 256, 256, 2),
+        (64, 128, 256, 256, 1),
+        (128, 64, 256, 256, 2),
+        (128, 128, 256, 256, 1),
+        (160, 128, 256, 256, 1),
+        (192, 128, 256, 256, 1),
+        (256, 128, 256, 256, 1),
     ),
 }
 
 
-def why_not_gemm(p: Matmul, target: Target) -> str | None:
-    if role(p).by_id:
-        return "reads no ids"
-    reason = why_not_copied(p)
-    if reason is None and not any(gemm.fits(p, target, c) for c in gemm_configs(p, target)):
-        return f"has no room for the table of {p.batch} groups"
+def why_not(p: Matmul, target: Target) -> str | None:
+    reason = product.why_not_unsorted(p) or product.why_not_async_copy(p)
+    if reason is None and not any(fits(p, target, c) for c in configs(p, target)):
+        return f"has too little shared memory for a table of {p.batch} groups"
     return reason
 
 
-def _tiles(p: Matmul, loop: str) -> list[tuple[int, int, int, int, int]]:
-    if not p.grouped:
-        return list(_TILES[loop])
-    # Groups' tiles end too often for many slices. Groups are also less even than chance would make
-    # them, so the narrowest tile needs much room, and wide ones are those of `gemm.widths`.
-    typical = arguments.typical_tokens(p)
-    found = [t for t in _TILES[loop] if t[2] <= 2 and t[0] >= min(4 * typical, 16)]
-    if loop == "fp8":
-        return found
-    wide = [(160, 2, 1, 128, 32)] + [(256, 2, 1, 128, 32)] * (typical > 384 and loop != "permuted")
-    return [t for t in found if t[0] <= 96 and (t[0] < 48 or t[0] % 16 == 0)] + wide
-
-
-def _loops(p: Matmul) -> list[str]:
-    if role(p).transposed:
+def _mainloops(p: Matmul) -> list[str]:
+    v = variant(p)
+    if v.b_transposed:
         return ["transposed"]
-    is_copied = role(p).permuted_in or role(p).rows == "gathered"
+    is_copied_anyway = v.permuted_a or v.routing == "gathered"
     usable = {
-        "ordered": not role(p).permuted_in,
-        "permuted": is_copied or activations.rows(p) * p.k <= _MOST_PERMUTED,
+        "permuted": is_copied_anyway or activations.rows(p) * p.k <= _MOST_PERMUTED_ELEMENTS,
+        "ordered": not v.permuted_a,
         "fp8": fp8.takes(p),
     }
-    return list(filter(usable.get, _TILES))
+    return [mainloop for mainloop, is_usable in usable.items() if is_usable]
 
 
-def gemm_configs(p: Matmul, target: Target) -> list[gemm.Config]:
-    found = []
-    for loop in _loops(p):
-        for tokens, row_groups, slices, stage_k, unit_k in _tiles(p, loop):
-            even = "shares" if tokens <= _MOST_TOKENS_IN_SHARES else "tail"
-            divisions = [(splits, "waves") for splits in estimate.USABLE_BY_SPLITS]
-            # Wide FP8 tiles have no registers for a schedule. Those of few rows and many tokens
-            # need blocks that keep in step, or L2 cannot feed them.
-            can_stream = tokens <= 160 if loop == "fp8" else row_groups > 1 or even == "shares"
-            divisions = divisions * (not p.grouped) + [(1, even)] * can_stream
-            found += [
-                gemm.Config(loop, tokens, row_groups, slices, splits, stage_k, unit_k, balance)
-                for splits, balance in divisions
-            ]
-    return [c for c in found if gemm.fits(p, target, c)] or found[:1]
+def _tiles(p: Matmul, mainloop: str) -> list[Config]:
+    tiles = [Config(mainloop, *fields) for fields in _TILES[mainloop]]
+    if not p.grouped:
+        return tiles
+    # Grouped GEMMs use at most two-way sliced-K, because they have many short tiles and each ends
+    # in a reduction. Real groups also vary more in size than random ones, so the shortest tile
+    # needs room for four times the mean.
+    mean = product.rows_per_matrix(p)
+    tiles = [c for c in tiles if c.k_slices <= 2 and c.block_m >= min(4 * mean, 16)]
+    if mainloop == "fp8":
+        return tiles
+    short = [c for c in tiles if c.block_m <= 96 and (c.block_m < 48 or c.block_m % 16 == 0)]
+    # The only taller tiles are those whose loop adapts to the group: see `config.tile_heights`.
+    heights = (160, 256) if mean > 384 and mainloop != "permuted" else (160,)
+    return short + [Config(mainloop, block_m, 128, 128, 32) for block_m in heights]
+
+
+def _divisions(p: Matmul, tile: Config) -> list[Config]:
+    """`tile` with each way of dividing the work among CTAs: split-K, and Stream-K."""
+    found = [] if p.grouped else [replace(tile, k_splits=splits) for splits in USABLE_SMS]
+    is_short = tile.block_m <= _MOST_STREAM_K_ROWS
+    # The tallest FP8 tiles have no registers for Stream-K's scheduler. Tall tiles with few columns
+    # need CTAs that move along K together, or else L2 cannot supply their activations.
+    can_stream = tile.block_m <= 160 if tile.mainloop == "fp8" else is_short or tile.block_n > 64
+    if can_stream:
+        found.append(replace(tile, schedule="stream_k" if is_short else "hybrid"))
+    return found
+
+
+def configs(p: Matmul, target: Target) -> list[Config]:
+    """The configurations that fit. If none does it is the first, since a refusal has a cost too."""
+    found = [c for loop in _mainloops(p) for tile in _tiles(p, loop) for c in _divisions(p, tile)]
+    return [c for c in found if fits(p, target, c)] or found[:1]

@@ -2,94 +2,98 @@
 #pragma once
 #include "cuda/gemm_sm90/pipeline.cuh"
 
-__device__ inline u32 part_of(u32 warp) { return blockIdx.x % SPLITS * SLICES + warp / kRowWarps; }
+__device__ inline u32 part_of(u32 warp) {
+  return blockIdx.x % K_SPLITS * K_SLICES + warp / kSliceWarps;
+}
 
 // Groups count from the start of the warp's share.
 struct Epilogue {
   const Product& product;
-  RowPair rows;
-  float token_scales[(kShare + 3) / 4];  // spread over the lanes
+  ColumnPair columns;
+  float row_scales[(kOwnedFragments + 3) / 4];  // spread over the lanes
   u8* first_result;
-  int tokens_left;
+  int rows_left;
   u32 lane;
 
   __device__ void load(const Work& work, int warp) {
-    lane = fresh_lane();
-    const int first = kPersistent ? 0 : part_of(warp) * kShare * 8;
-    rows = product.row_pair(work.tokens, work.first_row + consumer_row(warp, lane));
+    lane = read_lane_id();
+    const int first = kPersistent ? 0 : part_of(warp) * kOwnedFragments * 8;
+    columns = product.column_pair(work.rows, work.first_column + consumer_column(warp, lane));
 #pragma unroll
-    for (int i = 0; 4 * i < kShare; ++i)
-      token_scales[i] = product.token_scale(work.tokens, first + 32 * i + lane);
-    first_result = product.result_at(work.tokens, first + lane % 4 * 2, rows.first);
-    tokens_left = rows.first < product.n ? work.tokens.count - first - lane % 4 * 2 : 0;
+    for (int i = 0; 4 * i < kOwnedFragments; ++i)
+      row_scales[i] = product.row_scale(work.rows, first + 32 * i + lane);
+    first_result = product.result_at(work.rows, first + lane % 4 * 2, columns.first);
+    rows_left = columns.first < product.n ? work.rows.count - first - lane % 4 * 2 : 0;
   }
 
-  __device__ float token_scale(int group, int i) const {
-    return X_GLOBAL ? __shfl_sync(~0u, token_scales[group / 4], group % 4 * 8 + lane % 4 * 2 + i)
-                    : 1.f;
+  __device__ float row_scale(int fragment, int i) const {
+    return A_GLOBAL
+               ? __shfl_sync(~0u, row_scales[fragment / 4], fragment % 4 * 8 + lane % 4 * 2 + i)
+               : 1.f;
   }
 
-  __device__ float2 finish(int group, int i, const float* acc) const {
-    return Product::finish(token_scale(group, i), rows, acc[i] * kShortfall,
-                           acc[2 + i] * kShortfall);
+  __device__ float2 finish(int fragment, int i, const float* acc) const {
+    return Product::finish(row_scale(fragment, i), columns, acc[i] * kRescale,
+                           acc[2 + i] * kRescale);
   }
 
-  __device__ void store(int group, const float* acc) const {
+  __device__ void store(int fragment, const float* acc) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int token = 8 * group + i;
-      product.store(first_result + u64(product.width()) * u32(token * kOutBytes),
-                    token < tokens_left, rows.first, finish(group, i, acc));
+      const int row = 8 * fragment + i;
+      product.store(first_result + u64(product.width()) * u32(row * kOutBytes), row < rows_left,
+                    columns.first, finish(fragment, i, acc));
     }
   }
 };
 
 // Storing a wide tile takes thousands of clocks. This leaves it in the places that `TokenLoader`
 // lends, a swizzled box for each row group, so that the next tile can begin meanwhile.
-__device__ inline void stage_results(Pipeline& pipeline, Place<TOKEN_STAGES>& place, int warp,
-                                     const Epilogue& epilogue, const Accumulators& acc) {
-  static_assert(!STAGED || (kOutBytes == 2 && kParts == 1 && ROW_GROUPS <= TERMS * kBoxes));
-  const u32 lane = epilogue.lane, row = consumer_row(warp, lane);
+__device__ inline void store_through_tma(Pipeline& pipeline, PipelineState<A_STAGES>& state,
+                                         int warp, const Epilogue& epilogue,
+                                         const Accumulators& acc) {
+  static_assert(!TMA_STORE || (kOutBytes == 2 && kKParts == 1 && kNWarpgroups <= A_TERMS * kBoxes));
+  const u32 lane = epilogue.lane, column = consumer_column(warp, lane);
 #pragma unroll
-  for (int piece = 0; piece < PIECES; ++piece, place.advance()) {
-    pipeline.acquire_tokens(place);
+  for (int subtile = 0; subtile < M_SUBTILES; ++subtile, state.advance()) {
+    pipeline.acquire_a(state);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u32 token = lane % 4 * 2 + i;
-      u8* first =
-          pipeline.tokens[place.index][row / 64] + 128 * token + (row % 64 * 2 ^ 16 * token);
+      const u32 row = lane % 4 * 2 + i;
+      u8* first = pipeline.a[state.index][column / 64] + 128 * row + (column % 64 * 2 ^ 16 * row);
 #pragma unroll
-      for (int within = 0; within < kPieceTokens / 8; ++within) {
-        const int group = piece * kPieceTokens / 8 + within;
-        const float2 y = epilogue.finish(group, i, acc + 4 * group);
+      for (int within = 0; within < kSubtileRows / 8; ++within) {
+        const int fragment = subtile * kSubtileRows / 8 + within;
+        const float2 y = epilogue.finish(fragment, i, acc + 4 * fragment);
         *reinterpret_cast<u32*>(first + 1024 * within) = round_pair<OUT_DTYPE>(y.x, y.y);
       }
     }
     fence_for_tma();
-    pipeline.release_tokens(place.index);
+    pipeline.release_a(state.index);
   }
 }
 
 // A persistent block's slices add up a tile in the order in which they finish it, each at its
 // `position`. All but the last go straight on to the next tile, so the tensor cores never drain.
-__device__ inline void pass_along(Accumulators& acc, Pipeline& pipeline, u32 position, u32 parity) {
-  float4* mine = pipeline.chain + threadIdx.x % (32 * kRowWarps);
-  pipeline.passed[SLICES - 1].wait(parity ^
-                                   1);  // The tile before is done, so parities are distinct.
+__device__ inline void chain_reduce(Accumulators& acc, Pipeline& pipeline, u32 position,
+                                    u32 phase) {
+  float4* mine = pipeline.chain + threadIdx.x % (32 * kSliceWarps);
+  pipeline.chain_full[K_SLICES - 1].wait(phase ^
+                                         1);  // The tile before is done, so parities are distinct.
   if (position > 0) {
-    pipeline.passed[position - 1].wait(parity);
+    pipeline.chain_full[position - 1].wait(phase);
 #pragma unroll
-    for (int i = 0; i < kGroups; ++i) {
-      const float4 four = mine[32 * kRowWarps * i];
+    for (int i = 0; i < kFragments; ++i) {
+      const float4 four = mine[32 * kSliceWarps * i];
       acc[4 * i] += four.x, acc[4 * i + 1] += four.y;
       acc[4 * i + 2] += four.z, acc[4 * i + 3] += four.w;
     }
   }
 #pragma unroll
-  for (int i = 0; i < kGroups; ++i)
-    if (position + 1 < SLICES)
-      mine[32 * kRowWarps * i] = {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
-  pipeline.passed[position].arrive();
+  for (int i = 0; i < kFragments; ++i)
+    if (position + 1 < K_SLICES)
+      mine[32 * kSliceWarps * i] = {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
+  pipeline.chain_full[position].arrive();
 }
 
 __device__ inline void sync_consumers() {
@@ -99,44 +103,45 @@ __device__ inline void sync_consumers() {
 // Each warp sends the other parts their shares, and adds what they send to its own.
 __device__ inline void reduce(float* totals, Pipeline& pipeline, int warp,
                               const Accumulators& acc) {
-  const u32 lane = fresh_lane();
+  const u32 lane = read_lane_id();
   const u32 me = part_of(warp);
-  const auto warp_of = [&](u32 part) { return part % SLICES * kRowWarps + warp % kRowWarps; };
+  const auto warp_of = [&](u32 part) { return part % K_SLICES * kSliceWarps + warp % kSliceWarps; };
   const auto inbox = [&](u32 owner) {
-    return reinterpret_cast<float4*>(&pipeline) + warp_of(owner) * ((kParts - 1) * kShare * 32) +
-           lane;
+    return reinterpret_cast<float4*>(&pipeline) +
+           warp_of(owner) * ((kKParts - 1) * kOwnedFragments * 32) + lane;
   };
-  if (SPLITS > 1 && elect_one())
-    pipeline.delivered[warp].arrive_expecting(max(min(kGroups - int(me) * kShare, kShare), 0) *
-                                              (kParts - SLICES) * 512);
+  if (K_SPLITS > 1 && elect_one())
+    pipeline.inbox_full[warp].arrive_expecting(
+        max(min(kFragments - int(me) * kOwnedFragments, kOwnedFragments), 0) *
+        (kKParts - K_SLICES) * 512);
 
-  SPLITS > 1 ? sync_cluster() : sync_consumers();  // every part has drained its pipeline
+  K_SPLITS > 1 ? sync_cluster() : sync_consumers();  // every part has drained its pipeline
 #pragma unroll
-  for (int owner = 0; owner * kShare < kGroups; ++owner) {
-    const int groups = min(kShare, kGroups - owner * kShare);
-    const float* share = acc + 4 * kShare * owner;
+  for (int owner = 0; owner * kOwnedFragments < kFragments; ++owner) {
+    const int fragments = min(kOwnedFragments, kFragments - owner * kOwnedFragments);
+    const float* owned = acc + 4 * kOwnedFragments * owner;
     if (owner == me) {
 #pragma unroll
-      for (int i = 0; i < 4 * groups; ++i) totals[i] = share[i];
+      for (int i = 0; i < 4 * fragments; ++i) totals[i] = owned[i];
       continue;
     }
-    float4* to = inbox(owner) + (me - (me > owner)) * (kShare * 32);
-    const bool is_local = SPLITS == 1 || (SLICES > 1 && owner / SLICES == me / SLICES);
-    const u32 there = address_in_block(to, owner / SLICES);
-    const u32 done = address_in_block(pipeline.delivered + warp_of(owner), owner / SLICES);
+    float4* to = inbox(owner) + (me - (me > owner)) * (kOwnedFragments * 32);
+    const bool is_local = K_SPLITS == 1 || (K_SLICES > 1 && owner / K_SLICES == me / K_SLICES);
+    const u32 there = address_in_cta(to, owner / K_SLICES);
+    const u32 done = address_in_cta(pipeline.inbox_full + warp_of(owner), owner / K_SLICES);
 #pragma unroll
-    for (int i = 0; i < groups; ++i) {
-      const float4 four = {share[4 * i], share[4 * i + 1], share[4 * i + 2], share[4 * i + 3]};
-      is_local ? void(to[32 * i] = four) : send_to_block(there + 512 * i, done, four);
+    for (int i = 0; i < fragments; ++i) {
+      const float4 four = {owned[4 * i], owned[4 * i + 1], owned[4 * i + 2], owned[4 * i + 3]};
+      is_local ? void(to[32 * i] = four) : send_to_cta(there + 512 * i, done, four);
     }
   }
-  if (SLICES > 1) sync_consumers();
-  if (SPLITS > 1) pipeline.delivered[warp].wait(0);
+  if (K_SLICES > 1) sync_consumers();
+  if (K_SPLITS > 1) pipeline.inbox_full[warp].wait(0);
 
 #pragma unroll
-  for (int i = 0; i < (kParts - 1) * kShare; ++i) {
+  for (int i = 0; i < (kKParts - 1) * kOwnedFragments; ++i) {
     const float4 four = inbox(me)[32 * i];
-    float* total = totals + i % kShare * 4;
+    float* total = totals + i % kOwnedFragments * 4;
     total[0] += four.x, total[1] += four.y, total[2] += four.z, total[3] += four.w;
   }
 }

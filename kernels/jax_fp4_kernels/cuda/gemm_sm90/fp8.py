@@ -1,17 +1,17 @@
-"""The steps that bring operand `a` to mainloop_fp8.cuh: interleaved E4M3, or E5M2 from MXFP4."""
+"""Stages the activations for mainloop_fp8.cuh, as interleaved E4M3 or as E5M2 made from MXFP4."""
 
 from dataclasses import replace
 
 from jax_fp4_kernels.core.plan import Launch, Scratch, i32
 from jax_fp4_kernels.core.problem import Matmul, round_up
+from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.cuda.common import staged
-from jax_fp4_kernels.cuda.common.activations import rows
+from jax_fp4_kernels.cuda.common.activations import quantized, rows
 from jax_fp4_kernels.cuda.common.compiler import compile_kernel
-from jax_fp4_kernels.cuda.common.staged import Staged
 
 
 def takes(p: Matmul) -> bool:
+    """Whether the FP8 main loop can compute the product. E5M2 holds only MXFP4 exactly."""
     if p.b.dtype != "mxfp4":
         return False
     if p.quantize_a is not None:
@@ -21,8 +21,8 @@ def takes(p: Matmul) -> bool:
 
 def stage(p: Matmul, target: Target, scratch: Scratch) -> Staged:
     if p.a_values == "fp8":
-        return staged.activations(p, "interleaved", target, scratch)
-    a = staged.activations(p, "plain", target, scratch)
+        return quantized(p, "interleaved", target, scratch)
+    a = quantized(p, "plain", target, scratch)
     k, blocks = round_up(a.k, 128), a.k // 32
     out, factors = scratch.take(rows(p) * k), scratch.take(rows(p) * (blocks + 1))
     launch = Launch(

@@ -7,11 +7,12 @@
 // Why fast: weights stay packed until they are in registers, and each is decoded once a tile.
 // Limits: rows of codes and of activations are multiples of 16 bytes. With SPLITS the grid has a
 //   cluster for every tile.
-#if LOOP == 0
+#include "cuda/gemm_sm90/config.cuh"
+#if MAINLOOP == MAINLOOP_ORDERED
 #include "cuda/gemm_sm90/mainloop_ordered.cuh"
-#elif LOOP == 1
+#elif MAINLOOP == MAINLOOP_PERMUTED
 #include "cuda/gemm_sm90/mainloop_permuted.cuh"
-#elif LOOP == 2
+#elif MAINLOOP == MAINLOOP_FP8
 #include "cuda/gemm_sm90/mainloop_fp8.cuh"
 #else
 #include "cuda/gemm_sm90/mainloop_transposed.cuh"
@@ -20,71 +21,72 @@
 #include "cuda/gemm_sm90/loaders.cuh"
 
 // Whether there are registers to hold the epilogue's operands through the main loop.
-constexpr bool kLoadsEarly = PIECES == 1 && !(kChained && kConsumerWarps == 16);
+constexpr bool kLoadsEarly = M_SUBTILES == 1 && !(kChained && kConsumerWarps == 16);
 
-constexpr int kWidths[] = {WIDTHS};
-constexpr bool kHasWidths = kWidths[0] < TOKENS;
-using BlockTiles = Tiles<kRows, kHasWidths>;
+constexpr int kHeights[] = {TILE_HEIGHTS};
+constexpr bool kHasHeights = kHeights[0] < BLOCK_M;
+using CtaTiles = Tiles<kHasHeights>;
 
 // A tile takes the narrowest main loop that has room for its tokens.
-template <int kWidth, int... kWider>
-__device__ inline void multiply_tile(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
-                                     const Share& share) {
-  if constexpr (kWidth < TOKENS) {
-    if (share.tokens.count > kWidth) return multiply_tile<kWider...>(acc, pipeline, cursor, share);
+template <int kHeight, int... kTaller>
+__device__ inline void multiply_tile(Accumulators& acc, Pipeline& pipeline, ConsumerState& state,
+                                     const ThreadWork& thread_work) {
+  if constexpr (kHeight < BLOCK_M) {
+    if (thread_work.rows.count > kHeight)
+      return multiply_tile<kTaller...>(acc, pipeline, state, thread_work);
   }
-  multiply_stages(reinterpret_cast<float (&)[kWidth / 2]>(acc), pipeline, cursor, share);
+  multiply_stages(reinterpret_cast<float (&)[kHeight / 2]>(acc), pipeline, state, thread_work);
 }
 
 // Calls `visit(work, contributors)` for this block's part of each of its tiles.
 template <bool kOnlyFirst = false, class Visit>
-__device__ inline void each_tile(const BlockTiles& tiles, u32 fixup_stages, Visit visit) {
-  const u32 stages = TRANSPOSED ? (tiles.product.stored_rows + STAGE_K - 1) / STAGE_K
-                                : (tiles.product.blocks + kStageBlocks - 1) / kStageBlocks;
+__device__ inline void each_tile(const CtaTiles& tiles, u32 fixup_stages, Visit visit) {
+  const u32 stages = B_TRANSPOSED ? (tiles.product.stored_rows + BLOCK_K - 1) / BLOCK_K
+                                  : (tiles.product.scale_blocks + kStageScales - 1) / kStageScales;
   Work work;
   if (!kPersistent) {
-    const u32 tile = blockIdx.x / SPLITS, split = blockIdx.x % SPLITS;
+    const u32 tile = blockIdx.x / K_SPLITS, split = blockIdx.x % K_SPLITS;
     if (GROUPED && tile >= tiles.count()) return;
     tiles.locate(tile, work);
-    work.first_stage = stages * split / SPLITS, work.end_stage = stages * (split + 1) / SPLITS;
+    work.first_stage = stages * split / K_SPLITS, work.end_stage = stages * (split + 1) / K_SPLITS;
     return visit(work, 0);
   }
-  for (Schedule<BlockTiles> schedule(tiles, stages, fixup_stages); schedule.next(work);) {
-    visit(work, schedule.contributors(work));
+  for (TileScheduler<CtaTiles> scheduler(tiles, stages, fixup_stages); scheduler.next(work);) {
+    visit(work, scheduler.contributors(work));
     if (kOnlyFirst) return;
   }
 }
 
 template <class Visit>
-__device__ inline void produce(const BlockTiles& tiles, u32 fixup_stages, Visit visit) {
+__device__ inline void produce(const CtaTiles& tiles, u32 fixup_stages, Visit visit) {
   each_tile(tiles, fixup_stages, [&](const Work& work, u32) {
     visit(work);
-    if (SPLITS > 1) sync_cluster();  // as in `reduce`
+    if (K_SPLITS > 1) sync_cluster();  // as in `reduce`
   });
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
-    NAME(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map,
+    KERNEL_NAME(const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
 #if !GROUPED
-         const __grid_constant__ TensorMap last_x_map,
+                const __grid_constant__ TensorMap last_a_map,
 #endif
-#if STAGED
-         const __grid_constant__ TensorMap out_map,
+#if TMA_STORE
+                const __grid_constant__ TensorMap out_map,
 #endif
-         PRODUCT_PARAMETERS, const u8* x, u64* flags, u32 x_k, u32 fixup_stages) {
+                PRODUCT_PARAMETERS, const u8* a, u64* flags, u32 a_pitch, u32 fixup_stages) {
 #if GROUPED
-  const TensorMap& last_x_map = x_map;  // never used
+  const TensorMap& last_a_map = a_map;  // never used
 #endif
-#if !STAGED
-  const TensorMap& out_map = x_map;  // never used
+#if !TMA_STORE
+  const TensorMap& out_map = a_map;  // never used
 #endif
   extern __shared__ __align__(1024) u8 memory[];
   static_assert(sizeof(Pipeline) <= SHARED_BYTES);
   Pipeline& pipeline = *static_cast<Pipeline*>(
       __cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
   const Product product = PRODUCT;
-  const BlockTiles tiles{product, pipeline.groups};
-  const Fixup<32 * kRowWarps, kGroups, kHelpers == 0> fixup{flags};
+  const CtaTiles tiles{product, pipeline.groups};
+  const Fixup<32 * kSliceWarps, kFragments, kScaleThreads == 0> fixup{flags};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
   if (!GROUPED && warp < kConsumerWarps)
@@ -92,90 +94,93 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
                     [&](const Work& work, u32) { fetch_first_weights(product, work); });
   if (elect_one()) {
     if (warp < kConsumerWarps) pipeline.init(warp);
-    if (warp == kConsumerWarps) prefetch_descriptor(w_map);
-    if (warp == kConsumerWarps + 1) prefetch_descriptor(x_map);
-    if (!GROUPED && warp == kConsumerWarps + 2) prefetch_descriptor(last_x_map);
+    if (warp == kConsumerWarps) prefetch_descriptor(b_map);
+    if (warp == kConsumerWarps + 1) prefetch_descriptor(a_map);
+    if (!GROUPED && warp == kConsumerWarps + 2) prefetch_descriptor(last_a_map);
   }
   if (GROUPED && warp == kConsumerWarps + 2) {
-    if (!CONVERTED) wait_for_earlier_kernels();
+    if (!HAS_PREDECESSOR) wait_for_earlier_kernels();
     pipeline.groups.build(product.groups());
   }
   __syncthreads();
   // Behind a launch that converted the activations, the weights and the sizes need not wait for it.
-  if (!CONVERTED || warp != kConsumerWarps) wait_for_earlier_kernels();
-  if (FOLLOWED && warp == 0) start_next_kernel();
+  if (!HAS_PREDECESSOR || warp != kConsumerWarps) wait_for_earlier_kernels();
+  if (HAS_SUCCESSOR && warp == 0) start_next_kernel();
 
   if (warp >= kConsumerWarps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    Place<STAGES> place;
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    PipelineState<B_STAGES> state;
     if (warp == kConsumerWarps) {
       produce(tiles, fixup_stages,
-              [&](const Work& work) { load_weights(pipeline, place, product, work, w_map); });
+              [&](const Work& work) { load_weights(pipeline, state, product, work, b_map); });
     } else if (warp == kConsumerWarps + 1) {
-      TokenLoader loader{pipeline, x_map, last_x_map, out_map};
+      ActivationLoader loader{pipeline, a_map, last_a_map, out_map};
       produce(tiles, fixup_stages, [&](const Work& work) {
         if (elect_one()) loader.load(product, work);
         __syncwarp();
       });
       if (elect_one()) loader.finish();
-    } else if (BALANCE != waves && kHelpers == 0) {
+    } else if (SCHEDULE != data_parallel && kScaleThreads == 0) {
       if (warp == kConsumerWarps + 2)
         each_tile(tiles, fixup_stages,
-                  [&](const Work& work, u32 count) { fixup.help(work, count); });
+                  [&](const Work& work, u32 count) { fixup.handle_flags(work, count); });
     } else {
       produce(tiles, fixup_stages,
-              [&](const Work& work) { prepare_weights(pipeline, place, product, work); });
+              [&](const Work& work) { prepare_weights(pipeline, state, product, work); });
     }
     return;
   }
 
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-  const int row = keep(consumer_row(warp, threadIdx.x % 32)),
-            slice = SLICES > 1 ? warp / kRowWarps : 0;
-  u32 turn = slice, parity = 1;  // `turn` stages of a tile come before this slice's first.
-  Cursor cursor;
-  cursor.advance(slice);
-  Turns turns(pipeline, warp / 4);
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+  const int column = keep_in_register(consumer_column(warp, threadIdx.x % 32)),
+            slice = K_SLICES > 1 ? warp / kSliceWarps : 0;
+  u32 turn = slice, phase = 1;  // `turn` stages of a tile come before this slice's first.
+  ConsumerState state;
+  state.advance(slice);
+  PingPong ping_pong(pipeline, warp / 4);
   pipeline.groups.clear_rest(product, 32 * kConsumerWarps);
   each_tile(tiles, fixup_stages, [&](const Work& work, u32 contributors) {
     const int first = work.first_stage + turn;
-    turn = (turn + work.first_stage - work.end_stage) % SLICES;
-    const bool finishes = !kChained || turn == SLICES - 1;
+    turn = (turn + work.first_stage - work.end_stage) % K_SLICES;
+    const bool finishes = !kChained || turn == K_SLICES - 1;
     Epilogue epilogue{product};
     if (kLoadsEarly && finishes) epilogue.load(work, warp);
     if (kChained && !kLoadsEarly && finishes)
-      product.prefetch_row(work.tokens, work.first_row + row);
-    const int stages = (work.end_stage - first + SLICES - 1) / SLICES;
-    const u32 skew0 = skew_of(product, work.tokens, work.first_row + row),
-              skew1 = skew_of(product, work.tokens, work.first_row + row + 1);
-    bool general = false;
-    const Share share{product, work.tokens,    first, stages, warp,
-                      row,     {skew0, skew1}, turns, general};
+      product.prefetch_column(work.rows, work.first_column + column);
+    const int stages = (work.end_stage - first + K_SLICES - 1) / K_SLICES;
+    const u32 misalignment0 = scale_misalignment(product, work.rows, work.first_column + column),
+              misalignment1 =
+                  scale_misalignment(product, work.rows, work.first_column + column + 1);
+    bool skipped = false;
+    const ThreadWork thread_work{
+        product,   work.rows, first, stages, warp, column, {misalignment0, misalignment1},
+        ping_pong, skipped};
     Accumulators acc = {};
     pin(acc);
-    multiply_tile<WIDTHS>(acc, pipeline, cursor, share);
-    if (kHasGeneralBlocks && __any_sync(~0u, general))
-      add_general_blocks<TOKENS / 8, LOOP == 1>(
-          acc, product, work.tokens, {x, x_k}, work.first_row + row, first * kStageBlocks,
-          work.end_stage * kStageBlocks,
-          [&](u32 block) { return (block / kStageBlocks - first) % SLICES == 0; });
+    multiply_tile<TILE_HEIGHTS>(acc, pipeline, state, thread_work);
+    if (kChecksScaleRange && __any_sync(~0u, skipped))
+      add_skipped_blocks<BLOCK_M / 8, MAINLOOP == MAINLOOP_PERMUTED>(
+          acc, product, work.rows, {a, a_pitch}, work.first_column + column, first * kStageScales,
+          work.end_stage * kStageScales,
+          [&](u32 block) { return (block / kStageScales - first) % K_SLICES == 0; });
     if (!kLoadsEarly && finishes) epilogue.load(work, warp);
-    if constexpr (kChained) pass_along(acc, pipeline, turn, parity ^= 1);
+    if constexpr (kChained) chain_reduce(acc, pipeline, turn, phase ^= 1);
     if (!finishes) return;
-    float reduced[4 * kShare] = {};
+    float reduced[4 * kOwnedFragments] = {};
     if constexpr (!kPersistent) reduce(reduced, pipeline, warp, acc);
     float* totals = kPersistent ? acc : reduced;
-    if (BALANCE != waves) {
+    if (SCHEDULE != data_parallel) {
       if (work.first_stage > 0) return fixup.contribute(totals);
       if (contributors) fixup.collect(totals, contributors);
     }
-    if constexpr (STAGED) {
-      stage_results(pipeline, cursor.tokens, warp, epilogue, acc);
+    if constexpr (TMA_STORE) {
+      store_through_tma(pipeline, state.a, warp, epilogue, acc);
     } else {
 #pragma unroll
-      for (int group = 0; group < kShare; ++group) {
-        if (kHasWidths && group >= 8 && group % 2 == 0 && 8 * group >= work.tokens.count) break;
-        epilogue.store(group, totals + 4 * group);
+      for (int fragment = 0; fragment < kOwnedFragments; ++fragment) {
+        if (kHasHeights && fragment >= 8 && fragment % 2 == 0 && 8 * fragment >= work.rows.count)
+          break;
+        epilogue.store(fragment, totals + 4 * fragment);
       }
     }
   });

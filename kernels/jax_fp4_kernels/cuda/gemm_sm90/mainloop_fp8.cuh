@@ -11,16 +11,16 @@
 #include "cuda/gemm_sm90/e5m2.cuh"
 #include "cuda/gemm_sm90/pipeline.cuh"
 
-static_assert(FORMAT == mxfp4 && TERMS == 1 && DERIVED_WORDS == 2 && STAGE_K == UNIT_K);
+static_assert(B_FORMAT == mxfp4 && A_TERMS == 1 && kPreparedWords == 2 && BLOCK_K == UNIT_K);
 
-constexpr float kShortfall = 1.f;
-constexpr int kRuns = STAGE_K / 128;
-constexpr int kPieceAcc = kPieceTokens / 2;
+constexpr float kRescale = 1.f;
+constexpr int kRuns = BLOCK_K / 128;
+constexpr int kSubtileAcc = kSubtileRows / 2;
 
-using Partial = float[kPieceAcc];
+using Partial = float[kSubtileAcc];
 
 // Weights with scales in this range cannot leave float32's while narrow.cu's scales are left out.
-constexpr u32 kLeastUsual = 32, kMostUsual = 210;
+constexpr u32 kLeastFastScale = 32, kMostFastScale = 210;
 
 // What moves a row's scales into E5M2's range, and what moves its sums back.
 struct Shift {
@@ -48,94 +48,95 @@ __device__ inline u32 extreme_byte(u32 first, u32 second) {
 
 // Finds each row's largest scale, and whether any row's smallest is too far below it.
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
-                                     const Work& work, int step, int helper) {
-  static_assert(kStageBlocks == 8);
+                                     const Work& work, int step, int thread) {
+  static_assert(kStageScales == 8);
   Stage& stage = pipeline.stages[index];
-  const int blocks_left = product.blocks - step * kStageBlocks;
+  const int blocks_left = product.scale_blocks - step * kStageScales;
   const u64 past_end = SCALE_ALIGNMENT < 8 && blocks_left < 8 ? ~0ull << 8 * blocks_left : 0;
   bool wide = false;
 #pragma unroll
-  for (int first = 0; first < kRows; first += kHelpers) {
-    const int row = first + helper;
+  for (int first = 0; first < BLOCK_N; first += kScaleThreads) {
+    const int column = first + thread;
     u32 words[2];
-    read_scales(words, stage, row, skew_of(product, work.tokens, work.first_row + row));
+    read_scales(words, stage, column,
+                scale_misalignment(product, work.rows, work.first_column + column));
     const u32 largest = extreme_byte<true>(words[0], words[1]);
     const u32 smallest = extreme_byte<false>(words[0] | past_end, words[1] | past_end >> 32);
     wide |= largest - smallest > kTopShift || largest == 255;
-    if (X_FORMAT == mxfp4) wide |= largest && largest - kLeastUsual > kMostUsual - kLeastUsual;
-    reinterpret_cast<Shift*>(stage.derived)[row] = {kTopShift - largest,
-                                                    __uint_as_float(largest << 23) * kUndoTopShift};
+    if (A_DTYPE == mxfp4)
+      wide |= largest && largest - kLeastFastScale > kMostFastScale - kLeastFastScale;
+    reinterpret_cast<Shift*>(stage.prepared)[column] = {
+        kTopShift - largest, __uint_as_float(largest << 23) * kUndoTopShift};
   }
-  pipeline.set_unusual(index, helper, wide);
+  pipeline.set_slow_path(index, thread, wide);
 }
 
 // The scales that narrow.cu took out of MXFP4 activations. The sums leave out each token's common
 // one until `restore`. A tile that meets a token or a stage without one restores them there and
 // goes on block by block.
-struct TokenScales {
-  using Spread = u32[(TOKENS + 31) / 32];  // a byte for each token, over the lanes
+struct RowScales {
+  using Spread = u32[(BLOCK_M + 31) / 32];  // a byte for each token, over the lanes
 
   const Product& product;
-  const Tokens& tokens;
+  const RowTile& rows;
   bool restored = false;
 
-  __device__ TokenScales(const Product& product, const Tokens& tokens)
-      : product(product), tokens(tokens) {
+  __device__ RowScales(const Product& product, const RowTile& rows) : product(product), rows(rows) {
     Spread common;
-    load(common, product.blocks);
+    load(common, product.scale_blocks);
 #pragma unroll
-    for (u32 byte : common)
-      restored |= X_FORMAT == mxfp4 && __any_sync(~0u, byte == kNoCommonScale);
+    for (u32 byte : common) restored |= A_DTYPE == mxfp4 && __any_sync(~0u, byte == kNoCommonScale);
   }
 
   __device__ void load(Spread& bytes, int block) const {
-    const i64 first = i64(product.x_matrix(tokens)) * product.m + tokens.first;
+    const i64 first = i64(product.a_matrix(rows)) * product.m + rows.first;
 #pragma unroll
-    for (int i = 0; X_FORMAT == mxfp4 && 32 * i < TOKENS; ++i) {
-      const i64 token = first + min(32 * i + fresh_lane(), tokens.count - 1);
-      bytes[i] = product.x_scales[token * (product.blocks + 1) + block];
+    for (int i = 0; A_DTYPE == mxfp4 && 32 * i < BLOCK_M; ++i) {
+      const i64 row = first + min(32 * i + read_lane_id(), rows.count - 1);
+      bytes[i] = product.a_scales[row * (product.scale_blocks + 1) + block];
     }
   }
 
   // The scale of the token that sums `sum` and `sum + 2` belong to.
   __device__ static float at(const Spread& bytes, int sum, u32 lane) {
-    if (X_FORMAT != mxfp4) return 1.f;
+    if (A_DTYPE != mxfp4) return 1.f;
     return __shfl_sync(~0u, e8m0_float(bytes[sum / 16]), sum / 4 % 4 * 8 + lane % 4 * 2 + sum % 2);
   }
 
   __device__ void restore(Accumulators& acc) {
-    if (X_FORMAT != mxfp4 || restored) return;
+    if (A_DTYPE != mxfp4 || restored) return;
     restored = true;
     Spread common;
-    load(common, product.blocks);
-    const u32 lane = fresh_lane();
+    load(common, product.scale_blocks);
+    const u32 lane = read_lane_id();
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) acc[i] *= at(common, i & ~2, lane) * kUndoTopShift;
+    for (int i = 0; i < BLOCK_M / 2; ++i) acc[i] *= at(common, i & ~2, lane) * kUndoTopShift;
   }
 };
 
-__device__ inline u64 step_of(u32 tokens, int run, int word) {
-  return descriptor_at(tokens, run * kBoxBytes + word * 32);
+__device__ inline u64 step_of(u32 a_tile, int run, int word) {
+  return descriptor_at(a_tile, run * kBoxBytes + word * 32);
 }
 
-__device__ inline u32 scale_byte(const Stage& stage, const Share& share, int row, int half,
+__device__ inline u32 scale_byte(const Stage& stage, const ThreadWork& work, int column, int half,
                                  int block) {
-  return static_cast<const volatile u8*>(stage.scale_bytes(row + half, share.skews[half]))[block];
+  return static_cast<const volatile u8*>(
+      stage.scale_bytes(column + half, work.misalignments[half]))[block];
 }
 
 // One block at a time: the lanes that hold the other three of its run give zeros.
-__device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, int piece,
-                                          const Stage& stage, u32 tokens, const Share& share,
-                                          const TokenScales& token_scales, int first_block) {
+__device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, int subtile,
+                                          const Stage& stage, u32 a_tile, const ThreadWork& work,
+                                          const RowScales& row_scales, int first_block) {
 #pragma unroll 1
-  for (int block = 0; block < min(kStageBlocks, share.product.blocks - first_block); ++block) {
-    const u32 lane = fresh_lane(), row = consumer_row(share.warp, lane);
+  for (int block = 0; block < min(kStageScales, work.product.scale_blocks - first_block); ++block) {
+    const u32 lane = read_lane_id(), column = consumer_column(work.warp, lane);
     u32 weights[4][4];
     float scales[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      scales[half] = e8m0_float(scale_byte(stage, share, row, half, block));
-      const u32* words = reinterpret_cast<const u32*>(stage.codes(row + half, block));
+      scales[half] = e8m0_float(scale_byte(stage, work, column, half, block));
+      const u32* words = reinterpret_cast<const u32*>(stage.codes(column + half, block));
 #pragma unroll
       for (int word = 0; word < 4; ++word)
         Table::shifted(kTopShift).decode(lane % 4 == block % 4 ? words[word] : 0, weights[word],
@@ -146,52 +147,54 @@ __device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, i
     wgmma_fence();
 #pragma unroll
     for (int word = 0; word < 4; ++word)
-      wgmma(partial, weights[word], step_of(tokens, block / 4, word), word > 0);
+      wgmma(partial, weights[word], step_of(a_tile, block / 4, word), word > 0);
     wgmma_commit();
     wgmma_wait<0>();
     pin(partial);
-    TokenScales::Spread bytes;
-    token_scales.load(bytes, first_block + block);
+    RowScales::Spread bytes;
+    row_scales.load(bytes, first_block + block);
 #pragma unroll
-    for (int i = piece * kPieceAcc; i < (piece + 1) * kPieceAcc; ++i) {
+    for (int i = subtile * kSubtileAcc; i < (subtile + 1) * kSubtileAcc; ++i) {
       const float sum =
-          partial[i % kPieceAcc] * kUndoTopShift * (X_FORMAT == mxfp4 ? kUndoTopShift : 1.f);
-      const float a = scales[i / 2 % 2], b = TokenScales::at(bytes, i & ~2, lane);
-      acc[i] += a < b ? sum * a * b : sum * b * a;  // The smaller first, against overflow.
+          partial[i % kSubtileAcc] * kUndoTopShift * (A_DTYPE == mxfp4 ? kUndoTopShift : 1.f);
+      const float of_b = scales[i / 2 % 2], of_a = RowScales::at(bytes, i & ~2, lane);
+      acc[i] += of_b < of_a ? sum * of_b * of_a
+                            : sum * of_a * of_b;  // The smaller first, against overflow.
     }
   }
 }
 
-__device__ inline void promote(Accumulators& acc, Partial& partial, int piece,
+__device__ inline void promote(Accumulators& acc, Partial& partial, int subtile,
                                const float (&factors)[2]) {
   pin(partial);
 #pragma unroll
-  for (int i = 0; i < kPieceAcc; ++i) acc[piece * kPieceAcc + i] += partial[i] * factors[i / 2 % 2];
+  for (int i = 0; i < kSubtileAcc; ++i)
+    acc[subtile * kSubtileAcc + i] += partial[i] * factors[i / 2 % 2];
   pin(acc);
 }
 
 // Multiplies stages until all are `done` or one must go block by block. A stage's last piece is
 // promoted while the next stage's codes are read.
-__device__ inline void multiply_usual_stages(Accumulators& acc, Partial& partial,
-                                             Pipeline& pipeline, Cursor& cursor, const Share& share,
-                                             int& done) {
+__device__ inline void multiply_fast_stages(Accumulators& acc, Partial& partial, Pipeline& pipeline,
+                                            ConsumerState& state, const ThreadWork& work,
+                                            int& done) {
   float factors[2] = {};
 #pragma unroll
   for (float& sum : partial) sum = 0;
-  for (; done < share.stages; ++done) {
-    const Stage& stage = pipeline.acquire(cursor.weights);
-    const bool unusual = pipeline.is_unusual(cursor.weights.index);
-    const uint4 shifts = read_now(stage.derived + 2 * share.row);
+  for (; done < work.stages; ++done) {
+    const Stage& stage = pipeline.acquire_b(state.b);
+    const bool slow_path = pipeline.needs_slow_path(state.b.index);
+    const uint4 shifts = read_now(stage.prepared + 2 * work.column);
     uint4 codes[2 * kRuns];
     u32 scales[2 * kRuns];
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
       const int block = i / 2 * 4 + threadIdx.x % 4;
-      codes[i] = read_now(stage.codes(share.row + i % 2, block));
-      scales[i] = scale_byte(stage, share, share.row, i % 2, block);
+      codes[i] = read_now(stage.codes(work.column + i % 2, block));
+      scales[i] = scale_byte(stage, work, work.column, i % 2, block);
     }
-    promote(acc, partial, PIECES - 1, factors);
-    if (unusual) return;
+    promote(acc, partial, M_SUBTILES - 1, factors);
+    if (slow_path) return;
 
     u32 weights[4 * kRuns][4];
 #pragma unroll
@@ -206,43 +209,43 @@ __device__ inline void multiply_usual_stages(Accumulators& acc, Partial& partial
     factors[0] = __uint_as_float(shifts.y), factors[1] = __uint_as_float(shifts.w);
 
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(SLICES)) {
-      if (piece > 0) promote(acc, partial, piece - 1, factors);
-      const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
-      share.turns.take();
+    for (int subtile = 0; subtile < M_SUBTILES; ++subtile, state.a.advance(K_SLICES)) {
+      if (subtile > 0) promote(acc, partial, subtile - 1, factors);
+      const u32 a_tile = pipeline.acquire_a(state.a);
+      work.ping_pong.take();
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4 * kRuns; ++i)
-        wgmma(partial, weights[i], step_of(tokens, i / 4, i % 4), i > 0);
+        wgmma(partial, weights[i], step_of(a_tile, i / 4, i % 4), i > 0);
       wgmma_commit();
-      share.turns.pass();
+      work.ping_pong.pass();
       wgmma_wait<0>();
       pin(partial);
-      pipeline.release_tokens(cursor.tokens.index);
+      pipeline.release_a(state.a.index);
     }
-    pipeline.release(cursor.weights.index);
-    cursor.weights.advance(SLICES);
+    pipeline.release_b(state.b.index);
+    state.b.advance(K_SLICES);
   }
-  promote(acc, partial, PIECES - 1, factors);
+  promote(acc, partial, M_SUBTILES - 1, factors);
 }
 
-__device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Cursor& cursor,
-                                       const Share& share) {
+__device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, ConsumerState& state,
+                                       const ThreadWork& work) {
   Partial partial;
-  TokenScales token_scales(share.product, share.tokens);
-  for (int done = 0;; ++done, cursor.weights.advance(SLICES)) {
-    if (!token_scales.restored) multiply_usual_stages(acc, partial, pipeline, cursor, share, done);
-    token_scales.restore(acc);
-    if (done == share.stages) return;
-    const int first_block = (share.first_stage + done * SLICES) * kStageBlocks;
-    const Stage& stage = pipeline.acquire(cursor.weights);
+  RowScales row_scales(work.product, work.rows);
+  for (int done = 0;; ++done, state.b.advance(K_SLICES)) {
+    if (!row_scales.restored) multiply_fast_stages(acc, partial, pipeline, state, work, done);
+    row_scales.restore(acc);
+    if (done == work.stages) return;
+    const int first_block = (work.first_stage + done * K_SLICES) * kStageScales;
+    const Stage& stage = pipeline.acquire_b(state.b);
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece, cursor.tokens.advance(SLICES)) {
-      const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
-      share.turns.take(), share.turns.pass();
-      multiply_by_blocks(acc, partial, piece, stage, tokens, share, token_scales, first_block);
-      pipeline.release_tokens(cursor.tokens.index);
+    for (int subtile = 0; subtile < M_SUBTILES; ++subtile, state.a.advance(K_SLICES)) {
+      const u32 a_tile = pipeline.acquire_a(state.a);
+      work.ping_pong.take(), work.ping_pong.pass();
+      multiply_by_blocks(acc, partial, subtile, stage, a_tile, work, row_scales, first_block);
+      pipeline.release_a(state.a.index);
     }
-    pipeline.release(cursor.weights.index);
+    pipeline.release_b(state.b.index);
   }
 }

@@ -7,31 +7,31 @@
 #include "cuda/common/transposed.cuh"
 #include "cuda/gemm_sm90/pipeline.cuh"
 
-static_assert(STAGE_K == 2 * kHelpers && TERMS == 1 && kValue == bfloat16);
-static_assert(kRows * DERIVED_WORDS == kMultiplierTerms * kStageBlocks * kHelpers);
+static_assert(BLOCK_K == 2 * kScaleThreads && A_TERMS == 1 && kMmaType == bfloat16);
+static_assert(BLOCK_N * kPreparedWords == kMultiplierTerms * kStageScales * kScaleThreads);
 
-constexpr float kShortfall = kTransposedShortfall;
+constexpr float kRescale = kTransposedRescale;
 constexpr int kUnitSteps = UNIT_K / 16;
 
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
-                                     const Work& work, int step, int helper) {
+                                     const Work& work, int step, int thread) {
   Stage& stage = pipeline.stages[index];
-  u32 words[2][kStageBlocks / 4];
+  u32 words[2][kStageScales / 4];
   float factors[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int row = STAGE_K * step + 2 * helper + i;
-    if (ROW_SCALES) factors[i] = *product.w_global_at(work.tokens, row);
-    read_scales(words[i], stage, 2 * helper + i, skew_of(product, work.tokens, row));
+    const int b_row = BLOCK_K * step + 2 * thread + i;
+    if (B_GLOBAL_ALONG_SUM) factors[i] = *product.b_global_at(work.rows, b_row);
+    read_scales(words[i], stage, 2 * thread + i, scale_misalignment(product, work.rows, b_row));
   }
 #pragma unroll
-  for (int block = 0; block < kStageBlocks; ++block) {
+  for (int block = 0; block < kStageScales; ++block) {
     const Multiplier multiplier(
         permute(words[0][block / 4], words[1][block / 4], 0x40 + block % 4 * 0x11),
         {factors[0], factors[1]});
 #pragma unroll
     for (int term = 0; term < kMultiplierTerms; ++term)
-      stage.derived[(term * kStageBlocks + block) * kHelpers + multiplier_place(helper)] =
+      stage.prepared[(term * kStageScales + block) * kScaleThreads + multiplier_index(thread)] =
           multiplier.terms[term];
   }
 }
@@ -44,33 +44,35 @@ struct Unit {
   __device__ void load(const Stage& stage, u32 codes_at, u32 multipliers_at, int unit) {
 #pragma unroll
     for (int i = 0; i < 2 * kUnitSteps; i += 4) {
-      const int row = unit * UNIT_K + 8 * i;
-      load_transposed(codes + i, shared_address(stage.w) + codes_at + row * kRowBytes);
+      const int b_row = unit * UNIT_K + 8 * i;
+      load_transposed(codes + i, shared_address(stage.b) + codes_at + b_row * kStagePitch);
 #pragma unroll
       for (int term = 0; term < kMultiplierTerms; ++term)
         *reinterpret_cast<uint4*>(multipliers[term] + i) = *reinterpret_cast<const uint4*>(
-            stage.derived + multipliers_at + term * kStageBlocks * kHelpers + row / 2);
+            stage.prepared + multipliers_at + term * kStageScales * kScaleThreads + b_row / 2);
     }
   }
 };
 
 template <int kCount>
-__device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline, Cursor& cursor,
-                                       const Share& share) {
+__device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
+                                       ConsumerState& state, const ThreadWork& work) {
   const u32 lane = threadIdx.x % 32;
-  const u32 codes_at = keep(pipeline.stages[0].codes(lane, share.row / 32) - pipeline.stages[0].w);
-  const u32 multipliers_at = keep(share.row / kBlock * kHelpers + lane % 4 * 4);
-  const u32 my_bytes = keep(share.row % 4 ? 0x7351 : 0x6240);  // of two words
-  const bool never = __shfl_sync(~0u, my_bytes, 0) == 0;
+  const u32 codes_at =
+      keep_in_register(pipeline.stages[0].codes(lane, work.column / 32) - pipeline.stages[0].b);
+  const u32 multipliers_at =
+      keep_in_register(work.column / kScaleBlock * kScaleThreads + lane % 4 * 4);
+  const u32 my_bytes = keep_in_register(work.column % 4 ? 0x7351 : 0x6240);  // of two words
+  const bool never_true = __shfl_sync(~0u, my_bytes, 0) == 0;
   int previous = -1;
   Unit next;
-  if (share.stages > 0) next.load(pipeline.acquire(cursor.weights), codes_at, multipliers_at, 0);
-  for (int count = share.stages; count > 0; --count) {
-    const int index = cursor.weights.index;
-    const u32 tokens = pipeline.acquire_tokens(cursor.tokens);
+  if (work.stages > 0) next.load(pipeline.acquire_b(state.b), codes_at, multipliers_at, 0);
+  for (int count = work.stages; count > 0; --count) {
+    const int index = state.b.index;
+    const u32 a_tile = pipeline.acquire_a(state.a);
 
 #pragma unroll
-    for (int unit = 0; unit < STAGE_K / UNIT_K; ++unit) {
+    for (int unit = 0; unit < BLOCK_K / UNIT_K; ++unit) {
       u32 weights[kUnitSteps][4];
 #pragma unroll
       for (int step = 0; step < kUnitSteps; ++step) {
@@ -81,24 +83,24 @@ __device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
           weights[step][i] = scale_pair(weights[step][i], next.multipliers[0][2 * step + i / 2],
                                         next.multipliers[kMultiplierTerms - 1][2 * step + i / 2]);
       }
-      const bool is_last = unit + 1 == STAGE_K / UNIT_K;
+      const bool is_last = unit + 1 == BLOCK_K / UNIT_K;
       if (!is_last) next.load(pipeline.stages[index], codes_at, multipliers_at, unit + 1);
 
 #pragma unroll
       for (auto& fragment : weights) pin(fragment);
       if (is_last) {
-        cursor.weights.advance(SLICES);
-        if (count > 1) next.load(pipeline.acquire(cursor.weights), codes_at, multipliers_at, 0);
+        state.b.advance(K_SLICES);
+        if (count > 1) next.load(pipeline.acquire_b(state.b), codes_at, multipliers_at, 0);
       }
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kUnitSteps; ++step)
-        multiply_step(acc, weights[step], tokens, unit * UNIT_K + 16 * step);
+        multiply_step(acc, weights[step], a_tile, unit * UNIT_K + 16 * step);
       wgmma_commit();
       wgmma_wait<1>();
-      pipeline.end_unit(unit, previous, never);
+      pipeline.end_unit(unit, previous, never_true);
     }
-    previous = pipeline.end_stage(index, cursor);
+    previous = pipeline.end_stage(index, state);
   }
   pipeline.drain(acc, previous);
 }

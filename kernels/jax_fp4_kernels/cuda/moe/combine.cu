@@ -1,37 +1,49 @@
-// cuda_combine: each token's weighted sum of its experts' float32 results, choice by choice.
+// cuda_combine: each token's weighted sum of its experts' float32 results, in the order of its
+// choices.
 //
-// A thread takes WIDTH columns of one token. `places` is from route.cu, which ended before the
-// launch ahead let this one start.
+// Ownership: a thread takes VECTOR_SIZE columns of one token.
+// Why fast: it reads the routing while the second product still runs. That is safe because
+//   route.cu, which wrote `sorted_rows`, ended before that product allowed this launch to start.
+// Limits: a token's choices must fit in registers.
+//
+// `combine` in routing.py defines the parameters:
+//
+//   VECTOR_SIZE   4 if the number of columns is a multiple of 4, or 1.
+//   TOP_K         The experts that each token chooses.
+//   ROUTER_DTYPE  The `Dtype` of the router's weights.
+//   OUT_DTYPE     The `Dtype` of the result.
 #include "cuda/common/instructions.cuh"
 
-struct alignas(4 * WIDTH) Columns {
-  float values[WIDTH];
+struct alignas(4 * VECTOR_SIZE) Vector {
+  float values[VECTOR_SIZE];
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-    cuda_combine(const Columns* results, const int* places, const void* weights, u8* out,
-                 u32 across, u32 blocks_across) {
-  const u32 token = blockIdx.x / blocks_across;
-  const u32 column = blockIdx.x % blocks_across * blockDim.x + threadIdx.x;
-  if (column >= across) return;
-  int place[CHOICES];
-  float weight[CHOICES];
+    cuda_combine(const Vector* results, const int* sorted_rows, const void* weights, u8* out,
+                 u32 row_vectors, u32 row_ctas) {
+  const u32 token = blockIdx.x / row_ctas;
+  const u32 column = blockIdx.x % row_ctas * blockDim.x + threadIdx.x;
+  if (column >= row_vectors) return;
+  int sorted_row[TOP_K];
+  float weight[TOP_K];
 #pragma unroll
-  for (int j = 0; j < CHOICES; ++j) {
-    place[j] = places[token * CHOICES + j];
-    weight[j] = load_float<ROUTE_DTYPE>(weights, token * CHOICES + j);
+  for (int j = 0; j < TOP_K; ++j) {
+    sorted_row[j] = sorted_rows[token * TOP_K + j];
+    weight[j] = load_float<ROUTER_DTYPE>(weights, token * TOP_K + j);
   }
   wait_for_earlier_kernels();
 
-  float sum[WIDTH] = {};
+  float sum[VECTOR_SIZE] = {};
 #pragma unroll
-  for (int j = 0; j < CHOICES; ++j) {
-    const Columns y = place[j] < 0 ? Columns{} : results[u64(place[j]) * across + column];
+  for (int j = 0; j < TOP_K; ++j) {
+    const Vector y =
+        sorted_row[j] < 0 ? Vector{} : results[u64(sorted_row[j]) * row_vectors + column];
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) sum[i] += y.values[i] * (place[j] < 0 ? 0.f : weight[j]);
+    for (int i = 0; i < VECTOR_SIZE; ++i)
+      sum[i] += y.values[i] * (sorted_row[j] < 0 ? 0.f : weight[j]);
   }
-  out += (u64(token) * across + column) * WIDTH * (OUT_DTYPE == float32 ? 4 : 2);
-  if constexpr (WIDTH == 1) {
+  out += (u64(token) * row_vectors + column) * VECTOR_SIZE * (OUT_DTYPE == float32 ? 4 : 2);
+  if constexpr (VECTOR_SIZE == 1) {
     store_float<OUT_DTYPE>(out, 0, sum[0]);
   } else if constexpr (OUT_DTYPE == float32) {
     *reinterpret_cast<float4*>(out) = {sum[0], sum[1], sum[2], sum[3]};

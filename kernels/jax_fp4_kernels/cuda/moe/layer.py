@@ -1,8 +1,9 @@
 """A whole gated layer as one plan, made of a family's matmul kernels.
 
-A dense layer is two launches, as the first product's epilogue applies the activation. So is an
-expert layer with few tokens, whose GEMVs read the ids and add up the experts themselves. With more
-tokens, route.cu sorts the choices first and combine.cu adds the results up last.
+A dense layer is two launches, because the first product's epilogue applies the activation. An
+expert layer with few tokens is also two: its GEMVs read the experts' ids, and the second adds up
+the experts' results. With more tokens, route.cu first sorts the tokens' choices by expert, two
+grouped products follow, and combine.cu adds up their results.
 """
 
 import functools
@@ -15,49 +16,54 @@ from jax_fp4_kernels.core.plan import LaunchPlan, Pointer, Scratch, Step
 from jax_fp4_kernels.core.problem import Epilogue, GatedMlp, Operand, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.cuda.common.activations import PERMUTED_RUN
-from jax_fp4_kernels.cuda.common.role import LayerMatmul, Role
+from jax_fp4_kernels.cuda.common.variant import Variant, VariantMatmul
 from jax_fp4_kernels.cuda.moe import routing
 
-_ROUTING_CLOCKS = 6000  # for both of its launches
-_DENSE_BYTES = 2
+_ROUTING_CLOCKS = 6000  # The predicted time of route.cu and combine.cu together.
+_GATED_ITEMSIZE = 2
 
 
 @dataclass(frozen=True)
 class Config:
-    """The kernel and configuration of each product.
+    """How a layer's two products are computed and joined.
 
     Attributes:
-        by_id: whether an expert layer goes without sorting.
-        permuted: whether the first product permutes the gated values for the second.
+        unsorted: whether an expert layer's products read the ids, so that nothing is sorted.
+        permuted: whether the first product writes the gated values permuted along K, as the
+            second one's main loop reads them.
+        first, second: the name and the configuration of each product's kernel.
     """
 
-    by_id: bool
+    unsorted: bool
     permuted: bool
     first: tuple[str, Any]
     second: tuple[str, Any]
 
 
-def _products(p: GatedMlp, by_id: bool, permuted: bool) -> tuple[LayerMatmul, LayerMatmul]:
-    first = Role(permuted_out=permuted, followed=True)
-    second = Role(permuted_in=permuted, follows=True)
+def _products(p: GatedMlp, unsorted: bool, permuted: bool) -> tuple[VariantMatmul, VariantMatmul]:
+    first = Variant(permuted_out=permuted, has_successor=True)
+    second = Variant(permuted_a=permuted, has_predecessor=True)
     batch, m, out_dtype = 1, p.m, p.out_dtype
     if p.routing is not None:
         batch, choices = p.routing.experts, p.routing.choices
         m *= choices
-        first = replace(first, rows="repeated" if by_id else "gathered", choices=choices)
-        if by_id:
-            second = replace(second, rows="combined", choices=choices, route_dtype=p.routing.dtype)
+        first = replace(first, routing="repeated" if unsorted else "gathered", top_k=choices)
+        if unsorted:
+            second = replace(
+                second, routing="combined", top_k=choices, router_dtype=p.routing.dtype
+            )
         else:
-            second, out_dtype = replace(second, rows="sorted", followed=True), "float32"
+            second, out_dtype = replace(second, routing="sorted", has_successor=True), "float32"
     a, grouped = Operand(p.dtype), p.routing is not None
     gated, biased = Epilogue(p.gate_up_bias, p.activation), Epilogue(p.down_bias)
     return (
-        LayerMatmul(batch, m, 2 * p.f, p.k, a, p.gate_up, p.dtype, gated, None, grouped, first),
-        LayerMatmul(batch, m, p.d, p.f, a, p.down, out_dtype, biased, None, grouped, second),
+        VariantMatmul(batch, m, 2 * p.f, p.k, a, p.gate_up, p.dtype, gated, None, grouped, first),
+        VariantMatmul(batch, m, p.d, p.f, a, p.down, out_dtype, biased, None, grouped, second),
     )
 
 
 def _weights(name: str) -> dict[str, Pointer]:
+    """Maps a product's buffers of weights and bias to the layer's buffers called `name`."""
     parts = {"b": name, "b_scales": f"{name}_scales", "b_global": f"{name}_global"}
     return {part: Pointer(given) for part, given in (parts | {"bias": f"{name}_bias"}).items()}
 
@@ -71,13 +77,19 @@ class Layer:
 
     def why_not(self, p: GatedMlp, target: Target) -> str | None:
         if p.dtype == "float32" or p.k % 8 or p.f % 8:
-            return f"needs 16-bit rows of a multiple of 8 elements, got {p.dtype}, K={p.k}, F={p.f}"
+            return (
+                f"needs 16-bit activations, and K and F that are multiples of 8, got {p.dtype}, "
+                f"K={p.k}, F={p.f}"
+            )
         if p.routing is not None:
             experts, choices = p.routing.experts, p.routing.choices
             if experts > routing.MOST_EXPERTS or choices > routing.MOST_CHOICES:
-                return f"takes up to {routing.MOST_EXPERTS} experts, {routing.MOST_CHOICES} a token"
+                return (
+                    f"takes at most {routing.MOST_EXPERTS} experts and {routing.MOST_CHOICES} "
+                    f"choices for each token, got {experts} and {choices}"
+                )
             if p.m * max(choices, p.d // 128) >= 2**30:
-                return f"cannot count the rows of {p.m} tokens"
+                return f"cannot index the results of {p.m} tokens with 32 bits"
         if self._ranked(p, target):
             return None
         kernels, products = self._kernels.values(), _products(p, False, False)
@@ -88,23 +100,25 @@ class Layer:
 
     def plan(self, p: GatedMlp, target: Target, c: Config) -> LaunchPlan:
         scratch = Scratch()
-        products = _products(p, c.by_id, c.permuted)
+        products = _products(p, c.unsorted, c.permuted)
         rows = products[0].m
-        gated = scratch.take(rows * round_up(p.f, PERMUTED_RUN if c.permuted else 1) * _DENSE_BYTES)
+        gated = scratch.take(
+            rows * round_up(p.f, PERMUTED_RUN if c.permuted else 1) * _GATED_ITEMSIZE
+        )
         first = {**_weights("gate_up"), "a": Pointer("x"), "out": gated}
         second = {**_weights("down"), "a": gated}
         before, after = [], []
-        if c.by_id:
+        if c.unsorted:
             first["group_sizes"] = second["group_sizes"] = Pointer("experts")
             second["routes"] = Pointer("weights")
         elif p.routing is not None:
             sizes = first["group_sizes"] = second["group_sizes"] = scratch.take(
                 4 * p.routing.experts
             )
-            first["routes"], places = scratch.take(4 * rows), scratch.take(4 * rows)
+            first["routes"], sorted_rows = scratch.take(4 * rows), scratch.take(4 * rows)
             second["out"] = scratch.take(4 * rows * p.d)
-            before = [routing.route(p.m, p.routing, target, sizes, first["routes"], places)]
-            after = [routing.combine(p, p.routing, target, second["out"], places)]
+            before = [routing.route(p.m, p.routing, target, sizes, first["routes"], sorted_rows)]
+            after = [routing.combine(p, p.routing, target, second["out"], sorted_rows)]
         steps: list[Step] = []
         for q, (name, config), to in zip(
             products, (c.first, c.second), (first, second), strict=True
@@ -114,22 +128,25 @@ class Layer:
         return LaunchPlan((*before, *steps, *after), scratch.nbytes)
 
     def _rank(self, p: GatedMlp, target: Target) -> dict[Config, float]:
-        """Each way to join the products that some kernels take, the fastest first."""
+        """The predicted clocks of each feasible way to join the products, the fastest first."""
         ways = [(False, False)]
-        if 2 * p.f >= PERMUTED_RUN:  # Each zero of padding is written beside a gated value.
+        # The thread that stores a gated value also stores a zero of the padding, so there must be
+        # at least as many values as zeros.
+        if 2 * p.f >= PERMUTED_RUN:
             ways.append((False, True))
         if p.routing is not None:
             ways.append((True, False))
         found = {}
-        for by_id, permuted in ways:
-            first, second = (self._best(q, target) for q in _products(p, by_id, permuted))
+        for unsorted, permuted in ways:
+            first, second = (self._best(q, target) for q in _products(p, unsorted, permuted))
             if first and second:
-                sorting = _ROUTING_CLOCKS * (p.routing is not None and not by_id)
+                sorting = _ROUTING_CLOCKS * (p.routing is not None and not unsorted)
                 clocks = first[0] + second[0] + sorting
-                found[Config(by_id, permuted, first[1], second[1])] = clocks
+                found[Config(unsorted, permuted, first[1], second[1])] = clocks
         return dict(sorted(found.items(), key=lambda item: item[1]))
 
-    def _best(self, p: LayerMatmul, target: Target) -> tuple[float, tuple[str, Any]] | None:
+    def _best(self, p: VariantMatmul, target: Target) -> tuple[float, tuple[str, Any]] | None:
+        """The predicted clocks, name and configuration of the fastest kernel that takes `p`."""
         found = []
         for name, kernel in self._kernels.items():
             if kernel.why_not(p, target) is None and kernel.cost is not None:

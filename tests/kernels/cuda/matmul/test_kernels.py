@@ -11,27 +11,28 @@ import pytest
 import jax_fp4
 import oracle
 from harness.forcing import Forced, each
-from jax_fp4_kernels.cuda.common import streaming
-from jax_fp4_kernels.cuda.gemm_sm80 import gemm as mma
-from jax_fp4_kernels.cuda.gemm_sm90 import gemm as wgmma
+from jax_fp4_kernels.cuda.gemm_sm80 import config as mma
+from jax_fp4_kernels.cuda.gemm_sm90 import config as wgmma
+from jax_fp4_kernels.cuda.gemv import plan as gemv
+from jax_fp4_kernels.cuda.small_m import plan as small_m
 
 pytestmark = pytest.mark.gpu
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
 
-GEMV = Forced(streaming.Config(1, 1, 3))
-DECODE = Forced(streaming.Config(8, 2, 4))
-ORDERED = Forced(wgmma.Config("ordered", 64, 2, 1, 1, 128, 64))
-PERMUTED = Forced(wgmma.Config("permuted", 16, 2, 2, 2, 256, 64))
-STREAM_K = Forced(wgmma.Config("permuted", 16, 1, 4, 1, 256, 64, "shares"), sm_count=7)
-FP8 = Forced(wgmma.Config("fp8", 128, 2, 1, 1, 256, 256))
-FP8_PIECES = Forced(wgmma.Config("fp8", 256, 2, 1, 1, 256, 256))
-MMA = Forced(mma.Config(16, 2, 4, 2, 4, 256, 2, True), "ampere", sm_count=5)
+GEMV = Forced(gemv.Config(3))
+DECODE = Forced(small_m.Config(8, 32, 4))
+ORDERED = Forced(wgmma.Config("ordered", 64, 128, 128, 64, 1, 1))
+PERMUTED = Forced(wgmma.Config("permuted", 16, 128, 256, 64, 2, 2))
+STREAM_K = Forced(wgmma.Config("permuted", 16, 64, 256, 64, 4, 1, "stream_k"), sm_count=7)
+FP8 = Forced(wgmma.Config("fp8", 128, 128, 256, 256, 1, 1))
+FP8_PIECES = Forced(wgmma.Config("fp8", 256, 128, 256, 256, 1, 1))
+MMA = Forced(mma.Config(16, 128, 256, 4, 2, 4, 2, True), "ampere", sm_count=5)
 WIDTHS = [
-    Forced(wgmma.Config("permuted", 160, 2, 1, 1, 128, 32, "tail"), sm_count=5),
-    Forced(wgmma.Config("ordered", 160, 2, 1, 1, 128, 32, "tail")),
-    Forced(wgmma.Config("ordered", 256, 2, 1, 1, 128, 32, "tail"), sm_count=7),
+    Forced(wgmma.Config("permuted", 160, 128, 128, 32, 1, 1, "hybrid"), sm_count=5),
+    Forced(wgmma.Config("ordered", 160, 128, 128, 32, 1, 1, "hybrid")),
+    Forced(wgmma.Config("ordered", 256, 128, 128, 32, 1, 1, "hybrid"), sm_count=7),
 ]
-MMA_WIDE = Forced(mma.Config(48, 2, 4, 2, 2, 128, 1, True), "ampere")
+MMA_WIDE = Forced(mma.Config(48, 128, 128, 4, 2, 2, 1, True), "ampere")
 
 GEMVS = [GEMV, GEMV._replace(gpu="ampere"), GEMV._replace(gpu="blackwell")]
 # One of each kernel, main loop and way of decoding.
@@ -47,29 +48,29 @@ EVERY_LOOP = [
 ]
 EVERY_DIVISION = [
     *(forced for forced in EVERY_LOOP if forced not in GEMVS),
-    Forced(streaming.Config(16, 2, 8), "ampere"),
+    Forced(small_m.Config(16, 32, 8), "ampere"),
     DECODE._replace(gpu="blackwell"),
-    Forced(wgmma.Config("ordered", 256, 2, 1, 3, 128, 32)),
-    Forced(wgmma.Config("ordered", 128, 1, 2, 1, 128, 32)),
-    Forced(wgmma.Config("ordered", 72, 1, 2, 3, 128, 64)),
-    Forced(wgmma.Config("ordered", 32, 1, 2, 1, 256, 64, "shares"), sm_count=5),
-    Forced(wgmma.Config("permuted", 16, 1, 4, 1, 256, 64)),
-    Forced(wgmma.Config("permuted", 16, 4, 1, 1, 256, 64, "shares")),
-    Forced(wgmma.Config("permuted", 24, 2, 2, 1, 256, 64, "shares")),
-    Forced(wgmma.Config("permuted", 64, 1, 2, 3, 128, 64)),
-    Forced(wgmma.Config("permuted", 96, 2, 1, 1, 128, 64, "tail")),
-    Forced(mma.Config(8, 1, 1, 8, 2, 512, 1, False), "ampere"),
-    Forced(mma.Config(24, 4, 2, 4, 2, 256, 1, True), "ampere"),
-    Forced(mma.Config(64, 3, 4, 1, 4, 128, 2, True), "ampere"),
-    Forced(mma.Config(104, 2, 8, 1, 2, 128, 1, True), "ampere", sm_count=3),
+    Forced(wgmma.Config("ordered", 256, 128, 128, 32, 1, 3)),
+    Forced(wgmma.Config("ordered", 128, 64, 128, 32, 2, 1)),
+    Forced(wgmma.Config("ordered", 72, 64, 128, 64, 2, 3)),
+    Forced(wgmma.Config("ordered", 32, 64, 256, 64, 2, 1, "stream_k"), sm_count=5),
+    Forced(wgmma.Config("permuted", 16, 64, 256, 64, 4, 1)),
+    Forced(wgmma.Config("permuted", 16, 256, 256, 64, 1, 1, "stream_k")),
+    Forced(wgmma.Config("permuted", 24, 128, 256, 64, 2, 1, "stream_k")),
+    Forced(wgmma.Config("permuted", 64, 64, 128, 64, 2, 3)),
+    Forced(wgmma.Config("permuted", 96, 128, 128, 64, 1, 1, "hybrid")),
+    Forced(mma.Config(8, 16, 512, 1, 8, 2, 1, False), "ampere"),
+    Forced(mma.Config(24, 128, 256, 2, 4, 2, 1, True), "ampere"),
+    Forced(mma.Config(64, 192, 128, 4, 1, 4, 2, True), "ampere"),
+    Forced(mma.Config(104, 256, 128, 8, 1, 2, 1, True), "ampere", sm_count=3),
 ]
 FP8_CONFIGS = [
     FP8,
     FP8_PIECES,
-    Forced(wgmma.Config("fp8", 256, 2, 1, 2, 256, 256)),
-    Forced(wgmma.Config("fp8", 32, 1, 2, 2, 256, 256)),
-    Forced(wgmma.Config("fp8", 16, 4, 1, 1, 256, 256)),
-    Forced(wgmma.Config("fp8", 64, 1, 2, 1, 256, 256, "shares"), sm_count=5),
+    Forced(wgmma.Config("fp8", 256, 128, 256, 256, 1, 2)),
+    Forced(wgmma.Config("fp8", 32, 64, 256, 256, 2, 2)),
+    Forced(wgmma.Config("fp8", 16, 256, 256, 256, 1, 1)),
+    Forced(wgmma.Config("fp8", 64, 64, 256, 256, 2, 1, "stream_k"), sm_count=5),
 ]
 FP8_SUMS = 1e-3
 
@@ -90,7 +91,7 @@ def test_product(run, format, m, n, k):
     np.testing.assert_array_equal(run(x, w.T, bias=bias), first)
 
 
-@each(*GEMVS, Forced(streaming.Config(1, 1, 1)), Forced(streaming.Config(1, 1, 16)))
+@each(*GEMVS, Forced(gemv.Config(1)), Forced(gemv.Config(16)))
 @each_format
 @pytest.mark.parametrize("m, n, k", [(1, 203, 2880), (2, 7, 64), (1, 130, 8192)])
 def test_one_token_at_a_time(run, format, m, n, k):
@@ -142,9 +143,9 @@ def test_rows_that_only_the_decode_kernel_reads(run, format, layout, k):
 
 @each(
     ORDERED,
-    Forced(wgmma.Config("ordered", 256, 2, 1, 1, 128, 32)),
-    Forced(wgmma.Config("permuted", 160, 2, 1, 1, 128, 64)),
-    Forced(wgmma.Config("permuted", 128, 2, 1, 1, 128, 64, "tail"), sm_count=37),
+    Forced(wgmma.Config("ordered", 256, 128, 128, 32, 1, 1)),
+    Forced(wgmma.Config("permuted", 160, 128, 128, 64, 1, 1)),
+    Forced(wgmma.Config("permuted", 128, 128, 128, 64, 1, 1, "hybrid"), sm_count=37),
     MMA_WIDE,
     FP8,
     FP8_PIECES,

@@ -13,18 +13,19 @@ import jax_fp4
 import oracle
 from harness.forcing import pretend_to_be_blackwell
 from jax_fp4_kernels import select
-from jax_fp4_kernels.cuda.common import streaming
-from jax_fp4_kernels.cuda.gemm_sm80 import gemm as mma
-from jax_fp4_kernels.cuda.gemm_sm90 import gemm as wgmma
+from jax_fp4_kernels.cuda.gemm_sm80 import config as mma
+from jax_fp4_kernels.cuda.gemm_sm90 import config as wgmma
+from jax_fp4_kernels.cuda.gemv import plan as gemv
 from jax_fp4_kernels.cuda.moe import layer
+from jax_fp4_kernels.cuda.small_m import plan as small_m
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_hopper")]
 
-GEMV, DECODE = ("gemv", streaming.Config(1, 1, 3)), ("decode", streaming.Config(8, 2, 4))
-MMA = "gemm", mma.Config(16, 2, 4, 2, 4, 256, 2, True)
-PERMUTED = "gemm", wgmma.Config("permuted", 16, 1, 4, 1, 256, 64, "shares")
-ORDERED = "gemm", wgmma.Config("ordered", 128, 2, 1, 1, 128, 64, "tail")
-SPLIT = "gemm", wgmma.Config("permuted", 64, 2, 1, 2, 256, 64)
+GEMV, DECODE = ("gemv", gemv.Config(3)), ("decode", small_m.Config(8, 32, 4))
+MMA = "gemm", mma.Config(16, 128, 256, 4, 2, 4, 2, True)
+PERMUTED = "gemm", wgmma.Config("permuted", 16, 64, 256, 64, 4, 1, "stream_k")
+ORDERED = "gemm", wgmma.Config("ordered", 128, 128, 128, 64, 1, 1, "hybrid")
+SPLIT = "gemm", wgmma.Config("permuted", 64, 128, 256, 64, 1, 2)
 # The GPU, whether by id, whether permuted, and the two products.
 JOINS = {
     "gemv": ("hopper", False, False, GEMV, GEMV),
@@ -35,7 +36,7 @@ JOINS = {
     "ampere": ("ampere", False, False, MMA, MMA),
     "blackwell": ("blackwell", False, False, MMA, GEMV),
     "by id": ("hopper", True, False, GEMV, GEMV),
-    "ampere by id": ("ampere", True, False, GEMV, ("gemv", streaming.Config(1, 1, 6))),
+    "ampere by id": ("ampere", True, False, GEMV, ("gemv", gemv.Config(6))),
 }
 KINDS = [
     ("nvfp4", "plain", ml_dtypes.bfloat16, "silu"),

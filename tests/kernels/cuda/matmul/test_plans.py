@@ -40,8 +40,8 @@ def test_few_rows_decode_and_many_use_wgmma():
     assert chosen(problem("nvfp4", 4, 2048, 2048))[0].name == "hopper_decode"
     assert chosen(problem("nvfp4", 64))[0].name == "hopper_gemm"
     assert chosen(problem("mxfp4", 4, 5760, 2880, experts=32))[0].name == "hopper_gemv"
-    assert chosen(problem("mxfp4", 512, quantize_a=Quantization("fp8")))[1].loop == "fp8"
-    assert chosen(problem("mxfp4", 512, a="mxfp4"))[1].loop == "fp8"
+    assert chosen(problem("mxfp4", 512, quantize_a=Quantization("fp8")))[1].mainloop == "fp8"
+    assert chosen(problem("mxfp4", 512, a="mxfp4"))[1].mainloop == "fp8"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_thousand_sizes_share_a_few_configurations():
 def test_a_long_batch_has_a_configuration_that_needs_no_permuted_copy(format, a):
     for k in 2880, 16384:
         kernel, config = chosen(problem(format, 1 << 17, 128256, k, a))
-        assert (kernel.name, config.loop) == ("hopper_gemm", "ordered")
+        assert (kernel.name, config.mainloop) == ("hopper_gemm", "ordered")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_machine_code(p, instruction):
     kernel, config = chosen(p)
     plan = kernel.plan(p, HOPPER, config)
     encode(plan, p.inputs, p.outputs)  # Raises if an argument or a descriptor does not fit.
-    fixup = 4 * config.rows * config.tokens * HOPPER.sm_count
+    fixup = 4 * config.block_m * config.block_n * HOPPER.sm_count
     assert plan.scratch_bytes <= 4 * p.m * round_up(p.k, 128) + fixup + 4096
 
     text = sass.disassemble(plan.steps[-1].binary)

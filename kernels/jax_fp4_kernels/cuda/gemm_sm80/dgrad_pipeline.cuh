@@ -2,17 +2,14 @@
 #pragma once
 #include "cuda/common/layouts.cuh"
 #include "cuda/common/transposed.cuh"
-
-constexpr int kThreads = 256;
-constexpr int kTileK = 256, kStageN = 64;
-constexpr int kBlocksPerWarp = 32 / block_of(FORMAT);
+#include "cuda/gemm_sm80/dgrad_config.cuh"
 
 // Where 16-byte `chunk` of a 128-byte `row` lies in a swizzled tile.
 __device__ inline u32 swizzled(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 
 struct alignas(1024) Stage {
-  u8 cotangent[ROWS * 128];
-  u8 codes[kStageN * 128];
+  u8 cotangent[BLOCK_M * 128];
+  u8 codes[kBlockN * 128];
   // For each block of K, the multipliers of 32 pairs of rows. The padding spreads the stores.
   u32 multipliers[kMultiplierTerms][8 * kBlocksPerWarp][36];
 };
@@ -43,24 +40,25 @@ struct Scales {
   u32 blocks, end_n, bytes[2];
   float2 factors = {};
 
-  __device__ Scales(const Arguments& a, const Tile& tile)
-      : blocks(a.k / block_of(FORMAT)), end_n(tile.end_n) {
-    const u32 column = min(tile.first_k + 32 * warp, a.k - 32);
-    scales = a.scales + tile.matrix * scales_per_matrix<LAYOUT>(a.n, blocks) +
-             scale_column_offset<LAYOUT>(column / block_of(FORMAT));
-    global = a.global + u64(tile.matrix) * a.global_stride;
+  __device__ Scales(const Arguments& args, const Tile& tile)
+      : blocks(args.k / block_of(B_FORMAT)), end_n(tile.end_n) {
+    const u32 column = min(tile.first_k + 32 * warp, args.k - 32);
+    scales = args.scales + tile.matrix * scales_per_matrix<B_LAYOUT>(args.n, blocks) +
+             scale_column_offset<B_LAYOUT>(column / block_of(B_FORMAT));
+    global = args.global + u64(tile.matrix) * args.global_stride;
   }
 
   __device__ void read(u32 n) {
     n += 2 * pair;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u8* at = scales + scale_row_offset<LAYOUT>(n + i, blocks);
+      const u8* at = scales + scale_row_offset<B_LAYOUT>(n + i, blocks);
       bytes[i] = 0;
       if (n < end_n)
-        bytes[i] = FORMAT == nvfp4 ? __ldg(reinterpret_cast<const u16*>(at)) : __ldg(at);
+        bytes[i] = B_FORMAT == nvfp4 ? __ldg(reinterpret_cast<const u16*>(at)) : __ldg(at);
     }
-    if (ROW_SCALES) factors = __ldg(reinterpret_cast<const float2*>(global + min(n, end_n - 2)));
+    if (B_GLOBAL_ALONG_SUM)
+      factors = __ldg(reinterpret_cast<const float2*>(global + min(n, end_n - 2)));
   }
 
   __device__ void store(Stage& stage) const {
@@ -69,30 +67,33 @@ struct Scales {
       const Multiplier multiplier(permute(bytes[0], bytes[1], 0x40 + 0x11 * block), factors);
 #pragma unroll
       for (int term = 0; term < kMultiplierTerms; ++term)
-        stage.multipliers[term][warp * kBlocksPerWarp + block][multiplier_place(pair)] =
+        stage.multipliers[term][warp * kBlocksPerWarp + block][multiplier_index(pair)] =
             multiplier.terms[term];
     }
   }
 };
 
 // Every thread both loads and multiplies. Thread 8 i + c takes chunk c of rows i, i + 32 and so on.
-template <int kWidth>
+template <int kHeight>
 struct Pipeline {
   static constexpr int kAhead = STAGES - 1;
   const u32 row = threadIdx.x / 8, chunk = threadIdx.x % 8;
-  const Arguments& a;
+  const Arguments& args;
   const Tile& tile;
   Scales scales;
   const u8 *cotangent, *codes;
 
-  __device__ Pipeline(const Arguments& a, const Tile& tile) : a(a), tile(tile), scales(a, tile) {
-    cotangent = a.cotangent + (u64(tile.entry) * a.m + tile.first_row + row) * a.n * 2 + 16 * chunk;
-    codes = a.codes + ((u64(tile.matrix) * a.n + row) * a.k + tile.first_k) / 2 + 16 * chunk;
+  __device__ Pipeline(const Arguments& args, const Tile& tile)
+      : args(args), tile(tile), scales(args, tile) {
+    cotangent = args.cotangent + (u64(tile.entry) * args.m + tile.first_row + row) * args.n * 2 +
+                16 * chunk;
+    codes =
+        args.codes + ((u64(tile.matrix) * args.n + row) * args.k + tile.first_k) / 2 + 16 * chunk;
     scales.read(tile.first_n);
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) copy(i, tile.first_n + i * kStageN);
+    for (int i = 0; i < kAhead; ++i) copy(i, tile.first_n + i * kBlockN);
     scales.store(stages[0]);
-    scales.read(tile.first_n + kStageN);
+    scales.read(tile.first_n + kBlockN);
   }
 
   __device__ static void copy_or_clear(u32 to, const void* from, bool inside) {
@@ -102,18 +103,18 @@ struct Pipeline {
   }
 
   __device__ void copy(int index, int n) const {
-    const u32 place = swizzled(row, chunk);
+    const u32 offset = swizzled(row, chunk);
     if (n < tile.end_n) {
 #pragma unroll
-      for (int i = 0; i < kStageN; i += 32)
-        copy_or_clear(shared_address(stages[index].codes) + place + 128 * i,
-                      codes + u64(n + i) * u32(a.k / 2),
-                      tile.first_k + 32 * chunk < a.k && n + i + row < a.n);
+      for (int i = 0; i < kBlockN; i += 32)
+        copy_or_clear(shared_address(stages[index].codes) + offset + 128 * i,
+                      codes + u64(n + i) * u32(args.k / 2),
+                      tile.first_k + 32 * chunk < args.k && n + i + row < args.n);
 #pragma unroll
-      for (int i = 0; i < kWidth; i += 32)
-        copy_or_clear(shared_address(stages[index].cotangent) + place + 128 * i,
-                      cotangent + (u64(i) * u32(a.n) + n) * 2,
-                      i + row < tile.rows && n + 8 * chunk < a.n);
+      for (int i = 0; i < kHeight; i += 32)
+        copy_or_clear(shared_address(stages[index].cotangent) + offset + 128 * i,
+                      cotangent + (u64(i) * u32(args.n) + n) * 2,
+                      i + row < tile.rows && n + 8 * chunk < args.n);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
@@ -125,7 +126,7 @@ struct Pipeline {
 
   // The loads are spread over a stage's steps, so that the tensor cores have work meanwhile.
   __device__ void after_step(int step, int index, int n) {
-    if (step == 0) copy((index + kAhead) % STAGES, n + kAhead * kStageN);
-    if (step == 1) scales.store(stages[(index + 1) % STAGES]), scales.read(n + 2 * kStageN);
+    if (step == 0) copy((index + kAhead) % STAGES, n + kAhead * kBlockN);
+    if (step == 1) scales.store(stages[(index + 1) % STAGES]), scales.read(n + 2 * kBlockN);
   }
 };

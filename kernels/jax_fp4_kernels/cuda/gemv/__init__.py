@@ -1,0 +1,1 @@
+"""The GEMV, which multiplies one row at a time: `hopper_gemv` and `ampere_gemv`."""
