@@ -6,7 +6,9 @@ Buffers are row-major and 16-byte aligned. No size is zero: the caller answers e
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
+from jax_fp4_kernels.core.expression import Expression, Function
 from jax_fp4_kernels.core.format import FORMATS, Format
 
 ACTIVATIONS = ("silu", "gelu", "gpt_oss")
@@ -22,7 +24,10 @@ def round_up(n: int, m: int) -> int:
 
 
 def most_group_tiles(m: int, groups: int, height: int) -> int:
-    """For any group sizes. Each group, and the rows beyond them, may end in a partial tile."""
+    """The most tiles of `height` rows that any group sizes need.
+
+    Each group may end in a partial tile, and so may the rows beyond the groups.
+    """
     return min(m, (m + (groups + 1) * (height - 1)) // height)
 
 
@@ -117,18 +122,25 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The steps between a product's global scales and its rounding, in order. None is left out.
+    """The optional steps between a product's global scales and its rounding, in order.
 
-    A new step is a field here and a case in `jax_fp4._reference.epilogue`. It then runs in XLA
-    behind every kernel that does not list it in `Kernel.fuses`.
+    XLA runs a step behind every kernel that does not list it in `Kernel.fuses`.
 
     Attributes:
         bias: the dtype of the buffer `bias`, which has a row for each expert, or one in all.
         activation: one of `ACTIVATIONS`. It joins gate and up columns, and so halves N.
+        function: elementwise arithmetic, whose inputs are the buffers `epilogue0`, `epilogue1`
+            and so on. It also applies to the zeros in the rows beyond the groups.
     """
 
     bias: str | None = None
     activation: str | None = None
+    function: Function | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the result has half as many columns as the product."""
+        return bool(self.activation or (self.function and self.function.pairing))
 
     @property
     def steps(self) -> tuple[str, ...]:
@@ -136,7 +148,7 @@ class Epilogue:
 
     def split(self, known: Collection[str]) -> tuple["Epilogue", "Epilogue"]:
         """The steps before the first that is not `known`, and the rest."""
-        steps = [(step, getattr(self, step)) for step in self.steps]
+        steps: list[tuple[str, Any]] = [(step, getattr(self, step)) for step in self.steps]
         cut = next((i for i, (step, _) in enumerate(steps) if step not in known), len(steps))
         return Epilogue(**dict(steps[:cut])), Epilogue(**dict(steps[cut:]))
 
@@ -148,6 +160,14 @@ class Matmul:
     When `grouped`, `b` has `batch` experts and `a` and `out` are single matrices, whose rows go to
     the experts in turn as `group_sizes` says. Sizes are clamped to zero and to the rows left, and
     rows beyond the groups are zero.
+
+    Attributes:
+        round_b_to_fp8: whether the kernel may round each weight to E4M3's precision.
+        prologue: computes the dense `a`, which is then no buffer, from the buffers `prologue0`,
+            `prologue1` and so on. Its values have at least the precision of `a.dtype`.
+        parts: if the weights lie in several arrays, the columns of each, which add up to `n`. The
+            first has the usual buffers, and part 1 has `b1`, `b1_scales`, `b1_global`, `bias1` and
+            `out1`. With a function there are two parts, which are its halves, and one result.
     """
 
     batch: int
@@ -160,6 +180,9 @@ class Matmul:
     epilogue: Epilogue = Epilogue()
     quantize_a: Quantization | None = None
     grouped: bool = False
+    round_b_to_fp8: bool = False
+    prologue: Expression | None = None
+    parts: tuple[int, ...] = ()
 
     @property
     def a_values(self) -> str:
@@ -168,7 +191,7 @@ class Matmul:
 
     @property
     def matrices_read(self) -> float:
-        """Of the weights. Rows are taken to pick their groups at random."""
+        """The expected number of weight matrices read, if rows pick their groups at random."""
         if self.grouped:
             return self.batch * (1 - (1 - 1 / self.batch) ** self.m)
         return self.batch if self.b.batched else 1
@@ -178,29 +201,65 @@ class Matmul:
         return self.batch if self.a.batched else 1
 
     @property
+    def out_matrices(self) -> int:
+        return 1 if self.grouped else self.batch
+
+    @property
+    def out_columns(self) -> int:
+        """The columns of the result, or of all its parts together."""
+        return self.n // 2 if self.epilogue.is_gated else self.n
+
+    @property
+    def part_columns(self) -> dict[str, int]:
+        """The columns of each array of weights, by the suffix of its buffers' names."""
+        return {str(i or ""): n for i, n in enumerate(self.parts or (self.n,))}
+
+    @property
+    def prologue_inputs(self) -> tuple[Buffer, ...]:
+        return _expression_buffers("prologue", self.prologue, self.a_matrices * self.m, self.k)
+
+    @property
+    def epilogue_inputs(self) -> tuple[Buffer, ...]:
+        expression = self.epilogue.function.expression if self.epilogue.function else None
+        rows = self.out_matrices * self.m
+        return _expression_buffers("epilogue", expression, rows, self.out_columns)
+
+    @property
     def inputs(self) -> tuple[Buffer, ...]:
-        found = [*self.a.buffers("a", self.batch, self.m, self.k)]
+        found = [*(self.prologue_inputs or self.a.buffers("a", self.batch, self.m, self.k))]
         if self.quantize_a is not None and self.quantize_a.global_scale is not None:
             given = Operand(self.a.dtype, "plain", self.a.batched, self.quantize_a.global_scale)
             found.append(given.buffers("a", self.batch, self.m, self.k)[-1])
-        found += self.b.buffers("b", self.batch, self.n, self.k)
-        if self.epilogue.bias is not None:
-            found.append(
-                Buffer("bias", self.epilogue.bias, (self.batch if self.grouped else 1, self.n))
-            )
+        for part, n in self.part_columns.items():
+            found += self.b.buffers(f"b{part}", self.batch, n, self.k)
+            if self.epilogue.bias is not None:
+                shape = (self.batch if self.grouped else 1, n)
+                found.append(Buffer(f"bias{part}", self.epilogue.bias, shape))
         if self.grouped:
             found.append(Buffer("group_sizes", "int32", (self.batch,)))
-        return tuple(found)
+        return (*found, *self.epilogue_inputs)
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
-        width = self.n if self.epilogue.activation is None else self.n // 2
-        return (Buffer("out", self.out_dtype, (1 if self.grouped else self.batch, self.m, width)),)
+        widths = {"": self.out_columns} if self.epilogue.is_gated else self.part_columns
+        return tuple(
+            Buffer(f"out{part}", self.out_dtype, (self.out_matrices, self.m, width))
+            for part, width in widths.items()
+        )
 
     def fusing(self, known: Collection[str]) -> "Matmul":
-        """What a kernel that knows these epilogue steps can do of it: in float32, if not all."""
+        """This problem with only the `known` epilogue steps. Others need a float32 result."""
         fused, left = self.epilogue.split(known)
         return replace(self, epilogue=fused, out_dtype="float32") if left.steps else self
+
+
+def _expression_buffers(
+    name: str, expression: Expression | None, rows: int, columns: int
+) -> tuple[Buffer, ...]:
+    inputs = () if expression is None else expression.inputs
+    return tuple(
+        Buffer(f"{name}{i}", x.dtype, x.shape(rows, columns)) for i, x in enumerate(inputs)
+    )
 
 
 @dataclass(frozen=True)
@@ -257,6 +316,47 @@ class GatedMlp:
     @property
     def outputs(self) -> tuple[Buffer, ...]:
         return (Buffer("out", self.out_dtype, (self.m, self.d)),)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """Two products, of which the second takes the result of the first as its `a`.
+
+    The buffers are those of the two products, with "up_" and "down_" before their names, and `out`.
+    `down` has no prologue and no parts. If both are grouped, they share `up_group_sizes`.
+
+    With `routing`, both products are grouped and have a row for each choice of each token, but
+    `up_a` and `out` have a row for each token, and there are no group sizes. Then `out[t]` is the
+    float32 sum, in the order of `j`, of `weights[t, j]` times the result of expert `experts[t, j]`.
+    An id may repeat. One outside the range adds nothing, whatever its weight. In that case `up` has
+    no prologue, its function has no input that varies by row, and `down` has no function.
+    """
+
+    up: Matmul
+    down: Matmul
+    routing: Routing | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.up.m if self.routing is None else self.up.m // self.routing.choices
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        found = {f"up_{b.name}": b for b in self.up.inputs}
+        found |= {
+            f"down_{b.name}": b for b in self.down.inputs if b.name not in ("a", "group_sizes")
+        }
+        if self.routing is not None:
+            shape = (self.tokens, self.routing.choices)
+            del found["up_group_sizes"]
+            found["up_a"] = replace(found["up_a"], shape=(1, self.tokens, self.up.k))
+            found["experts"] = Buffer("experts", "int32", shape)
+            found["weights"] = Buffer("weights", self.routing.dtype, shape)
+        return tuple(replace(buffer, name=name) for name, buffer in found.items())
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (Buffer("out", self.down.out_dtype, (self.tokens, self.down.out_columns)),)
 
 
 @dataclass(frozen=True)
@@ -379,4 +479,4 @@ class ScaledDot:
         return (Buffer("out", "bfloat16", (self.m, self.n)),)
 
 
-Problem = Matmul | GatedMlp | Dgrad | Quantize | Dequantize | ScaledDot
+Problem = Matmul | GatedMlp | Mlp | Dgrad | Quantize | Dequantize | ScaledDot

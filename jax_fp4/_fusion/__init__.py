@@ -1,0 +1,1 @@
+"""Finds the arithmetic around products that can run inside their launches."""

@@ -1,0 +1,53 @@
+"""Evaluates fused prologues and epilogues in plain XLA."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_fp4_kernels.core.expression import Expression, Function
+
+
+def evaluate(
+    expression: Expression, inputs: Sequence[jax.Array], products: Sequence[jax.Array] = ()
+) -> jax.Array:
+    """The float32 value of `expression`, for matrices that broadcast against one another."""
+    values: list[jax.Array] = []
+    for node in expression.nodes:
+        operands = jnp.broadcast_arrays(*(values[i] for i in node.operands))
+        if node.op == "constant":
+            value = jnp.float32(node.constant)
+        elif node.op in ("input", "product"):
+            value = (inputs if node.op == "input" else products)[node.number]
+        elif node.op == "sum":
+            value = operands[0].sum(-1, keepdims=True)
+        elif node.op == "select_n":
+            value = lax.select_n(operands[0] != 0, *operands[1:])
+        else:
+            value = getattr(lax, node.op)(*operands)
+        values.append(value.astype(jnp.float32))
+    return values[-1]
+
+
+def apply_function(
+    function: Function, product: jax.Array, inputs: Sequence[jax.Array]
+) -> jax.Array:
+    """The float32 result of an epilogue's function, for `product [rows, N]`."""
+
+    def side(x: jax.Array, which: int | None) -> jax.Array:
+        if which is None:
+            return x
+        return jnp.split(x, 2, -1)[which] if function.pairing == "halves" else x[:, which::2]
+
+    described = zip(inputs, function.expression.inputs, strict=True)
+    sides = [side(product, which) for which in ((0, 1) if function.pairing else (None,))]
+    result = evaluate(function.expression, [side(x, i.side) for x, i in described], sides)
+    return jnp.broadcast_to(result, sides[0].shape)
+
+
+def inputs_of(
+    expression: Expression, name: str, buffers: Mapping[str, jax.Array]
+) -> list[jax.Array]:
+    """The buffers of the problem's "prologue" or "epilogue", in order."""
+    return [buffers[f"{name}{i}"] for i in range(len(expression.inputs))]
