@@ -1,19 +1,24 @@
-"""Greedy generation and perplexity for a Llama-style checkpoint, FP4 or dense.
+"""Chat with a Llama-style checkpoint, FP4 or dense, or measure its perplexity.
 
     python -m jax_fp4 convert HuggingFaceTB/SmolLM2-135M-Instruct smol-nvfp4
-    python examples/llama.py smol-nvfp4 --prompt "The capital of France is"
+    python examples/llama.py smol-nvfp4 --prompt "What is the capital of France?"
     python examples/llama.py smol-nvfp4 --perplexity /usr/share/common-licenses/GPL-3
 
-Needs `pip install '.[examples]'`. With FP4 weights a token takes so little time that the small
-kernels between the products count, so the model keeps them few: q, k and v are one weight, as are
-gate and up; keys and values share one cache, updated in place; and the layers are a Python list,
-because a `scan` adds its own launches to each layer.
+Without `--prompt`, it answers each line that you type. A model that has no chat template continues
+the text instead. Needs `pip install '.[examples]'`.
+
+With FP4 weights a token takes so little time that the small kernels between the products matter,
+so the model has few of them. q, k and v are one weight, as are gate and up. Keys and values share
+one cache, which is updated in place. The layers are a Python list, because a `scan` adds launches
+of its own to each layer.
 """
 
 import argparse
 import dataclasses
 import functools
 import json
+import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +49,8 @@ class Config:
     @classmethod
     def from_hugging_face(cls, config: dict[str, Any]) -> "Config":
         """Reads the contents of a `config.json`."""
-        if config["model_type"] != "llama":
-            raise ValueError(f"this example runs 'llama' models; got {config['model_type']!r}")
+        if config.get("model_type") != "llama":
+            raise ValueError(f"this example runs 'llama' models; got {config.get('model_type')!r}")
         if config.get("attention_bias") or config.get("mlp_bias"):
             raise ValueError("this example runs models whose linear layers have no bias")
         heads = config["num_attention_heads"]
@@ -54,7 +59,9 @@ class Config:
         theta = rope.get("rope_theta", config.get("rope_theta", 10000))
         frequencies = float(theta) ** (-np.arange(0, size, 2) / size)
         kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind == "llama3":  # Slows the waves that turn only a few times in the original context.
+        if (
+            kind == "llama3"
+        ):  # Lowers the frequencies that turn only a few times in the old context.
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
             band = rope["low_freq_factor"], rope["high_freq_factor"]
             frequencies *= np.interp(turns, band, (1 / rope["factor"], 1))
@@ -124,7 +131,7 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 def attend(q: jax.Array, cache: jax.Array, positions: jax.Array) -> jax.Array:
     """Causal attention of `q [heads, tokens, size]`, as `[tokens, heads * size]`."""
-    # Left free, XLA stores the cache transposed and then turns the keys back at every step.
+    # Without this constraint, XLA stores the cache transposed and transposes it at every step.
     keys, values = jnp.split(with_layout_constraint(cache, Layout((0, 1, 2))), 2)
     kv_heads, context, size = keys.shape
     q = q.reshape(kv_heads, -1, len(positions), size)
@@ -220,43 +227,99 @@ def perplexity(config: Config, params: Params, tokens: list[int]) -> float:
     return float(jnp.exp(-jnp.take_along_axis(log_probabilities, ids[1:, None], axis=1).mean()))
 
 
-def read_text(model: str, name: str) -> str:
-    """One of the model's files, from its folder or from Hugging Face."""
+def read_text(model: str, name: str) -> str | None:
+    """One of the model's files, from its folder or from Hugging Face, or None if it has none."""
     path = Path(model, name)
     if not Path(model).is_dir():
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
-        path = Path(hf_hub_download(model, name))
-    return path.read_text(encoding="utf-8-sig")
+        try:
+            path = Path(hf_hub_download(model, name))
+        except errors.EntryNotFoundError:
+            return None
+    return path.read_text(encoding="utf-8-sig") if path.exists() else None
+
+
+def read_settings(model: str, name: str) -> dict[str, Any]:
+    return json.loads(read_text(model, name) or "{}")
+
+
+class Text:
+    """A model's tokeniser, chat template and stop tokens."""
+
+    def __init__(self, model: str) -> None:
+        from tokenizers import Tokenizer
+
+        if (described := read_text(model, "tokenizer.json")) is None:
+            raise ValueError(f"{model} has no tokenizer.json")
+        self.tokenizer = Tokenizer.from_str(described)
+        if hasattr(self.tokenizer, "compile"):  # From tokenizers 1.0, only a compiled one encodes.
+            self.tokenizer = self.tokenizer.compile()
+        settings = read_settings(model, "tokenizer_config.json")
+        self.template = read_text(model, "chat_template.jinja") or settings.get("chat_template")
+        if isinstance(self.template, list):  # Several templates, each with a name.
+            self.template = {t["name"]: t["template"] for t in self.template}.get("default")
+        self.special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self.stops = self.encode(self.special_tokens.get("eos_token", ""))
+        for name in "config.json", "generation_config.json":
+            self.stops += np.ravel(read_settings(model, name).get("eos_token_id", [])).tolist()
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        """A conversation as the model saw them in training, up to the start of its next answer."""
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        # Hugging Face's templates expect these settings and these two functions.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.globals.update(raise_exception=sys.exit, strftime_now=time.strftime)
+        template = environment.from_string(self.template, self.special_tokens)
+        return self.encode(template.render(messages=messages, add_generation_prompt=True))
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text up to the first stop token."""
+        end = next((i for i, token in enumerate(tokens) if token in self.stops), len(tokens))
+        return self.tokenizer.decode(tokens[:end])
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a checkpoint's folder or Hugging Face id")
-    parser.add_argument("--prompt", default="The three primary colours are")
-    parser.add_argument("--tokens", type=int, default=48, help="the most tokens to generate")
+    parser.add_argument("--prompt", help="one question; by default they are read from the input")
+    parser.add_argument("--raw", action="store_true", help="continue the text, with no template")
+    parser.add_argument("--tokens", type=int, default=128, help="the most tokens to generate")
     parser.add_argument("--perplexity", type=Path, help="score this text's first 1,024 tokens")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     args = parser.parse_args()
 
     arrays = jax_fp4.load(args.model)
-    settings = json.loads(read_text(args.model, "config.json"))
-    config = Config.from_hugging_face(settings)
+    config = Config.from_hugging_face(read_settings(args.model, "config.json"))
     params = gather_params(config, arrays, args.dtype)
-    tokenizer = Tokenizer.from_str(read_text(args.model, "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled one encodes.
-        tokenizer = tokenizer.compile()
+    text = Text(args.model)
 
     if args.perplexity:
-        text = args.perplexity.read_text(encoding="utf-8-sig")
-        tokens = tokenizer.encode(text, add_special_tokens=False).ids[:1024]
+        tokens = text.encode(args.perplexity.read_text(encoding="utf-8-sig"))[:1024]
         print(f"perplexity {perplexity(config, params, tokens):.2f} over {len(tokens)} tokens")
         return
-    tokens = generate(config, params, tokenizer.encode(args.prompt).ids, args.tokens)
-    ends = np.flatnonzero(np.isin(tokens, settings.get("eos_token_id", [])))
-    print(args.prompt + tokenizer.decode(tokens[: ends[0]] if len(ends) else tokens))
+    if args.prompt is None and sys.stdin.isatty():
+        print("Type a question and press Enter. Ctrl-D ends the chat.")
+    messages = []
+    for prompt in filter(None, map(str.strip, sys.stdin)) if args.prompt is None else [args.prompt]:
+        if args.raw or not text.template:
+            tokens = generate(config, params, text.encode(prompt, True), args.tokens)
+            print(prompt + text.decode(tokens), flush=True)
+            continue
+        messages.append({"role": "user", "content": prompt})
+        answer = text.decode(generate(config, params, text.encode_chat(messages), args.tokens))
+        messages.append({"role": "assistant", "content": answer})
+        print(answer, flush=True)
 
 
 if __name__ == "__main__":

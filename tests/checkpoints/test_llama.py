@@ -1,12 +1,15 @@
 """The Llama example against a float64 model with no cache and no fused weights."""
 
 import importlib
+import io
+import json
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_fp4
 import oracle
 
 SETTINGS = {
@@ -91,6 +94,28 @@ def test_generation_and_perplexity(example):
     assert tokens[4:] == want[3:-1].argmax(-1).tolist()
     surprise = -want[np.arange(11), tokens[1:]].mean()
     assert llama.perplexity(config, params, tokens) == pytest.approx(np.exp(surprise), rel=1e-2)
+
+
+def test_a_chat_follows_the_models_template(example, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("tokenizers")
+    llama = example("llama")
+    words = ["<s>", "user", "assistant", "<end>", "hi", "hello", "bye"]
+    model = {"type": "WordLevel", "vocab": {w: i for i, w in enumerate(words)}, "unk_token": "hi"}
+    described = json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}})
+    template = "{{ bos_token }} {% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
+    template += "{% if add_generation_prompt %}assistant{% endif %}"
+    settings = {"chat_template": template, "bos_token": {"content": "<s>"}, "eos_token": "<end>"}
+    (tmp_path / "tokenizer.json").write_text(described)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "config.json").write_text(json.dumps(SETTINGS))
+    jax_fp4.save(tmp_path / "model.safetensors", random_checkpoint()[0])
+    prompts = []
+    monkeypatch.setattr(llama, "generate", lambda *given: prompts.append(given[2]) or [5, 3, 6])
+    monkeypatch.setattr("sys.argv", ["llama.py", str(tmp_path)])
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\n\nbye\n"))
+    llama.main()
+    assert prompts == [[0, 1, 4, 2], [0, 1, 4, 2, 5, 1, 6, 2]]
+    assert capsys.readouterr().out == "hello\nhello\n"
 
 
 def test_llama_3_slows_only_the_long_waves(example):
