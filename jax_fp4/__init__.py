@@ -18,7 +18,6 @@ from jax_fp4._backend.fallback import FallbackWarning
 from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
 from jax_fp4._checkpoints.save_compressed import save_compressed_tensors
-from jax_fp4._checkpoints.stored import CheckpointWarning
 from jax_fp4._models.assign import assign
 from jax_fp4._models.calibration import calibrate
 from jax_fp4._models.intercept.api import intercept, quantize_for
@@ -36,7 +35,6 @@ from jax_fp4._primitive import scan as _scan  # noqa: F401
 from jax_fp4_kernels import __version__ as __version__
 
 __all__ = [
-    "CheckpointWarning",
     "FP4Array",
     "FallbackWarning",
     "Plan",

@@ -1,4 +1,4 @@
-"""Another tool's safetensors checkpoint: its tensors, and what it says of their quantisation."""
+"""Another tool's safetensors checkpoint: its tensors and its quantisation settings."""
 
 import json
 from collections.abc import Callable
@@ -21,11 +21,12 @@ class UnknownScheme(Exception):
 
 
 class Checkpoint:
-    """What a dialect is told.
+    """Everything that a dialect needs to read a checkpoint.
 
     Attributes:
-        metadata: that of the shards' headers, merged.
+        metadata: the metadata of the shards' headers, merged.
         layout: `load`'s argument.
+        model_config: the contents of config.json, which are empty if there is none.
         config: the quantisation settings, which are empty if there are none.
         source: the files that they come from, for messages.
     """
@@ -34,6 +35,7 @@ class Checkpoint:
         self, tensors: dict[str, Stored], metadata: dict[str, Any], folder: Path, layout: str | None
     ) -> None:
         self.tensors, self.metadata, self.folder, self.layout = tensors, metadata, folder, layout
+        self.model_config = files.read_config(folder)
         self.source, self.config = quantization_config(folder)
         if not self.config and "quantization_config" in metadata:
             self.source = f"{next(iter(tensors.values())).file}'s header"
@@ -66,7 +68,7 @@ def quantization_config(folder: Path) -> tuple[str, dict[str, Any]]:
     config: dict[str, Any] = {}
     if (file := folder / files.CONFIG).exists():
         source, config = str(file), _settings(file, _find_settings(files.read_json(file)))
-    # Anyone may keep a file of this name beside their weights, with anything in it.
+    # params.json is a common name, so one that is not Mistral's is ignored.
     file = folder / files.MISTRAL_CONFIG
     if not config and file.is_file() and isinstance(params := parse_json(file.read_bytes()), dict):
         source, config = str(file), _settings(file, _find_settings(params))
@@ -105,12 +107,14 @@ def parse_json(text: Any) -> Any:
 
 
 def dig(config: Any, *keys: str) -> Any:
+    """`config[keys[0]][keys[1]]...`, or None if any of these is missing."""
     for key in keys:
         config = config.get(key) if isinstance(config, dict) else None
     return config
 
 
 def expect(config: Any, layer: str = "", **allowed: tuple[Any, ...]) -> None:
+    """Raises unless each setting has one of its allowed values. None allows it to be absent."""
     for key, values in allowed.items():
         if dig(config, key) not in values:
             wanted = " or ".join(repr(value) for value in values if value is not None)

@@ -1,39 +1,30 @@
-"""Writes a compressed-tensors checkpoint: shards, their index, config.json and a tokeniser."""
+"""Writes a model's folder for other engines: shards, their index, config.json and a tokeniser."""
 
-import fnmatch
 import json
 import math
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from jax import ShapeDtypeStruct
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._checkpoints import engines, files, safetensors_file
-from jax_fp4._checkpoints.dialects.compressed_tensors import STORED_FORMATS
+from jax_fp4._checkpoints import companions, compressed_config, files, fp4_weight, safetensors_file
 from jax_fp4_kernels.core.atomic import remove_abandoned_stages, staged_folder
 from jax_fp4_kernels.core.format import FORMATS
-
-# Tokenisers, templates and licences go along unchanged. Code and other weights do not.
-COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*")
-_OF_OTHER_WEIGHTS = (files.MODELOPT_CONFIG, "adapter_config.json")
-INPUT_SCALE = ".input_global_scale"
 
 
 @dataclass(frozen=True)
 class Item:
-    """One array to write, which is made only when its turn comes.
+    """One array to write. It is computed only when its turn comes, to save memory.
 
     Attributes:
         kind: its FP4 format, or its dtype.
-        make: gives it. An FP4 weight is plain `[N, K]` with NumPy leaves, and NVFP4 has one global
-            scale.
+        make: computes it. An FP4 weight is in the plain layout, with NumPy leaves and at most one
+            global scale. It is a linear layer's `[N, K]`, or gpt-oss's experts, `[E, N, K]`.
     """
 
     name: str
@@ -47,17 +38,20 @@ class Item:
 
     @property
     def likes(self) -> dict[str, ShapeDtypeStruct]:
-        """The tensors that store it."""
+        """The shapes and dtypes of the tensors that store it."""
         if self.format is None:
             return {self.name: ShapeDtypeStruct(self.shape, self.kind)}
-        (n, k), is_nvfp4 = self.shape, self.format == "nvfp4"
-        scale_dtype = ml_dtypes.float8_e4m3fn if is_nvfp4 else np.uint8
-        return {
-            f"{self.name}_packed": ShapeDtypeStruct((n, k // 2), np.uint8),
-            f"{self.name}_scale": ShapeDtypeStruct(
-                (n, k // FORMATS[self.format].block_size), scale_dtype
-            ),
-        } | ({f"{self.name}_global_scale": ShapeDtypeStruct((1,), np.float32)} if is_nvfp4 else {})
+        (*rows, k), format = self.shape, FORMATS[self.format]
+        blocks = (*rows, k // format.block_size)
+        scales = ShapeDtypeStruct(blocks, np.dtype(fp4_weight.scale_dtypes(self.format)[0]))
+        if len(rows) == 2:
+            data = ShapeDtypeStruct((*blocks, format.block_size // 2), np.uint8)
+            return {f"{self.name}_blocks": data, f"{self.name}_scales": scales}
+        data = ShapeDtypeStruct((*rows, k // 2), np.uint8)
+        likes = {f"{self.name}_packed": data, f"{self.name}_scale": scales}
+        if format.has_global_scale:
+            likes[f"{self.name}_global_scale"] = ShapeDtypeStruct((1,), np.float32)
+        return likes
 
     @property
     def nbytes(self) -> int:
@@ -74,110 +68,60 @@ class Item:
 def new_folder(path: str | os.PathLike[str]) -> Path:
     folder = Path(path).expanduser().resolve()
     remove_abandoned_stages(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} exists. Name a new or empty folder for the output.")
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file. Name a new or empty folder for the output.")
+    if folder.exists() and (held := next(folder.iterdir(), None)):
+        raise FileExistsError(
+            f"{folder} already holds {held.name}. Name a new or empty folder for the output."
+        )
     return folder
 
 
-def model_types(config: dict[str, Any]) -> list[Any]:
-    sections = (section for section in (config, *config.values()) if isinstance(section, dict))
-    return [section.get("model_type") for section in sections]
-
-
 def write(
-    folder: Path, shards: Sequence[Sequence[Item]], config: dict[str, Any], source: Path | None
+    folder: Path,
+    shards: Sequence[Sequence[Item]],
+    config: dict[str, Any],
+    source: Path | None,
+    inspect: Callable[[Path], None] = lambda stage: None,
 ) -> None:
-    """Writes `folder`, whole or not at all, with the companions of the folder `source`."""
+    """Writes `folder`, whole or not at all.
+
+    Args:
+        source: the original model's folder. Its tokeniser and licence are copied, and the output is
+            as private as it is.
+        inspect: called with the finished files, just before they are moved to `folder`.
+    """
     items = [item for shard in shards for item in shard]
-    names = [f"model-{i:05}-of-{len(shards):05}.safetensors" for i in range(1, len(shards) + 1)]
+    stem = "diffusion_pytorch_model" if "_class_name" in config else "model"  # As diffusers does.
+    numbers = [f"-{i:05}-of-{len(shards):05}" for i in range(1, len(shards) + 1)]
+    names = [f"{stem}{number if len(shards) > 1 else ''}.safetensors" for number in numbers]
     places: dict[str, str] = {}
     for name, shard in zip(names, shards, strict=True):
         for tensor in (tensor for item in shard for tensor in item.likes):
             if tensor in places:
                 raise ValueError(f"Two arrays would both be stored as {tensor!r}. Keep one.")
             places[tensor] = name
-    described = _without_quantization(config) | {"quantization_config": _description(items)}
-    texts = {files.CONFIG: json.dumps(described, indent=2)}
+    shapes = {item.name: item.shape for item in items}
+    formats = {item.name: item.format for item in items if item.format}
+    texts = {
+        files.CONFIG: json.dumps(compressed_config.describe(config, shapes, formats), indent=2)
+    }
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(i.nbytes for i in items)}, "weight_map": places}
-        texts[files.INDEX] = json.dumps(index, indent=2, sort_keys=True)
+        texts[f"{stem}.safetensors.index.json"] = json.dumps(index, indent=2, sort_keys=True)
 
     with staged_folder(folder, last=files.CONFIG) as stage:
-        for name, shard in zip(names if len(shards) > 1 else [files.SINGLE], shards, strict=True):
+        originals = []
+        if source:
+            stage.chmod(stage.stat().st_mode & (source.stat().st_mode | 0o7700))
+            originals = [source / files.CONFIG, *filter(Path.exists, source.glob("*.safetensors"))]
+            for name in companions.find(source)[0]:
+                companions.copy(source / name, stage / name)
+        for name, shard in zip(names, shards, strict=True):
             likes = {tensor: like for item in shard for tensor, like in item.likes.items()}
             tensors = (pair for item in shard for pair in item.tensors())
-            with (stage / name).open("xb") as stream:
+            with companions.create_like(stage / name, *originals).open("wb") as stream:
                 safetensors_file.write(stream, likes, tensors, {"format": "pt"})
-        for file in source.iterdir() if source else []:
-            if file.is_file() and _is_companion(file.name):
-                shutil.copyfile(file, stage / file.name)
         for name, text in texts.items():
-            (stage / name).write_text(text + "\n")
-
-
-def _is_companion(name: str) -> bool:
-    if name.startswith(".") or name.endswith(".index.json") or name in _OF_OTHER_WEIGHTS:
-        return False
-    return any(fnmatch.fnmatch(name, pattern) for pattern in COMPANIONS)
-
-
-def _without_quantization(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    stale = "quantization_config", "compression_config", "quantization", "expert_dtype"
-    return {key: _without_quantization(value) for key, value in config.items() if key not in stale}
-
-
-def _description(items: list[Item]) -> dict[str, Any]:
-    """The `quantization_config`."""
-    names = {item.name for item in items}
-    matrices = {item.name: item.format for item in items if len(item.shape) >= 2}
-    engines.warn_of_mixed_groups(matrices)
-    targets: dict[tuple[str, bool], list[str]] = {}
-    # A head that is tied to the embedding is a linear layer with no tensor of its own.
-    dense = set() if matrices.get("lm_head.weight") else {"lm_head"}
-    # transformers decodes experts by the first group whose pattern mentions any, shared or not.
-    for name, format in sorted(matrices.items(), key=lambda pair: ".experts." not in pair[0]):
-        layer = name.removesuffix(".weight")
-        if format:
-            targets.setdefault((format, layer + INPUT_SCALE in names), []).append(layer)
-        else:
-            dense.add(layer)
-    quantized = {layer for layers in targets.values() for layer in layers}
-    ignore = engines.selectors(dense, quantized)
-    if all(map(engines.IN_A_BLOCK.search, quantized)):  # Covers tied heads of any name, too.
-        ignore.append(engines.OUTSIDE_THE_BLOCKS)
-
-    def chosen(layers: list[str]) -> list[str]:
-        rest = quantized.difference(layers)
-        return engines.selectors(layers, rest) if rest else ["Linear"]
-
-    groups = [
-        {
-            "targets": chosen(layers),
-            "format": STORED_FORMATS[format],
-            "weights": _rounding(format, dynamic=False),
-        }
-        | ({"input_activations": _rounding(format, dynamic="local")} if has_input_scale else {})
-        for (format, has_input_scale), layers in targets.items()
-    ]
-    formats = {STORED_FORMATS[format] for format, _ in targets}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": ignore,
-    }
-
-
-def _rounding(format: str, dynamic: bool | str) -> dict[str, Any]:
-    return {
-        "num_bits": 4,
-        "type": "float",
-        "symmetric": True,
-        "dynamic": dynamic,
-        "group_size": FORMATS[format].block_size,
-        "strategy": "tensor_group" if format == "nvfp4" else "group",
-        "scale_dtype": "torch.float8_e4m3fn" if format == "nvfp4" else "torch.uint8",
-    }
+            companions.create_like(stage / name, *originals).write_text(text + "\n")
+        inspect(stage)

@@ -1,4 +1,4 @@
-"""A dense Hugging Face checkpoint to a compressed-tensors one, with FP4 weights."""
+"""Converts a dense Hugging Face checkpoint to one with FP4 weights."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._checkpoints import compressed_folder, engines, files
+from jax_fp4._checkpoints import companions, compressed_folder, engines, files, layer_names
 from jax_fp4._checkpoints.checkpoint import quantization_config
 from jax_fp4._checkpoints.compressed_folder import Item
 from jax_fp4._checkpoints.fp4_weight import LARGEST_NVFP4, host_array
@@ -22,6 +22,7 @@ from jax_fp4._checkpoints.linear_layers import Part, choose
 from jax_fp4._checkpoints.load import list_entries, progress_bar
 from jax_fp4._checkpoints.stored import Entry, Stored
 from jax_fp4._ops.quantize.quantize import quantize
+from jax_fp4_kernels.core.format import FORMATS
 
 # These store `[K, N]` in a module that compressed-tensors does not quantise.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -42,34 +43,58 @@ class Layer:
     kept_because: str | None = None
 
 
+@dataclass(frozen=True)
+class Converted:
+    """What `convert` wrote.
+
+    Attributes:
+        copied: the model's other files, such as its tokeniser.
+        links: such files that were not copied, because they link to some other place.
+    """
+
+    format: str
+    copied: list[str]
+    links: list[str]
+
+
 def convert(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
-    format: str,
+    format: str | None = None,
     *,
-    scale_rule: str | None = None,
+    engine: str | None = None,
+    scale_rule: str = "mse",
     skip: Sequence[str] = (),
     revision: str | None = None,
     report: Callable[[Layer], None] = lambda layer: None,
-) -> None:
+) -> Converted:
     """Writes the folder `output`, whole or not at all, with a shard for each of the source's.
 
     Args:
+        format: by default NVFP4, or MXFP4 where the engine reads only that.
+        engine: the reader that the files are for. If None, they must suit every reader.
         skip: shell patterns of the layers to leave dense, besides tables, routers and heads.
-        report: told of each layer as it is done.
+        report: called for each layer when it is done.
     """
     output = compressed_folder.new_folder(output)
-    # Refuses a wrong format or rule before anything is downloaded.
-    jax.eval_shape(lambda: quantize(jnp.ones((1, 32)), format, scale_rule=scale_rule))
+    engines.check_name(engine)
+    if format is not None:  # A wrong rule is refused before anything is downloaded.
+        _check_rule(format, scale_rule)
 
-    path = files.locate(source, revision, compressed_folder.COMPANIONS)
-    folder = path if path.is_dir() else path.parent
+    path = files.locate(source, revision, companions.DOWNLOAD_PATTERNS)
+    folder = files.folder_of(path)
     config = _dense_config(folder)
+    if files.is_one_of_several(path):
+        raise ValueError(f"{path} is one of several shards. Convert their folder.")
     entries = list_entries(path)
     tensors = [_dense_tensor(entry) for entry in entries]
-    reasons, parts = choose(path, tensors, config, format, skip)
-    weights = {p.name: p for name, why in reasons.items() if why is None for p in parts[name]}
-    groups = engines.joined(weights)
+    gpt_oss_form = engines.takes_gpt_oss_form(config, engine, format)
+    format = format or engines.default_format([t.name for t in tensors], config, engine)
+    _check_rule(format, scale_rule)
+    plan = choose(path, tensors, config, format, skip, gpt_oss_form)
+    engines.check(plan.output(format, config), engine, "--engine")
+    reasons, parts, weights = plan.reasons, plan.parts, plan.weights
+    groups = layer_names.joined(weights)
     largest = functools.cache(lambda name: _largest(weights[name]))
 
     with progress_bar("Converting", entries, None) as bar:
@@ -99,10 +124,20 @@ def convert(
             for _, shard in itertools.groupby(tensors, lambda tensor: tensor.file)
         ]
         compressed_folder.write(output, shards, config, folder)
+    return Converted(format, *companions.find(folder))
+
+
+def _check_rule(format: str, rule: str) -> None:
+    jax.eval_shape(lambda: quantize(jnp.ones((1, 32)), format, scale_rule=rule))
 
 
 def _dense_config(folder: Path) -> dict[str, Any]:
     file = folder / files.CONFIG
+    if not file.is_file() and (folder / "model_index.json").is_file():
+        raise FileNotFoundError(
+            f"{folder} is a diffusion pipeline. Convert the folder of one of its models, such as "
+            f"{folder / 'transformer'}."
+        )
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing. The source must be a Hugging Face checkpoint.")
     source, declared = quantization_config(folder)
@@ -138,7 +173,7 @@ def _quantize(w: jax.Array, format: str, rule: str | None, factor: jax.Array | N
     return quantize(w, format, scale_rule=rule, global_scale=factor)
 
 
-@jax.jit  # Apart from `_quantize`, which XLA would otherwise repeat inside the sum.
+@jax.jit  # Compiled separately, or XLA would repeat `_quantize` inside the sum.
 def _squares(q: FP4Array, w: jax.Array, unit: jax.Array) -> jax.Array:
     w = w.astype(jnp.float32)
     return jnp.stack([jnp.square(x / unit).sum() for x in (q.dequantize() - w, w)])
@@ -149,13 +184,14 @@ def _quantized(
 ) -> tuple[FP4Array, np.ndarray]:
     """The weight, and the sums of the squares of its change and of its values."""
     unit = largest or np.float32(LARGEST_NVFP4)  # Keeps the squares within float32's range.
-    factor = max(unit / LARGEST_NVFP4, np.finfo(np.float32).tiny) if format == "nvfp4" else None
+    factor = None
+    if FORMATS[format].has_global_scale:
+        factor = max(unit / LARGEST_NVFP4, np.finfo(np.float32).tiny)
     runs = []
     for run in map(jnp.asarray, part.runs()):
         q = _quantize(run, format, rule, factor)
         runs.append(jax.device_get((q, _squares(q, run, unit))))
-    data, scales = (
-        np.concatenate([getattr(q, leaf) for q, _ in runs]) for leaf in ("data", "scales")
-    )
+    data = np.concatenate([q.data for q, _ in runs]).reshape(*part.shape[:-1], -1)
+    scales = np.concatenate([q.scales for q, _ in runs]).reshape(*part.shape[:-1], -1)
     w = host_array(data, scales, format, factor)
-    return w, np.sum([sums for _, sums in runs], 0, np.float64) * float(unit) ** 2
+    return w, np.array([sums for _, sums in runs], np.float64).sum(0) * float(unit) ** 2

@@ -1,15 +1,13 @@
-"""From a path or a Hugging Face id to a checkpoint's files and their tensors."""
+"""Finds the files of a checkpoint, given a path or a Hugging Face id."""
 
 import json
 import os
 import re
-import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jax_fp4._checkpoints.stored import CheckpointWarning, Stored, fault
+from jax_fp4._checkpoints.stored import Stored, fault
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -18,7 +16,6 @@ CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG = "config.json", "params.json", "hf_quan
 _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/[\w.-]+)(/(?P<gguf>.+\.gguf))?")
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth", ".ckpt")
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<part>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
-_LAYER = re.compile(r"(?P<stack>\D*\b(layers|blocks?))\.(?P<number>\d+)\.")
 _ANY_INDEX = "[!.]*.safetensors.index.json"  # Diffusers and Mistral give theirs other names.
 
 
@@ -34,15 +31,19 @@ def read_json(file: Path) -> dict[str, Any]:
     return found
 
 
-def locate(
-    path: str | os.PathLike[str],
-    revision: str | None,
-    extras: Iterable[str] = (),
-    weights: bool = True,
-) -> Path:
+def read_config(folder: Path) -> dict[str, Any]:
+    """The model's config.json, or an empty dict if it has none."""
+    return read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def locate(path: str | os.PathLike[str], revision: str | None, extras: Iterable[str] = ()) -> Path:
     """The file or folder on this machine.
 
-    A download brings the files that match `extras` and, unless `weights` is False, the checkpoint.
+    A download brings the weights, their configuration and the files that match `extras`.
     """
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ValueError(
@@ -60,12 +61,10 @@ def locate(
             f"{local} does not exist. A Hugging Face id is a string, 'owner/model', whose owner "
             "is not also a folder in the working directory."
         )
-    return _download(hub["repo"], hub["gguf"], revision, extras, weights)
+    return _download(hub["repo"], hub["gguf"], revision, extras)
 
 
-def _download(
-    repo: str, gguf: str | None, revision: str | None, extras: Iterable[str], weights: bool
-) -> Path:
+def _download(repo: str, gguf: str | None, revision: str | None, extras: Iterable[str]) -> Path:
     try:
         import huggingface_hub
     except ImportError as error:
@@ -84,17 +83,16 @@ def _download(
             ) from error
         return Path(str(folder))
 
-    if not weights:
-        return fetch(list(extras), "*/*")
     if gguf is not None:
         return fetch([part.as_posix() for part in numbered_parts(Path(gguf))]) / gguf
     # Repositories often hold a second copy of the weights, so fetch only those that will be read.
-    folder = fetch([CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, _ANY_INDEX, SINGLE, *extras], "*/*")
+    folder = fetch([CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, _ANY_INDEX, SINGLE], "*/*")
+    if extras:
+        fetch(list(extras))
     index = _find_index(folder)
-    listed = sorted(set(_read_index(index).values())) if index else []
-    if listed:
-        fetch(listed)
-    if not any((folder / name).exists() for name in (SINGLE, *listed)):
+    if index:
+        fetch(sorted(set(_read_index(index).values())))
+    elif not (folder / SINGLE).exists():
         fetch(["*.safetensors"], "*/*")
     return folder
 
@@ -113,43 +111,30 @@ def _series(file: Path, numbers: Iterable[int]) -> Iterator[Path]:
             yield file.with_name(f"{name['stem']}-{part}-of-{name['count']}{name['suffix']}")
 
 
+def series_ends(file: Path) -> list[Path]:
+    """The shards numbered 0 and N, for a name such as `model-00001-of-0000N.safetensors`."""
+    name = _NUMBERED.fullmatch(file.name)
+    return list(_series(file, [0, int(name["count"])])) if name else []
+
+
+def is_one_of_several(path: Path) -> bool:
+    """Whether `path` is a safetensors file that holds only a part of its checkpoint."""
+    if path.is_dir() or path.suffix != ".safetensors":
+        return False
+    index = _find_index(path.parent)
+    listed = set(_read_index(index).values()) if index else set()
+    return len(numbered_parts(path)) > 1 or {path.name} < listed
+
+
 def _require_whole_series(files: list[Path]) -> None:
     """`files` is sorted, so the first of a series has its lowest number."""
     seen = set()
     for file in files:
         name = _NUMBERED.fullmatch(file.name)
-        if name is None or (series := name.group("stem", "count")) in seen:
-            continue
-        seen.add(series)
-        count, first = int(name["count"]), min(int(name["part"]), 1)
-        require(_series(file, range(first, first + count)))
-        # Of the writers that count from zero, some stop before `count` and gpt-oss's stops at it.
-        (last,) = _series(file, [count])
-        if not last.is_file():
-            _warn_of_missing(last, "the shards count from zero")
-
-
-def check_first_shard(shards: dict[Path, list[str]], tensors: Iterable[str]) -> None:
-    """Shards 0 to N without the first have a whole series' names, so only tensors can tell."""
-    unlisted = (file for file, promised in shards.items() if not promised)
-    zeroth = next((first for file in unlisted for first in _series(file, [0])), None)
-    if zeroth is None or zeroth.is_file():
-        return
-    stacks = defaultdict(list)
-    for layer in filter(None, map(_LAYER.match, tensors)):
-        stacks[layer["stack"]].append(layer["number"])
-    largest = max(stacks, key=lambda stack: len(stacks[stack]), default=None)
-    if largest and "0" not in stacks[largest]:
-        _warn_of_missing(zeroth, f"the shards do not hold '{largest}.0'")
-
-
-def _warn_of_missing(shard: Path, evidence: str) -> None:
-    warnings.warn(
-        f"{shard} may be missing: {evidence}, and no index lists them. "
-        f"Put the checkpoint's {INDEX} beside them.",
-        CheckpointWarning,
-        stacklevel=3,
-    )
+        if name and (series := name.group("stem", "count")) not in seen:
+            seen.add(series)
+            first = min(int(name["part"]), 1)
+            require(_series(file, range(first, first + int(name["count"]))))
 
 
 def require(files: Iterable[Path]) -> None:
@@ -165,7 +150,7 @@ def _read_index(index: Path) -> dict[str, str]:
     for name, shard in places.items():
         if not isinstance(shard, str) or not shard or "\0" in shard:
             raise fault(index, name, f"must be mapped to a file name; got {shard!r}.")
-        # The name is judged, not what it resolves to: Hugging Face's cache links every file out.
+        # Links are not resolved here, since every file in Hugging Face's cache is a link.
         if shard.startswith("/") or ".." in PurePosixPath(shard).parts or set(shard) & set("\\:"):
             raise fault(index, name, f"is mapped to {shard!r}, which is outside the folder.")
     return places
@@ -178,12 +163,6 @@ def _find_index(folder: Path) -> Path | None:
     return others[0] if len(others) == 1 and not (folder / SINGLE).exists() else None
 
 
-def _is_stale(folder: Path, listed: Iterable[Path]) -> bool:
-    """Whether an index is that of the dense original, which some converters copy over their own."""
-    has_others = (folder / SINGLE).exists() or any(folder.glob("model-*-of-*.safetensors"))
-    return has_others and not any(map(os.path.lexists, listed))
-
-
 def shards(path: Path) -> dict[Path, list[str]]:
     """The safetensors files to read, each with the tensors that an index promises it has."""
     index = _find_index(path) if path.is_dir() else path
@@ -191,14 +170,14 @@ def shards(path: Path) -> dict[Path, list[str]]:
         promised: dict[Path, list[str]] = {}
         for name, shard in _read_index(index).items():
             promised.setdefault(index.parent / shard, []).append(name)
-        if index == path or not _is_stale(path, promised):
-            for file, names in promised.items():
-                if not file.is_file():
-                    raise FileNotFoundError(
-                        f"{file} is missing; {index.name} says that it holds tensor {names[0]!r}. "
-                        "Download the whole checkpoint."
-                    )
-            return dict(sorted(promised.items()))
+        for file, names in promised.items():
+            if not file.is_file():
+                raise FileNotFoundError(
+                    f"{file} is missing; {index.name} says that it holds tensor {names[0]!r}. "
+                    "Download the whole checkpoint. If the index was copied from another "
+                    "checkpoint, such as the dense original, delete it."
+                )
+        return dict(sorted(promised.items()))
     if not path.is_dir():
         return {path: []}
 
@@ -215,7 +194,11 @@ def shards(path: Path) -> dict[Path, list[str]]:
 
 
 def current(tensors: dict[str, Stored], homes: dict[str, Path]) -> list[Stored]:
-    """One shard's tensors, without those that the index, `homes`, replaces with another's."""
+    """One shard's tensors, without those that the index sends to another shard.
+
+    Args:
+        homes: the file that the index gives for each tensor.
+    """
     moved = {
         name for name, tensor in tensors.items() if homes.get(name, tensor.file) != tensor.file
     }

@@ -13,8 +13,18 @@ from jax_fp4._checkpoints.stored import Entry, Stored, aligned_empty
 from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import round_up
 
-LARGEST_NVFP4 = 6 * 448  # Before the global scale.
-SCALE_DTYPES = {"nvfp4": ("float8_e4m3fn",), "mxfp4": ("uint8", "float8_e8m0fnu")}
+LARGEST_NVFP4 = 6 * 448  # The largest value under a global scale of one.
+
+
+def scale_dtypes(format: str) -> tuple[str, ...]:
+    """The types that files give a format's scales. Most writers store E8M0 as its bits."""
+    dtype = FORMATS[format].scale_dtype
+    return ("uint8", dtype) if dtype == "float8_e8m0fnu" else (dtype,)
+
+
+def format_of(scales: Stored, formats: list[str]) -> str:
+    """The one of `formats` that `scales` can belong to, or else the first."""
+    return max(formats, key=lambda format: scales.dtype.name in scale_dtypes(format))
 
 
 def entry(
@@ -53,9 +63,9 @@ def entry(
     shape, plain = (*rows, 2 * half), (*rows, 2 * half // block)
     expected = swizzled_shape(plain) if swizzled else swap(plain)
     fits = scales.nbytes == math.prod(expected) if swizzled else scales.shape == expected
-    if not fits or scales.dtype.name not in SCALE_DTYPES[format]:
+    if not fits or scales.dtype.name not in scale_dtypes(format):
         raise scales.fault(
-            f"must be {SCALE_DTYPES[format][0]} {list(expected)} for {format} data of shape "
+            f"must be {scale_dtypes(format)[0]} {list(expected)} for {format} data of shape "
             f"{list(data.shape)}; got {scales.describe()}."
         )
     if factor is not None:
@@ -75,7 +85,7 @@ def entry(
 
 
 def as_e4m3(tensor: Stored) -> Stored:
-    """For writers that may type E4M3 as its bits."""
+    """Retypes uint8 as E4M3, for writers that store the bits of their scales."""
     if tensor.dtype != np.uint8:
         return tensor
     return dataclasses.replace(tensor, dtype=np.dtype(jnp.float8_e4m3fn))

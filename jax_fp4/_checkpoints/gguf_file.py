@@ -1,4 +1,4 @@
-"""GGUF files: the `gguf` package reads the header, and FP4 blocks are repacked here."""
+"""GGUF files: FP4 blocks are repacked here, and the `gguf` package decodes the other types."""
 
 import math
 from dataclasses import replace
@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._checkpoints import files, fp4_weight, leftovers
+from jax_fp4._checkpoints import files, fp4_weight, gguf_header, leftovers
 from jax_fp4._checkpoints.safetensors_file import DTYPES
-from jax_fp4._checkpoints.stored import Entry, Stored, aligned_empty
+from jax_fp4._checkpoints.stored import Entry, Stored, aligned_empty, fault
 from jax_fp4_kernels.core.format import FORMATS
 
-# A record has this many blocks: all their scales, then their data. In a block of B elements, byte j
-# has element j low and j + B/2 high.
+# GGUF stores this many blocks together: first their scales, then their data. In a block of B
+# elements, byte j has element j in its low nibble and element j + B/2 in its high one.
 _BLOCKS_IN_A_RECORD = {"mxfp4": 1, "nvfp4": 4}
 
 
@@ -35,63 +35,36 @@ def entries(path: Path) -> list[Entry]:
     files.require(parts)
     found: list[Entry] = []
     for file in parts:
-        reader = _open(gguf, file)
-        if reader.byte_order != "I":
-            raise ValueError(f"{file} is big-endian. Convert it with `gguf-convert-endian`.")
-        split = reader.get_field("split.count")
-        if split is not None and split.contents() not in (0, len(parts)):
+        settings, records = gguf_header.read(file)
+        if (count := settings.get("split.count", 0)) not in (0, len(parts)):
             raise ValueError(
-                f"{file} is one of {split.contents()} parts. Keep them together, under their "
+                f"{file} is one of {count} parts. Keep them together, under their "
                 "original names, which end like -00001-of-00002.gguf."
             )
-        found += [_entry(gguf, file, tensor) for tensor in reader.tensors]
+        found += [_entry(gguf, file, record) for record in records]
     tensors: dict[str, Stored] = {}
     files.merge(tensors, (entry.parts[0] for entry in found))
-    # A weight that was cast to floats from NVFP4 keeps its scale, which is then warned of.
+    # A weight that was cast to floats from NVFP4 keeps its scale, which is then left over.
     weights = [
         _scaled(entry, _factor(entry, tensors))
         for entry in found
         if entry.kind != entry.parts[0].dtype.name or _factor(entry, tensors)
     ]
-    return leftovers.account_for(weights, tensors, None, declared=False)
+    return leftovers.account_for(weights, tensors, None)
 
 
-def _open(gguf: Any, file: Path) -> Any:
-    size = file.stat().st_size
-
-    class Reader(gguf.GGUFReader):
-        """Stops at the end of the file, where the base class reads on through empty arrays."""
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            if int(offset) + int(count) * np.dtype(dtype).itemsize > size:
-                raise EOFError(f"the file is truncated at byte {size}")
-            return super()._get(offset, dtype, count, override_order)
-
-        def _build_tensors(self, start: int, fields: list[Any]) -> None:
-            tensors = {}
-            for field in fields:  # One at a time, to know which is at fault.
-                try:
-                    super()._build_tensors(start, [field])
-                except (ValueError, EOFError) as error:
-                    raise ValueError(f"tensor {field.name!r}: {error}") from None
-                if field.name in tensors:
-                    raise ValueError(f"tensor {field.name!r} appears twice")
-                (tensors[field.name],) = self.tensors
-            self.tensors: list[Any] = list(tensors.values())
-
+def _entry(gguf: Any, file: Path, record: gguf_header.Record) -> Entry:
+    name, shape = record.name, record.shape
     try:
-        with np.errstate(over="raise"):
-            return Reader(file)
-    except (ValueError, EOFError, LookupError, ArithmeticError, RecursionError) as error:
-        raise ValueError(f"{file} cannot be read as GGUF: {error}") from None
-
-
-def _entry(gguf: Any, file: Path, tensor: Any) -> Entry:
-    kind = tensor.tensor_type
-    shape = tuple(reversed(tensor.shape.tolist()))  # GGUF lists the fastest axis first.
+        kind = gguf.GGMLQuantizationType(record.kind)
+        in_bytes = gguf.quants.quant_shape_to_byte_shape(shape, kind)
+    except (ValueError, KeyError) as error:
+        raise fault(file, name, f"has a type or shape that `gguf` rejects: {error}.") from None
+    raw = Stored(file, name, np.dtype(np.uint8), in_bytes, record.offset)
+    if not raw.nbytes or raw.offset + raw.nbytes > file.stat().st_size:
+        raise raw.fault("is empty or cut off: the file is truncated or damaged. Download it again.")
     if kind.name in DTYPES:
-        return Entry.dense(Stored(file, tensor.name, DTYPES[kind.name], shape, tensor.data_offset))
-    raw = Stored(file, tensor.name, np.dtype(np.uint8), tensor.data.shape, tensor.data_offset)
+        return Entry.dense(replace(raw, dtype=DTYPES[kind.name], shape=shape))
     if (format := kind.name.lower()) in FORMATS:
         return Entry(raw.name, (raw,), shape, format, lambda: _repack(raw, shape, format))
 
@@ -139,7 +112,7 @@ def _repack(raw: Stored, shape: tuple[int, ...], format: str) -> FP4Array:
         data[span, :, 0] = (even & 0x0F) | (odd << 4)
         data[span, :, 1] = (even >> 4) | (odd & 0xF0)
     if format == "nvfp4":
-        scales[scales == 0x7F] = 0  # E4M3's NaN is zero to GGUF.
+        scales[scales == FORMATS[format].nan_scale] = 0  # GGUF reads E4M3's NaN as zero.
     *rows, k = shape
     return fp4_weight.host_array(
         data.reshape(*rows, k // 2), scales.reshape(*rows, k // FORMATS[format].block_size), format

@@ -1,29 +1,28 @@
-"""How vLLM and transformers expect a model's layers to be named and scaled."""
+"""What the names in a Hugging Face checkpoint say about its layers, and patterns to choose them."""
 
 import functools
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 
-from jax_fp4._checkpoints.stored import CheckpointWarning
-
-# vLLM joins each of these into one layer, and decodes that with one global scale.
+# vLLM joins an attention's q, k and v into one layer, and decodes that with one global scale. Their
+# names differ in this word alone, as in `q_proj`, `to_q`, `add_q_proj`, `wq` and `query`.
+_QKV_WORD = re.compile(r"(?<![^_])(w?[qkv]|query|key|value)(?![^_])")
+# It joins each of these groups in the same way.
 _JOINED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
+    ("wi_0", "wi_1"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("wq_a", "wkv", "wkv_a_with_mqa"),
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
 _GROUP_OF = {member: group[0] for group in _JOINED for member in group}
-# A layer's experts in one tensor, which compressed-tensors stores as a linear layer for each.
+# The name of a tensor that stacks a layer's experts.
 STACKED = re.compile(r"(?P<layer>(.*\.)?experts)\.(?P<part>[A-Za-z_]\w*?)(?P<leaf>_bias|\.\w+)?")
 IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
-# An entry of `ignore` for every other name. An engine's layer that has no name is not matched.
+# An entry of `ignore` that matches the names that `IN_A_BLOCK` does not, apart from the empty name,
+# which engines give to some layers.
 OUTSIDE_THE_BLOCKS = r"re:(?!(.*\.)?\d+\.)\w"
 
 
@@ -32,34 +31,16 @@ def joined(weights: Iterable[str]) -> dict[str, list[str]]:
     groups: dict[tuple[str, str], list[str]] = {}
     for name in weights:
         parent, _, layer = name.removesuffix(".weight").rpartition(".")
-        groups.setdefault((parent, _GROUP_OF.get(layer, layer)), []).append(name)
+        group = _GROUP_OF.get(layer) or _QKV_WORD.sub("qkv", layer)
+        groups.setdefault((parent, group), []).append(name)
     return {name: group for group in groups.values() for name in group}
-
-
-def warn_of_mixed_groups(kinds: dict[str, str | None]) -> None:
-    """`kinds` has the format of each matrix, or None for a dense one."""
-    groups = {group[0]: group for group in joined(kinds).values()}
-    for name in kinds:
-        if (module := _experts_of(name)) and name.endswith(".weight"):
-            groups.setdefault(module, []).append(name)
-    for group in groups.values():
-        examples = {kinds[name]: name for name in reversed(group)}
-        if len(examples) > 1:
-            names = ", ".join(sorted(examples.values()))
-            warnings.warn(
-                f"vLLM joins {names} into one layer, and refuses them unless all are dense or all "
-                "have one format.",
-                CheckpointWarning,
-                stacklevel=3,
-            )
-            return
 
 
 def selectors(layers: Collection[str], others: Collection[str]) -> list[str]:
     """The entries of `targets` or `ignore` that choose `layers` and none of `others`.
 
-    They are matched against the engine's names, and transformers changes the prefixes of many
-    models' as it loads them. So a pattern for the ends of the names follows the names themselves.
+    An engine matches the entries against its own names, and transformers changes the prefixes of
+    many models' names as it loads them. So the names are followed by a pattern for their endings.
     """
     names = sorted(_with_first_experts(layers, others))
     lines = "".join(f".{layer}\n" for layer in _with_first_experts(others, layers))
@@ -69,19 +50,19 @@ def selectors(layers: Collection[str], others: Collection[str]) -> list[str]:
 
 
 def _with_first_experts(layers: Collection[str], others: Collection[str]) -> set[str]:
-    """vLLM asks after a module's experts by three names, however they are stored."""
-    modules = set(map(_experts_of, layers)) - set(map(_experts_of, others)) - {""}
+    """Adds the three names by which vLLM looks up a module's experts, however they are stored."""
+    modules = set(map(experts_module, layers)) - set(map(experts_module, others)) - {""}
     return {*layers, *(f"{at}.0.{part}_proj" for at in modules for part in ("gate", "up", "down"))}
 
 
-def _experts_of(name: str) -> str:
-    """The module of routed experts that `name` is in, or nothing."""
+def experts_module(name: str) -> str:
+    """The module of routed experts that `name` is in, or an empty string."""
     found = re.match(r"(.*\.)?experts(?=\.)", name)
     return found[0] if found else ""
 
 
 def _endings(layer: str) -> Iterator[str]:
-    """Patterns for a name from its block's number on, or from further back, the widest first."""
+    """Patterns for the end of a name, from its block's number on. The most general come first."""
     words = layer.split(".")
     block = next((i for i, word in enumerate(words[:-1]) if word.isdigit()), -1)
     exact = [re.escape(word) for word in words]
@@ -91,7 +72,7 @@ def _endings(layer: str) -> Iterator[str]:
 
 
 def expert_rows(part: str, rows: int, model_type: object) -> dict[str, slice]:
-    """The linear layers that one expert's `part` holds, each with its outputs among `rows`."""
+    """The linear layers that one expert's `part` holds, and which of its `rows` each one has."""
     if part != "gate_up_proj":
         return {part: slice(None)}
     if model_type == "gpt_oss":

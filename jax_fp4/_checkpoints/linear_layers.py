@@ -3,13 +3,13 @@
 import fnmatch
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jax_fp4._checkpoints import compressed_folder, engines
+from jax_fp4._checkpoints import engines, layer_names
 from jax_fp4._checkpoints.checkpoint import dig
 from jax_fp4._checkpoints.stored import Stored
 from jax_fp4_kernels.core.format import FORMATS
@@ -22,7 +22,11 @@ _ELEMENTS_AT_ONCE = 1 << 20  # Bounds the float32 temporaries of quantising.
 
 @dataclass(frozen=True)
 class Part:
-    """One array of the output: a source tensor, or some rows of one of its experts."""
+    """One array of the output: a source tensor, or some rows of one of its experts.
+
+    Attributes:
+        transposed: whether the last two axes of `tensor` are to be swapped.
+    """
 
     name: str
     tensor: Stored
@@ -31,25 +35,64 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.tensor.shape[::-1] if self.transposed else self.tensor.shape
+        shape = self.tensor.shape
+        if self.transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
         return shape if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
 
     def read(self) -> np.ndarray:
-        values = self.tensor.read().T if self.transposed else self.tensor.read()
+        values = self.tensor.read().mT if self.transposed else self.tensor.read()
         return values if self.rows is None else values[self.rows]
 
     def runs(self) -> Iterator[np.ndarray]:
-        """The rows of a matrix, a few at a time."""
-        if self.rows is None:
-            return (run for _, run in self.tensor.chunks(_ELEMENTS_AT_ONCE))
-        values, step = self.read(), max(_ELEMENTS_AT_ONCE // self.shape[1], 1)
-        return (values[start : start + step] for start in range(0, len(values), step))
+        """The rows of a matrix, or of a stack of them, a few at a time."""
+        if self.rows is None and not self.transposed:
+            yield from (run for _, run in self.tensor.chunks(_ELEMENTS_AT_ONCE))
+        elif len(self.shape) == 3:
+            for i in range(self.shape[0]):
+                yield from replace(self, tensor=self.tensor.at(i)).runs()
+        else:
+            values, step = self.read(), max(_ELEMENTS_AT_ONCE // self.shape[1], 1)
+            yield from (values[start : start + step] for start in range(0, len(values), step))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `convert` will do with each tensor of the source, by its name.
+
+    Attributes:
+        reasons: for each tensor of two axes or more, why it stays dense, or None if it does not.
+        parts: the arrays that each tensor becomes.
+    """
+
+    reasons: dict[str, str | None]
+    parts: dict[str, list[Part]]
+
+    @property
+    def weights(self) -> dict[str, Part]:
+        """The arrays to quantise, by their names in the output."""
+        chosen = (name for name, why in self.reasons.items() if why is None)
+        return {part.name: part for name in chosen for part in self.parts[name]}
+
+    def output(self, format: str, config: dict[str, Any]) -> engines.Output:
+        names = [part.name for name in self.reasons for part in self.parts[name]]
+        formats = dict.fromkeys(names) | dict.fromkeys(self.weights, format)
+        return engines.Output(formats, config, splits_stacks=names != [*self.reasons])
 
 
 def choose(
-    path: Path, tensors: list[Stored], config: dict[str, Any], format: str, skip: Sequence[str]
-) -> tuple[dict[str, str | None], dict[str, list[Part]]]:
-    """Why each tensor of two axes or more stays dense, or None; and what each tensor becomes."""
+    path: Path,
+    tensors: list[Stored],
+    config: dict[str, Any],
+    format: str,
+    skip: Sequence[str],
+    gpt_oss_form: bool,
+) -> Plan:
+    """Chooses the layers to quantise.
+
+    Args:
+        gpt_oss_form: whether to quantise only the experts, and to keep them stacked.
+    """
     matrices = {t.name.removesuffix(".weight"): t for t in tensors if len(t.shape) >= 2}
     for pattern in skip:
         if not fnmatch.filter(matrices, pattern):
@@ -65,7 +108,9 @@ def choose(
         is_matrix = len(part.shape) == 2 and part.name.endswith(".weight") and all(part.shape)
         if not is_matrix or not floating:
             return "not a linear layer"
-        if not engines.IN_A_BLOCK.search(layer):
+        if gpt_oss_form and tensor.name not in split:
+            return "gpt-oss is published with only its experts in FP4"
+        if not layer_names.IN_A_BLOCK.search(layer):
             return "outside the numbered blocks"
         if _TABLE_OR_ROUTER.search(layer):
             return "a table or a router"
@@ -85,28 +130,37 @@ def choose(
     if all(reasons.values()):
         causes = "; ".join(sorted({str(why) for why in reasons.values()})) or "no matrices"
         raise ValueError(f"{path} has no linear layer to quantise ({causes}).")
-    # A module's experts are all linear layers or all stacked, and so are their biases.
+    if gpt_oss_form:
+        stacks = {name: found[0] for name, found in split.items() if len(found[0].shape) == 2}
+        if format != "mxfp4" or any(reasons[name] for name in stacks):
+            raise ValueError(
+                "Engines read gpt-oss only as it is published, with all its experts in MXFP4. "
+                "Leave out --format and --skip, or pass --engine jax --format nvfp4."
+            )
+        for name, first in stacks.items():
+            parts[name] = [replace(parts[name][0], transposed=first.transposed)]
+        return Plan(reasons, parts)
+    # If any stack of a module's experts is split into linear layers, all are, and their biases too.
     modules = {name.rpartition("experts.")[0] for name in split if reasons[name] is None}
-    return reasons, parts | {
-        n: p for n, p in split.items() if n.rpartition("experts.")[0] in modules
-    }
+    split = {n: found for n, found in split.items() if n.rpartition("experts.")[0] in modules}
+    return Plan(reasons, parts | split)
 
 
 def _experts(
     tensor: Stored, shapes: dict[str, tuple[int, ...]], config: dict[str, Any]
 ) -> list[Part]:
     """The weights or biases of each expert's linear layers, if `tensor` stacks such."""
-    name = engines.STACKED.fullmatch(tensor.name)
+    name = layer_names.STACKED.fullmatch(tensor.name)
     if name is None or not name["part"].endswith("_proj") or not tensor.nbytes:
         return []
     leaf = (name["leaf"] or ".weight")[1:]
     if len(tensor.shape) != {"weight": 3, "bias": 2}.get(leaf):
         return []
     hidden = dig(config, "text_config", "hidden_size") or config.get("hidden_size")
-    transposed = leaf == "weight" and engines.inputs_come_first(
-        tensor.name, shapes, compressed_folder.model_types(config), hidden
+    transposed = leaf == "weight" and layer_names.inputs_come_first(
+        tensor.name, shapes, engines.model_types(config), hidden
     )
-    layers = engines.expert_rows(
+    layers = layer_names.expert_rows(
         name["part"], tensor.shape[1 + transposed], config.get("model_type")
     )
     return [

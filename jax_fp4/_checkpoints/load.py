@@ -1,8 +1,8 @@
 """`load`: any supported checkpoint to arrays on devices, one tensor at a time."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,20 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from tqdm.auto import tqdm
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._arrays.paths import Filter, choose
+from jax_fp4._arrays.paths import Filter, choose, matching
 from jax_fp4._arrays.shardings import shardings
-from jax_fp4._checkpoints import dialects, experts, files, gguf_file, safetensors_file, saved
+from jax_fp4._checkpoints import (
+    counts,
+    dialects,
+    experts,
+    files,
+    gguf_file,
+    safetensors_file,
+    saved,
+)
 from jax_fp4._checkpoints.checkpoint import Checkpoint
-from jax_fp4._checkpoints.stored import CheckpointWarning, Entry, Stored, fault
+from jax_fp4._checkpoints.layout import LAYOUTS, UNSCALED_FP8
+from jax_fp4._checkpoints.stored import Entry, Stored, fault
 
 Placement = Any  # A Sharding, a PartitionSpec, a device or None.
 
@@ -35,10 +44,10 @@ def load(
     """Reads a checkpoint as a flat dict of `FP4Array` and dense arrays.
 
     It reads what `save` writes, dense safetensors, and the FP4 checkpoints of ModelOpt,
-    compressed-tensors, Quark, gpt-oss, DeepSeek, Inkling, MLX, torchao, ComfyUI and GGUF. Another
-    tool's FP4 weight has shape `[..., N, K]` and the dense weight's name, so a layer is `x @ w.T`.
-    Scaled 8-bit weights beside it are decoded to bfloat16. Other tensors, activation scales among
-    them, come as they are stored. Every header is checked before any weight is read.
+    compressed-tensors, AutoRound, Quark, gpt-oss, DeepSeek, Inkling, MLX, torchao, ComfyUI and
+    GGUF. Another tool's FP4 weight has shape `[..., N, K]` and the dense weight's name, so a layer
+    is `x @ w.T`. Scaled 8-bit weights are decoded to bfloat16. Other tensors, such as activation
+    scales, come as they are stored. Every header is checked before any weight is read.
 
     Args:
         path: a safetensors or GGUF file, a folder, a Hugging Face id such as "owner/model", or
@@ -50,24 +59,40 @@ def load(
         include: a regular expression to search the result's names for, several of them, or a
             function of the name. Only those arrays are read.
         exclude: the same, for the arrays to leave out.
-        layout: for NVFP4 under ModelOpt's names in a file that does not record its layout:
-            "modelopt", "modelopt_swizzled" or "comfyui". It overrides what a file does record.
+        layout: for a file that does not record how it is stored. NVFP4 under ModelOpt's names is
+            "modelopt", "modelopt_swizzled" or "comfyui". FP8 weights that have no scales are
+            "unscaled_fp8".
         revision: the branch, tag or commit of a Hugging Face id.
         progress: whether to show a progress bar. By default a terminal gets one after a second.
 
-    Warns:
-        CheckpointWarning: if a tensor that changes a layer's result is handed back unapplied, or
-            if the file does not prove its layout.
+    Raises:
+        ValueError: if a file is damaged, does not say how it is stored, or has a tensor that would
+            change a layer's result and is not understood. The message names the way forward.
+        FileNotFoundError: if a shard is missing.
+
+    Example:
+        >>> import tempfile, jax.numpy as jnp, jax_fp4
+        >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jax_fp4.save(f"{folder}/m.safetensors", {"up.weight": w, "up.bias": jnp.ones(8)})
+        ...     jax_fp4.load(folder, include="weight")
+        {'up.weight': FP4Array(nvfp4[8, 64], axis=-1)}
     """
-    if layout is not None and layout not in dialects.LAYOUTS:
-        raise ValueError(f"load: `layout` must be one of {dialects.LAYOUTS}; got {layout!r}.")
-    entries = list_entries(files.locate(path, revision), layout)
+    if layout not in (None, *LAYOUTS, UNSCALED_FP8):
+        raise ValueError(
+            f"load: `layout` must be one of {[*LAYOUTS, UNSCALED_FP8]}; got {layout!r}."
+        )
+    local = files.locate(path, revision)
+    entries = list_entries(local, layout)
     if stack_experts:
-        entries = _distinct(experts.stacked(entries))
+        declared = counts.experts(files.read_config(files.folder_of(local)))
+        entries = _distinct(experts.stacked(entries, declared, files.is_one_of_several(local)))
+    names = [entry.name for entry in entries]
     if include is not None or exclude is not None:
-        chosen = choose("load", "arrays", [entry.name for entry in entries], include, exclude)
+        chosen = choose("load", "arrays", names, include, exclude)
         entries = [entry for entry in entries if entry.name in chosen]
-    vet(entries)
+    excluded = () if exclude is None else matching("load", "exclude", "arrays", names, exclude)
+    _require_readable(entries, excluded)
     arrays = {}
     with progress_bar("Loading", entries, progress) as bar:
         for entry in entries:
@@ -76,19 +101,21 @@ def load(
     return dict(sorted(arrays.items()))
 
 
-def vet(entries: list[Entry]) -> None:
-    """Raises the error of the largest entry that has one, or gives each kind of warning once."""
+def _require_readable(entries: list[Entry], excluded: Collection[str]) -> None:
+    """Raises the error of the largest entry that has one, which is a weight and not its scales."""
     refused = [entry for entry in entries if entry.error]
     if refused and (error := max(refused, key=lambda entry: entry.nbytes).error):
         raise error
-    cautioned: dict[str, list[Entry]] = {}
     for entry in entries:
-        for caution in entry.cautions:
-            cautioned.setdefault(caution, []).append(entry)
-    for caution, (first, *others) in cautioned.items():
-        more = f" The same holds for {len(others)} more." if others else ""
-        message = f"{first.parts[0].file}: tensor {first.name!r} {caution}{more}"
-        warnings.warn(message, CheckpointWarning, stacklevel=3)
+        if other := next((name for name in entry.unapplied if name not in excluded), None):
+            pattern = re.escape(other.rpartition(".")[2]) + "$"
+            raise fault(
+                entry.parts[0].file,
+                entry.name,
+                f"comes with {other!r}, which may change the layer's result, and jax_fp4 does not "
+                f"know how to apply it. If it has no effect, or you apply it yourself, pass "
+                f"exclude={pattern!r}. You can read it by itself with `include`.",
+            )
 
 
 def progress_bar(title: str, entries: Iterable[Entry], show: bool | None) -> tqdm:
@@ -105,8 +132,15 @@ def progress_bar(title: str, entries: Iterable[Entry], show: bool | None) -> tqd
 def list_entries(path: Path, layout: str | None = None) -> list[Entry]:
     """What the checkpoint at a local path holds, in the order that reads each file forwards."""
     is_gguf = gguf_file.is_gguf(path)
+    if is_gguf:
+        _refuse_layout(path, layout)
     entries = _distinct(gguf_file.entries(path) if is_gguf else _safetensors_entries(path, layout))
     return sorted(entries, key=lambda entry: (entry.parts[0].file, entry.parts[0].offset))
+
+
+def _refuse_layout(file: Path, layout: str | None) -> None:
+    if layout is not None:
+        raise ValueError(f"{file} records its own layout. Leave out layout={layout!r}.")
 
 
 def _distinct(entries: list[Entry]) -> list[Entry]:
@@ -133,15 +167,15 @@ def _safetensors_entries(path: Path, layout: str | None) -> list[Entry]:
             if name not in tensors:
                 raise fault(file, name, "is missing, though the index says that it is there.")
         if saved.KEY in metadata:
+            _refuse_layout(file, layout)
             entries += saved.entries(file, tensors, metadata[saved.KEY])
         else:
             files.merge(foreign, files.current(tensors, homes))
             headers |= metadata
-    if path.is_dir():
-        files.check_first_shard(shards, foreign)
+    if path.is_dir() and not homes:
+        counts.check_series(shards, [entry.parts[0] for entry in entries] + [*foreign.values()])
     if foreign:
-        folder = path if path.is_dir() else path.parent
-        entries += dialects.entries(Checkpoint(foreign, headers, folder, layout))
+        entries += dialects.entries(Checkpoint(foreign, headers, files.folder_of(path), layout))
     return entries
 
 
@@ -185,7 +219,7 @@ def _as_sharding(placement: Any) -> Sharding:
 
 
 def _fitting(entry: Entry, array: np.ndarray | FP4Array) -> np.ndarray | FP4Array:
-    """JAX narrows 64-bit types by default, which would wrap large integers without a word."""
+    """JAX narrows 64-bit types by default, which would silently wrap large integers."""
     if isinstance(array, FP4Array):
         return array
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)

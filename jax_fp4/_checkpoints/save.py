@@ -1,4 +1,4 @@
-"""`save`: FP4 and dense arrays to one safetensors file."""
+"""`save`: writes FP4 and dense arrays to one safetensors file."""
 
 import os
 from collections.abc import Mapping
@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fp4._arrays import paths
+from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array, with_layout
 from jax_fp4._checkpoints import safetensors_file, saved
+from jax_fp4._models.names import unboxed
 from jax_fp4_kernels.core.atomic import staged
 
 
-def save(
-    path: str | os.PathLike[str], arrays: Mapping[str, FP4Array | jax.Array | np.ndarray]
-) -> None:
+def save(path: str | os.PathLike[str], arrays: Any) -> None:
     """Writes arrays to a safetensors file that `load` reads on any device, in any later release.
 
     FP4 arrays are stored in the plain layout with their shape and axis. The file is replaced
@@ -23,7 +24,9 @@ def save(
 
     Args:
         path: the file to write, in a folder that exists.
-        arrays: a flat mapping from names to `FP4Array`, JAX or NumPy arrays.
+        arrays: a mapping from names to `FP4Array`, JAX or NumPy arrays, or any pytree of them. A
+            nested array is named by its keys joined with dots, so `assign(tree, load(path))`
+            restores the tree.
 
     Example:
         >>> import tempfile, jax.numpy as jnp, jax_fp4
@@ -33,7 +36,7 @@ def save(
         ...     jax_fp4.load(f"{folder}/w.safetensors")
         {'w': FP4Array(nvfp4[64, 8], axis=-2)}
     """
-    if not isinstance(path, str | os.PathLike) or not isinstance(arrays, Mapping):
+    if not isinstance(path, str | os.PathLike) or hasattr(arrays, "shape"):
         raise TypeError(
             f"save takes a path and a mapping; got {type(path).__name__} and "
             f"{type(arrays).__name__}. Call it as save('model.safetensors', {{'w': w}})."
@@ -45,9 +48,8 @@ def save(
         raise FileNotFoundError(f"save: the folder {file.parent} does not exist. Create it first.")
 
     tensors: dict[str, Any] = {}
+    arrays = _flattened(arrays)
     for name, array in arrays.items():
-        if not isinstance(name, str) or name == safetensors_file.METADATA:
-            raise TypeError(f"save: {name!r} cannot be a name in `arrays`. Use another string.")
         parts = {name: array}
         if isinstance(array, FP4Array):
             parts = saved.leaves(name, with_layout(array, "plain"))
@@ -64,6 +66,25 @@ def save(
         safetensors_file.write(stream, tensors, tensors.items(), saved.metadata(quantized))
 
 
+def _flattened(tree: Any) -> dict[str, Any]:
+    """Each array of `tree`, under the name that `assign` looks for by default."""
+    if isinstance(tree, Mapping) and all(hasattr(array, "shape") for array in tree.values()):
+        names, leaves = list(tree), list(tree.values())
+    else:
+        own, leaves, _ = paths.flatten(tree, FP4Array, Adapted)
+        plain = unboxed(own)
+        names = [plain[path].replace("/", ".") for path in own]
+    arrays = {}
+    for name, leaf in zip(names, leaves, strict=True):
+        name = str(name) if isinstance(name, int) else name
+        if not isinstance(name, str) or name == safetensors_file.METADATA:
+            raise TypeError(f"save: {name!r} cannot be a name in `arrays`. Use another string.")
+        if name in arrays:
+            raise ValueError(f"save: two arrays would both be named {name!r}. Rename one of them.")
+        arrays[name] = leaf
+    return arrays
+
+
 def storable(caller: str, name: str, tensor: Any) -> Any:
     """`tensor`, if safetensors can hold it and this process can read it."""
     where = f"{caller}: `arrays[{name!r}]`"
@@ -72,7 +93,7 @@ def storable(caller: str, name: str, tensor: Any) -> Any:
     if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
         raise TypeError(
             f"{where} must be an FP4Array, a JAX array or a NumPy array; got "
-            f"{type(tensor).__name__}. Flatten a nested tree first, or save it with Orbax."
+            f"{type(tensor).__name__}. Convert it to an array, or leave it out."
         )
     if tensor.dtype not in safetensors_file.DTYPE_NAMES:
         raise TypeError(

@@ -1,4 +1,4 @@
-"""Tensors that are still on disk: where they lie, and what they will become."""
+"""Tensors that are still on disk, and the arrays that they will be read as."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,10 +12,6 @@ from jax_fp4._arrays.array import FP4Array
 
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer aligned like this, and copies any other.
 CHUNK = 1 << 18  # Elements worked on at once, so that temporaries are small and stay in cache.
-
-
-class CheckpointWarning(UserWarning):
-    """A checkpoint's arrays alone may not give the values that its model computes with."""
 
 
 def fault(file: Path, tensor: str, problem: str) -> ValueError:
@@ -88,8 +84,9 @@ class Entry:
         name: its key in the result.
         parts: the stored tensors that it is made of, the largest first.
         kind: its FP4 format, or the name of its dtype.
-        read: makes it, with NumPy leaves.
-        cautions: what to warn of if it is loaded. Each continues "tensor 'name' ...".
+        read: reads it from the disk, with NumPy leaves.
+        unapplied: the names of its layer's other tensors, which may change the layer's result.
+            It loads only if the user excludes them.
         error: why it cannot be loaded. This is raised only if the array is asked for.
         experts: the entries that it stacks, if any.
     """
@@ -99,7 +96,7 @@ class Entry:
     shape: tuple[int, ...]
     kind: str
     read: Callable[[], np.ndarray | FP4Array]
-    cautions: tuple[str, ...] = ()
+    unapplied: tuple[str, ...] = ()
     error: ValueError | None = None
     experts: tuple["Entry", ...] = ()
 
@@ -110,9 +107,6 @@ class Entry:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
-
-    def cautioned(self, caution: str) -> "Entry":
-        return replace(self, cautions=(*self.cautions, caution))
 
     def refused(self, error: ValueError) -> "Entry":
         return replace(self, error=self.error or error)

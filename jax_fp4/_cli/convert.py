@@ -1,4 +1,4 @@
-"""Quantise a dense Hugging Face checkpoint to a compressed-tensors one."""
+"""Quantise a dense Hugging Face checkpoint to one with FP4 weights."""
 
 import argparse
 import contextlib
@@ -10,17 +10,28 @@ from collections.abc import Iterator
 from tqdm.auto import tqdm
 
 from jax_fp4._checkpoints.convert import Layer, convert
+from jax_fp4._checkpoints.engines import ENGINES
 from jax_fp4_kernels.core.format import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="the dense model: a folder or a Hugging Face id")
     parser.add_argument("output", help="the folder to write, which must be new or empty")
-    parser.add_argument("--format", choices=sorted(FORMATS), default="nvfp4", help="default: nvfp4")
+    parser.add_argument(
+        "--format",
+        choices=sorted(FORMATS),
+        help="default: nvfp4, or mxfp4 where the engine reads only that",
+    )
+    parser.add_argument(
+        "--engine",
+        choices=ENGINES,
+        help="the reader that the files are for; needed only where readers differ, as for experts",
+    )
     parser.add_argument(
         "--scale-rule",
+        default="mse",
         metavar="RULE",
-        help="as in jax_fp4.quantize; 'mse' has the least error (default: the format's own)",
+        help="as in jax_fp4.quantize (default: mse, which has the least error)",
     )
     parser.add_argument(
         "--skip",
@@ -34,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def _unwinding_on(number: signal.Signals) -> Iterator[None]:
-    """Makes a signal that would kill the process raise, so that partial files are removed."""
+    """Turns a signal that would kill the process into an exception, so that cleanup runs."""
     before = signal.getsignal(number)
     if before == signal.SIG_DFL:  # Under nohup, a hang-up stays ignored.
         signal.signal(number, lambda *_: sys.exit(128 + number))
@@ -55,18 +66,22 @@ def run(args: argparse.Namespace) -> int:
         tqdm.write(f"{layer.name:<48} {list(layer.shape)!s:>16}  {outcome}")
 
     with _unwinding_on(signal.SIGTERM), _unwinding_on(signal.SIGHUP):
-        convert(
+        done = convert(
             args.source,
             args.output,
             args.format,
+            engine=args.engine,
             scale_rule=args.scale_rule,
             skip=args.skip,
             revision=args.revision,
             report=report,
         )
+    print(f"Copied: {', '.join(done.copied) or 'no other files'}")
+    for link in done.links:
+        print(f"Not copied: {link}, which is a link to something outside the model's folder.")
     worst = max(errors, key=errors.__getitem__)
     print(
-        f"Wrote {args.output}: {len(errors)} {args.format} layers, mean error "
+        f"Wrote {args.output}: {len(errors)} {done.format} layers, mean error "
         f"{statistics.fmean(errors.values()):.2%}, largest {errors[worst]:.2%} in {worst}."
     )
     return 0

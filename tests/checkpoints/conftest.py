@@ -1,4 +1,5 @@
 import json
+import os
 import types
 
 import ml_dtypes
@@ -6,6 +7,10 @@ import numpy as np
 import pytest
 
 import oracle
+
+# No test may reach the hub. Where the `kernels` package is installed, transformers would otherwise
+# download kernels for gpt-oss instead of decoding its weights.
+os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
 
 LAYER = "model.layers.0.up"
 E4M3 = ml_dtypes.float8_e4m3fn

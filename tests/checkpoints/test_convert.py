@@ -2,6 +2,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import oracle
 from jax_fp4.__main__ import main
 from jax_fp4._checkpoints import convert as converter
 from jax_fp4._checkpoints import linear_layers
+from jax_fp4_kernels.core import atomic
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
@@ -79,31 +82,100 @@ def write_dense(folder, tensors, **config):
 def test_layers_that_engines_join_share_a_global_scale(tmp_path, monkeypatch):
     monkeypatch.setattr(linear_layers, "_ELEMENTS_AT_ONCE", 16 * 64)
     groups = [["0.q_proj", "0.k_proj", "0.v_proj"], ["0.gate_proj", "0.up_proj"], ["1.q_proj"]]
+    groups += [["2.to_q", "2.to_k", "2.to_v"], ["2.add_q_proj", "2.add_k_proj"], ["2.to_out"]]
     layers = [f"{layer}.weight" for group in groups for layer in group]
     dense = {name: oracle.random_dense(i, (48, 64))[0] for i, name in enumerate(layers)}
-    assert convert(write_dense(tmp_path / "dense", dense), tmp_path / "out") == 0
+    assert (
+        convert(write_dense(tmp_path / "dense", dense), tmp_path / "out", "--scale-rule=nearest")
+        == 0
+    )
     arrays = jax_fp4.load(tmp_path / "out")
     for group in groups:
         got = np.vstack([oracle.values(arrays[f"{layer}.weight"]) for layer in group])
-        want = oracle.quantized(np.vstack([dense[f"{layer}.weight"] for layer in group]), "nvfp4")
+        rows = np.vstack([dense[f"{layer}.weight"] for layer in group])
+        want = oracle.quantized(rows, "nvfp4")
         np.testing.assert_allclose(got, want, rtol=3e-7)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4"])
 def test_stacked_experts_become_linear_layers(tmp_path, model_type):
     gate, up, down = (oracle.random_dense(i, (2, 64, 64))[0] for i in range(3))
-    both = np.stack([gate, up], 2 if model_type == "gpt_oss" else 1).reshape(2, 128, 64)
+    both = np.concatenate([gate, up], 1)
     dense = {"0.experts.gate_up_proj": both, "0.experts.down_proj": down}
     dense = {name: w if model_type == "qwen3_moe" else w.mT for name, w in dense.items()}
     dense["0.experts.down_proj_bias"] = down[:, 0]
     source = write_dense(tmp_path / "dense", dense, model_type=model_type)
-    assert convert(source, tmp_path / "out", "--format", "mxfp4") == 0
+    assert convert(source, tmp_path / "out", "--engine=transformers", "--scale-rule=floor") == 0
     arrays = jax_fp4.load(tmp_path / "out", stack_experts=True)
     np.testing.assert_array_equal(arrays.pop("0.experts.down_proj.bias"), down[:, 0])
     for layer, w in {"gate": gate, "up": up, "down": down}.items():
         got = oracle.values(arrays.pop(f"0.experts.{layer}_proj.weight"))
         np.testing.assert_array_equal(got, oracle.quantized(w, "mxfp4"))
     assert not arrays
+
+
+def test_the_default_scale_rule_is_mse(source, tmp_path):
+    assert convert(source[0], tmp_path / "out") == 0
+    name = f"{LINEAR[0]}.weight"
+    got, dense = oracle.values(jax_fp4.load(tmp_path / "out")[name]), source[1][name]
+    want = oracle.values(jax_fp4.quantize(dense, "nvfp4", scale_rule="mse"))
+    np.testing.assert_allclose(got, want, rtol=3e-7)
+
+
+def test_only_the_models_own_files_are_copied_and_stay_private(source, tmp_path, capsys):
+    folder, out = source[0], tmp_path / "out"
+    (folder / "1_Pooling").mkdir()
+    (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+    for name in "1_Pooling/config.json", "1_Pooling/notes.txt", "keys.json", "../secret":
+        (folder / name).write_text("{}")
+    (folder / "vocab.txt").symlink_to("../secret")
+    for private in "tokenizer.json", "m-00001-of-00002.safetensors":
+        (folder / private).chmod(0o600)
+    assert convert(folder, out) == 0
+    copied = ["1_Pooling/config.json", "modules.json", "tokenizer.json"]
+    found = {str(file.relative_to(out)) for file in out.rglob("*.*")}
+    assert {name for name in found if ".safetensors" not in name} == {"config.json", *copied}
+    assert f"Copied: {', '.join(copied)}\nNot copied: vocab.txt" in capsys.readouterr().out
+    for private in out / "tokenizer.json", *out.glob("*.safetensors"):
+        assert private.stat().st_mode & 0o777 == 0o600
+    (folder / "modules.json").write_text('[{"path": ".."}]')
+    assert convert(folder, tmp_path / "again") == 2
+
+
+def test_hugging_faces_cache_of_links(source, tmp_path):
+    blobs, snapshot = tmp_path / "repo/blobs", tmp_path / "repo/snapshots/abc"
+    blobs.mkdir(parents=True)
+    snapshot.mkdir(parents=True)
+    for i, file in enumerate(list(source[0].iterdir())):
+        file.rename(blobs / str(i))
+        (snapshot / file.name).symlink_to(f"../../blobs/{i}")
+    assert convert(snapshot, tmp_path / "out") == 0
+    assert not (tmp_path / "out/tokenizer.json").is_symlink()
+    assert (tmp_path / "out/tokenizer.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_retry_removes_what_a_killed_run_left(source, tmp_path, exists):
+    out = tmp_path / "out"
+    if exists:
+        out.mkdir()
+    killed = f"""
+import os, pathlib, runpy
+with runpy.run_path({atomic.__file__!r})["staged_folder"](pathlib.Path({str(out)!r}), "") as stage:
+    (stage / "model.safetensors").touch()
+    os._exit(9)"""
+    assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
+    assert list(tmp_path.rglob("*.partial"))
+    assert convert(source[0], out) == 0
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_running_writers_files_are_left_alone(source, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    with atomic.staged_folder(out, "") as stage:
+        (stage / "first").touch()
+        assert convert(source[0], out) == 2
+    assert os.listdir(out) == ["first"]
 
 
 def test_the_working_directory_is_filled_and_not_replaced(source, tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ import jax_fp4
 import oracle
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
-pytestmark = pytest.mark.filterwarnings("error::jax_fp4.CheckpointWarning")
 
 WRITTEN = Path(__file__).with_name("written")
 E4M3, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
@@ -179,23 +178,83 @@ def test_modelopts_other_ways_to_name_an_algorithm(load):
 
 
 @pytest.mark.parametrize("header", [None, {"quantization_config": json.dumps(NVFP4)}])
-def test_a_layout_that_nothing_proves_gets_a_warning(load, header):
+def test_a_layout_that_nothing_proves_is_refused(load, header):
     tensors, values = nvfp4((128, 64))
-    with pytest.warns(jax_fp4.CheckpointWarning, match="'a.weight' .*layout='modelopt'"):
-        assert_values(load(tensors, metadata=header)["a.weight"], values)
-    load(tensors, metadata=header, layout="modelopt")
-    load(tensors | nvfp4((8, 64), name="b.weight")[0], metadata=header)
-    with pytest.raises(ValueError, match=r"a.weight_scale' is swizzled"):
-        load(swizzled((48, 80), high_first=True)[0])
+    with pytest.raises(ValueError, match=r"'a.weight' .*layout='modelopt'"):
+        load(tensors, metadata=header)
+    assert_values(load(tensors, metadata=header, layout="modelopt")["a.weight"], values)
+    narrow = nvfp4((8, 64), name="b.weight")[0]  # Its scales could not be swizzled.
+    assert_values(load(tensors | narrow, metadata=header)["a.weight"], values)
 
 
-@pytest.mark.parametrize("part", ["pre_quant_scale", "svdquant_lora_a", "smooth", "weight_gain"])
-def test_a_layers_unapplied_tensor_gets_a_warning_even_if_excluded(load, part):
-    tensors = nvfp4()[0] | {f"a.{part}": np.ones(64, "f4"), "a.bias": np.ones(8, "f4")}
-    with pytest.warns(jax_fp4.CheckpointWarning, match=f"'a.weight' comes with '{part}'"):
-        assert f"a.{part}" in load(tensors, NVFP4)
-    with pytest.warns(jax_fp4.CheckpointWarning, match=part):
-        load(tensors, NVFP4, exclude=part)
+def test_a_layout_that_contradicts_the_file_is_refused(load, tmp_path):
+    whole, padded = nvfp4((128, 64))[0], swizzled((48, 80), high_first=True)[0]
+    comfyui = {"_quantization_metadata": json.dumps({"layers": {"a": {"format": "nvfp4"}}})}
+    for tensors, config, header, layout in [
+        (whole, NVFP4, None, "comfyui"),
+        (whole, NVFP4, None, "modelopt_swizzled"),
+        (whole, NVFP4 | {"checkpoint_weight_scale_layout": "swizzled"}, None, "modelopt"),
+        (whole, None, {"quantization_config": json.dumps(NVFP4)}, "comfyui"),
+        (whole, None, comfyui, "modelopt"),
+        (whole, QUARK, None, "comfyui"),
+        (whole | nvfp4((8, 64), name="b.weight")[0], None, None, "comfyui"),
+        (padded, None, None, "modelopt"),
+    ]:
+        with pytest.raises(ValueError, match=f"layout='{layout}' contradicts"):
+            load(tensors, config, header, layout=layout)
+    with pytest.raises(ValueError, match="layout="):
+        load(padded)
+    jax_fp4.save(tmp_path / "own", {"w": np.ones(1)})
+    with pytest.raises(ValueError, match="records its own layout"):
+        jax_fp4.load(tmp_path / "own", layout="comfyui")
+
+
+@pytest.mark.parametrize("part", ["smooth", "weight_gain"])
+def test_a_layers_unknown_tensor_must_be_excluded_by_name(load, part):
+    tensors, values = nvfp4()
+    tensors |= {f"a.{part}": np.ones(64, "f4"), "a.bias": np.ones(8, "f4")}
+    for options in {}, {"include": "weight$"}, {"exclude": "bias"}:
+        with pytest.raises(ValueError, match=f"'a.weight' comes with 'a.{part}'.*exclude="):
+            load(tensors, NVFP4, **options)
+    assert_values(load(tensors, NVFP4, exclude=part)["a.weight"], values)
+    assert list(load(tensors, NVFP4, include=part)) == [f"a.{part}"]
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_auto_round(load, format):
+    data, scales, g = oracle.random_parts(0, (8, 64), format)
+    tensors = {"a.weight_packed": data, "a.weight_scale": scales}
+    if format == "nvfp4":
+        tensors |= {"a.weight_scale": scales.view(E4M3), "a.weight_global_scale": 1 / g[None]}
+    config = {"quant_method": "auto-round", "data_type": f"{format[:2]}_fp", "bits": 4}
+    config["extra_config"] = {"head": {"bits": 16, "data_type": "float"}}
+    assert_values(load(tensors, config)["a.weight"], oracle.decode(data, scales, format, g))
+    for change, message in [
+        ({"extra_config": {"a": {"data_type": "mx_int"}}}, "data_type is 'mx_int'"),
+        ({"group_size": 128}, "group_size is 128"),
+        ({"rotation_config": {"block_size": 32}}, "rotation_config"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(tensors, config | change)
+
+
+def test_an_fp8_table_in_pieces_with_one_scale(load):
+    pieces = {f"t.shard_{i}.weight": np.full((4, 8), i + 1, E4M3) for i in range(2)}
+    arrays = load(pieces | {"t.weight_scale": np.float32([0.25])}, NVFP4)
+    assert list(arrays) == list(pieces)
+    for name, piece in pieces.items():
+        assert_values(arrays[name], piece.astype(np.float64) / 4)
+
+
+@pytest.mark.parametrize("rows", [192, 240])  # With 240, plain tiles would have as many scales.
+def test_fp8_tiles_that_restart_for_each_key_head(tmp_path, rows):
+    scales = np.float32([[1], [2], [4], [8]])
+    tensors = {"qkv_proj.weight": np.ones((2 * rows, 128), E4M3)}
+    save_file(tensors | {"qkv_proj.weight_scale_inv": scales}, tmp_path / "model.safetensors")
+    config = {"model_type": "mimo_v2", "num_key_value_heads": 2, "quantization_config": DEEPSEEK}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    want = np.repeat(scales, [128, rows - 128] * 2, axis=0) * np.ones(128)
+    assert_values(jax_fp4.load(tmp_path)["qkv_proj.weight"], want)
 
 
 def test_only_an_online_rotation_is_refused(load):
@@ -241,8 +300,9 @@ def test_scales_mark_a_weight_of_any_name_and_a_name_alone_does_not(load):
 
 def test_fp8_without_its_scale(load):
     tensors = {"b.weight": np.ones((8, 8), E4M3)}
-    with pytest.warns(jax_fp4.CheckpointWarning, match="FP8 with no scale"):
-        assert load(tensors)["b.weight"].dtype == E4M3
+    with pytest.raises(ValueError, match=r"FP8 with no scale.*layout=.*exclude="):
+        load(tensors)
+    assert load(tensors, layout="unscaled_fp8")["b.weight"].dtype == E4M3
     with pytest.raises(ValueError, match=r"'b.weight'.*missing"):
         load(tensors, mixed("FP8"))
 
@@ -261,7 +321,7 @@ def test_an_unknown_scheme_is_named_with_its_own_layer(load):
         load(tensors, wildcard)
     with pytest.raises(ValueError, match=r"type is 'int'.*'b.weight'"):
         load(tensors | {"b.weight": np.ones((2, 2), "i1")}, compressed(type="int"))
-    for settings in {"format": "awq_w4a16"}, {"format": "int8_tensorwise", "convrot": True}:
+    for settings in {"format": "awq_w4a16"}, {"format": "int8_tensorwise", "new_option": True}:
         marker = np.frombuffer(json.dumps(settings).encode(), np.uint8)
         with pytest.raises(ValueError, match=f"'b.weight' is in ComfyUI's.*{settings['format']}"):
             load({"b.weight": np.ones((2, 2), "i1"), "b.comfy_quant": marker})
@@ -307,29 +367,34 @@ def test_the_index_decides_between_shards(tmp_path, index):
     np.testing.assert_array_equal(arrays["a.weight"], new["a.weight"])
 
 
-def test_shards_that_count_from_zero(tmp_path):
-    files = [tmp_path / f"model-{i:05}-of-000002.safetensors" for i in range(3)]
-    for i, file in enumerate(files):
-        save_file({str(i): np.ones(1)}, file)
-    assert len(jax_fp4.load(tmp_path)) == 3
-    files[2].unlink()
-    with pytest.warns(
-        jax_fp4.CheckpointWarning, match="00002-of-000002.safetensors may be missing"
-    ):
-        jax_fp4.load(tmp_path)
-    files[1].rename(files[2])
-    with pytest.raises(FileNotFoundError, match=files[1].name):
-        jax_fp4.load(tmp_path)
+@pytest.mark.parametrize("first,count", [(0, 3), (0, 4), (1, 4)])
+@pytest.mark.parametrize("holds", ["layers", "tables"])
+def test_any_missing_shard_is_noticed_without_an_index(tmp_path, first, count, holds):
+    """Writers number four shards 0 to 3 "of 3", 0 to 3 "of 4", or 1 to 4 "of 4"."""
+    tensors = [{f"model.layers.{i}.w": np.ones(1)} for i in range(4)]
+    config = {"text_config": {"num_hidden_layers": 4}}
+    if holds == "tables":
+        tensors = [{"embed": np.ones((9, 2))}, *tensors[:2], {"lm_head": np.ones((9, 2))}]
+        config = {"num_hidden_layers": 2, "vocab_size": 9, "tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    files = [tmp_path / f"model-{first + i:05}-of-{count:05}.safetensors" for i in range(4)]
+    for file, own in zip(files, tensors, strict=True):
+        save_file(own, file)
+    assert len(jax_fp4.load(tmp_path)) == 4
+    for file in files:
+        hidden = file.rename(tmp_path / "hidden")
+        with pytest.raises(FileNotFoundError, match="is missing"):
+            jax_fp4.load(tmp_path)
+        hidden.rename(file)
 
 
-def test_a_missing_first_shard_is_known_by_its_first_layer(tmp_path):
+def test_shards_that_nothing_shows_to_be_complete_are_refused(tmp_path):
     files = [tmp_path / f"model-{i:05}-of-00002.safetensors" for i in range(3)]
     for i, file in enumerate(files):
         save_file({f"model.layers.{i}.w": np.ones(1)}, file)
-    jax_fp4.load(tmp_path)
-    files[0].unlink()
-    with pytest.warns(jax_fp4.CheckpointWarning, match=f"{files[0].name} may be missing"):
-        jax_fp4.load(tmp_path)
-    jax_fp4.load(files[1])
-    save_file({"model.layers.0.w": np.ones(1), "head.layers.1.w": np.ones(1)}, files[2])
-    jax_fp4.load(tmp_path)
+    assert len(jax_fp4.load(tmp_path)) == 3
+    for file in files[0], files[2]:
+        hidden = file.rename(tmp_path / "hidden")
+        with pytest.raises(FileNotFoundError, match=f"{file.name} is missing"):
+            jax_fp4.load(tmp_path)
+        hidden.rename(file)

@@ -57,6 +57,18 @@ def test_a_missing_or_unlike_expert_is_named(experts):
         load(stack_experts=True)
 
 
+def test_the_experts_of_one_shard_are_not_taken_for_all(tmp_path):
+    shard = tmp_path / "model-00001-of-00002.safetensors"
+    jax_fp4.save(shard, {f"mlp.experts.{i}.w": np.ones(2, np.float32) for i in range(2)})
+    with pytest.raises(ValueError, match="one of several shards"):
+        jax_fp4.load(shard, stack_experts=True)
+    (tmp_path / "config.json").write_text('{"text_config": {"n_routed_experts": 3}}')
+    with pytest.raises(ValueError, match=r"'mlp.experts.2.w' is missing"):
+        jax_fp4.load(shard, stack_experts=True)
+    (tmp_path / "config.json").write_text('{"num_local_experts": 2}')
+    assert jax_fp4.load(shard, stack_experts=True)["mlp.experts.w"].shape == (2, 2)
+
+
 def test_what_is_not_chosen_is_not_read(experts, monkeypatch):
     load, names, read = experts[0], [], Stored.read
     monkeypatch.setattr(Stored, "read", lambda tensor: names.append(tensor.name) or read(tensor))

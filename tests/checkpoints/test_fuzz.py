@@ -74,7 +74,6 @@ def test_sharded_checkpoints(checkpoint, scheme):
     fuzz(folder, folder)
 
 
-@pytest.mark.filterwarnings("ignore::jax_fp4.CheckpointWarning")
 @pytest.mark.parametrize("writer", ["comfyui", "mlx", "modelopt", "quark", "torchao"])
 def test_other_dialects(tmp_path, writer):
     for file in (Path(__file__).with_name("written") / writer).iterdir():

@@ -60,13 +60,13 @@ def test_nvfp4_stays_packed_and_takes_its_global_scale(tmp_path, suffix):
     assert list(arrays) == ([] if suffix else ["up.input_scale"])
 
 
-def test_a_scale_beside_another_type_gets_a_warning(tmp_path):
+def test_a_scale_beside_another_type_is_refused(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
     writer.add_tensor("up.weight", np.ones((2, 32), np.float16))
     writer.add_tensor("up.scale", np.float32([1e-4]))
     finish(writer)
-    with pytest.warns(jax_fp4.CheckpointWarning, match="'up.weight' comes with 'scale'"):
-        assert set(jax_fp4.load(tmp_path / "model.gguf")) == {"up.weight", "up.scale"}
+    with pytest.raises(ValueError, match=r"'up.weight' comes with 'up.scale'"):
+        jax_fp4.load(tmp_path / "model.gguf")
 
 
 def test_a_part_of_a_split_file_is_not_taken_for_the_whole(write_gguf, tmp_path):

@@ -115,13 +115,13 @@ def published(checkpoint, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_an_index_of_the_dense_original_is_passed_over(published, shards):
+def test_an_index_of_the_dense_original_is_named(published, shards):
     places = {published.name: "model-00001-of-00009.safetensors"}
     (published.write(shards) / INDEX).write_text(json.dumps({"weight_map": places}))
-    assert_loads(published, published.folder)
+    with pytest.raises(FileNotFoundError, match=r"00009.*dense original, delete it"):
+        jax_fp4.load(published.folder)
+    (published.folder / INDEX).unlink()
     assert_loads(published, "owner/model-1.5", revision="v2")
-    with pytest.raises(FileNotFoundError, match="00009"):
-        jax_fp4.load(published.folder / INDEX)
 
 
 @pytest.mark.parametrize("index", [INDEX, f"diffusion_pytorch_{INDEX}"])

@@ -41,6 +41,15 @@ def test_shapes_and_axes_survive(tmp_path, shape, axis):
     np.testing.assert_array_equal(oracle.values(back), oracle.values(w))
 
 
+def test_a_nested_tree_comes_back_through_assign(tmp_path):
+    w, values = oracle.random_fp4(0, (8, 32), "nvfp4")
+    tree = {"layers": [{"mlp/~/up": w, "bias": jnp.arange(8.0), "absent": None}]}
+    jax_fp4.save(tmp_path / "f", tree)
+    (layer,) = jax_fp4.assign(jax.eval_shape(lambda: tree), jax_fp4.load(tmp_path / "f"))["layers"]
+    np.testing.assert_array_equal(oracle.values(layer["mlp/~/up"]), values)
+    assert layer["bias"].tolist() == list(range(8))
+
+
 def test_dense_arrays_of_every_dtype_and_shape(tmp_path):
     arrays = {
         name: np.array([[1, 2, 4], [8, 1, 2]]).astype(dtype).T
@@ -118,7 +127,8 @@ def test_what_cannot_be_saved_is_named(tmp_path):
     w = oracle.random_fp4(0, (4, 32), "mxfp4")[0]
     for arrays, message in [
         (w, "a path and a mapping"),
-        ({"layer": {"w": w}}, r"arrays\['layer'\].*Flatten"),
+        ({"layer": {"step": 3}}, r"arrays\['layer.step'\].*got int"),
+        ({"a": {"b": w}, "a.b": w}, "both be named 'a.b'"),
         ({("a", "b"): w}, "cannot be a name"),
         ({"w": w, "w.data": np.ones(1)}, "'w.data'.*Rename"),
         ({"o": np.array([None])}, "dtype object"),

@@ -9,8 +9,6 @@ import jax_fp4
 import oracle
 from jax_fp4._checkpoints import save_compressed
 
-pytestmark = pytest.mark.filterwarnings("error::jax_fp4.CheckpointWarning")
-
 
 def settings(folder):
     return json.loads((folder / "config.json").read_text())
@@ -84,30 +82,57 @@ def test_engines_find_each_layers_format_under_their_own_names(tmp_path, second)
         f"{name}.weight": oracle.random_fp4(0, (8, 64), format)[0] if format else dense
         for name, _, format in layers
     }
-    jax_fp4.save_compressed_tensors(tmp_path, arrays, {})
+    jax_fp4.save_compressed_tensors(tmp_path, arrays, {}, engine="vllm")
     stored, renamed, formats = map(list, zip(*layers, strict=True))
     assert formats_for_engines(tmp_path, stored) == formats
     assert formats_for_engines(tmp_path, renamed) == formats
 
 
-@pytest.mark.parametrize("ratio", [0.5, 0.3])
-def test_joined_layers_get_one_global_scale_and_a_warning_if_that_rounds(tmp_path, ratio, recwarn):
-    data, _, _ = oracle.random_parts(0, (8, 64), "nvfp4")
-    scales = np.arange(0x40, 0x60, dtype=np.uint8).reshape(8, 4)
-    factors = {"l.q_proj.weight": 1.0, "l.k_proj.weight": ratio, "l.o_proj.weight": 4.0}
-    arrays = {
-        name: jax_fp4.FP4Array.from_parts(data, scales, "nvfp4", global_scale=factor)
-        for name, factor in factors.items()
-    }
-    jax_fp4.save_compressed_tensors(tmp_path, arrays, {})
+def with_scales(scales, factor):
+    """A weight whose rows have these E4M3 bits as their scales. Its last row is zero."""
+    data = oracle.random_parts(0, (len(scales) + 1, 16), "nvfp4")[0]
+    data[-1] = 0
+    scales = np.array([*scales, 0x01], np.uint8)[:, None]
+    return jax_fp4.FP4Array.from_parts(data, scales, "nvfp4", global_scale=factor)
+
+
+@pytest.mark.parametrize(
+    "q,k,merges",
+    [
+        (([0x7E, 0x41], 1.0), ([0x7E, 0x43], 0.25), True),
+        (([0x76, 0x41], 1.0), ([0x70, 0x13], 0.25), True),  # Only under a global scale of 0.5.
+        (([0x7E, 0x41], 1.0), ([0x7E, 0x09], 2.0**-6), False),  # A small row would become zero.
+        (([0x7E, 0x41], 1.0), ([0x7E, 0x43], 0.3), False),
+    ],
+)
+def test_joined_layers_share_a_global_scale_or_are_refused(tmp_path, q, k, merges):
+    arrays = {"l.to_q.weight": with_scales(*q), "l.to_k.weight": with_scales(*k)}
+    if not merges:
+        with pytest.raises(ValueError, match=r"l.to_q.weight, l.to_k.weight cannot be merged"):
+            jax_fp4.save_compressed_tensors(tmp_path, arrays, {})
+    jax_fp4.save_compressed_tensors(tmp_path, arrays, {}, engine=None if merges else "transformers")
     found = jax_fp4.load(tmp_path)
-    assert [float(found[name].global_scale) for name in factors] == [1, 1, 4]
-    assert ["'l.k_proj.weight' changed" in str(w.message) for w in recwarn] == [True] * (
-        ratio == 0.3
-    )
-    for name, factor in factors.items():
-        want = oracle.decode(data, scales, "nvfp4") * factor
-        np.testing.assert_allclose(oracle.values(found[name]), want, rtol=(factor == 0.3) / 16)
+    assert len({float(w.global_scale) for w in found.values()}) == (1 if merges else 2)
+    for name, w in arrays.items():
+        np.testing.assert_allclose(oracle.values(found[name]), oracle.values(w), rtol=2e-7)
+
+
+def test_the_arrays_must_be_those_of_the_given_model(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "config.json").write_text("{}")
+    dense = {"a.weight": np.ones((8, 64), np.float32), "b.weight": np.ones((2, 3), np.float32)}
+    jax_fp4.save(source / "model.safetensors", dense)
+    arrays = dense | {"a.weight": oracle.random_fp4(0, (8, 64), "nvfp4")[0]}
+    for message, wrong in {
+        "has no 'model.a.weight'": arrays | {"model.a.weight": arrays["a.weight"]},
+        "lacks 'b.weight'": {"a.weight": arrays["a.weight"]},
+        r"stored as \[3, 2\]": arrays | {"b.weight": dense["b.weight"].T},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            jax_fp4.save_compressed_tensors(tmp_path / "out", wrong, source)
+    arrays["a.input_scale"] = np.float32(1)
+    jax_fp4.save_compressed_tensors(tmp_path / "out", arrays, source)
+    assert len(jax_fp4.load(tmp_path / "out")) == 3
 
 
 @pytest.mark.parametrize("model_type,gate", [("qwen3_moe", np.s_[:4]), ("gpt_oss", np.s_[::2])])
@@ -118,7 +143,7 @@ def test_stacked_experts_become_linear_layers(tmp_path, model_type, gate):
     bias = np.arange(16, dtype=np.float32).reshape(2, 8)
     arrays = {"experts.gate_up_proj": w.mT, "experts.gate_up_proj_bias": bias}
     arrays |= {"experts.score_bias": bias[:, 0], "experts.gate_up_proj.input_scale": bias[:, 1]}
-    jax_fp4.save_compressed_tensors(tmp_path, arrays, {"model_type": model_type})
+    jax_fp4.save_compressed_tensors(tmp_path, arrays, {"model_type": model_type}, engine="jax")
     found = jax_fp4.load(tmp_path, stack_experts=True)
     np.testing.assert_array_equal(found["experts.score_bias"], bias[:, 0])
     np.testing.assert_allclose(found["experts.up_proj.input_global_scale"], 1 / bias[:, 1:2])
@@ -141,11 +166,30 @@ def test_what_engines_would_misread_is_refused_and_leaves_nothing(tmp_path):
         with pytest.raises(ValueError, match=message):
             jax_fp4.save_compressed_tensors(tmp_path / "new/out", arrays, {})
     assert not list(tmp_path.iterdir())
-    with pytest.warns(jax_fp4.CheckpointWarning, match="vLLM joins w1.weight, w3.weight"):
-        jax_fp4.save_compressed_tensors(tmp_path, {"w1.weight": w, "w3.weight": one[None]}, {})
-    with pytest.warns(jax_fp4.CheckpointWarning, match="joins experts.0.w1.weight, experts.1.w2"):
-        experts = {"experts.0.w1.weight": w, "experts.1.w2.weight": one[None]}
-        jax_fp4.save_compressed_tensors(tmp_path / "experts", experts, {})
+    nvfp4 = oracle.random_fp4(0, (8, 64), "nvfp4")[0]
+    partly = {"experts.0.w1.weight": w, "experts.1.w2.weight": one[None]}
+    stacked = {"experts.down_proj": w[None]}
+    for message, arrays, model_type, engine in [
+        (
+            "join w1.weight and w3.weight.*`engine=`",
+            {"w1.weight": w, "w3.weight": one[None]},
+            "",
+            None,
+        ),
+        ("join experts.0.w1.weight and experts.1.w2", partly, "", "vllm"),
+        ("drops the dense experts", partly, "", "transformers"),
+        ("SGLang skips", stacked, "qwen3_moe", "sglang"),
+        ("global scales", {"experts.0.w1.weight": nvfp4}, "", "transformers"),
+        ("must stay dense", stacked, "qwen3_vl_moe", "transformers"),
+        ("must be mxfp4", {"experts.down_proj": nvfp4[None]}, "gpt_oss", "vllm"),
+        ("splits 'attn.Wqkv.weight'", {"attn.Wqkv.weight": w}, "nomic_bert", None),
+        ("`engine` must be", stacked, "", "llama.cpp"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jax_fp4.save_compressed_tensors(
+                tmp_path, arrays, {"model_type": model_type}, engine=engine
+            )
+    jax_fp4.save_compressed_tensors(tmp_path / "taken", partly, {}, engine="jax")
     with pytest.raises(TypeError, match="`config` must be"):
         jax_fp4.save_compressed_tensors(tmp_path / "new", {"a.weight": w}, None)
     with pytest.raises(FileExistsError, match="new or empty"):

@@ -1,9 +1,14 @@
 """How other tools store quantised weights in safetensors: one module for each.
 
-A dialect has a `TITLE`; `matches(checkpoint)`, by its settings or, where there are none, by names
-that only it uses; and `reader(checkpoint)`, which raises `UnknownScheme` for a setting that it
-cannot honour. Several may match one checkpoint. Layers are told apart by their dtypes and sibling
-tensors, because the layer names in settings overlap, name parents and have other prefixes.
+A dialect's module defines three names:
+
+- `TITLE`, for messages.
+- `matches(checkpoint)` says whether the checkpoint's settings name this dialect or, where there are
+  no settings, whether it has tensor names that only this dialect uses. Several dialects may match.
+- `reader(checkpoint)` returns a `Reader`, or raises `UnknownScheme` for an unsupported setting.
+
+A layer's scheme is known by its dtypes and sibling tensors. The layer names in the settings are not
+used for that, because they overlap, name parent modules and have other prefixes than the tensors.
 """
 
 import dataclasses
@@ -11,9 +16,10 @@ import fnmatch
 import functools
 import re
 
-from jax_fp4._checkpoints import leftovers
+from jax_fp4._checkpoints import layout, leftovers
 from jax_fp4._checkpoints.checkpoint import Checkpoint, Reader, UnknownScheme
 from jax_fp4._checkpoints.dialects import (
+    auto_round,
     comfyui,
     compressed_tensors,
     deepseek,
@@ -26,9 +32,11 @@ from jax_fp4._checkpoints.dialects import (
 )
 from jax_fp4._checkpoints.stored import Entry, Stored
 
-# The first to know a tensor reads it. The last three take a packed `weight` for their own.
-DIALECTS = (comfyui, torchao, mlx, gpt_oss, inkling, deepseek, compressed_tensors, modelopt, quark)
-LAYOUTS = ("modelopt", "modelopt_swizzled", "comfyui")
+# The first dialect that recognises a tensor reads it. The last ones claim every packed `weight`.
+DIALECTS = (
+    *(comfyui, torchao, mlx, gpt_oss, inkling, deepseek),
+    *(auto_round, compressed_tensors, modelopt, quark),
+)
 
 _DATA_SUFFIX = re.compile(r"(_packed|[._]blocks)$")
 
@@ -39,6 +47,7 @@ def entries(checkpoint: Checkpoint) -> list[Entry]:
     try:
         if checkpoint.config and not dialects:
             raise UnknownScheme(f"quant_method is {checkpoint.method!r:.100}")
+        layout.resolve(checkpoint)
         readers = [dialect.reader(checkpoint) for dialect in dialects]
     except UnknownScheme as setting:
         raise ValueError(
@@ -48,12 +57,17 @@ def entries(checkpoint: Checkpoint) -> list[Entry]:
         ) from None
     if checkpoint.config:
         readers.append(functools.partial(deepseek.inherited, checkpoint))
+    readers.append(functools.partial(deepseek.table_shard, checkpoint))
     weights = [w for tensor in checkpoint.tensors.values() if (w := _weight(tensor, readers))]
     context = f"no quantization_config in {checkpoint.folder / 'config.json'} says how to read it"
     if checkpoint.config:
         context = f"{checkpoint.source} declares the scheme of {dialects[-1].TITLE}"
     return leftovers.account_for(
-        weights, checkpoint.tensors, context, declared=bool(checkpoint.config)
+        weights,
+        checkpoint.tensors,
+        context,
+        declared=bool(checkpoint.config),
+        unscaled_fp8=checkpoint.layout == layout.UNSCALED_FP8,
     )
 
 
@@ -66,7 +80,7 @@ def _weight(tensor: Stored, readers: list[Reader]) -> Entry | None:
 
 
 def _example(checkpoint: Checkpoint, layer: str) -> str:
-    """A tensor that an unknown setting is for. Beside FP4, signed integers are the likeliest."""
+    """Names the tensor that an unknown setting most likely applies to, for the error message."""
     packed = [
         t for t in checkpoint.tensors.values() if t.dtype.kind in "iu" or t.dtype.itemsize == 1
     ]

@@ -22,13 +22,20 @@ _FP8_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized")
 
 
 def matches(checkpoint: Checkpoint) -> bool:
-    if not checkpoint.config:  # The names of its MXFP4 are also those of its INT4.
+    if not checkpoint.config:  # Without settings, its MXFP4 cannot be told from its INT4.
         return checkpoint.has("weight_global_scale")
     return checkpoint.method in ("compressed-tensors", "compressed_tensors")
 
 
 def reader(checkpoint: Checkpoint) -> Reader:
     formats, tiles = _check_settings(checkpoint.config) if checkpoint.config else (["nvfp4"], [])
+    return tensor_reader(checkpoint, formats, tiles)
+
+
+def tensor_reader(
+    checkpoint: Checkpoint, formats: list[str], tiles: list[tuple[int, int]]
+) -> Reader:
+    """Reads FP4 layers in one of `formats`, and FP8 layers scaled by tensor, row or `tiles`."""
 
     def read(data: Stored) -> Entry | None:
         name = data.name.removesuffix("_packed")
@@ -40,8 +47,9 @@ def reader(checkpoint: Checkpoint) -> Reader:
         if not formats:
             return None
         scales = checkpoint.companion(data, f"{name}_scale")
-        format = max(formats, key=lambda f: scales.dtype.name in fp4_weight.SCALE_DTYPES[f])
-        factor = checkpoint.companion(data, f"{name}_global_scale") if format == "nvfp4" else None
+        format = fp4_weight.format_of(scales, formats)
+        scaled = FORMATS[format].has_global_scale
+        factor = checkpoint.companion(data, f"{name}_global_scale") if scaled else None
         return fp4_weight.entry(name, format, data, scales, factor, divides=True)
 
     return read

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_fp4._checkpoints import fp4_weight, scaled_weight
+from jax_fp4._checkpoints import fp4_weight, layout, scaled_weight
 from jax_fp4._checkpoints.checkpoint import Checkpoint, Reader, dig, expect, sections, tile
 from jax_fp4._checkpoints.stored import Entry, Stored
 
@@ -13,9 +13,9 @@ _MXFP4 = ("MXFP4", "mxfp4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 _TILED_FP8 = ("FP8_BLOCK_SCALES", "FP8_PB_WO", "fp8_pb_wo")
 _ALGORITHMS = (*_NVFP4, *_MXFP4, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", *_TILED_FP8)
 _UNPROVEN = (
-    "is read in ModelOpt's plain layout, but nothing in the file proves that: ComfyUI and "
-    "ModelOpt's diffusion export use the same names and shapes for other layouts. Pass "
-    "layout='modelopt', 'modelopt_swizzled' or 'comfyui' to say which it is."
+    "is NVFP4 in a layout that nothing in the file records. ModelOpt, its diffusion export and "
+    "ComfyUI use the same names and shapes for different byte orders. Say which wrote it, with "
+    "layout='modelopt', 'modelopt_swizzled' or 'comfyui'."
 )
 
 
@@ -27,8 +27,7 @@ def matches(checkpoint: Checkpoint) -> bool:
 
 def reader(checkpoint: Checkpoint) -> Reader:
     algorithms, tiles = _check_settings(checkpoint) if checkpoint.config else (set(), [])
-    swizzled = _is_swizzled(checkpoint)
-    high_first = checkpoint.layout is None and bool(checkpoint.config.get("swap_weight_nibbles"))
+    swizzled, high_first = layout.resolve(checkpoint)
 
     def read(data: Stored) -> Entry | None:
         # Llama 4 and gpt-oss keep a layer's experts in one `[E, K, N]` tensor with no `.weight`.
@@ -48,24 +47,17 @@ def reader(checkpoint: Checkpoint) -> Reader:
         scales = checkpoint.companion(data, names[0])
         if algorithms & set(_MXFP4) and scales.dtype.name != "float8_e4m3fn" and not fused:
             return fp4_weight.entry(data.name, "mxfp4", data, scales)
-        if not checkpoint.config and checkpoint.layout is None and _is_padded(data, scales):
-            raise scales.fault(
-                "is swizzled, and nothing says in which order the weight's nibbles are. Pass "
-                "layout='comfyui' or 'modelopt_swizzled'."
-            )
+        if None in (swizzled, high_first) and len(data.shape) == 2:
+            raise data.fault(_UNPROVEN)
         factor = checkpoint.companion(data, f"{stem}_scale_2")
-        order = {"swizzled": bool(swizzled), "high_first": high_first, "transposed": fused}
-        weight = fp4_weight.entry(data.name, "nvfp4", data, scales, factor, **order)
-        return weight.cautioned(_UNPROVEN) if swizzled is None and len(data.shape) == 2 else weight
+        order = {"swizzled": bool(swizzled), "high_first": bool(high_first), "transposed": fused}
+        return fp4_weight.entry(data.name, "nvfp4", data, scales, factor, **order)
 
     return read
 
 
 def _check_settings(checkpoint: Checkpoint) -> tuple[set[str], list[tuple[int, int]]]:
     """The algorithms that are declared, and the tiles that FP8 layers may have."""
-    # SGLang adds these two to a diffusion model's settings.
-    expect(checkpoint.config, swap_weight_nibbles=(False, True, None))
-    expect(checkpoint.config, checkpoint_weight_scale_layout=("linear", "swizzled", None))
     layers = {"": checkpoint.config}
     if checkpoint.config.get("quant_algo") == "MIXED_PRECISION":
         layers = sections(checkpoint.config, "quantized_layers")
@@ -79,29 +71,3 @@ def _check_settings(checkpoint: Checkpoint) -> tuple[set[str], list[tuple[int, i
         elif algorithm in _TILED_FP8 and size is not None:
             tiles.add(tile("group_size", [size, size]))
     return {dig(settings, "quant_algo") for settings in layers.values()}, sorted(tiles)
-
-
-def _is_swizzled(checkpoint: Checkpoint) -> bool | None:
-    """None if that is not known. Only the export that writes settings in the header may not say."""
-    if checkpoint.layout is not None:
-        return checkpoint.layout == "modelopt_swizzled"
-    if recorded := checkpoint.config.get("checkpoint_weight_scale_layout"):
-        return recorded == "swizzled"
-    if checkpoint.config and "quantization_config" not in checkpoint.metadata:
-        return False
-    for name, data in checkpoint.tensors.items():
-        scales = checkpoint.find(f"{name}_scale")
-        if scales and f"{name}_scale_2" in checkpoint.tensors and len(scales.shape) == 2:
-            if scales.shape != fp4_weight.swizzled_shape(scales.shape):
-                return False
-            if checkpoint.config and _is_padded(data, scales):
-                return True
-    return None
-
-
-def _is_padded(data: Stored, scales: Stored) -> bool:
-    """Whether the scales have a shape that only swizzling gives."""
-    if len(data.shape) != 2:
-        return False
-    plain = data.shape[0], data.shape[1] // 8
-    return plain != scales.shape == fp4_weight.swizzled_shape(plain)

@@ -15,6 +15,7 @@ from jax_fp4._checkpoints.checkpoint import (
     tile,
 )
 from jax_fp4._checkpoints.stored import Entry, Stored
+from jax_fp4_kernels.core.format import FORMATS
 
 TITLE = "Quark"
 
@@ -37,8 +38,9 @@ def reader(checkpoint: Checkpoint) -> Reader:
             scales = checkpoint.find(f"{data.name}_scale")
             return scaled_weight.entry(data.name, data, scales, tiles) if scales else None
         scales = checkpoint.companion(data, f"{data.name}_scale")
-        format = max(formats, key=lambda f: scales.dtype.name in fp4_weight.SCALE_DTYPES[f])
-        factor = checkpoint.companion(data, f"{data.name}_scale_2") if format == "nvfp4" else None
+        format = fp4_weight.format_of(scales, formats)
+        scaled = FORMATS[format].has_global_scale
+        factor = checkpoint.companion(data, f"{data.name}_scale_2") if scaled else None
         return fp4_weight.entry(data.name, format, data, scales, factor)
 
     return read
