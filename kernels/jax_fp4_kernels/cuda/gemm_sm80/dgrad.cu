@@ -1,17 +1,18 @@
-// cuda_dgrad: bfloat16 cotangent [M, N] @ FP4 weights [N, K], dense or grouped. It sums along N,
-// across the blocks, from the same packed bytes that the forward pass reads.
+// cuda_dgrad: a bfloat16 cotangent [M, N] times FP4 weights [N, K], dense or grouped. It sums along
+// N, across the scale blocks, from the same packed bytes that the forward pass reads. See
+// dgrad_config.cuh.
 //
-// Ownership: a thread block has 256 columns of K and up to ROWS rows of one matrix or group, and
-//   each of its eight warps 32 of those columns. With SPLITS > 1 it sums a share of N
-//   into float32 scratch, and cuda_dgrad_reduce adds the shares in order.
-// Why fast: a transposing `ldmatrix` hands each lane four codes from each of two rows of N in one
-//   word, which is what `decode_word` turns into the tensor cores' pairs. So weights are decoded
-//   once for each tile, in registers. A tile's width follows its group's size, in steps of 32.
-// Limits: N % 8 == 0 and K % 32 == 0.
+// Ownership: a CTA owns 256 columns of the result and up to BLOCK_M rows of one batch entry or
+//   group. Each of its eight warps takes 32 of those columns. If N_SPLITS > 1, a CTA sums only a
+//   part of N, into float32 scratch, and cuda_dgrad_reduce adds the parts in order.
+// Why fast: a transposing `ldmatrix` gives each lane four codes from each of two stored rows in one
+//   word, which `decode_word` turns into the tensor cores' pairs. So weights are decoded once for
+//   each tile, in registers. A tile's height follows its group's size, in steps of 32.
+// Limits: N is a multiple of 8 and K of 32, and the weights are in the plain or blocked layout.
 #include "cuda/common/groups.cuh"
 #include "cuda/gemm_sm80/dgrad_pipeline.cuh"
 
-// A stage's codes and multipliers for one lane: a word for each eight rows of N.
+// A lane's codes and multipliers for one stage: a word of each for every 8 stored rows.
 struct Words {
   u32 codes[8];
   alignas(16) u32 multipliers[kMultiplierTerms][8];
@@ -30,7 +31,7 @@ struct Words {
   }
 };
 
-// accumulators += weights [two tiles of 16 along K, 16 of N] x cotangent [16 of N, kWidth rows].
+// Adds the products over 16 elements of N, for two tiles of 16 columns and kHeight rows.
 template <int kHeight>
 __device__ inline void multiply_step(float (&acc)[2][kHeight / 2], u32 (&b)[2][4], u32 tile,
                                      int step) {

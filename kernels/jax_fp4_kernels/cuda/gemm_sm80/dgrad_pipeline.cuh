@@ -1,4 +1,4 @@
-// A stage of the dgrad's pipeline, which holds 64 rows of N, and what fills it.
+// The dgrad's pipeline in shared memory, in which a stage holds 64 elements of the sum along N.
 #pragma once
 #include "cuda/common/layouts.cuh"
 #include "cuda/common/transposed.cuh"
@@ -10,7 +10,8 @@ __device__ inline u32 swizzled(u32 row, u32 chunk) { return row * 128 + (chunk ^
 struct alignas(1024) Stage {
   u8 cotangent[BLOCK_M * 128];
   u8 codes[kBlockN * 128];
-  // For each block of K, the multipliers of 32 pairs of rows. The padding spreads the stores.
+  // For each scale block, the multipliers of 32 pairs of stored rows. The padding avoids bank
+  // conflicts when they are written.
   u32 multipliers[kMultiplierTerms][8 * kBlocksPerWarp][36];
 };
 static_assert(sizeof(Stage) == STAGE_BYTES);
@@ -24,15 +25,15 @@ struct Arguments {
   int global_stride, m, n, k;
 };
 
-// A block's part of the problem. Its rows of the cotangent and the result are in `entry` of the
-// batch, and meet `matrix` of the weights.
+// A CTA's part of the problem. Its rows of the cotangent and of the result are in batch entry
+// `entry`, and it uses matrix `matrix` of the weights.
 struct Tile {
   int entry, matrix, first_row, rows;
   int first_k, first_n, end_n;
 };
 
-// Turns scales into a stage's multipliers. Thread 8 i + c takes pair i of rows, for the columns of
-// warp c. Rows of scales need not be aligned for a copy, so they pass through registers.
+// Converts scales to a stage's multipliers. Thread 8 i + c takes pair i of the stored rows, for the
+// columns of warp c. Scales may not be aligned enough for cp.async, so they pass through registers.
 struct Scales {
   const u32 pair = threadIdx.x / 8, warp = threadIdx.x % 8;
   const u8* scales;
@@ -73,7 +74,8 @@ struct Scales {
   }
 };
 
-// Every thread both loads and multiplies. Thread 8 i + c takes chunk c of rows i, i + 32 and so on.
+// Every thread is a producer as well as a consumer. Thread 8 i + c copies chunk c of rows i, i + 32
+// and so on, in both the codes and the cotangent.
 template <int kHeight>
 struct Pipeline {
   static constexpr int kAhead = STAGES - 1;

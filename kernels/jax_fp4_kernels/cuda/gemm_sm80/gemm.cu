@@ -1,47 +1,53 @@
-// The pipelined mma.sync GEMM: from a few tokens to a few hundred, times FP4 weights (W4A16).
+// ampere_gemm: up to a few hundred rows of activations times FP4 weights, with mma.sync. See
+// config.cuh.
 //
-// Ownership: persistent blocks take tiles of kRows rows by TOKENS tokens, whole or in equal shares
-//   (schedule.cuh). ROW_WARPS divide a tile's rows and K_WARPS each stage's K. They add their
-//   accumulators through shared memory, in a fixed order.
-// Why fast: cp.async keeps several stages in flight, also across the ends of tiles (ring.cuh), so
-//   that many small experts stream as one large matrix does. Weights stay packed until they are in
-//   registers, and each is decoded once a tile. A lane takes WORDS consecutive words of a row,
-//   which share their scales, and the activations of the same K: mma.sync does not care about the
-//   order of K.
-// Limits: rows of codes and of activations are multiples of 16 bytes. The plain or blocked layout.
+// Ownership: persistent CTAs take tiles of BLOCK_M rows by BLOCK_N columns, whole or by Stream-K
+//   (common/schedule.cuh). N_WARPS divide a tile's columns, and K_WARPS divide each stage's K. The
+//   latter add their sums through shared memory, in a fixed order.
+// Why fast: cp.async keeps several stages in flight, even across the ends of tiles (pipeline.cuh),
+//   so many small experts stream as fast as one large matrix. Weights stay packed until they are in
+//   registers, and each is decoded once for each tile. A lane takes LANE_WORDS consecutive words of
+//   a column, which share their scales, and the activations that match them. The order of K does
+//   not matter to mma.sync.
+// Limits: stored rows of codes and rows of activations are multiples of 16 bytes, and the weights
+//   are in the plain or blocked layout.
 #include "cuda/common/fixup.cuh"
 #include "cuda/common/lookup.cuh"
 #include "cuda/common/out_of_range.cuh"
 #include "cuda/gemm_sm80/pipeline.cuh"
 
-// Codes and activations must be paired alike. With few tokens it is cheaper to reorder those.
+// Codes and activations must be paired in the same order. With few rows it is cheaper to reorder
+// the activations to match `decode_word`. With more, it is cheaper to decode by lookup, in their
+// order.
 constexpr bool kLooksUp = A_TERMS * BLOCK_M / 8 >= 2 * kNTiles && !kHardwareDecode<kMmaType>;
 constexpr float kRescale =
     kLooksUp ? lookup_rescale<kMmaType>(B_FORMAT) : rescale<kMmaType>(B_FORMAT);
-constexpr int kStepWords = 4 * LANE_WORDS * K_WARPS;  // of a row, that the warps multiply at once
+// A step is the words of a column that the K_WARPS multiply at the same time.
+constexpr int kStepWords = 4 * LANE_WORDS * K_WARPS;
 constexpr int kSteps = BLOCK_K / 8 / kStepWords;
 constexpr int kLaneScales = B_FORMAT == nvfp4 && LANE_WORDS == 4 ? 2 : 1;
 
-// A fragment is a lane's four accumulators for 16 rows and 8 tokens. Each of the K_WARPS finishes
-// every K_WARPS-th.
+// A fragment is a lane's four accumulators in a tile of 8 rows by 16 columns. Each of the K_WARPS
+// owns every K_WARPS-th fragment, and finishes it in the epilogue.
 constexpr int kFragments = kMTiles * kNTiles;
 constexpr int kOwnedFragments = (kFragments + K_WARPS - 1) / K_WARPS;
 
 using Accumulators = float[kNTiles][4 * kMTiles];
 
+// A warp's position along N and K, and a lane's position in the warp.
 struct Warp {
   u32 n = __shfl_sync(~0u, threadIdx.x / 32 / K_WARPS, 0);
   u32 k = __shfl_sync(~0u, threadIdx.x / 32 % K_WARPS, 0);
   u32 quad = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 
-  // The first of a lane's two rows in one of the warp's row tiles.
+  // The first of a lane's two columns in one of the warp's tiles along N.
   __device__ u32 column(const Work& work, u32 n_tile) const {
     return work.first_column + 16 * (n * kNTiles + n_tile) + 2 * quad;
   }
 };
 
-// Where in a stage a lane's operands for the first step lie, and its tables. The swizzles are
-// exclusive ors, so a later word's offsets differ by a constant.
+// The offsets within a stage of a lane's operands for the first step, and its lookup tables. The
+// swizzles are exclusive ors, so a later word's offset is one of these xor a constant.
 struct Offsets {
   u32 codes, scales[2], a;
   Lookup<kMmaType> lookup;
@@ -103,7 +109,7 @@ struct Weights {
   __device__ void decode(u32 (&pairs)[2][4], const Lookup<kMmaType>& lookup, int n_tile,
                          int word) const {
     const u32(&scale)[2] = scales[n_tile];
-    // Whether the two rows' scales are converted at once.
+    // Whether one instruction converts the scales of both columns.
     constexpr bool kJoined = kLaneScales == 1 && (B_FORMAT == nvfp4 || kLooksUp);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -122,7 +128,8 @@ struct Weights {
   }
 };
 
-// One step, for the first kUsed token tiles. Groups are uneven, so theirs may leave some out.
+// Multiplies one step for the first kUsed tiles along M. A group's tile may have few rows, and then
+// takes a shorter copy of this code.
 template <int kUsed, bool kAnyScale>
 __device__ inline void multiply_step(Accumulators& acc, const Stage& stage, const Weights& weights,
                                      const Offsets& at, int rows, Producer& producer, int step) {
@@ -154,7 +161,7 @@ __device__ inline void multiply_step(Accumulators& acc, const Stage& stage, cons
   }
 }
 
-// Returns whether it left general blocks out.
+// Multiplies one stage. Returns whether it skipped any block: see out_of_range.cuh.
 __device__ inline bool multiply_stage(Accumulators& acc, const Stage& stage, const Offsets& at,
                                       int rows, Producer& producer) {
   bool skipped = false;
@@ -172,7 +179,8 @@ __device__ inline bool multiply_stage(Accumulators& acc, const Stage& stage, con
   return skipped;
 }
 
-// Adds the K_WARPS' accumulators through the stage just used, in as many rounds as that takes.
+// Adds up the sums of the K_WARPS in the memory of the stage just used, in as many rounds as it
+// takes.
 __device__ inline void reduce(float* totals, const Accumulators& acc, Stage& stage,
                               const Warp& warp) {
   const auto fragment = [&](int f) {
@@ -204,7 +212,7 @@ __device__ inline void reduce(float* totals, const Accumulators& acc, Stage& sta
   }
 }
 
-// A warp's fragments meet the same row tiles again after this many.
+// The fragments that a warp owns return to the same columns after this many.
 __device__ constexpr int column_period(int count = 1) {
   return count == kOwnedFragments || count * K_WARPS % kNTiles == 0 ? count
                                                                     : column_period(count + 1);

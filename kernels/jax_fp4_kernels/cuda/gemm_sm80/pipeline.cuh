@@ -1,14 +1,16 @@
-// The ring of stages in shared memory that gemm.cu fills with cp.async.
+// The GEMM's pipeline in shared memory, and the cp.async copies that fill it.
 //
-// A stage holds STAGE_K of a tile's codes, scales and activations. Of each 16 rows, the first of
-// every pair comes first, as mma.sync numbers them. Chunks of 16 bytes are swizzled, so that
-// neither the copies nor the warps' reads meet a bank twice.
+// A stage holds BLOCK_K elements of a tile's codes, scales and activations. Within each 16 columns,
+// the even ones are stored before the odd ones, so that mma.sync gives a lane two adjacent columns.
+// Chunks of 16 bytes are swizzled, so that neither the copies nor the reads have bank conflicts.
 #pragma once
 #include "cuda/common/barrier.cuh"
 #include "cuda/common/scale_alignment.cuh"
 #include "cuda/common/schedule.cuh"
 #include "cuda/gemm_sm80/config.cuh"
 
+// A column's scales for one stage are copied in kScalePieces pieces, as large as their alignment
+// allows.
 constexpr int kAlignedScales = SCALE_ALIGNMENT < kStageScales ? SCALE_ALIGNMENT : kStageScales;
 constexpr int kPieceBytes = B_LAYOUT == plain && kAlignedScales > 4 ? kAlignedScales : 4;
 constexpr int kScalePitch = kStageScales + 4 * kUnalignedScales;
@@ -20,13 +22,13 @@ struct alignas(128) Stage {
   u8 scales[BLOCK_N][kScalePitch];
 };
 
-// Warps never meet in the main loop. In step, they would all wait for shared memory at once, and
-// all leave the tensor cores idle.
+// The main loop has no __syncthreads. Warps that ran in step would all wait for shared memory at
+// the same time, and leave the tensor cores idle.
 struct Pipeline {
   Stage stages[STAGES];
   Barrier full[STAGES];
-  // The stage before the one in use. Every thread arrives: racecheck does not follow one lane that
-  // arrives for its warp.
+  // Signals that the stage before the one in use is free. Every thread arrives, because
+  // compute-sanitizer's racecheck cannot follow one lane that arrives for its whole warp.
   Barrier empty;
 
   __device__ void init() {
@@ -35,11 +37,12 @@ struct Pipeline {
   }
 };
 
-// The row of the tile that a row of a stage holds.
+// The column of the tile that a stage holds at `b_row`.
 __device__ inline u32 tile_column(u32 b_row) {
   return (b_row & ~15) + b_row % 8 * 2 + b_row / 8 % 2;
 }
 
+// The swizzled position of a chunk of codes, and of a chunk of activations.
 __device__ inline u32 b_chunk(u32 b_row, u32 chunk) {
   return chunk ^ (kBChunks < 8 ? b_row / 2 * LANE_WORDS % 4 : b_row * LANE_WORDS % 8);
 }
@@ -57,7 +60,8 @@ __device__ inline void copy_chunk(u32 to, const u8* from, bool zeros, bool wante
 
 __device__ constexpr int passes(int items) { return (items + kThreads - 1) / kThreads; }
 
-// Every thread's part in filling the ring. It runs STAGES - 1 ahead, across the ends of tiles.
+// Every thread is a producer as well as a consumer. Its copies run STAGES - 1 stages ahead of its
+// arithmetic, across the ends of tiles.
 class Producer {
  public:
   // Fills all stages but the last.
@@ -74,7 +78,7 @@ class Producer {
     for (; index < STAGES - 1; ++index) begin(), start_copies<1>(0), end();
   }
 
-  // Leaves the stage in use, and waits for the next. `copy` then fills the one that was left.
+  // Releases the stage in use, and waits for the next. `copy` then refills the released one.
   __device__ Stage& acquire() {
     pipeline.empty.arrive();
     begin();
@@ -86,8 +90,9 @@ class Producer {
 
   __device__ Stage& in_use() const { return pipeline.stages[index]; }
 
-  // Call this before each of kParts of the work on a stage. The copies wait until the other warps
-  // will have caught up, and are spread out, or they would hold up the reads of shared memory.
+  // Call this before each of the kParts parts of the work on a stage. With more than two stages,
+  // the copies start halfway, when the other warps have probably released theirs. They are spread
+  // over the remaining parts, because a burst would hold up the reads of shared memory.
   template <int kParts>
   __device__ void copy(int part) {
     constexpr int kFirst = STAGES > 2 ? kParts / 2 : 0, kCount = STAGES > 2 ? kParts - kFirst : 1;
@@ -103,7 +108,7 @@ class Producer {
       if (scheduler.next(work)) begin_tile();
     }
     stage = shared_address(pipeline.stages + index), full = pipeline.full + index;
-    // Or the compiler widens them before the loop, and multiplies in 64 bits.
+    // Without this, the compiler widens the pitches before the loop and then multiplies in 64 bits.
     asm volatile("" : "+r"(code_pitch), "+r"(a_pitch_bytes));
   }
 
@@ -192,7 +197,8 @@ class Producer {
     }
   }
 
-  // Tokens past the end are not copied. Whatever lies there meets only their own accumulators.
+  // Rows past the end are not copied. Their stale values reach only accumulators that are not
+  // stored.
   __device__ void copy_activations(int term, int i) const {
     const u32 row = ROUTING == gathered ? a_rows[i] : i * kPassRows;
     copy_chunk(stage + activations_to + term * sizeof(Stage::a[0]) + 16 * kThreads * i,
@@ -207,7 +213,8 @@ class Producer {
   u32 a_pitch;
   i64 term_stride;
 
-  // Where in a stage this thread's first chunks go, and from which `k` they are past the end.
+  // Where in a stage this thread's first chunks go, and the `k` from which they are past the end of
+  // K.
   static constexpr u32 kCodesAt = sizeof(Stage::a), kScalesAt = kCodesAt + sizeof(Stage::codes);
   const u32 codes_to =
       keep_in_register(kCodesAt + 16 * b_chunk(threadIdx.x / kBChunks, threadIdx.x));
@@ -218,7 +225,8 @@ class Producer {
   u32 code_pitch = product.b_pitch(), a_pitch_bytes = 2 * a_pitch;
   Work work{};
   int stages_left = 0, rows_left = 0, k = 0;
-  u32 index = 0, full_phase = 1, empty_phase = 1;  // of the stage in use, of `filled` and of `left`
+  // The stage in use, and the phase bits of the two barriers.
+  u32 index = 0, full_phase = 1, empty_phase = 1;
   u32 stage;
   Barrier* full;
   const u8 *codes, *activations, *scales[kScalePasses];

@@ -1,4 +1,4 @@
-// Hopper's asynchronous instructions: tensor copies, clusters and wgmma.
+// Wrappers for Hopper's asynchronous instructions: TMA copies, clusters and wgmma.
 #pragma once
 #include "cuda/common/barrier.cuh"
 #include "cuda/common/numbers.cuh"
@@ -7,7 +7,7 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
-// The same place in the shared memory of another block of the cluster.
+// The address of the same variable in the shared memory of the cluster's CTA `rank`.
 __device__ inline u32 address_in_cta(const void* pointer, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -16,7 +16,7 @@ __device__ inline u32 address_in_cta(const void* pointer, u32 rank) {
   return address;
 }
 
-// Orders no memory, which would cost a fence across the whole GPU.
+// A barrier across the cluster. It is relaxed, because ordering memory would cost a GPU-wide fence.
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
@@ -28,7 +28,7 @@ __device__ inline bool elect_one() {
   return elected;
 }
 
-// Stores four values in another block, and counts their bytes on a barrier there.
+// Stores four floats in another CTA's shared memory, and counts their bytes on its barrier `done`.
 __device__ inline void send_to_cta(u32 to, u32 done, float4 four) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
@@ -41,8 +41,8 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Starts to copy a box in. If kOnce, L2 gives up its lines before any others. Other copies get no
-// hint, since even the neutral one slows them.
+// Starts a TMA copy of a box to shared memory. With kEvictFirst, L2 evicts its lines before any
+// others. Other copies get no cache hint at all, because even the neutral hint slows them down.
 #define COPY_BOX(axes, coordinates, ...)                                              \
   if constexpr (kEvictFirst) {                                                        \
     asm volatile(                                                                     \
@@ -73,7 +73,8 @@ __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, in
 }
 #undef COPY_BOX
 
-// Starts to copy a box out. What lies outside the tensor is left out.
+// Starts a TMA copy of a box to global memory. The part that lies outside the tensor is not
+// written.
 __device__ inline void store_box(const void* from, const TensorMap& map, int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
@@ -90,14 +91,15 @@ __device__ inline void fence_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The low word of the descriptor of a K-major tile. The shuffle lets the compiler keep it in a
-// uniform register.
+// The low word of wgmma's descriptor of a K-major tile in shared memory. The shuffle lets the
+// compiler keep it in a uniform register.
 __device__ inline u32 tile_descriptor(const void* tile) {
   return __shfl_sync(~0u, (shared_address(tile) & 0x3FFFF) >> 4 | 1 << 16, 0);
 }
 
-// The whole descriptor, `bytes` on. Its high word says that groups of eight rows are 1024 bytes
-// apart, with the 128-byte swizzle. A 64-bit addition makes both words in one instruction.
+// The whole descriptor, for the position `bytes` into the tile. Its high word says that groups of
+// eight rows are 1024 bytes apart, with the 128-byte swizzle. A 64-bit addition makes both words in
+// one instruction.
 __device__ inline u64 descriptor_at(u32 tile, u32 bytes) {
   return (u64(1024 >> 4) << 32 | u64(1) << 62 | tile) + bytes / 16;
 }

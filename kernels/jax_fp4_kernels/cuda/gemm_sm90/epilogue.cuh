@@ -1,16 +1,19 @@
-// How the GEMM's consumers turn their accumulators into results. Include it after the main loop.
+// How the consumers add up their partial sums and store the results. Include it after the main
+// loop, which defines kRescale.
 #pragma once
 #include "cuda/gemm_sm90/pipeline.cuh"
 
+// Which of a tile's kKParts partial sums a consumer warp holds.
 __device__ inline u32 part_of(u32 warp) {
   return blockIdx.x % K_SPLITS * K_SLICES + warp / kSliceWarps;
 }
 
-// Groups count from the start of the warp's share.
+// A thread's scales, biases and address for one tile. Fragments are counted from the first one that
+// the warp owns.
 struct Epilogue {
   const Product& product;
   ColumnPair columns;
-  float row_scales[(kOwnedFragments + 3) / 4];  // spread over the lanes
+  float row_scales[(kOwnedFragments + 3) / 4];  // Each lane holds those of every 32nd row.
   u8* first_result;
   int rows_left;
   u32 lane;
@@ -47,8 +50,9 @@ struct Epilogue {
   }
 };
 
-// Storing a wide tile takes thousands of clocks. This leaves it in the places that `TokenLoader`
-// lends, a swizzled box for each row group, so that the next tile can begin meanwhile.
+// Storing a tall tile directly takes thousands of clocks. This instead writes it to stages of the
+// activations' pipeline, as one swizzled box for each warpgroup. `ActivationLoader` lends those
+// stages and later copies them out with TMA, while the consumers begin the next tile.
 __device__ inline void store_through_tma(Pipeline& pipeline, PipelineState<A_STAGES>& state,
                                          int warp, const Epilogue& epilogue,
                                          const Accumulators& acc) {
@@ -73,13 +77,14 @@ __device__ inline void store_through_tma(Pipeline& pipeline, PipelineState<A_STA
   }
 }
 
-// A persistent block's slices add up a tile in the order in which they finish it, each at its
-// `position`. All but the last go straight on to the next tile, so the tensor cores never drain.
+// Sliced-K in a persistent CTA. The slices add up a tile in the order in which they finish it, and
+// `position` is this slice's place in that chain. All but the last go straight on to the next tile,
+// so the tensor cores never run out of work.
 __device__ inline void chain_reduce(Accumulators& acc, Pipeline& pipeline, u32 position,
                                     u32 phase) {
   float4* mine = pipeline.chain + threadIdx.x % (32 * kSliceWarps);
-  pipeline.chain_full[K_SLICES - 1].wait(phase ^
-                                         1);  // The tile before is done, so parities are distinct.
+  // Wait for the previous tile's chain to end, because a phase bit tells only two tiles apart.
+  pipeline.chain_full[K_SLICES - 1].wait(phase ^ 1);
   if (position > 0) {
     pipeline.chain_full[position - 1].wait(phase);
 #pragma unroll
@@ -100,7 +105,9 @@ __device__ inline void sync_consumers() {
   asm volatile("bar.sync 1, %0;" ::"n"(32 * kConsumerWarps) : "memory");
 }
 
-// Each warp sends the other parts their shares, and adds what they send to its own.
+// Sliced-K and split-K in a CTA that is not persistent. Each part owns some of the tile's
+// fragments. A warp sends the other fragments to their owners' inboxes, which overwrite the
+// pipeline, and adds what it receives to its own.
 __device__ inline void reduce(float* totals, Pipeline& pipeline, int warp,
                               const Accumulators& acc) {
   const u32 lane = read_lane_id();
@@ -115,7 +122,8 @@ __device__ inline void reduce(float* totals, Pipeline& pipeline, int warp,
         max(min(kFragments - int(me) * kOwnedFragments, kOwnedFragments), 0) *
         (kKParts - K_SLICES) * 512);
 
-  K_SPLITS > 1 ? sync_cluster() : sync_consumers();  // every part has drained its pipeline
+  // Wait until every part is done with its pipeline.
+  K_SPLITS > 1 ? sync_cluster() : sync_consumers();
 #pragma unroll
   for (int owner = 0; owner * kOwnedFragments < kFragments; ++owner) {
     const int fragments = min(kOwnedFragments, kFragments - owner * kOwnedFragments);

@@ -1,12 +1,15 @@
-// hopper_gemm and hopper_dgrad: many tokens times FP4 weights, on wgmma.
+// hopper_gemm and hopper_dgrad: many rows of activations times FP4 weights, with wgmma and TMA. See
+// config.cuh.
 //
-// Ownership: a block takes tiles of kRows rows by TOKENS tokens (schedule.cuh). Its last warpgroup
-//   loads (loaders.cuh). The others consume: ROW_GROUPS of 64 rows each, times SLICES that take
-//   the stages in turn (sliced-K). SPLITS blocks of a cluster share a tile's K too (split-K). All
-//   these parts add their accumulators through shared memory, in a fixed order (epilogue.cuh).
-// Why fast: weights stay packed until they are in registers, and each is decoded once a tile.
-// Limits: rows of codes and of activations are multiples of 16 bytes. With SPLITS the grid has a
-//   cluster for every tile.
+// Ownership: a CTA takes tiles of BLOCK_M rows by BLOCK_N columns (common/schedule.cuh). Its last
+//   warpgroup is the producer (producer.cuh), and the others are consumers with 64 columns each.
+//   K_SLICES sets of consumers take the stages in turn (sliced-K), and K_SPLITS CTAs of a cluster
+//   divide a tile's K further (split-K). All these parts add their sums through shared memory, in a
+//   fixed order (epilogue.cuh).
+// Why fast: weights stay packed until they are in registers, where wgmma takes them as its first
+//   operand. Each is decoded once for each tile, while the tensor cores work on the ones before.
+// Limits: stored rows of codes and rows of activations are multiples of 16 bytes, and the weights
+//   are in the plain or blocked layout. With split-K, the grid has a cluster for every tile.
 #include "cuda/gemm_sm90/config.cuh"
 #if MAINLOOP == MAINLOOP_ORDERED
 #include "cuda/gemm_sm90/mainloop_ordered.cuh"
@@ -18,7 +21,7 @@
 #include "cuda/gemm_sm90/mainloop_transposed.cuh"
 #endif
 #include "cuda/gemm_sm90/epilogue.cuh"
-#include "cuda/gemm_sm90/loaders.cuh"
+#include "cuda/gemm_sm90/producer.cuh"
 
 // Whether there are registers to hold the epilogue's operands through the main loop.
 constexpr bool kLoadsEarly = M_SUBTILES == 1 && !(kChained && kConsumerWarps == 16);
@@ -27,18 +30,18 @@ constexpr int kHeights[] = {TILE_HEIGHTS};
 constexpr bool kHasHeights = kHeights[0] < BLOCK_M;
 using CtaTiles = Tiles<kHasHeights>;
 
-// A tile takes the narrowest main loop that has room for its tokens.
+// Runs the shortest of the compiled main loops that has room for the tile's rows.
 template <int kHeight, int... kTaller>
 __device__ inline void multiply_tile(Accumulators& acc, Pipeline& pipeline, ConsumerState& state,
-                                     const ThreadWork& thread_work) {
+                                     const ThreadWork& my_work) {
   if constexpr (kHeight < BLOCK_M) {
-    if (thread_work.rows.count > kHeight)
-      return multiply_tile<kTaller...>(acc, pipeline, state, thread_work);
+    if (my_work.rows.count > kHeight)
+      return multiply_tile<kTaller...>(acc, pipeline, state, my_work);
   }
-  multiply_stages(reinterpret_cast<float (&)[kHeight / 2]>(acc), pipeline, state, thread_work);
+  multiply_stages(reinterpret_cast<float (&)[kHeight / 2]>(acc), pipeline, state, my_work);
 }
 
-// Calls `visit(work, contributors)` for this block's part of each of its tiles.
+// Calls `visit(work, contributors)` for this CTA's part of each of its tiles.
 template <bool kOnlyFirst = false, class Visit>
 __device__ inline void each_tile(const CtaTiles& tiles, u32 fixup_stages, Visit visit) {
   const u32 stages = B_TRANSPOSED ? (tiles.product.stored_rows + BLOCK_K - 1) / BLOCK_K
@@ -57,11 +60,12 @@ __device__ inline void each_tile(const CtaTiles& tiles, u32 fixup_stages, Visit 
   }
 }
 
+// `each_tile` for a producer warp, which must also join the cluster's barrier in `reduce`.
 template <class Visit>
 __device__ inline void produce(const CtaTiles& tiles, u32 fixup_stages, Visit visit) {
   each_tile(tiles, fixup_stages, [&](const Work& work, u32) {
     visit(work);
-    if (K_SPLITS > 1) sync_cluster();  // as in `reduce`
+    if (K_SPLITS > 1) sync_cluster();
   });
 }
 
@@ -75,10 +79,10 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
 #endif
                 PRODUCT_PARAMETERS, const u8* a, u64* flags, u32 a_pitch, u32 fixup_stages) {
 #if GROUPED
-  const TensorMap& last_a_map = a_map;  // never used
+  const TensorMap& last_a_map = a_map;  // A placeholder that is never used.
 #endif
 #if !TMA_STORE
-  const TensorMap& out_map = a_map;  // never used
+  const TensorMap& out_map = a_map;  // A placeholder that is never used.
 #endif
   extern __shared__ __align__(1024) u8 memory[];
   static_assert(sizeof(Pipeline) <= SHARED_BYTES);
@@ -103,10 +107,13 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
     pipeline.groups.build(product.groups());
   }
   __syncthreads();
-  // Behind a launch that converted the activations, the weights and the sizes need not wait for it.
+  // If the launch before belongs to this plan, it writes only the activations. The warp that loads
+  // the weights then need not wait for it, and neither did the one that read the group sizes.
   if (!HAS_PREDECESSOR || warp != kConsumerWarps) wait_for_earlier_kernels();
   if (HAS_SUCCESSOR && warp == 0) start_next_kernel();
 
+  // The producer's warps load the weights, load the activations, and prepare the scales. If the
+  // main loop needs no prepared scales, the third warp handles Stream-K's flags instead.
   if (warp >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     PipelineState<B_STAGES> state;
@@ -134,7 +141,8 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
   const int column = keep_in_register(consumer_column(warp, threadIdx.x % 32)),
             slice = K_SLICES > 1 ? warp / kSliceWarps : 0;
-  u32 turn = slice, phase = 1;  // `turn` stages of a tile come before this slice's first.
+  // `turn` is the number of a tile's stages that come before this slice's first.
+  u32 turn = slice, phase = 1;
   ConsumerState state;
   state.advance(slice);
   PingPong ping_pong(pipeline, warp / 4);
@@ -152,12 +160,12 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
               misalignment1 =
                   scale_misalignment(product, work.rows, work.first_column + column + 1);
     bool skipped = false;
-    const ThreadWork thread_work{
+    const ThreadWork my_work{
         product,   work.rows, first, stages, warp, column, {misalignment0, misalignment1},
         ping_pong, skipped};
     Accumulators acc = {};
     pin(acc);
-    multiply_tile<TILE_HEIGHTS>(acc, pipeline, state, thread_work);
+    multiply_tile<TILE_HEIGHTS>(acc, pipeline, state, my_work);
     if (kChecksScaleRange && __any_sync(~0u, skipped))
       add_skipped_blocks<BLOCK_M / 8, MAINLOOP == MAINLOOP_PERMUTED>(
           acc, product, work.rows, {a, a_pitch}, work.first_column + column, first * kStageScales,

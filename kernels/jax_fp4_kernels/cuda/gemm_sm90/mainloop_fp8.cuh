@@ -1,12 +1,16 @@
-// The GEMM's main loop on the FP8 tensor cores, for MXFP4 weights and interleaved activations.
+// The main loop for the FP8 tensor cores, with MXFP4 weights and interleaved FP8 activations.
 //
-// Each row's largest scale in a stage is taken out, and the rest goes into its E5M2 values. Of
-// every 128 along K, a lane takes one block of each of its rows.
-// These tensor cores sum with fewer bits than float32, so every stage's sums are added to float32
-// totals, times the scale taken out. A stage in which some row spans too many binades does that
-// after every block instead, which is exact for any scales.
-// The widest tile has no registers for a second set of sums, so it keeps a stage's decoded weights
-// and takes its tokens in two pieces.
+// Each column's largest scale in a stage is factored out, and what remains of each scale goes into
+// the weights' E5M2 values. Of every 128 elements of K, a lane decodes one block of each of its two
+// columns.
+//
+// These tensor cores add with fewer bits than float32. So each stage's partial sums are promoted:
+// they are multiplied by the scale that was factored out, and added to float32 accumulators. If
+// some column's scales span too many binades, the stage takes a slow path that promotes after every
+// block, which is exact for any scales.
+//
+// The tallest tiles have no registers for a full set of partial sums. They keep a stage's decoded
+// weights in registers, and multiply their rows in two subtiles.
 #pragma once
 #include "cuda/gemm_sm90/e5m2.cuh"
 #include "cuda/gemm_sm90/pipeline.cuh"
@@ -19,16 +23,17 @@ constexpr int kSubtileAcc = kSubtileRows / 2;
 
 using Partial = float[kSubtileAcc];
 
-// Weights with scales in this range cannot leave float32's while narrow.cu's scales are left out.
+// While the activations' scales are left out, sums stay within float32's range if the weights'
+// scale bytes are within these limits.
 constexpr u32 kLeastFastScale = 32, kMostFastScale = 210;
 
-// What moves a row's scales into E5M2's range, and what moves its sums back.
+// The shift that moves a column's scales into E5M2's range, and the factor that undoes it.
 struct Shift {
   u32 binades;
   float factor;
 };
 
-// The assembler would sink an ordinary read to its first use.
+// A volatile read of shared memory. ptxas would delay an ordinary one until its first use.
 __device__ inline uint4 read_now(const void* from) {
   uint4 words;
   asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -38,7 +43,8 @@ __device__ inline uint4 read_now(const void* from) {
   return words;
 }
 
-// The largest or the least of eight bytes. Of two halves, the upper bytes decide which wins.
+// The largest or smallest of eight bytes. It compares 16-bit halves, in which the upper byte
+// decides.
 template <bool kLargest>
 __device__ inline u32 extreme_byte(u32 first, u32 second) {
   const auto pick = [](u32 a, u32 b) { return kLargest ? __vmaxu2(a, b) : __vminu2(a, b); };
@@ -46,7 +52,7 @@ __device__ inline u32 extreme_byte(u32 first, u32 second) {
   return pick(two, two << 16) >> 24;
 }
 
-// Finds each row's largest scale, and whether any row's smallest is too far below it.
+// Finds each column's largest scale in the stage, and whether the stage needs the slow path.
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
                                      const Work& work, int step, int thread) {
   static_assert(kStageScales == 8);
@@ -71,11 +77,11 @@ __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Produc
   pipeline.set_slow_path(index, thread, wide);
 }
 
-// The scales that narrow.cu took out of MXFP4 activations. The sums leave out each token's common
-// one until `restore`. A tile that meets a token or a stage without one restores them there and
-// goes on block by block.
+// The scales that narrow.cu factored out of MXFP4 activations. On the fast path, the accumulators
+// lack each row's common scale until `restore` applies it. If a row has no common scale, or a stage
+// needs the slow path, the tile restores the scales at that point and finishes block by block.
 struct RowScales {
-  using Spread = u32[(BLOCK_M + 31) / 32];  // a byte for each token, over the lanes
+  using Spread = u32[(BLOCK_M + 31) / 32];  // A byte for each row, spread over the lanes.
 
   const Product& product;
   const RowTile& rows;
@@ -97,7 +103,7 @@ struct RowScales {
     }
   }
 
-  // The scale of the token that sums `sum` and `sum + 2` belong to.
+  // The scale of the row to which accumulators `sum` and `sum + 2` belong.
   __device__ static float at(const Spread& bytes, int sum, u32 lane) {
     if (A_DTYPE != mxfp4) return 1.f;
     return __shfl_sync(~0u, e8m0_float(bytes[sum / 16]), sum / 4 % 4 * 8 + lane % 4 * 2 + sum % 2);
@@ -124,7 +130,8 @@ __device__ inline u32 scale_byte(const Stage& stage, const ThreadWork& work, int
       stage.scale_bytes(column + half, work.misalignments[half]))[block];
 }
 
-// One block at a time: the lanes that hold the other three of its run give zeros.
+// The slow path, which multiplies one block at a time. The three lanes of each quad that hold the
+// other blocks of the same 128 elements pass zeros.
 __device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, int subtile,
                                           const Stage& stage, u32 a_tile, const ThreadWork& work,
                                           const RowScales& row_scales, int first_block) {
@@ -159,7 +166,9 @@ __device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, i
           partial[i % kSubtileAcc] * kUndoTopShift * (A_DTYPE == mxfp4 ? kUndoTopShift : 1.f);
       const float of_b = scales[i / 2 % 2], of_a = RowScales::at(bytes, i & ~2, lane);
       acc[i] += of_b < of_a ? sum * of_b * of_a
-                            : sum * of_a * of_b;  // The smaller first, against overflow.
+                            // The smaller scale is applied first, so that nothing overflows on the
+                            // way.
+                            : sum * of_a * of_b;
     }
   }
 }
@@ -173,8 +182,8 @@ __device__ inline void promote(Accumulators& acc, Partial& partial, int subtile,
   pin(acc);
 }
 
-// Multiplies stages until all are `done` or one must go block by block. A stage's last piece is
-// promoted while the next stage's codes are read.
+// The fast path. It multiplies stages, counting them in `done`, until none is left or one needs the
+// slow path. A stage's last subtile is promoted while the next stage's codes are being read.
 __device__ inline void multiply_fast_stages(Accumulators& acc, Partial& partial, Pipeline& pipeline,
                                             ConsumerState& state, const ThreadWork& work,
                                             int& done) {

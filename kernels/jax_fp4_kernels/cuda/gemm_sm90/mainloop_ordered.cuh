@@ -1,8 +1,9 @@
-// The GEMM's main loop for activations in their own order, which need no launch before it.
+// The main loop for activations in their natural order, which need no conversion launch.
 //
-// Activations stay as TMA left them, so a lane must decode byte `lane % 4` of every
-// word of its rows, and needs all their scales, which the helpers convert. One unit of K is decoded
-// while the tensor cores work on the one before.
+// wgmma reads the activations as TMA wrote them, so a lane must decode byte `lane % 4` of every
+// word of its two columns. It therefore needs all the scales of those columns, which the scale
+// warps convert to multipliers. One unit of K is decoded while the tensor cores work on the one
+// before.
 #pragma once
 #include "cuda/common/lookup.cuh"
 #include "cuda/gemm_sm90/pipeline.cuh"
@@ -14,7 +15,7 @@ constexpr float kRescale = lookup_rescale<kMmaType>(B_FORMAT);
 constexpr int kUnitChunks = UNIT_K / 32;
 constexpr int kUnits = BLOCK_K / UNIT_K;
 
-// A multiplier for each block of a row.
+// A multiplier for each block of a column in one stage.
 struct alignas(kPreparedWords < 4 ? 8 : 16) Multipliers {
   u32 pairs[kPreparedWords];
 };
@@ -55,7 +56,9 @@ __device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
                                        ConsumerState& state, const ThreadWork& work) {
   const bool ends_halfway = work.ends_halfway();
   const int column = work.column;
-  const u32 my_bytes = keep_in_register(0x40 + threadIdx.x % 4 * 0x11);  // of two words
+  // Selects this lane's byte of each of two words.
+  const u32 my_bytes = keep_in_register(0x40 + threadIdx.x % 4 * 0x11);
+  // The compiler cannot tell that this is false. See `Pipeline::end_unit`.
   const bool never_true = __shfl_sync(~0u, my_bytes, 0) == 0;
   const Lookup<kMmaType> lookup;
   int previous = -1;

@@ -1,8 +1,9 @@
-// The GEMM's main loop for narrow tiles of tokens, where decoding sets the pace.
+// The main loop for tiles with few rows, where decoding limits the speed.
 //
-// Of every 128 along K, a lane takes 32 consecutive codes of each of its rows and decodes them in
-// the order that is cheapest, with scales that no other lane needs. widen.cu has permuted
-// the activations to match: wgmma does not care about the order of K.
+// Of every run of 128 elements of K, a lane takes 32 consecutive codes of each of its two columns.
+// It decodes them in the cheapest order, with scales that no other lane needs. The activations have
+// been permuted to match, by widen.cu or by a layer's first product. The order of K does not matter
+// to wgmma.
 #pragma once
 #include "cuda/gemm_sm90/pipeline.cuh"
 
@@ -10,11 +11,12 @@ constexpr float kRescale = rescale<kMmaType>(B_FORMAT);
 constexpr int kRuns = BLOCK_K / 128;
 constexpr int kUnitWords = UNIT_K / 32;
 
-// Shared memory answers a warp only after the wgmma that it has issued. Unless other warpgroups
-// fill that time, a stage's first codes are read before the last batch of the stage before it.
+// A warp's reads of shared memory complete only after the wgmmas that it has already issued. With
+// only two consumer warpgroups nothing fills that delay, so a stage's first codes are read before
+// the last wgmmas of the stage before it.
 constexpr bool kReadAhead = kNWarpgroups * K_SLICES == 2;
 
-// Where in a stage a lane's first codes and scales of its two rows lie.
+// The offsets within a stage of the first codes and scales of a lane's two columns.
 struct Offsets {
   u32 codes[2], scales[2];
 
@@ -30,7 +32,7 @@ struct Offsets {
   }
 };
 
-// A lane's 32 codes of each of its rows, with their one or two scale bytes.
+// A lane's 32 codes of each of its columns, with their one or two scale bytes.
 struct Run {
   uint4 codes[2];
   u32 scales[2];
@@ -48,6 +50,7 @@ struct Run {
 template <int kCount>
 __device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
                                        ConsumerState& state, const ThreadWork& work) {
+  // The compiler cannot tell that this is false. See `Pipeline::end_unit`.
   const bool never_true = __shfl_sync(~0u, work.column, 0) < 0;
   const bool ends_halfway = work.ends_halfway();
   int previous = -1;
@@ -89,7 +92,7 @@ __device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
             weights[i / 2 * 2 + j / 2][j % 2 * 2 + half] = multiply<kMmaType>(
                 pairs[j], both_halves(multipliers[half], B_FORMAT == nvfp4 ? word / 2 : 0));
         }
-        if (large) {  // multiply by the rest of the scale
+        if (large) {  // Apply the part of the scale that did not fold into the multiplier.
           __syncwarp();
 #pragma unroll
           for (int i = 0; i < 8 * kUnitWords; ++i) {

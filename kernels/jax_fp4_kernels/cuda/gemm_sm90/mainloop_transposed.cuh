@@ -1,8 +1,8 @@
-// The GEMM's main loop for the backward pass, which sums along the stored rows of the weights.
+// The main loop for the backward pass, in which the sum runs across the stored rows of the weights.
 //
-// A transposing `ldmatrix` hands each lane four codes from each of two stored rows in one word,
+// A transposing `ldmatrix` gives each lane four codes from each of two stored rows in one word,
 // which is how `decode_word` pairs them. Two warps read the same 32 columns, and each keeps two of
-// every four. The helpers turn the scales into a multiplier for each pair of stored rows.
+// every four. The scale warps convert the scales to a multiplier for each pair of stored rows.
 #pragma once
 #include "cuda/common/transposed.cuh"
 #include "cuda/gemm_sm90/pipeline.cuh"
@@ -62,7 +62,9 @@ __device__ inline void multiply_stages(float (&acc)[kCount], Pipeline& pipeline,
       keep_in_register(pipeline.stages[0].codes(lane, work.column / 32) - pipeline.stages[0].b);
   const u32 multipliers_at =
       keep_in_register(work.column / kScaleBlock * kScaleThreads + lane % 4 * 4);
-  const u32 my_bytes = keep_in_register(work.column % 4 ? 0x7351 : 0x6240);  // of two words
+  // Selects the bytes of this lane's two columns from two words.
+  const u32 my_bytes = keep_in_register(work.column % 4 ? 0x7351 : 0x6240);
+  // The compiler cannot tell that this is false. See `Pipeline::end_unit`.
   const bool never_true = __shfl_sync(~0u, my_bytes, 0) == 0;
   int previous = -1;
   Unit next;

@@ -1,9 +1,15 @@
-// hopper_narrow: MXFP4 activations to the interleaved E5M2 rows that mainloop_fp8.cuh reads.
+// hopper_narrow: converts MXFP4 activations to the interleaved E5M2 rows that mainloop_fp8.cuh
+// reads.
 //
-// A block takes one row. If the scales of its nonzero blocks span at most kTopShift binades, the
-// largest is taken out and every value stays exact. Otherwise each block keeps its own scale.
-// `factors` gets, for each row, the scale taken out of each block, and then one more byte: the
+// If the scales of a row's nonzero blocks span at most kTopShift binades, the largest is factored
+// out and every value stays exact. Otherwise each block's own scale is factored out. For each row,
+// `factors` receives the scale that was factored out of each block, and then one more byte: the
 // scale common to all of them, or kNoCommonScale.
+//
+// Ownership: a CTA converts one row, in one pass for the range of its scales and one for the
+//   values.
+// Why fast: `prmt` converts and scales four codes at once, and the GEMM that follows starts early.
+// Limits: the plain layout. It has no compile-time parameters of its own.
 #include "cuda/gemm_sm90/e5m2.cuh"
 
 constexpr int kWarps = 8;
@@ -32,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
   const u32 common = largest > smallest + kTopShift ? kNoCommonScale : largest;
   if (threadIdx.x == 0) factors[blocks] = common;
 
-  // Of each run of four blocks, a thread converts the same word of each.
+  // A thread converts the same word of each block in a run of four blocks.
   for (int item = threadIdx.x; item < 4 * runs; item += blockDim.x) {
     u32 bytes[4][4] = {};
 #pragma unroll

@@ -1,9 +1,12 @@
-// The ring of stages in shared memory that the GEMM's warps pass round.
+// The GEMM's pipelines in shared memory, and the barriers that pass their stages between warps.
 //
-// One loader fills a stage with weights, the helpers derive from its scales what the main loop
-// wants, and the consumers multiply it. Another loader brings the stage's tokens, in PIECES. Those
-// are larger and come from L2, so they have a ring of their own. Each main loop defines
-// `multiply_stages`, and `prepare_stage` if it needs the helpers.
+//   weights:      producer --b_full--> scale warps --b_prepared--> consumers --b_empty--> producer
+//   activations:  producer --a_full--> consumers --a_empty--> producer
+//
+// The scale warps convert a stage's scales to the form that the main loop needs, and are skipped if
+// it needs none. Activations have a pipeline of their own, because their stages are larger and come
+// from L2. Each main loop defines `multiply_stages`, and `prepare_stage` if it uses the scale
+// warps.
 #pragma once
 #include "cuda/common/fixup.cuh"
 #include "cuda/common/out_of_range.cuh"
@@ -11,6 +14,7 @@
 #include "cuda/gemm_sm90/async.cuh"
 #include "cuda/gemm_sm90/config.cuh"
 
+// One stage of the weights' pipeline.
 struct alignas(1024) Stage {
   u8 b[kStoredRows * kStagePitch];
   u32 scales[kStoredRows][kScaleWords];
@@ -18,17 +22,18 @@ struct alignas(1024) Stage {
   alignas(16) u32 prepared[BLOCK_N * kPreparedWords];
 #endif
 
-  // The 16 bytes that hold codes 32 * chunk onwards of a row, after TMA's swizzle.
+  // The 16 bytes that hold a stored row's codes from 32 * chunk onwards, after TMA's swizzle.
   __device__ const u8* codes(u32 b_row, u32 chunk) const {
     return b + b_row * kStagePitch + 16 * (chunk ^ b_row * kStagePitch / 128 % (kStagePitch / 16));
   }
 
-  // See `skew_of`.
+  // A stored row's first scale. See `scale_misalignment`.
   __device__ const u8* scale_bytes(u32 b_row, u32 misalignment) const {
     return reinterpret_cast<const u8*>(scales[b_row]) + misalignment;
   }
 };
 
+// A position in a pipeline: the stage, and the phase bit of its barriers for this round.
 template <int kStages>
 struct PipelineState {
   int index = 0;
@@ -39,11 +44,13 @@ struct PipelineState {
   }
 };
 
-// A parity tells a stage only from the one before it in the same place, which must be complete.
-// Copies finish in any order, so each slice keeps its places.
+// An mbarrier's phase bit distinguishes only consecutive uses of a stage, so the use before must be
+// complete when a thread starts to wait. Copies finish in any order, so a slice can know that only
+// if it always uses the same stages.
 static_assert(B_STAGES % K_SLICES == 0 && A_STAGES % K_SLICES == 0 &&
               (M_SUBTILES == 1 || K_SLICES == 1));
 
+// A consumer's positions in the two pipelines.
 struct ConsumerState {
   PipelineState<B_STAGES> b;
   PipelineState<A_STAGES> a;
@@ -54,17 +61,19 @@ struct ConsumerState {
 struct Pipeline {
   Stage stages[B_STAGES];
   u8 a[A_STAGES][A_TERMS * kBoxes][kBoxBytes];
-  float4 chain[kChained ? kFragments * 32 * kSliceWarps : 1];  // see `pass_along`
-  int4 results_at[A_STAGES];  // where the results go that a place of tokens holds, if x >= 0
-  uint2 slow_path[B_STAGES];  // from each helper warp: whether some scale needs the general path
+  float4 chain[kChained ? kFragments * 32 * kSliceWarps : 1];  // See `chain_reduce`.
+  // If x >= 0, this stage of `a` holds results, and these are their coordinates in `out`.
+  int4 results_at[A_STAGES];
+  uint2 slow_path[B_STAGES];  // From each scale warp: whether the stage needs the slow path.
   Barrier b_full[B_STAGES], b_prepared[B_STAGES], b_empty[B_STAGES];
   Barrier a_full[A_STAGES], a_empty[A_STAGES];
-  Barrier inbox_full[kConsumerWarps];  // other blocks' accumulators, for each consumer warp
-  Barrier ping_pong[2];                // see `Turns`
+  Barrier inbox_full[kConsumerWarps];  // Signals other CTAs' partial sums: see `reduce`.
+  Barrier ping_pong[2];                // See `PingPong`.
   Barrier chain_full[K_SLICES];
   GroupTable groups;
 
-  // The lanes of a warp would take turns at these, so each consumer warp does a few.
+  // Each consumer warp initialises a few barriers, because the lanes of one warp would do so
+  // serially.
   __device__ void init(int warp) {
 #pragma unroll
     for (int first = 0; first < B_STAGES || first < A_STAGES; first += kConsumerWarps) {
@@ -95,19 +104,19 @@ struct Pipeline {
     return stages[state.index];
   }
 
-  // Returns their descriptor.
+  // Waits for a stage of activations, and returns its wgmma descriptor.
   __device__ u32 acquire_a(const PipelineState<A_STAGES>& state) {
     const u32 descriptor = tile_descriptor(a[state.index]);
     a_full[state.index].wait(state.phase);
     return descriptor;
   }
 
-  // An arrival can overtake the thread's own reads, and so can the copy that it allows. Release
-  // weights only after the wgmma that took them.
+  // A thread's arrival can overtake its own earlier reads, and so can the copy that the arrival
+  // allows. So release a stage of weights only after issuing the wgmmas that consume those reads.
   __device__ void release_b(int index) { b_empty[index].arrive(); }
   __device__ void release_a(int index) { a_empty[index].arrive(); }
 
-  // Ends a tile's last stage, of which the tensor cores have been given a part.
+  // Ends a tile partway through its last stage, when the rest of the stage lies past the end of K.
   template <int kCount>
   __device__ void end_early(float (&acc)[kCount], ConsumerState& state) {
     wgmma_wait<0>();
@@ -116,13 +125,14 @@ struct Pipeline {
     state.advance(K_SLICES);
   }
 
-  // Ends a unit of K. After a stage's first, the tensor cores are done with the tokens before it.
-  // ptxas serialises every wgmma unless a branch parts the units, so the others branch on `never`.
+  // Ends a unit of K. After a stage's first unit, the tensor cores are done with the activations of
+  // the `previous` stage, which are released. After the later units, a branch that is never taken
+  // stops ptxas from serialising the wgmmas.
   __device__ void end_unit(int unit, int previous, bool never_true) {
     if (unit + 1 < BLOCK_K / UNIT_K && (unit ? never_true : previous >= 0)) release_a(previous);
   }
 
-  // Returns the place of the stage's tokens, which the tensor cores may still be reading.
+  // Releases a stage's weights. Returns the index of its activations, which wgmmas may still read.
   __device__ int end_stage(int index, ConsumerState& state) {
     release_b(index);
     const int previous = state.a.index;
@@ -138,7 +148,7 @@ struct Pipeline {
   }
 };
 
-// Where a stage starts in the stored matrix.
+// The stored row and the scale block at which a stage starts.
 struct StageOrigin {
   int b_row, block;
 
@@ -147,8 +157,9 @@ struct StageOrigin {
         block(B_TRANSPOSED ? u32(work.first_column) / kScaleBlock : stage * kStageScales) {}
 };
 
-// With tokens in pieces, gives the tensor cores to the two warpgroups in turn. Left alone they fall
-// into step, and both add up a piece while the tensor cores idle.
+// With two subtiles, this gives the tensor cores to the two warpgroups in turn. Otherwise they
+// would fall into step, and both promote their sums at the same time while the tensor cores sit
+// idle.
 struct PingPong {
   static_assert(M_SUBTILES == 1 || kNWarpgroups == 2);
   Barrier &mine, &other;
@@ -167,15 +178,15 @@ struct PingPong {
   }
 };
 
-// A consumer thread's part of a block's work.
+// A consumer thread's part of a tile.
 struct ThreadWork {
   const Product& product;
   const RowTile& rows;
-  int first_stage, stages;  // every SLICES-th
-  int warp, column;         // the first of its two rows
+  int first_stage, stages;  // It takes every K_SLICES-th stage.
+  int warp, column;         // `column` is the first of its two columns.
   u32 misalignments[2];
   PingPong& ping_pong;
-  bool& skipped;  // set if it left general blocks out
+  bool& skipped;  // Set if it skipped any block: see out_of_range.cuh.
 
   // Whether K ends in the first half of its last stage.
   __device__ bool ends_halfway() const {
@@ -185,7 +196,7 @@ struct ThreadWork {
   }
 };
 
-// A row's scale bytes in a stage, without their skew.
+// Reads a stored row's scale bytes in a stage, and shifts out their misalignment.
 __device__ inline void read_scales(u32 (&words)[kStageScales / 4], const Stage& stage, int b_row,
                                    u32 misalignment) {
 #pragma unroll
@@ -194,9 +205,9 @@ __device__ inline void read_scales(u32 (&words)[kStageScales / 4], const Stage& 
                                8 * misalignment);
 }
 
-// The first of a consumer thread's two rows. They are adjacent, not 8 apart as wgmma numbers them,
-// so that their results are stored together. Neighbouring quads are 4 rows apart, which the swizzle
-// puts in different banks.
+// The first of a consumer thread's two columns. wgmma numbers them 8 apart, but here they are
+// adjacent, so that their results can be stored together. Neighbouring quads are 4 columns apart,
+// which the swizzle puts in different banks.
 __device__ inline int consumer_column(u32 warp, u32 lane) {
   if (B_TRANSPOSED) return warp % kSliceWarps / 2 * 32 + lane / 4 * 4 + warp % 2 * 2;
   return warp % kSliceWarps * 16 + (lane & 4) + (lane & 8) / 4 + (lane & 16) / 2;
@@ -204,8 +215,9 @@ __device__ inline int consumer_column(u32 warp, u32 lane) {
 
 using Accumulators = float[BLOCK_M / 2];
 
-// acc (+)= weights [64, 32 bytes of K] x the first 2 * kCount tokens. The list of operands depends
-// on that, so gemm.py writes out a statement for each width.
+// One wgmma: 64 columns of weights times the first 2 * kCount rows of activations, over 32 bytes of
+// K. It adds to `acc` if `add`, and otherwise overwrites it. The instruction's list of operands
+// depends on kCount, so config.py generates a statement for each height.
 template <int kCount>
 __device__ inline void wgmma(float (&acc)[kCount], const u32 (&b)[4], u64 a, bool add) {
 #define WGMMA_INPUTS "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "l"(a), "r"(int(add))

@@ -1,10 +1,11 @@
-// The GEMM's last warpgroup: a warp for the weights, one for the tokens, and two helpers.
-// Include it after the main loop.
+// The producer warpgroup. One warp loads the weights, one loads the activations, and two scale
+// warps convert the scales for the main loop. Include it after the main loop, which defines
+// `prepare_stage`.
 #pragma once
 #include "cuda/gemm_sm90/pipeline.cuh"
 
-// One row's scales for a stage. Their rows are too loosely aligned for TMA. Scales past
-// the end of K become zero.
+// Copies a stage's scales for one stored row. It uses cp.async, because rows of scales are not
+// aligned enough for TMA. Scales past the end of the row become zero.
 template <bool kNearEnd>
 __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
   constexpr int kBytes = B_LAYOUT == plain && SCALE_ALIGNMENT >= kStageScales ? kStageScales : 4;
@@ -18,8 +19,9 @@ __device__ inline void copy_scales(u32* to, const u8* from, int blocks_left) {
   }
 }
 
-// The first copies wait for the barriers to be set up and for their descriptor to arrive. Meanwhile
-// the consumers fetch each row's first codes and scales. That is safe while earlier kernels write.
+// The first TMA copies must wait for the barriers' initialisation and for their descriptors.
+// Meanwhile the consumers prefetch the first codes and scales of each stored row into L2. A
+// prefetch is safe even while an earlier kernel still writes them.
 __device__ inline void fetch_first_weights(const Product& product, const Work& work) {
   if (threadIdx.x >= 2 * kStoredRows) return;
   const StageOrigin at(work, work.first_stage);
@@ -31,6 +33,7 @@ __device__ inline void fetch_first_weights(const Product& product, const Work& w
                     : column_scales(product, work.rows, b_row) + Product::scale_block_at(at.block));
 }
 
+// Fills the weights' pipeline for one tile. The whole warp must call this together.
 __device__ inline void load_weights(Pipeline& pipeline, PipelineState<B_STAGES>& state,
                                     const Product& product, const Work& work,
                                     const TensorMap& b_map) {
@@ -53,7 +56,7 @@ __device__ inline void load_weights(Pipeline& pipeline, PipelineState<B_STAGES>&
     if (elect_one()) {
       full.arrive_expecting(sizeof stage.b);
       const int matrix = product.b_matrix(work.rows);
-      if (kGateFirst) {  // The map has an axis for gate and up, which makes their rows alternate.
+      if (kGateFirst) {  // The map's extra axis makes gates and up projections alternate.
         copy_box<B_EVICT_FIRST>(stage.b, b_map, at.block * (kScaleBlock / 2), 0, at.b_row / 2,
                                 matrix, full);
       } else {
@@ -75,13 +78,14 @@ __device__ inline void load_weights(Pipeline& pipeline, PipelineState<B_STAGES>&
 #pragma unroll
     for (const u8*& b_row : scales) {
       b_row += Product::scale_block_at(kStageScales);
-      asm volatile(""
-                   : "+l"(b_row));  // Or the compiler keeps more of each row than registers hold.
+      // Without this, the compiler keeps more values for each stored row than fit in registers.
+      asm volatile("" : "+l"(b_row));
     }
     full.arrive_after_copies();
   }
 }
 
+// The scale warps' loop for one tile.
 __device__ inline void prepare_weights(Pipeline& pipeline, PipelineState<B_STAGES>& state,
                                        const Product& product, const Work& work) {
 #if MAINLOOP != MAINLOOP_PERMUTED
@@ -94,10 +98,10 @@ __device__ inline void prepare_weights(Pipeline& pipeline, PipelineState<B_STAGE
 #endif
 }
 
-static_assert(ROUTING == unrouted || ROUTING == sorted, "TMA cannot gather tokens");
+static_assert(ROUTING == unrouted || ROUTING == sorted, "TMA cannot gather rows");
 
-// Run by one thread. If results are STAGED, it lends places to the consumers at the end of a tile,
-// and copies them out when it next needs them.
+// Fills the activations' pipeline, from one thread. With TMA_STORE it also lends stages to the
+// consumers at the end of each tile, and copies the results out of a stage when it next needs it.
 struct ActivationLoader {
   Pipeline& pipeline;
   const TensorMap &a_map, &last_a_map, &out_map;
@@ -108,8 +112,8 @@ struct ActivationLoader {
 #pragma unroll 1
     for (u32 step = M_SUBTILES * work.first_stage; step < M_SUBTILES * work.end_stage;
          ++step, state.advance()) {
-      // TMA is slow to fill rows with zeros, so the last box ends where the tokens do. What is left
-      // in the rest of its place meets only accumulators that are never stored.
+      // TMA is slow to fill rows with zeros, so `last_a_map` has a box that ends at row M. The
+      // stale rows in the rest of the stage reach only accumulators that are never stored.
       const int first = work.rows.first + step % M_SUBTILES * kSubtileRows;
       const int count = GROUPED ? kSubtileRows : min(max(product.m - first, 0), kSubtileRows);
       Barrier& full = claim();
@@ -136,7 +140,7 @@ struct ActivationLoader {
   }
 
  private:
-  // Waits until the place is free, and returns the barrier that says when it is filled.
+  // Waits until the stage is empty, stores any results that it holds, and returns its full barrier.
   __device__ Barrier& claim() {
     pipeline.a_empty[state.index].wait(state.phase ^ 1);
     if (int4& at = pipeline.results_at[state.index]; TMA_STORE && at.x >= 0) {
