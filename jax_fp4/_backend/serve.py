@@ -16,7 +16,7 @@ from jax_fp4._reference.epilogue import apply as apply_epilogue
 from jax_fp4._reference.matmul import Arrays, has_global_scale, reference, unfused, with_quantized_a
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.format import FORMATS
-from jax_fp4_kernels.core.problem import Dgrad, Epilogue, GatedMlp, Matmul
+from jax_fp4_kernels.core.problem import Dgrad, Epilogue, GatedMlp, Matmul, Mlp
 from jax_fp4_kernels.core.target import Target
 
 SIZE_LIMIT = 2**31  # Kernels take sizes as 32-bit integers, and only offsets as wider ones.
@@ -142,9 +142,9 @@ def _in_three_terms(
 
 
 def optional_kernel(
-    problem: GatedMlp | Dgrad, target: Target | None, kernel: str | None
+    problem: Matmul | GatedMlp | Mlp | Dgrad, target: Target | None, kernel: str | None
 ) -> dispatch.Choice | None:
-    """The GPU kernel for a problem that can also be computed in several steps, or None.
+    """The GPU kernel for the whole of a problem that can also be computed in steps, or None.
 
     It is normal that no kernel supports the problem, so that gives no warning. A kernel that
     supports it but cannot be used does.
@@ -152,6 +152,8 @@ def optional_kernel(
     sizes = [n for buffer in problem.inputs + problem.outputs for n in buffer.shape]
     if target is None or not all(isinstance(n, int) and n > 0 for n in sizes):
         return None
+    if isinstance(problem, Matmul):
+        return _fusing_kernel(problem, target, kernel)
     if not select.rank([problem], target, kernel):
         return None
     choice = dispatch.choose([[problem]], target.platform, target, kernel)
@@ -161,15 +163,37 @@ def optional_kernel(
     return choice
 
 
+def _fusing_kernel(problem: Matmul, target: Target, name: str | None) -> dispatch.Choice | None:
+    """A kernel that fuses all of `problem`, from the family that is fastest without fusion."""
+    epilogue = Epilogue(problem.epilogue.bias)
+    bare = dataclasses.replace(problem, prologue=None, parts=(), epilogue=epilogue)
+    usual = select.rank([bare, unfused(bare)], target, name)
+    for kernel, share, reason in select.rank([problem], target, name) if usual else ():
+        if kernel.family != usual[0].kernel.family or share != problem:
+            continue
+        if select.why_slow(kernel, problem, target):
+            return None
+        try:
+            choice = dispatch.choose([[problem]], target.platform, target, kernel.name)
+        except ValueError as error:  # Its compiler is missing, or it failed its first-use check.
+            fallback.warn(f"jax_fp4 is not fusing steps into {kernel.name}: {error}")
+            return None
+        return dataclasses.replace(choice, reason=reason)
+    return None
+
+
 def if_any_kernel(
-    problem: GatedMlp | Dgrad, inputs: Mapping[str, Any], platform: str, kernel: str | None
-) -> jax.Array | None:
-    """The output of `optional_kernel`, or None if there is none."""
+    problem: Matmul | GatedMlp | Mlp | Dgrad,
+    inputs: Mapping[str, Any],
+    platform: str,
+    kernel: str | None = None,
+) -> dict[str, jax.Array] | None:
+    """The outputs of `optional_kernel` by name, or None if there is no such kernel."""
     choice = optional_kernel(problem, dispatch.target_of(platform), kernel)
     if choice is None:
         return None
     given = {b.name: inputs[b.name].reshape(b.shape) for b in problem.inputs}
-    return dispatch.launch(choice, given, reference)["out"]
+    return dispatch.launch(choice, given, reference)
 
 
 def warn_of_conversion(layout: str, why: str) -> None:

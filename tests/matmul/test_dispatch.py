@@ -10,6 +10,7 @@ import jax_fp4
 from jax_fp4._backend import devices, fallback, first_use, gpu, serve
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.expression import Expression, Function, Input, Node
 from jax_fp4_kernels.core.kernel import Kernel, Unavailable
 from jax_fp4_kernels.core.plan import Binary, Launch, LaunchPlan
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
@@ -192,3 +193,48 @@ def test_explain_takes_every_kind_of_call():
     assert "mxfp4 x mxfp4" in str(jax_fp4.explain(X, W, quantize_a=noisy, target="cpu"))
     assert jax_fp4.explain(jnp.ones((0, 64)), W, target="sm_90").kernel == "reference"
     assert jax_fp4.explain(X, W, target="cpu").binaries == ()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"prologue": Expression((Node("input"),), (Input("matrix", "float32"),))},
+        {"parts": (3, 5)},
+        {"epilogue": Epilogue(function=Function(Expression((Node("product"),))))},
+    ],
+)
+def test_steps_are_fused_only_within_the_family_of_the_usual_kernel(step, monkeypatch):
+    p = Matmul(1, 4, 8, 64, Operand("bfloat16"), Operand("mxfp4"), "bfloat16", **step)
+    fuses = frozenset({"prologue", "parts", "function"})
+    plain, rival = kernel("hopper"), kernel("triton", fuses=fuses)
+    monkeypatch.setattr(select, "KERNELS", (plain, rival))
+    assert serve.optional_kernel(p, TARGETS["sm_90"], None) is None
+    monkeypatch.setattr(select, "KERNELS", (plain, rival, kernel("hopper", name="b", fuses=fuses)))
+    choice = serve.optional_kernel(p, TARGETS["sm_90"], None)
+    assert (choice.kernel.name, choice.problem) == ("b", p)
+
+
+@pytest.mark.parametrize(
+    "call,is_direct",
+    [
+        (lambda x, w: jax_fp4.matmul(x, w[0], bias=jnp.ones(8), quantize_a="fp8"), True),
+        (lambda x, w: x @ w, True),
+        (lambda x, w: jax_fp4.grouped_matmul(x[0], w, [1, 2]), True),
+        (lambda x, w: jax_fp4.einsum("btk,kn->bnt", x, w[0]), False),
+        (lambda x, w: jax_fp4.einsum("tbk,bkn->btn", x[:, :2], w), False),
+        (lambda x, w: jax_fp4.einsum("btk,kn->btn", x, w[0], bias=jnp.ones((3, 8))), False),
+        (lambda x, w: jax_fp4.matmul(x, w, precision="highest"), False),
+        (lambda x, w: jax.vmap(lambda x: jax_fp4.grouped_matmul(x, w, [1, 2]))(x), False),
+    ],
+)
+def test_only_a_product_that_needs_nothing_but_reshapes_can_be_fused_with(call, is_direct):
+    w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones((2, 64, 8)), "nvfp4", axis=1))
+    equations = jax.make_jaxpr(call)(jnp.ones((2, 3, 64)), w).eqns
+    (product,) = (eqn for eqn in equations if eqn.primitive.name == "fp4_matmul")
+    leaves = [jnp.zeros(v.aval.shape, v.aval.dtype) for v in product.invars]
+    found = product.params["operation"].as_problem(*leaves)
+    assert (found is not None) == is_direct
+    if is_direct:
+        assert {b.name: b.shape for b in found[0].inputs} == {
+            n: x.shape for n, x in found[1].items()
+        }

@@ -79,7 +79,8 @@ def _by_kernel(
     is_grouped = group_sizes is not None
     problem = Dgrad(*sizes, cotangent.dtype.name, operand, product.out_dtype, is_grouped)
     given = {**buffers, "cotangent": cotangent, "group_sizes": group_sizes}
-    return serve.if_any_kernel(problem, given, platform, product.kernel)
+    outputs = serve.if_any_kernel(problem, given, platform, product.kernel)
+    return None if outputs is None else outputs["out"]
 
 
 def _tied(cotangent: jax.Array, b: FP4Array, platform: str) -> tuple[jax.Array, FP4Array]:

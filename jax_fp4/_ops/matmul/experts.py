@@ -22,12 +22,12 @@ from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
 
 
 def problem(product: Product, inputs: Inputs) -> Matmul:
-    return _for_kernel(product, inputs)[0]
+    return as_problem(product, inputs)[0]
 
 
 def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> jax.Array:
     """Rows of `a [M, K]` times their experts in `b [G, N, K]`, plus extras of shape `[G, N]`."""
-    whole, buffers = _for_kernel(product, inputs)
+    whole, buffers = as_problem(product, inputs)
     options = product.kernel, product.exact, k_axes + product.k_axes
     if not k_axes:
         return serve.serve(whole, buffers, platform, *options)[0]
@@ -35,7 +35,7 @@ def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> ja
     return serve.apply_epilogue(whole, lax.psum(partial, k_axes), buffers)[0]
 
 
-def _for_kernel(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax.Array]]:
+def as_problem(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax.Array]]:
     (a, b, a_global, extras, sizes), quantize = inputs, product.quantize
     if isinstance(a, FP4Array):
         left, buffers = as_operand(a, "a", 0)
@@ -49,7 +49,8 @@ def _for_kernel(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax
     epilogue = Epilogue(**extras.dtypes, activation=product.activation)
     count, n, k = b.shape
     sizes = count, a.shape[0], n, k
-    return Matmul(*sizes, left, right, product.out_dtype, epilogue, quantize, True), buffers
+    options = epilogue, quantize, True, product.round_b_to_fp8
+    return Matmul(*sizes, left, right, product.out_dtype, *options), buffers
 
 
 def on_shard(

@@ -108,7 +108,9 @@ class LayerOperation(primitive.Operation):
         problem, buffers = self._for_kernel(own, split)
         out = None
         if problem is not None:
-            out = serve.if_any_kernel(problem, buffers, platform, self.layer.kernel)
+            out = (serve.if_any_kernel(problem, buffers, platform, self.layer.kernel) or {}).get(
+                "out"
+            )
         if out is None:
             out = composition.compose(self.layer, own, split, fuse=True)
         return [composition.total(self.layer, out, leaves[0], split)]

@@ -16,7 +16,7 @@ from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
 from jax_fp4._backend import serve
 from jax_fp4._ops.matmul import dgrad, experts, stacking, unquantized
 from jax_fp4._ops.matmul.extras import NO_EXTRAS
-from jax_fp4._ops.matmul.product import EXPERT, Axes, Inputs, Product
+from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Product
 from jax_fp4._primitive import operation as primitive
 from jax_fp4._primitive.rules import add_terms, is_zero, lift, mapped_size, place_like
 from jax_fp4._primitive.signature import Labels, Result, Signature, Split, common_pieces
@@ -69,6 +69,23 @@ class Forward(primitive.Operation):
     def problem(self, *leaves: jax.Array) -> Matmul:
         describe = experts.problem if self.product.axes.grouped else stacking.problem
         return describe(self.product, self.tree.unflatten(leaves))
+
+    def as_problem(self, *leaves: jax.Array) -> tuple[Matmul, dict[str, jax.Array]] | None:
+        """The product on one device as a problem that more steps can be fused into, with buffers.
+
+        The buffer `a` is then the first leaf reshaped, and the result is `out` reshaped. This is
+        None for a product that needs any other work in XLA, or that names its kernel.
+        """
+        inputs, product = self.tree.unflatten(leaves), self.product
+        sizes = [n for leaf in leaves for n in leaf.shape]
+        if isinstance(inputs.a, FP4Array) or not all(isinstance(n, int) and n for n in sizes):
+            return None
+        is_split = product.exact and inputs.a.dtype == "float32" and product.quantize is None
+        if is_split or product.kernel is not None or product.k_axes:
+            return None
+        if not product.axes.grouped:
+            return stacking.as_problem(product, inputs)
+        return experts.as_problem(product, inputs) if product.axes.a == (ROW,) else None
 
     def compute(self, platform: str, split: Split, *leaves: jax.Array) -> list[jax.Array]:
         inputs, product, k_axes = self.tree.unflatten(leaves), self.product, split.get("k", ())

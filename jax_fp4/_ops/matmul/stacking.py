@@ -25,16 +25,24 @@ class _Stacked(NamedTuple):
     Attributes:
         order: the labels of the output's axes, when the batch, M and N are unmerged.
         converted: the tiled layout that an operand had to leave, if there was one.
+        is_direct: whether reshapes are all that XLA does to the activations and the result.
     """
 
     problem: Matmul
     buffers: dict[str, jax.Array]
     order: Names
     converted: str | None
+    is_direct: bool
 
 
 def problem(product: Product, inputs: Inputs) -> Matmul:
     return _stack(product, inputs, is_partial=False).problem
+
+
+def as_problem(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax.Array]] | None:
+    """The problem and its buffers, or None if XLA must do more than reshape around it."""
+    stacked = _stack(product, inputs, is_partial=False)
+    return (stacked.problem, stacked.buffers) if stacked.is_direct else None
 
 
 def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> jax.Array:
@@ -59,7 +67,7 @@ def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
     axes, quantize = product.axes, product.quantize
     sizes = axes.sizes(inputs.a, inputs.b)
     batch, rows, columns = _sort_labels(inputs, axes, sizes)
-    converted = None
+    converted, is_direct = None, _same_order(batch + rows + columns, axes.out, sizes)
     buffers: dict[str, jax.Array] = {}
     operands = {}
     for name, x, have, own in ("a", inputs.a, axes.a, rows), ("b", inputs.b, axes.b, columns):
@@ -74,6 +82,7 @@ def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
             operands[name], parts = as_operand(x, name, len(lead), batched)
             buffers |= parts
             continue
+        is_direct &= _same_order(have, want, sizes)
         operands[name] = Operand(x.dtype.name, batched=batched)
         buffers[name] = arrange(x, have, want, sizes).reshape(
             math.prod(shape[: len(lead)]), math.prod(shape[len(lead) :]), x.shape[-1]
@@ -91,8 +100,15 @@ def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
         dtype = product.out_dtype
         epilogue = Epilogue(**inputs.extras.dtypes, activation=product.activation)
     k = stored_shape(inputs.b)[-1]
-    stacked = Matmul(count, m, n, k, operands["a"], operands["b"], dtype, epilogue, quantize)
-    return _Stacked(stacked, buffers, batch + rows + columns, converted)
+    options = epilogue, quantize, False, product.round_b_to_fp8
+    stacked = Matmul(count, m, n, k, operands["a"], operands["b"], dtype, *options)
+    is_direct &= converted is None and set(inputs.extras.names) <= set(buffers)
+    return _Stacked(stacked, buffers, batch + rows + columns, converted, is_direct)
+
+
+def _same_order(first: Names, second: Names, sizes: dict[str, int]) -> bool:
+    """Whether the labels differ only in axes of size 1, so that a reshape converts them."""
+    return [n for n in first if sizes[n] != 1] == [n for n in second if sizes[n] != 1]
 
 
 def _sort_labels(inputs: Inputs, axes: Axes, sizes: dict[str, int]) -> tuple[Names, Names, Names]:
@@ -105,18 +121,14 @@ def _sort_labels(inputs: Inputs, axes: Axes, sizes: dict[str, int]) -> tuple[Nam
         # This avoids expanding one global scale for each matrix into one for each row.
         least = max(least, b.global_scale.ndim)
     rows = tuple(label for label in axes.a if label not in axes.b)
-
-    def spread(labels: Names) -> list[str]:
-        return [label for label in labels if sizes[label] != 1]
-
     in_place = (
         cut
         for cut in range(least, len(axes.b))
-        if spread(axes.b[:cut] + rows + axes.b[cut:]) == spread(axes.out)
+        if _same_order(axes.b[:cut] + rows + axes.b[cut:], axes.out, sizes)
     )
     cut = next(in_place, least)
     batch = axes.b[:cut]
-    if isinstance(a, FP4Array) and a.layout != "plain" and not spread(batch):
+    if isinstance(a, FP4Array) and a.layout != "plain" and _same_order(batch, (), sizes):
         batch, rows = batch + rows[:-1], rows[-1:]  # Tiled matrices cannot be joined into one.
     return batch, rows, axes.b[cut:]
 

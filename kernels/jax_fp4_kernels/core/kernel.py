@@ -31,7 +31,8 @@ class Kernel:
         plan: compiles what one of those configurations needs. Raises `Unavailable` or
             `CompileError`.
         ran_on: the targets on whose hardware it has passed its tests.
-        fuses: the steps of `Epilogue` that it knows. It is never given another.
+        fuses: the steps of `Epilogue` that it knows, and whether it takes a `Matmul`'s "prologue"
+            and "parts". It is never given any other.
         cost: the predicted time of a configuration, in SM clocks. It is also asked about problems
             that `why_not` refuses. A kernel without one is preferred wherever it is a default.
         is_default: whether it may serve without being named or tuned.
@@ -56,6 +57,9 @@ class Kernel:
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         """Why it cannot compute `self.share(problem)`, or None if it can."""
+        for step in ("prologue", "parts") if isinstance(problem, Matmul) else ():
+            if getattr(problem, step) and step not in self.fuses:
+                return f"fuses no {step}"
         share = self.share(problem)
         reason = self.why_not(share, target)
         if reason is None or share == problem:
