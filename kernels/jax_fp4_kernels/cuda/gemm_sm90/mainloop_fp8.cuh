@@ -165,10 +165,8 @@ __device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, i
       const float sum =
           partial[i % kSubtileAcc] * kUndoTopShift * (A_DTYPE == mxfp4 ? kUndoTopShift : 1.f);
       const float of_b = scales[i / 2 % 2], of_a = RowScales::at(bytes, i & ~2, lane);
-      acc[i] += of_b < of_a ? sum * of_b * of_a
-                            // The smaller scale is applied first, so that nothing overflows on the
-                            // way.
-                            : sum * of_a * of_b;
+      // The smaller scale is applied first, so that nothing overflows on the way.
+      acc[i] += of_b < of_a ? sum * of_b * of_a : sum * of_a * of_b;
     }
   }
 }

@@ -1,4 +1,4 @@
-"""How the conversion kernels share out rows among threads, and how they are launched."""
+"""How the conversion kernels divide rows among threads, and how they are launched."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,7 +24,14 @@ MAX_EXTENT = 2**31 - 256
 
 @dataclass(frozen=True)
 class Tiling:
-    """Thread blocks over a stack of matrices whose rows are runs of units. See `Place`."""
+    """How CTAs cover a stack of matrices. It is the host's side of `ThreadPosition` in device.cuh.
+
+    Attributes:
+        batch, rows: the matrices, and the rows of each.
+        units: the units in a row. A unit is the run of elements that a thread takes at once.
+        lanes: the threads of a CTA that share one row.
+        steps: the units that each thread takes, one after another.
+    """
 
     batch: int
     rows: int
@@ -40,14 +47,16 @@ class Tiling:
 
     @property
     def row_groups(self) -> int:
+        """The CTAs that divide a matrix's rows."""
         return ceil_div(self.rows, self.threads // self.lanes)
 
     @property
     def slices(self) -> int:
+        """The CTAs that divide one row."""
         return ceil_div(self.units, self.lanes * self.steps)
 
     @property
-    def blocks(self) -> int:
+    def ctas(self) -> int:
         return self.batch * self.row_groups * self.slices
 
     @property
@@ -56,9 +65,9 @@ class Tiling:
 
 
 def lanes_for(units: int, steps: int, limit: int) -> int:
-    """Threads to a row, at `steps` units each: a power of two up to a warp, or whole warps."""
+    """The threads for a row if each takes `steps` units: a power of two, or whole warps."""
     wanted = ceil_div(units, steps)
-    if wanted <= 64:  # So few would make thread blocks too small to fill an SM.
+    if wanted <= 64:  # A CTA of its own for so short a row would be too small to fill an SM.
         return min(32, 1 << (wanted - 1).bit_length())
     return round_up(ceil_div(wanted, ceil_div(wanted, limit)), 32)
 
@@ -68,10 +77,10 @@ def is_aligned(k: int, dtype: str) -> bool:
 
 
 def launch(
-    binary: Binary, symbol: str, target: Target, blocks: int, threads: int, *arguments: Argument
+    binary: Binary, symbol: str, target: Target, ctas: int, threads: int, *arguments: Argument
 ) -> Launch:
     dependent = target.has(Feature.PDL)
-    return Launch(binary, symbol, (blocks, 1, 1), threads, arguments, dependent=dependent)
+    return Launch(binary, symbol, (ctas, 1, 1), threads, arguments, dependent=dependent)
 
 
 def why_not_any(problem: Quantize | Dequantize, target: Target) -> str | None:
@@ -79,7 +88,7 @@ def why_not_any(problem: Quantize | Dequantize, target: Target) -> str | None:
         return f"needs an NVIDIA GPU, got {target.name}"
     if max(problem.rows, problem.k, problem.batch) > MAX_EXTENT:
         shape = (problem.batch, problem.rows, problem.k)
-        return f"needs every extent below 2^31, got {shape}"
+        return f"needs every dimension below 2^31, got {shape}"
     return None
 
 
@@ -94,7 +103,7 @@ def conversion_kernel(
     def plan(problem: Quantize | Dequantize, target: Target, config: None) -> LaunchPlan:
         pointers = {b.name: Pointer(b.name) for b in (*problem.inputs, *problem.outputs)}
         scratch = Scratch()
-        followed = False  # They are the whole plan.
-        return LaunchPlan(steps(problem, target, pointers, scratch, followed), scratch.nbytes)
+        has_successor = False  # These launches are the whole plan.
+        return LaunchPlan(steps(problem, target, pointers, scratch, has_successor), scratch.nbytes)
 
     return Kernel(name, "cuda", solves, why_not, lambda *_: (None,), plan, frozenset({"sm_90"}))

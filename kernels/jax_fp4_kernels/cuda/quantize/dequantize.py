@@ -1,4 +1,4 @@
-"""Plans for dequantize.cu."""
+"""The refusals and the plan of dequantize.cu."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from jax_fp4_kernels.cuda.quantize.common import (
     why_not_any,
 )
 
-_STEPS = 4  # kSteps in the source.
+_STEPS = 4  # kSteps in dequantize.cu.
 
 
 def why_not(problem: Dequantize, target: Target) -> str | None:
@@ -31,15 +31,15 @@ def dequantize_steps(
     target: Target,
     pointers: Mapping[str, Pointer],
     scratch: Scratch,
-    followed: bool = True,
+    has_successor: bool = True,
 ) -> tuple[Step, ...]:
     """The launch that solves `problem`. The arguments are those of `quantize_steps`."""
     q = problem.q
     macros = {
         "FORMAT": q.dtype,
         "LAYOUT": q.layout,
-        "FOLLOWED": followed,
-        "DTYPE": problem.out_dtype,
+        "HAS_SUCCESSOR": has_successor,
+        "OUT_DTYPE": problem.out_dtype,
         "ALIGNED": is_aligned(problem.k, problem.out_dtype),
     }
     units = ceil_div(problem.k * ITEMSIZE[problem.out_dtype], 16)
@@ -53,7 +53,7 @@ def dequantize_steps(
         *tiling.arguments,
     )
     binary = compile_cuda("cuda/quantize/dequantize.cu", target, macros)
-    return (launch(binary, "cuda_dequantize", target, tiling.blocks, tiling.threads, *arguments),)
+    return (launch(binary, "cuda_dequantize", target, tiling.ctas, tiling.threads, *arguments),)
 
 
 DEQUANTIZE = conversion_kernel("cuda_dequantize", Dequantize, why_not, dequantize_steps)

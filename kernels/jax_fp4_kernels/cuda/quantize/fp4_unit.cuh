@@ -1,16 +1,13 @@
-// Choosing a block's scale and encoding a unit of 16 elements as FP4.
+// Chooses a block's scale, and encodes a unit of 16 elements as FP4.
 //
-// Macros: FORMAT, RULE, STOCHASTIC.
-// Ownership: the two units of an MXFP4 block belong to lanes 2i and 2i + 1.
+// An MXFP4 block is two units, which must belong to lanes 2 i and 2 i + 1.
 #pragma once
+#include "cuda/quantize/config.cuh"
 #include "cuda/quantize/rounding.cuh"
 #include "cuda/quantize/units.cuh"
 
-constexpr u32 kBlock = FORMAT == mxfp4 ? 32 : 16;
-constexpr u32 kNanScale = FORMAT == mxfp4 ? 0xFF : 0x7F;
-
-// 16 random bits for each of a row's elements 2 * pair and 2 * pair + 1: a Weyl sequence from the
-// row's seed, through MurmurHash3's finaliser.
+// 16 random bits each for elements 2 * pair and 2 * pair + 1 of a row. They are a Weyl sequence
+// that starts at the row's seed, passed through MurmurHash3's finaliser.
 __device__ inline u32 random_pair(u32 seed, u32 pair) {
   u32 h = seed + pair * 0x9E3779B9;
   h = (h ^ h >> 16) * 0x85EBCA6B;
@@ -18,7 +15,8 @@ __device__ inline u32 random_pair(u32 seed, u32 pair) {
   return h ^ h >> 16;
 }
 
-// The code of each element times `multiplier`, eight to a word, the first in the lowest nibble.
+// Rounds each element times `multiplier` to a code. A word holds eight, the first in its lowest
+// bits.
 template <Dtype dtype>
 __device__ inline uint2 encode(const Unit<dtype>& x, float multiplier, u32 seed, u32 unit) {
   u32 words[2];
@@ -43,8 +41,8 @@ __device__ inline u32 block_largest(const Unit<dtype>& x) {
   return FORMAT == mxfp4 ? max(own, __shfl_xor_sync(~0u, own, 1)) : own;
 }
 
-// The squared error of a block under a scale, in units of 2^-20 of the scale squared. Integer sums
-// do not depend on their order, so every backend picks the same scale.
+// The squared error of a block under a scale, as a multiple of 2^-20 times the scale squared.
+// Integer sums do not depend on their order, so every backend picks the same scale.
 template <Dtype dtype>
 __device__ inline u32 squared_error(const Unit<dtype>& x, float multiplier) {
   u32 sum = 0;
@@ -58,14 +56,15 @@ __device__ inline u32 squared_error(const Unit<dtype>& x, float multiplier) {
   return FORMAT == mxfp4 ? sum + __shfl_xor_sync(~0u, sum, 1) : sum;
 }
 
-// What elements are multiplied by under a scale byte. `inverse` is 1 / global.
+// The factor by which elements are multiplied before rounding, for a scale byte. `inverse` is the
+// reciprocal of the global scale.
 __device__ inline float multiplier_of(u32 byte, float inverse) {
   if (FORMAT == mxfp4) return __uint_as_float((254 - byte) << 23);
-  // Finite, so that zeros stay zeros under a tiny global scale.
+  // Keep it finite, so that zeros stay zeros under a tiny global scale.
   return fminf(__fdiv_rn(inverse, normal_e4m3(byte)), 0x1.fffffep127f);
 }
 
-// The scale byte by RULE. `error_of(multiplier)` is asked only by the search for the least error.
+// The scale byte that RULE chooses. Only `Rule::mse` calls `error_of(multiplier)`.
 template <class Error>
 __device__ inline u32 choose_scale(u32 largest, float global, float inverse, Error error_of) {
   const u32 start =
@@ -77,7 +76,8 @@ __device__ inline u32 choose_scale(u32 largest, float global, float inverse, Err
   float least = __uint_as_float(kInfinityBits);
 #pragma unroll 1
   for (int i = 0; i < candidates; ++i) {
-    // Ties go to the first: 0, 1, -1 for MXFP4, and 0, -2, -1, 1, ..., 6 for NVFP4.
+    // Ties go to the earliest offset. They are 0, 1, -1 for MXFP4, and 0, -2, -1, 1, ..., 6 for
+    // NVFP4.
     const int offset = i == 0 ? 0 : FORMAT == mxfp4 ? 3 - 2 * i : i - 2 - (i <= 2);
     const int byte = min(max(int(start) + offset, lowest), highest);
     const float size =

@@ -1,30 +1,33 @@
-// quantize: dense [batch, rows, K] to MXFP4, NVFP4 or row-scaled FP8, in one pass.
+// cuda_quantize: dense [batch, rows, K] to MXFP4, NVFP4 or row-scaled FP8, in one launch. See
+// config.cuh.
 //
-// Macros: FORMAT, RULE, STOCHASTIC, LAYOUT, DTYPE, ALIGNED, FOLLOWED, and ROW_SCALE (compute a
-//   float32 scale for each row and write it to `global`; otherwise read `global`, if there is one).
-// Ownership: a unit is 16 elements, so an MXFP4 block belongs to two neighbouring threads. Every
-//   thread takes every step, on zeros where it is out of bounds, so shuffles see whole warps.
-// Why fast: the next unit loads while this one is rounded. Under ROW_SCALE each slice of a row
-//   scans all of it, which lets one long row spread over many SMs in a single launch.
+// Ownership: a thread takes `steps` units of one row, so an MXFP4 block belongs to two neighbouring
+//   threads. A thread that is out of bounds still runs every step, on zeros, because the shuffles
+//   need whole warps.
+// Why fast: the next unit is loaded while this one is rounded. With ROW_SCALE, every CTA that has a
+//   slice of a row scans the whole row. That lets one long row spread over many SMs without a
+//   second launch.
+// Limits: a global scale for a matrix or a tensor must be given, or come from global_scale.cu.
 #include "cuda/quantize/fp4_unit.cuh"
 
-// Divides by a row's scale with no branch: a product by the reciprocal, then one correction by the
-// exact remainder, which rounds as division does. Tiny rows are lifted so that none underflows.
+// Divides by a row's scale without a branch. It multiplies by the reciprocal and then corrects once
+// by the exact remainder, which rounds as division does. If the scale is tiny, both operands are
+// first scaled up so that nothing underflows.
 struct Divider {
-  float lift, divisor, reciprocal;
+  float prescale, divisor, reciprocal;
 
   __device__ explicit Divider(float scale)
-      : lift(scale < 0x1p-64f ? 0x1p64f : 1.0f),
-        divisor(scale * lift),
+      : prescale(scale < 0x1p-64f ? 0x1p64f : 1.0f),
+        divisor(scale * prescale),
         reciprocal(__fdiv_rn(1.0f, divisor)) {}
 
   __device__ float operator()(float x) const {
-    const float dividend = __fmul_rn(x, lift), estimate = __fmul_rn(dividend, reciprocal);
+    const float dividend = __fmul_rn(x, prescale), estimate = __fmul_rn(dividend, reciprocal);
     return fmaf(fmaf(estimate, divisor, -dividend), -reciprocal, estimate);
   }
 };
 
-__device__ inline uint4 encode_fp8(const Unit<DTYPE>& x, Divider divide) {
+__device__ inline uint4 encode_fp8(const Unit<IN_DTYPE>& x, Divider divide) {
   u32 words[4];
 #pragma unroll
   for (u32 w = 0; w < 4; ++w) {
@@ -46,7 +49,7 @@ __device__ inline void store_fp8(u8* row, u32 unit, u32 k, uint4 codes) {
   }
 }
 
-__device__ inline float row_scale(const u8* row, Place at, u32 lanes, u32 k) {
+__device__ inline float row_scale(const u8* row, ThreadPosition at, u32 lanes, u32 k) {
   const u32 count = ((k + kUnit - 1) / kUnit + lanes - 1) / lanes;
   const u32 largest = group_max(scan_units<FORMAT != fp8>(row, at.lane, lanes, count, k), lanes);
   if (FORMAT != fp8) return nvfp4_global_scale(largest);
@@ -54,28 +57,31 @@ __device__ inline float row_scale(const u8* row, Place at, u32 lanes, u32 k) {
   return largest ? fmaxf(__fdiv_rn(__uint_as_float(largest), 448.0f), 0x1p-126f) : 1.0f;
 }
 
-// Asking for two blocks to an SM lets the scan use the registers to issue all its loads.
+// Asking for two CTAs on an SM gives the scan enough registers to issue all its loads at once.
 extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
     cuda_quantize(const u8* x, const u32* seeds, u8* data, u8* scales, float* global,
                   u32 global_per_matrix, u32 global_per_row, u32 rows, u32 k, u32 row_groups,
                   u32 slices, u32 lanes, u32 steps) {
-  const Place at(blockIdx.x, row_groups, slices, lanes, steps);
+  const ThreadPosition at(blockIdx.x, row_groups, slices, lanes, steps);
   const u64 row = u64(at.matrix) * rows + at.row;
-  const u32 blocks = LAYOUT == interleaved ? (k + 127) / 128 * 8 : (k + kBlock - 1) / kBlock;
+  const u32 blocks =
+      LAYOUT == interleaved ? (k + 127) / 128 * 8 : (k + kScaleBlock - 1) / kScaleBlock;
   const u32 length = at.row < rows ? k : 0, own_blocks = at.row < rows ? blocks : 0;
   const u32 padded_blocks = at.row < (rows + 127) / 128 * 128 ? (blocks + 3) / 4 * 4 : 0;
   const u32 stored_blocks = LAYOUT == blocked ? padded_blocks : own_blocks;
-  x += row * k * Unit<DTYPE>::kItemsize;
-  data += row * (FORMAT != fp8 ? blocks * (kBlock / 2) : LAYOUT == plain ? k : blocks * kBlock);
+  x += row * k * Unit<IN_DTYPE>::kItemsize;
+  data += row * (FORMAT != fp8     ? blocks * (kScaleBlock / 2)
+                 : LAYOUT == plain ? k
+                                   : blocks * kScaleBlock);
   if (FORMAT != fp8) {
     scales += at.matrix * scales_per_matrix<LAYOUT>(rows, blocks);
     scales += scale_row_offset<LAYOUT>(at.row, blocks);
   }
   const u64 global_index = u64(at.matrix) * global_per_matrix + at.row * global_per_row;
-  follow_previous_launch(x, FOLLOWED);
+  follow_previous_launch(x, HAS_SUCCESSOR);
 
   u32 unit = at.first_unit;
-  Unit<DTYPE> next(x, unit, length, LAYOUT);
+  Unit<IN_DTYPE> next(x, unit, length, LAYOUT);
   const u32 seed = STOCHASTIC && length ? seeds[row] : 0;
   float factor = 1.0f;
   if (ROW_SCALE) {
@@ -89,9 +95,9 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
 
 #pragma unroll 2
   for (u32 step = 1; step <= steps; ++step, unit += lanes) {
-    const Unit<DTYPE> values = next;
-    next = Unit<DTYPE>(x, unit + lanes, step < steps ? length : 0, LAYOUT);
-    const u32 block = unit / (kBlock / kUnit);
+    const Unit<IN_DTYPE> values = next;
+    next = Unit<IN_DTYPE>(x, unit + lanes, step < steps ? length : 0, LAYOUT);
+    const u32 block = unit / (kScaleBlock / kUnit);
     if constexpr (FORMAT == fp8) {
       if (block < own_blocks) store_fp8(data, unit, k, encode_fp8(values, divide));
     } else {
@@ -102,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
       if (largest >= kInfinityBits) byte = kNanScale, codes = uint2{0, 0};
 
       if (block < own_blocks) reinterpret_cast<uint2*>(data)[unit] = codes;
-      if (unit % (kBlock / kUnit) == 0 && block < stored_blocks) {
+      if (unit % (kScaleBlock / kUnit) == 0 && block < stored_blocks) {
         scales[scale_column_offset<LAYOUT>(block)] = block < own_blocks ? u8(byte) : 0;
       }
     }

@@ -1,39 +1,39 @@
-// quantize_tiles: dense matrices to MXFP4 or NVFP4 in the plain layout, for training.
+// cuda_quantize_tiles: dense matrices to MXFP4 or NVFP4, with the options for training: a
+// transposed input, a Hadamard transform and square blocks. See config.cuh.
 //
-// Macros: FORMAT, RULE, STOCHASTIC, DTYPE, ALIGNED, FOLLOWED, TRANSPOSED (x is [batch, K, rows]),
-//   HADAMARD (transform each unit first) and SQUARE (a square of rows and K shares one scale).
-// Ownership: a thread has the same unit of four neighbouring rows, a warp 32 rows by 4 units, and a
-//   thread block 64 rows by 16 units. So a square lies within a warp, and what is out of bounds
-//   reads as zero, so that shuffles see whole warps.
-// Why fast: a thread issues all its loads at once and transposes them in registers. Warps read and
-//   write whole sectors either way, with no shared memory.
+// Ownership: a thread has the same unit in four neighbouring rows, a warp has 32 rows by 4 units,
+//   and a CTA has 64 rows by 16 units. A square block therefore lies within one warp. Elements out
+//   of bounds read as zero, so that whole warps take part in the shuffles.
+// Why fast: a thread issues all its loads at once and transposes them in registers. Whether or not
+//   the input is transposed, warps read and write whole sectors without using shared memory.
+// Limits: it writes the plain layout, and takes no global scale for each row.
 #include "cuda/quantize/fp4_unit.cuh"
 
-constexpr u32 kRows = 4;
+constexpr u32 kThreadRows = 4;
 constexpr u32 kTileRows = 64, kTileUnits = 16;
 // Bit i is set if element i of a unit is negated before the transform.
 constexpr u32 kHadamardSigns = 0x4B71;
-constexpr Dtype kRounded = HADAMARD ? float32 : DTYPE;
+constexpr Dtype kRounded = HADAMARD ? float32 : IN_DTYPE;
 
-// Neighbouring thread blocks read neighbouring memory.
-struct TilePlace {
+// A thread's first row and its unit. CTAs are numbered so that neighbours read neighbouring memory.
+struct TilePosition {
   u32 matrix, row, unit;
 
-  __device__ TilePlace(u32 tile, u32 rows, u32 k) {
+  __device__ TilePosition(u32 tile, u32 rows, u32 k) {
     const u32 down = (rows + kTileRows - 1) / kTileRows;
     const u32 across = (k + kTileUnits * kUnit - 1) / (kTileUnits * kUnit);
     const u32 within = tile % (down * across), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     matrix = tile / (down * across);
     row = (TRANSPOSED ? within % down : within / across) * kTileRows + warp % 2 * 32 +
-          lane / 4 * kRows;
+          lane / 4 * kThreadRows;
     unit = (TRANSPOSED ? within / down : within % across) * kTileUnits + warp / 2 * 4 + lane % 4;
   }
 };
 
 // Reads `x [K, rows]` into a unit for each of four rows.
-__device__ inline void load_transposed(const u8* x, TilePlace at, u32 rows, u32 k,
-                                       Unit<DTYPE> (&units)[kRows]) {
-  constexpr u32 kItemsize = Unit<DTYPE>::kItemsize;
+__device__ inline void load_transposed(const u8* x, TilePosition at, u32 rows, u32 k,
+                                       Unit<IN_DTYPE> (&units)[kThreadRows]) {
+  constexpr u32 kItemsize = Unit<IN_DTYPE>::kItemsize;
   const u64 stride = u64(rows) * kItemsize;
   const u32 count = at.row < rows && at.unit * kUnit < k ? k - at.unit * kUnit : 0;
   x += at.unit * kUnit * stride + u64(at.row) * kItemsize;
@@ -50,7 +50,7 @@ __device__ inline void load_transposed(const u8* x, TilePlace at, u32 rows, u32 
       lines[i][kItemsize - 2] = v.z, lines[i][kItemsize - 1] = v.w;
     } else {
 #pragma unroll
-      for (u32 r = 0; r < kRows; ++r) {
+      for (u32 r = 0; r < kThreadRows; ++r) {
         if (at.row + r >= rows) continue;
         if (kItemsize == 2)
           lines[i][r / 2] |= u32(reinterpret_cast<const u16*>(x)[r]) << r % 2 * 16;
@@ -59,9 +59,9 @@ __device__ inline void load_transposed(const u8* x, TilePlace at, u32 rows, u32 
     }
   }
 #pragma unroll
-  for (u32 r = 0; r < kRows; ++r) {
+  for (u32 r = 0; r < kThreadRows; ++r) {
 #pragma unroll
-    for (u32 i = 0; i < Unit<DTYPE>::kWords; ++i) {
+    for (u32 i = 0; i < Unit<IN_DTYPE>::kWords; ++i) {
       if constexpr (kItemsize == 4) {
         units[r].words[i] = lines[i][r];
       } else {
@@ -72,15 +72,15 @@ __device__ inline void load_transposed(const u8* x, TilePlace at, u32 rows, u32 
   }
 }
 
-__device__ inline void load(const u8* x, TilePlace at, u32 rows, u32 k,
-                            Unit<DTYPE> (&units)[kRows]) {
-  x += u64(at.matrix) * rows * k * Unit<DTYPE>::kItemsize;
-  follow_previous_launch(x, FOLLOWED);
+__device__ inline void load(const u8* x, TilePosition at, u32 rows, u32 k,
+                            Unit<IN_DTYPE> (&units)[kThreadRows]) {
+  x += u64(at.matrix) * rows * k * Unit<IN_DTYPE>::kItemsize;
+  follow_previous_launch(x, HAS_SUCCESSOR);
   if (TRANSPOSED) return load_transposed(x, at, rows, k, units);
 #pragma unroll
-  for (u32 r = 0; r < kRows; ++r) {
-    const u8* row = x + u64(at.row + r) * k * Unit<DTYPE>::kItemsize;
-    units[r] = Unit<DTYPE>(row, at.unit, at.row + r < rows ? k : 0);
+  for (u32 r = 0; r < kThreadRows; ++r) {
+    const u8* row = x + u64(at.row + r) * k * Unit<IN_DTYPE>::kItemsize;
+    units[r] = Unit<IN_DTYPE>(row, at.unit, at.row + r < rows ? k : 0);
   }
 }
 
@@ -111,70 +111,71 @@ __device__ inline Unit<kRounded> to_round(const Unit<dtype>& x) {
 
 // Combines `of(unit)` over the rows of a square.
 template <class Of, class Combine>
-__device__ inline u32 over_square(const Unit<DTYPE> (&units)[kRows], Of of, Combine combine) {
+__device__ inline u32 over_square(const Unit<IN_DTYPE> (&units)[kThreadRows], Of of,
+                                  Combine combine) {
   u32 value = 0;
 #pragma unroll
-  for (u32 r = 0; r < kRows; ++r) value = combine(value, of(units[r]));
+  for (u32 r = 0; r < kThreadRows; ++r) value = combine(value, of(units[r]));
 #pragma unroll
-  for (u32 distance = 4; distance < kBlock; distance *= 2) {
+  for (u32 distance = 4; distance < kScaleBlock; distance *= 2) {
     value = combine(value, __shfl_xor_sync(~0u, value, distance));
   }
   return value;
 }
 
-__device__ inline u32 square_largest(const Unit<DTYPE> (&units)[kRows]) {
-  const auto largest = [](const Unit<DTYPE>& x) { return block_largest(x); };
+__device__ inline u32 square_largest(const Unit<IN_DTYPE> (&units)[kThreadRows]) {
+  const auto largest = [](const Unit<IN_DTYPE>& x) { return block_largest(x); };
   return over_square(units, largest, [](u32 a, u32 b) { return max(a, b); });
 }
 
-// The largest magnitude of each thread block's finite blocks, for `cuda_global_scale`. Tiles are
-// read last to first, so the quantiser starts on those still in L2.
+// Writes the largest magnitude among each CTA's finite blocks, for `cuda_global_scale`. Tiles are
+// read from last to first, so the quantiser starts on those that are still in L2.
 extern "C" __global__ void __launch_bounds__(256)
     cuda_quantize_tiles_maxima(const u8* x, u32* maxima, u32 rows, u32 k) {
   const u32 tile = gridDim.x - 1 - blockIdx.x;
-  Unit<DTYPE> units[kRows];
-  load(x, TilePlace(tile, rows, k), rows, k, units);
+  Unit<IN_DTYPE> units[kThreadRows];
+  load(x, TilePosition(tile, rows, k), rows, k, units);
   u32 top = 0;
 #pragma unroll
-  for (u32 r = 0; r < (SQUARE ? 1 : kRows); ++r) {
-    const u32 largest = SQUARE ? square_largest(units) : block_largest(to_round(units[r]));
+  for (u32 r = 0; r < (SQUARE_BLOCKS ? 1 : kThreadRows); ++r) {
+    const u32 largest = SQUARE_BLOCKS ? square_largest(units) : block_largest(to_round(units[r]));
     if (largest < kInfinityBits) top = max(top, largest);
   }
   top = group_max(top, blockDim.x);
   if (threadIdx.x == 0) maxima[tile] = top;
 }
 
-extern "C" __global__ void __launch_bounds__(256, DTYPE == float32 ? 2 : 3)
+extern "C" __global__ void __launch_bounds__(256, IN_DTYPE == float32 ? 2 : 3)
     cuda_quantize_tiles(const u8* x, const u32* seeds, u8* data, u8* scales, const float* global,
                         u32 global_per_matrix, u32 rows, u32 k) {
-  const TilePlace at(blockIdx.x, rows, k);
-  const u32 blocks = (k + kBlock - 1) / kBlock, block = at.unit / (kBlock / kUnit);
+  const TilePosition at(blockIdx.x, rows, k);
+  const u32 blocks = (k + kScaleBlock - 1) / kScaleBlock, block = at.unit / (kScaleBlock / kUnit);
   const u64 first_row = u64(at.matrix) * rows + at.row;
-  Unit<DTYPE> units[kRows];
+  Unit<IN_DTYPE> units[kThreadRows];
   load(x, at, rows, k, units);
-  u32 seed[kRows] = {};
+  u32 seed[kThreadRows] = {};
 #pragma unroll
-  for (u32 r = 0; r < kRows; ++r) {
+  for (u32 r = 0; r < kThreadRows; ++r) {
     if (STOCHASTIC && at.row + r < rows) seed[r] = seeds[first_row + r];
   }
   const float factor = FORMAT == nvfp4 && global ? global[at.matrix * global_per_matrix] : 1.0f;
   const float inverse = __fdiv_rn(1.0f, factor);
 
   u32 largest, byte;
-  if (SQUARE) {
+  if (SQUARE_BLOCKS) {
     largest = square_largest(units);
     byte = choose_scale(largest, factor, inverse, [&](float multiplier) {
-      // 32 rows' errors fit in 32 bits once each has lost five.
-      const auto error = [&](const Unit<DTYPE>& u) { return squared_error(u, multiplier) >> 5; };
+      // Dropping five bits from each error lets the sum over 32 rows fit in 32 bits.
+      const auto error = [&](const Unit<IN_DTYPE>& u) { return squared_error(u, multiplier) >> 5; };
       return over_square(units, error, [](u32 a, u32 b) { return a + b; });
     });
   }
-  data += first_row * blocks * (kBlock / 2) + u64(at.unit) * 8;
+  data += first_row * blocks * (kScaleBlock / 2) + u64(at.unit) * 8;
   scales += first_row * blocks + block;
 #pragma unroll
-  for (u32 r = 0; r < kRows; ++r, data += u64(blocks) * (kBlock / 2), scales += blocks) {
+  for (u32 r = 0; r < kThreadRows; ++r, data += u64(blocks) * (kScaleBlock / 2), scales += blocks) {
     const Unit<kRounded> values = to_round(units[r]);
-    if (!SQUARE) {
+    if (!SQUARE_BLOCKS) {
       largest = block_largest(values);
       const auto error = [&](float multiplier) { return squared_error(values, multiplier); };
       byte = choose_scale(largest, factor, inverse, error);
@@ -184,6 +185,6 @@ extern "C" __global__ void __launch_bounds__(256, DTYPE == float32 ? 2 : 3)
     if (at.row + r >= rows || block >= blocks) continue;
     const bool flushed = HADAMARD && byte == 0;
     *reinterpret_cast<uint2*>(data) = finite && !flushed ? codes : uint2{0, 0};
-    if (at.unit % (kBlock / kUnit) == 0) *scales = finite ? byte : kNanScale;
+    if (at.unit % (kScaleBlock / kUnit) == 0) *scales = finite ? byte : kNanScale;
   }
 }

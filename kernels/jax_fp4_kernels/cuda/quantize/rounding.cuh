@@ -4,7 +4,8 @@
 
 enum class Rule { floor, rceil, even, nearest, mse };
 
-// Eight values to E2M1, saturating, with ties to the even code and the first in the lowest nibble.
+// Rounds eight values to E2M1, saturating, with ties to even. The first goes in the lowest four
+// bits.
 __device__ inline u32 pack_e2m1(const float (&y)[8]) {
   u32 word = 0;
 #if __CUDA_ARCH__ >= 1000
@@ -15,8 +16,9 @@ __device__ inline u32 pack_e2m1(const float (&y)[8]) {
       : "=r"(word)
       : "f"(y[0]), "f"(y[1]), "f"(y[2]), "f"(y[3]), "f"(y[4]), "f"(y[5]), "f"(y[6]), "f"(y[7]));
 #else
-  // A magnitude's code is the least of 2a, a + 2 and a / 2 + 4, rounded. Adding 2^23 rounds it
-  // into the low bits; the eight copies of 2^23's own bits come off at the end.
+  // The code of a magnitude a is the least of 2 a, a + 2 and a / 2 + 4, rounded to an integer.
+  // Adding 2^23 rounds it into the low bits. The eight copies of 2^23's own bits are subtracted at
+  // the end.
   constexpr float kRound = 0x1p23f;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
@@ -41,13 +43,14 @@ __device__ inline float nearest_e2m1(float magnitude) {
   return __fadd_rn(__fadd_rn(a, shift), -shift);
 }
 
-// As `pack_e2m1`, stochastically. Each value has 16 bits of `random`, and its magnitude rounds up
-// with the probability of its distance from the value below, as a fraction of the step.
+// Like `pack_e2m1`, but stochastic. Each value takes 16 bits of `random`. The probability that its
+// magnitude rounds up is its distance from the E2M1 value below, as a fraction of the step.
 __device__ inline u32 pack_e2m1_stochastically(const float (&y)[8], const u32 (&random)[4]) {
   u32 word = 0;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
-    // Times 2^-126, a magnitude's bits are its E2M1 code and then 22 bits of that fraction.
+    // Once a magnitude is multiplied by 2^-126, its bits are its E2M1 code followed by 22 bits of
+    // that fraction.
     const u32 bits = __float_as_uint(__fmul_ru(fminf(fabsf(y[i]), 6.0f), 0x1p-126f));
     const u32 dither = __byte_perm(random[i / 2], 0xFF, i % 2 ? 0x5324 : 0x5104);  // 0x00RRRRFF
     word = __funnelshift_l(__float_as_uint(y[i]), word, 1);
@@ -65,7 +68,7 @@ __device__ inline u32 normal_to_e4m3(float value) {
 
 __device__ inline float normal_e4m3(u32 byte) { return __uint_as_float((byte + (120 << 3)) << 20); }
 
-// Two values to E4M3, saturating, with ties to even and `low` in the low byte.
+// Rounds two values to E4M3, saturating, with ties to even. `low` goes in the low byte.
 __device__ inline u32 pack_e4m3(float low, float high) {
 #if __CUDA_ARCH__ >= 890
   u16 pair;
@@ -74,7 +77,7 @@ __device__ inline u32 pack_e4m3(float low, float high) {
 #else
   auto narrow = [](float y) -> u32 {
     const float a = fminf(fabsf(y), 448.0f);
-    const u32 subnormal = __float_as_uint(a + 0x1p14f) & 0xF;  // 2^14 has a last place of 2^-9.
+    const u32 subnormal = __float_as_uint(a + 0x1p14f) & 0xF;  // The ulp of 2^14 is 2^-9.
     return (a < 0x1p-6f ? subnormal : normal_to_e4m3<false>(a)) | __float_as_uint(y) >> 31 << 7;
   };
   return narrow(low) | narrow(high) << 8;
@@ -85,7 +88,8 @@ __device__ inline u32 pack_e4m3(float low, float high) {
 template <Rule rule>
 __device__ inline u32 e8m0_scale(u32 largest) {
   if (rule == Rule::rceil) {
-    // Above a fraction of 1.5, largest / 6 passes a power of two, unless it rounds onto 2^-127.
+    // largest / 6 exceeds a power of two when the significand is above 1.5. The one exception is
+    // the value whose subnormal quotient rounds to exactly 2^-127.
     return largest == 0x01400001 ? 0 : max((largest + 0x3FFFFF) >> 23, 2u) - 2;
   }
   return max((largest + (rule == Rule::even ? 0x200000 : 0)) >> 23, 2u) - 2;

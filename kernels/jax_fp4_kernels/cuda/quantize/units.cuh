@@ -1,6 +1,4 @@
-// Reading dense rows in units of 16 elements, and finding their largest magnitudes.
-//
-// Macros: DTYPE, ALIGNED (rows start on 16 bytes).
+// Reads dense rows in units of 16 elements, and finds their largest magnitudes.
 #pragma once
 #include "cuda/quantize/device.cuh"
 
@@ -14,8 +12,8 @@ struct Unit {
 
   Unit() = default;
 
-  // Elements from `k` on read as zero, and their addresses are not touched. An `interleaved` unit
-  // holds what that layout stores together: four elements of every 32 in its run of 128.
+  // Elements from `k` onwards read as zero, and their memory is not touched. An `interleaved` unit
+  // holds the elements that this layout stores together: four from every 32 in a run of 128.
   __device__ Unit(const u8* row, u32 unit, u32 k, Layout layout = plain) : words{} {
     const auto element = [&](u32 i) {
       return layout == interleaved ? unit / 8 * 128 + i / 4 * 32 + unit % 8 * 4 + i % 4
@@ -62,7 +60,8 @@ struct Unit {
     return dtype == float32 ? __uint_as_float(words[i]) : widen(words[i / 2], i % 2);
   }
 
-  // The float32 bits of the largest magnitude. They order as integers, NaN above infinity.
+  // The float32 bits of the largest magnitude. They compare as integers do, with NaN above
+  // infinity.
   __device__ u32 largest() const {
     u32 top = words[0];
 #pragma unroll
@@ -72,7 +71,7 @@ struct Unit {
   }
 
  private:
-  // The larger magnitude of each element in two words, with any sign.
+  // The larger magnitude of each pair of elements in two words. The result's signs are arbitrary.
   __device__ static u32 larger(u32 a, u32 b) {
 #if __CUDA_ARCH__ >= 860
     if (dtype == bfloat16) asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -93,9 +92,9 @@ __device__ inline u32 scan_units(const u8* row, u32 first, u32 stride, u32 count
 #pragma unroll 1
   for (u32 step = 0; step < count; step += 4, first += 4 * stride) {
     auto load = [&](u32 i) {
-      return Unit<DTYPE>(row, first + i * stride, step + i < count ? k : 0);
+      return Unit<IN_DTYPE>(row, first + i * stride, step + i < count ? k : 0);
     };
-    const Unit<DTYPE> units[4] = {load(0), load(1), load(2), load(3)};
+    const Unit<IN_DTYPE> units[4] = {load(0), load(1), load(2), load(3)};
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
       const u32 bits = units[i].largest();
@@ -116,8 +115,8 @@ __device__ inline u32 warp_max(u32 value) {
 #endif
 }
 
-// The maximum over each run of `lanes` threads: a power of two up to 32, or the whole block.
-// Every thread of the block must call it, once.
+// The maximum over each run of `lanes` threads, where `lanes` is a power of two up to 32 or the
+// whole CTA. Every thread of the CTA must call this exactly once.
 __device__ inline u32 group_max(u32 value, u32 lanes) {
   if (lanes < 32) {
     for (u32 distance = lanes / 2; distance; distance /= 2) {

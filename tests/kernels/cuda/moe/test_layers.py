@@ -26,7 +26,7 @@ MMA = "gemm", mma.Config(16, 128, 256, 4, 2, 4, 2, True)
 PERMUTED = "gemm", wgmma.Config("permuted", 16, 64, 256, 64, 4, 1, "stream_k")
 ORDERED = "gemm", wgmma.Config("ordered", 128, 128, 128, 64, 1, 1, "hybrid")
 SPLIT = "gemm", wgmma.Config("permuted", 64, 128, 256, 64, 1, 2)
-# The GPU, whether by id, whether permuted, and the two products.
+# The GPU, `unsorted` and `permuted` of `layer.Config`, and the kernels of the two products.
 JOINS = {
     "gemv": ("hopper", False, False, GEMV, GEMV),
     "decode": ("hopper", False, True, DECODE, SPLIT),
@@ -35,8 +35,8 @@ JOINS = {
     "split": ("hopper", False, False, SPLIT, DECODE),
     "ampere": ("ampere", False, False, MMA, MMA),
     "blackwell": ("blackwell", False, False, MMA, GEMV),
-    "by id": ("hopper", True, False, GEMV, GEMV),
-    "ampere by id": ("ampere", True, False, GEMV, ("gemv", gemv.Config(6))),
+    "unsorted": ("hopper", True, False, GEMV, GEMV),
+    "ampere unsorted": ("ampere", True, False, GEMV, ("gemv", gemv.Config(6))),
 }
 KINDS = [
     ("nvfp4", "plain", ml_dtypes.bfloat16, "silu"),
@@ -48,9 +48,9 @@ K = 384
 
 def force(join, monkeypatch):
     """Returns the name of the kernel to ask for."""
-    gpu, by_id, permuted, *products = JOINS[join]
+    gpu, unsorted, permuted, *products = JOINS[join]
     family = "hopper" if gpu == "hopper" else "ampere"
-    config = layer.Config(by_id, permuted, *((f"{family}_{name}", c) for name, c in products))
+    config = layer.Config(unsorted, permuted, *((f"{family}_{name}", c) for name, c in products))
     (usual,) = (k for k in select.KERNELS if k.name == f"{family}_layer")
     only = dataclasses.replace(usual, configs=lambda *_: [config])
     monkeypatch.setattr(select, "KERNELS", [only if k is usual else k for k in select.KERNELS])
@@ -97,7 +97,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS, ids=[kind[-1] for kind in KIN
 
 
 @each_kind
-@pytest.mark.parametrize("join", [join for join in JOINS if "by id" not in join])
+@pytest.mark.parametrize("join", [join for join in JOINS if "unsorted" not in join])
 @pytest.mark.parametrize("f", [256, 320])  # Permuted values are padded to a multiple of 128.
 def test_mlp(join, kind, f, monkeypatch):
     sample = Sample(kind, (), 37, f, 203)

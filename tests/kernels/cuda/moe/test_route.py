@@ -17,7 +17,7 @@ from jax_fp4_kernels.cuda.moe import routing
 )
 def test_it_is_a_stable_sort(tokens, choices, experts, on_gpu):
     ids = np.random.default_rng(0).integers(-1, experts + 1, tokens * choices)
-    sizes = {"sizes": experts, "sources": ids.size, "places": ids.size}
+    sizes = {"sizes": experts, "source_rows": ids.size, "sorted_rows": ids.size}
     problem = types.SimpleNamespace(
         inputs=(Buffer("experts", "int32", ids.shape),),
         outputs=tuple(Buffer(name, "int32", (size,)) for name, size in sizes.items()),
@@ -31,5 +31,5 @@ def test_it_is_a_stable_sort(tokens, choices, experts, on_gpu):
     valid = (ids >= 0) & (ids < experts)
     order = np.argsort(np.where(valid, ids, experts), kind="stable")
     np.testing.assert_array_equal(got["sizes"], np.bincount(ids[valid], minlength=experts))
-    np.testing.assert_array_equal(got["sources"], order // choices)
-    np.testing.assert_array_equal(got["places"], np.where(valid, np.argsort(order), -1))
+    np.testing.assert_array_equal(got["source_rows"], order // choices)
+    np.testing.assert_array_equal(got["sorted_rows"], np.where(valid, np.argsort(order), -1))

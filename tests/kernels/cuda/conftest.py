@@ -14,7 +14,7 @@ def on_hopper():
 
 
 @pytest.fixture
-def run(on_hopper, forced, monkeypatch):
+def run_forced(on_hopper, forced, monkeypatch):
     """Calls a product on the `forced` kernel."""
     forced.apply(monkeypatch)
 
