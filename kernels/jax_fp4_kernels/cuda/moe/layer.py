@@ -57,8 +57,12 @@ def _products(p: GatedMlp, unsorted: bool, permuted: bool) -> tuple[VariantMatmu
     a, grouped = Operand(p.dtype), p.routing is not None
     gated, biased = Epilogue(p.gate_up_bias, p.activation), Epilogue(p.down_bias)
     return (
-        VariantMatmul(batch, m, 2 * p.f, p.k, a, p.gate_up, p.dtype, gated, None, grouped, first),
-        VariantMatmul(batch, m, p.d, p.f, a, p.down, out_dtype, biased, None, grouped, second),
+        VariantMatmul(
+            batch, m, 2 * p.f, p.k, a, p.gate_up, p.dtype, gated, None, grouped, variant=first
+        ),
+        VariantMatmul(
+            batch, m, p.d, p.f, a, p.down, out_dtype, biased, None, grouped, variant=second
+        ),
     )
 
 
