@@ -28,7 +28,6 @@ import gpt2
 import llama
 
 CALIBRATION = (8, 1024)  # Batches, and the tokens in each.
-TARGETS = {"openai-community/gpt2": 0.45, "HuggingFaceTB/SmolLM2-135M-Instruct": 0.6}
 
 
 def load(name: str) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
@@ -107,8 +106,6 @@ def main() -> None:
             rows.append((format, recipe, kl.mean(), kl.sum() / default.sum(), (kl / default).max()))
     headers = ("format", "rounding", "mean KL", "share of the default's", "in the worst window")
     print("", tabulate(rows, headers, floatfmt=("", "", ".3f", ".2f", ".2f")), sep="\n")
-    if options.model in TARGETS:
-        print(f"The target for calibrate's share is {TARGETS[options.model]}.")
 
 
 if __name__ == "__main__":

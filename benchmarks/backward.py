@@ -8,7 +8,6 @@ layer has a norm before it and a residual sum around it, and experts have a rout
 
 import argparse
 import functools
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -18,12 +17,9 @@ import jax.numpy as jnp
 from tabulate import tabulate
 
 import jax_fp4
+from jax_fp4._cli import wall_clock
+from jax_fp4._cli.bench import layers, models
 
-# Experts, choices, width, inner width, format.
-EXPERTS = {
-    "gpt-oss-20b": (32, 4, 2880, 2880, "mxfp4"),
-    "Qwen3-30B-A3B": (128, 8, 2048, 768, "nvfp4"),
-}
 WIDTH, INNER, MLP_LAYERS = 4096, 14336, 4
 
 
@@ -68,10 +64,8 @@ def with_moe(choices: int, x: jax.Array, router: jax.Array, *experts: Any) -> ja
 
 def by_hand(choices: int, x: jax.Array, router: jax.Array, gate_up: Any, down: Any) -> jax.Array:
     scores, ids = jax.lax.top_k(x @ router, choices)
-    order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=router.shape[1])
-    gate, up = jnp.split(jax_fp4.grouped_matmul(x[order // choices], gate_up, sizes), 2, -1)
-    rows = jax_fp4.grouped_matmul(jax.nn.silu(gate) * up, down, sizes)[jnp.argsort(order)]
-    return (rows.reshape(*ids.shape, -1) * jax.nn.softmax(scores)[..., None]).sum(1)
+    shares = jax.nn.softmax(scores)
+    return layers.composed_moe(jax_fp4.grouped_matmul, x, gate_up, down, ids, shares)
 
 
 def training_step(format: str | None, ws: Any, x: jax.Array) -> Any:
@@ -99,7 +93,7 @@ def jobs(shrink: int) -> Iterator[Job]:
         function = functools.partial(both_passes, layer)
         yield Job(f"frozen MLP, {len(x)} tokens", name, function, ws, x, MLP_LAYERS)
 
-    for model, (count, choices, k, f, format) in EXPERTS.items():
+    for model, format, k, f, count, choices in models.MIXTURES:
         k, f = k // shrink, f // shrink
         ws = [
             [
@@ -120,21 +114,6 @@ def jobs(shrink: int) -> Iterator[Job]:
         yield Job(f"straight-through step, {len(x)} tokens", format or "bfloat16", step, dense, x)
 
 
-def microseconds(programs: list[Any], found: list[Job], calls: int = 20) -> list[float]:
-    """Each job's best time. They take turns, so that a slow spell of the card falls on all."""
-
-    def once(program: Any, job: Job) -> float:
-        jax.block_until_ready(program(job.weights, job.x))
-        start = time.perf_counter()
-        for _ in range(calls):
-            out = program(job.weights, job.x)
-        jax.block_until_ready(out)
-        return (time.perf_counter() - start) / calls / job.layers * 1e6
-
-    rounds = [list(map(once, programs, found)) for _ in range(5)]
-    return list(map(min, *rounds))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a trial run")
@@ -143,8 +122,11 @@ def main() -> None:
         programs = list(
             threads.map(lambda j: jax.jit(j.function).lower(j.weights, j.x).compile(), found)
         )
+    calls = [functools.partial(p, j.weights, j.x) for p, j in zip(programs, found, strict=True)]
+    seconds = wall_clock.take_turns(dict(enumerate(calls)), rounds=5, calls=20)
     rows, first = [], dict[str, float]()
-    for job, took in zip(found, microseconds(programs, found), strict=True):
+    for job, rounds in zip(found, seconds.values(), strict=True):
+        took = 1e6 * min(rounds) / job.layers
         rows.append((job.group, job.name, took, took / first.setdefault(job.group, took)))
     headers = (jax.devices()[0].device_kind, "", "µs", "times the first")
     print(tabulate(rows, headers, floatfmt=("", "", ".0f", ".2f")))

@@ -10,7 +10,6 @@ import argparse
 import ctypes
 import os
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,13 @@ import numpy as np
 from tabulate import tabulate
 
 import jax_fp4
+from jax_fp4._cli import wall_clock
 
 Contender = Callable[[], Any]  # Runs every product, and returns the first.
 
 
 class Ggml:
-    """The little of ggml's C interface that a product needs."""
+    """The part of ggml's C interface that a product needs."""
 
     FLOAT32, MXFP4 = 0, 39
 
@@ -79,18 +79,6 @@ def in_jax(x: jax.Array, w: Any, copies: int) -> Contender:
     return lambda: jax.block_until_ready(products(x, weights))[0]
 
 
-def median_seconds(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            time.sleep(0.25)  # The last contender's threads stop spinning.
-            for _ in range(3):
-                start = time.perf_counter()
-                run()
-                times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", type=int, default=4096, help="N and K")
@@ -111,7 +99,7 @@ def main() -> None:
     for m in args.rows:
         x = jnp.asarray(rng.standard_normal((m, args.size)), args.dtype)
         x32 = x.astype(jnp.float32)
-        # A long product hides where its weights come from.
+        # With many rows, arithmetic hides the reading of the weights, so fewer copies do.
         copies = max(1, (256 << 20) // weights["mxfp4"].nbytes // max(1, m // 8))
         contenders = {format: in_jax(x, w.T, copies) for format, w in weights.items()}
         contenders["jnp.matmul"] = in_jax(x32, values["mxfp4"], copies)
@@ -122,8 +110,9 @@ def main() -> None:
             want = x32 @ values.get(name, values["mxfp4"])
             # ggml rounds activations to int8.
             np.testing.assert_allclose(np.float32(run()), want, atol=0.03 * abs(want).max())
-        seconds = median_seconds(contenders, args.rounds)
-        table.append({"M": m} | {f"{name}, ms": 1e3 * s / copies for name, s in seconds.items()})
+        seconds = wall_clock.take_turns(contenders, rounds=args.rounds, calls=3, pause=0.25)
+        medians = {name: statistics.median(each) / copies for name, each in seconds.items()}
+        table.append({"M": m} | {f"{name}, ms": 1e3 * each for name, each in medians.items()})
     print(tabulate(table, headers="keys", tablefmt="github", floatfmt=".2f"))
 
 

@@ -12,7 +12,6 @@ import concurrent.futures
 import functools
 import runpy
 import statistics
-import time
 import types
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fp4
+from jax_fp4._cli import wall_clock
 
 # The example has this file's name, so it cannot simply be imported.
 EXAMPLE = Path(__file__).parents[1] / "examples" / "gpt_oss.py"
@@ -115,17 +115,19 @@ def measure(
 
     print(f"{jax.devices()[0].device_kind}, a cache of {context} tokens")
     for batch, program in zip(batches, programs, strict=True):
-        cache, seconds = cache_for(batch), []
-        for _ in range(1 + repeats):
-            began = time.perf_counter()
-            found, cache = program(params, cache, *inputs(batch))
-            found = np.asarray(found)
-            seconds.append(time.perf_counter() - began)
-        # NaN, or texts that run together, would make every token choose the same few experts.
+
+        def run(state: Any, batch: int = batch, program: Any = program) -> Any:
+            found, cache = program(params, state[1], *inputs(batch))
+            return np.asarray(found), cache
+
+        loop = wall_clock.Loop(run, (None, cache_for(batch)))
+        seconds = wall_clock.take_turns({batch: loop}, rounds=repeats)[batch]
+        found, cache = loop.state
+        # NaN, or sequences that become equal, would send every token to the same few experts.
         distinct = len(np.unique(found)) / found.size
         if not np.isfinite(np.asarray(cache[-1][0], np.float32)).all():
             raise SystemExit(f"batch {batch}: the last layer's cache is not finite")
-        step = statistics.median(seconds[1:]) / tokens
+        step = statistics.median(seconds) / tokens
         print(
             f"batch {batch:3}{step * 1e3:8.3f} ms a step {batch / step:9.1f} tokens/s "
             f"({distinct:.0%} of the tokens are distinct)",

@@ -12,7 +12,6 @@ import dataclasses
 import functools
 import statistics
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_fp4
+from jax_fp4._cli import wall_clock
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import llama
@@ -85,15 +85,16 @@ def widen(params: Any) -> Any:
 def time_decoding(
     config: llama.Config, params: llama.Params, tokens: int, context: int, repeats: int
 ) -> Timing:
-    """The median wall time from the call to the tokens' arrival on the host, after one warm-up."""
-    cache = llama.empty_cache(config, context, jnp.bfloat16)
-    seconds = []
-    for _ in range(1 + repeats):
-        began = time.perf_counter()
+    """The median wall time from the call to the tokens' arrival on the host."""
+
+    def run(cache: llama.Cache) -> llama.Cache:
         found, cache = llama.decode(config, params, cache, jnp.int32(1), jnp.int32(0), tokens)
         found.tolist()
-        seconds.append(time.perf_counter() - began)
-    return Timing(statistics.median(seconds[1:]) / tokens, cache[-1][:, 0].astype(jnp.float32))
+        return cache
+
+    loop = wall_clock.Loop(run, llama.empty_cache(config, context, jnp.bfloat16))
+    seconds = wall_clock.take_turns({"decode": loop}, rounds=repeats)["decode"]
+    return Timing(statistics.median(seconds) / tokens, loop.state[-1][:, 0].astype(jnp.float32))
 
 
 def compare(settings: dict[str, Any], format: str, tokens: int, context: int, repeats: int) -> None:

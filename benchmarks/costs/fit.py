@@ -78,7 +78,7 @@ def fit(timings: list[Timing]) -> dict[str, float]:
 
     largest = (sum(bounds, serial) / measured[:, None]).max(axis=0).toarray()
     x, fastest = 0.3 / largest, measured
-    for _ in range(2):  # The second time, so do those that are wrongly predicted to.
+    for _ in range(2):  # The second fit also gives weight to those that the first wrongly favours.
         weights = np.minimum(winners / fastest, 1) ** 6
         x = optimize.least_squares(
             residuals, x, jacobian, (0, np.inf), x_scale=1 / largest, ftol=1e-4

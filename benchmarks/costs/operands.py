@@ -10,10 +10,10 @@ _SCALES = {"mxfp4": (117, 125), "nvfp4": (0x48, 0x7F)}
 
 
 def buffers(p: Matmul | Dgrad) -> dict[str, torch.Tensor]:
-    """The inputs and `out`. Rows pick their groups at random, alike in every run."""
+    """The inputs. Rows pick their groups at random, in the same way in every run."""
     torch.manual_seed(0)
     found = {}
-    for buffer in (*p.inputs, *p.outputs):
+    for buffer in p.inputs:
         dtype = getattr(torch, buffer.dtype)
         if buffer.name == "group_sizes":
             x = torch.randint(p.batch, (p.m,), device="cuda").bincount(minlength=p.batch)
@@ -34,9 +34,7 @@ def _weights(format: str, given: dict[str, torch.Tensor]) -> torch.Tensor:
     codes = table[torch.stack([x & 15, x >> 4], -1).int()].view(
         *x.shape[:2], -1, FORMATS[format].block_size
     )
-    scales = (
-        (stored - 127.0).exp2() if format == "mxfp4" else stored.view(torch.float8_e4m3fn).float()
-    )
+    scales = stored.view(getattr(torch, FORMATS[format].scale_dtype)).float()
     factor = given["b_global"][..., None] if "b_global" in given else 1
     return (codes * scales[..., None]).flatten(2) * factor
 

@@ -8,7 +8,7 @@ span holds every launch gap and no host time. Elsewhere the host's clock is used
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,11 @@ _GPU_CACHE = 256 << 20
 _CPU_CACHE = 32 << 20
 _MOST_COPIES = 512
 _MOST_WARM_UP = 32
-_REST = 3  # times as long as the card worked
-_ROOM = 2 << 30  # Bytes, for copies beyond those that keep the weights cold.
+_REST = 3  # After a span, the card idles for this many times as long.
+_ROOM = 2 << 30  # The bytes to spend on more copies than those that keep the weights cold.
 
 # XLA leaves short programs out of graphs, and may run a graph's independent nodes side by side.
-_ONE_SERIAL_GRAPH = {
+ONE_SERIAL_GRAPH = {
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_command_buffer_scheduling_mode": "SERIALIZE",
 }
@@ -92,7 +92,7 @@ def machine() -> Machine:
 
 
 def cold_copies(nbytes: int, cache_bytes: int) -> int:
-    """How many copies of the weights exceed the cache four times."""
+    """How many copies of the weights it takes to fill the cache four times over."""
     return min(4 * cache_bytes // nbytes + 1, _MOST_COPIES)
 
 
@@ -112,6 +112,10 @@ def summary(spans: Sequence[float], calls: int, copies: int) -> dict[str, Any]:
     return {"us": median / calls, "spread": (high - low) / median, "calls": calls, "copies": copies}
 
 
+def compiler_options(on: Machine, autotune: bool) -> dict[str, Any]:
+    return {} if autotune or on.target is None else _QUICK_TUNING
+
+
 def run_probe(probe: probes.Probe, name: str, **inputs: jax.Array) -> jax.Array:
     return gpu.launch(probe.plan, probe, inputs, name)["out"]
 
@@ -124,10 +128,10 @@ class Timer:
         nbytes = sum(x.nbytes for x in jax.tree.leaves(call.w))
         self._copies = cold_copies(call.bytes_read or nbytes, on.cache_bytes)
         self._calls = 1
-        options: dict[str, Any] = {}
+        options = compiler_options(on, autotune)
         if on.target is not None:
             self._calls = self._copies = calls_in_span(self._copies, call.calls, nbytes)
-            options = _ONE_SERIAL_GRAPH | ({} if autotune else _QUICK_TUNING)
+            options = options | ONE_SERIAL_GRAPH
         lowered = jax.jit(self._program).lower(call.a, [call.w] * self._calls)
         self.compiled = lowered.compile(compiler_options=options)
 
@@ -140,7 +144,7 @@ class Timer:
         warm_up = max(2, min(self._copies // self._calls, _MOST_WARM_UP))
         for repeat in range(warm_up + REPEATS):
             first = repeat * self._calls % self._copies
-            results: Any = None  # Freed first, so that XLA gets the same addresses and graph again.
+            results: Any = None  # Freeing them lets XLA reuse their addresses, and so its graph.
             start = time.perf_counter()
             results, nanoseconds = self.compiled(self._call.a, weights[first : first + self._calls])
             jax.block_until_ready(results)
@@ -154,21 +158,31 @@ class Timer:
         return figures, results[-1]
 
     def _program(self, a: Any, weights: Sequence[Any]) -> tuple[list[Any], jax.Array | None]:
-        function = jax.jit(self._call.function)
-        stamp = self._clock()
-        results, last = [], None
-        for w in weights:
-            # The barrier orders the calls, and keeps XLA from sharing any work between them.
-            stamp, last, a, w = lax.optimization_barrier((stamp, last, a, w))
-            results.append(last)
-            last = function(a, w)
-        stamp, last = lax.optimization_barrier((stamp, last))
-        return [*results[1:], last], self._clock(since=stamp)
+        return in_sequence(jax.jit(self._call.function), a, weights, self._on, clock(self._on))
 
-    def _clock(self, **since: Any) -> jax.Array | None:
-        if self._on.target is None or not self._on.device_clock:
-            return None
-        return run_probe(probes.clock(self._on.target, elapsed=bool(since)), probes.CLOCK, **since)
+
+def in_sequence(
+    function: Callable[[Any, Any], Any], a: Any, weights: Iterable[Any], on: Machine, start: Any
+) -> tuple[list[Any], jax.Array | None]:
+    """Calls `function(a, w)` for each `w` in turn, after the reading `start` of the clock.
+
+    Returns the results, and the nanoseconds from `start` to the end of the last call.
+    """
+    results, last = [], None
+    for w in weights:
+        # The barrier orders the calls, and keeps XLA from sharing any work between them.
+        start, last, a, w = lax.optimization_barrier((start, last, a, w))
+        results.append(last)
+        last = function(a, w)
+    start, last = lax.optimization_barrier((start, last))
+    return [*results[1:], last], clock(on, since=start)
+
+
+def clock(on: Machine, **since: Any) -> jax.Array | None:
+    """The device's time in nanoseconds, less `since` if that is given. None if it has no clock."""
+    if on.target is None or not on.device_clock:
+        return None
+    return run_probe(probes.clock(on.target, elapsed=bool(since)), probes.CLOCK, **since)
 
 
 def _cpu_cache_bytes() -> int:

@@ -2,9 +2,6 @@ import collections
 import dataclasses
 import json
 import re
-import runpy
-import sys
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +10,7 @@ import pytest
 import oracle
 from jax_fp4.__main__ import main
 from jax_fp4._cli import timing
-from jax_fp4._cli.bench import cases, data, programs, report
+from jax_fp4._cli.bench import cases, data, models, programs, report, transformer
 from jax_fp4._cli.bench.worker import Worker
 from jax_fp4_kernels.core.target import TARGETS
 
@@ -83,39 +80,37 @@ def test_copies_exceed_the_cache_four_times(monkeypatch):
     assert [timing.cold_copies(n, 50) for n in (1, 66, 200, 201)] == [201, 4, 2, 1]
 
 
-@pytest.mark.parametrize(
-    ("second", "worst", "verdict"),
-    [
-        ({"us": 10.0}, "2", "met"),
-        ({"us": 12.5}, "1.6", "missed"),
-        ({"failure": ""}, "4", "incomplete"),
-    ],
-)
-def test_the_goals_script_reads_a_run(tmp_path, monkeypatch, capsys, second, worst, verdict):
-    rivals = {"dense": {"us": 30.0}, "cublas": {"us": 20.0}}
-    ours = zip(cases.SETS["gemv"], ({"us": 5.0}, second), strict=False)
-    report.write_json(tmp_path / "run", {"target": ""}, {c: rivals | {"ours": f} for c, f in ours})
-    monkeypatch.setattr(sys, "argv", ["goals.py", str(tmp_path / "run")])
-    status = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/goals.py"))["main"]()
-    assert re.search(rf"gemv over bf16 .*\| +{worst} \|.*\| {verdict} ", capsys.readouterr().out)
-    assert status == (verdict != "met")
+@pytest.fixture
+def tiny_decoders(monkeypatch):
+    sizes = models.Transformer(64, 32, 4, 2, 16)
+    monkeypatch.setitem(models.TRANSFORMERS, "dense", sizes)
+    monkeypatch.setitem(models.TRANSFORMERS, "mixture", sizes._replace(experts=4, chosen=2))
+    monkeypatch.setattr(timing, "REPEATS", 2)
+    for name, model, chosen in ("decode", "dense", 1), ("prefill", "mixture", 2):
+        case = cases.Case(name, "nvfp4", 2, 18, 64, 64, model, chosen)
+        monkeypatch.setitem(cases.SETS, name, [case])
 
 
-def test_the_goals_script_finds_cases_slower_than_more_rows_or_than_before(
-    tmp_path, monkeypatch, capsys
-):
-    def write(name, times):
-        run = {cases.Case("wide", "nvfp4", 1, m, n, 64): {"ours": {"us": t}} for m, n, t in times}
-        report.write_json(tmp_path / name, {"target": ""}, run)
-        return str(tmp_path / name)
+def test_decoder_layers_agree_with_their_dense_twin(tmp_path, tiny_decoders):
+    status, found = bench(tmp_path, "--sets", "decode,prefill")
+    timed = [sorted(n for n, f in case["contenders"].items() if f["us"] > 0) for case in found]
+    assert status == 0 and timed == [["dense", "ours", "ours:by-hand"], ["ours", "ours:by-hand"]]
 
-    now = write("now", [(128, 64, 9.0), (200, 64, 13.0), (256, 64, 10.0), (512, 32, 1.0)])
-    before = write("before", [(128, 64, 6.0), (200, 64, 13.0)])
-    monkeypatch.setattr(sys, "argv", ["goals.py", now, "--before", before])
-    assert runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/goals.py"))["main"]() == 1
-    out = capsys.readouterr().out
-    assert re.search(r"more rows' .*\| +1.3 \| nvfp4 200,64,64 .*\| 1 of 2 ", out)
-    assert re.search(r"earlier run's .*\| +1.5 \| nvfp4 128,64,64 .*\| 1 of 2 ", out)
+
+def test_a_wrong_decoder_layer_gets_no_time(tmp_path, tiny_decoders, monkeypatch):
+    monkeypatch.setattr(transformer, "mlp", lambda x, gate_up, down: x)
+    status, (case,) = bench(tmp_path, "--sets", "decode", "--contenders", "ours:by-hand")
+    assert status == 1 and "wrong result" in case["contenders"]["ours:by-hand"]["failure"]
+
+
+def test_a_run_is_compared_with_a_baseline(tmp_path, capsys):
+    first, second = cases.SETS["gemv"][:2]
+    report.write_json(tmp_path / "old", {}, {c: {"ours": {"us": 8.0}} for c in (first, second)})
+    now = {first: {"ours": {"us": 2.0}}, second: {"ours": {"us": 8.0}}}
+    assert "2.00 (1.00 to 4.00; 2)" in report.speedups(now, report.read_json(tmp_path / "old"))
+    (tmp_path / "old").write_text("[]")
+    assert main(["bench", "--baseline", str(tmp_path / "old")]) == 2
+    assert "not a file from `bench --json`" in capsys.readouterr().err
 
 
 def test_speedups_are_over_the_faster_dense_rival_and_give_the_worst_case():
@@ -125,7 +120,7 @@ def test_speedups_are_over_the_faster_dense_rival_and_give_the_worst_case():
         second: {"dense": {"us": 5.0}, "ours": {"us": 10.0}},
         third: {"dense": {"us": 5.0}, "ours": {"failure": "no"}},
     }
-    assert re.search(r"wide, M = 1 +\| 2.00 \(0.50 to 8.00; 2\)", report.speedups(results))
+    assert re.search(r"wide, M = 1 +\| 2.00 \(0.50 to 8.00; 2\)", report.speedups(results, {}))
 
 
 @pytest.mark.parametrize("command", [["bench"], ["tune", "--format", "nvfp4"]])

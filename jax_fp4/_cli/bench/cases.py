@@ -17,10 +17,11 @@ _BRIEF = ("dense", "floor", "ours")
 _WIDE = ("dense", "cublas", "humming", "ours", "ours:prepared")
 _EXPERTS = ("dense", "floor", "cublas", "humming", "ours")
 _LAYERS = ("dense", "ours", "ours:composed")
+_DECODER = ("dense", "ours", "ours:by-hand")
 _SCAN = ("dense", "dense:scan", "ours", "ours:scan", "ours:scan-unroll")
 _CONVERT = ("copy", "ours:to-fp4", "ours:to-fp4-given", "ours:from-fp4")
 _LATENCY = ("ours:cold", "ours:warm")
-CONTENDERS = tuple(dict.fromkeys((*_PRODUCT, *_LAYERS, *_SCAN, *_CONVERT, *_LATENCY)))
+CONTENDERS = tuple(dict.fromkeys((*_PRODUCT, *_LAYERS, *_DECODER, *_SCAN, *_CONVERT, *_LATENCY)))
 
 _NEEDS_FORMAT = {"ours:fp8": "mxfp4", "humming:fp8": "mxfp4", "ours:to-fp4-given": "nvfp4"}
 
@@ -29,8 +30,9 @@ _NEEDS_FORMAT = {"ours:fp8": "mxfp4", "humming:fp8": "mxfp4", "ours:to-fp4-given
 class Case:
     """`a [batch, m, k]` by weights `[batch, n, k]`. Layers and experts count as `batch`.
 
-    In the set "layers", these are the tokens and the gate and up weights. `chosen` is how many
-    experts each token goes to.
+    In the set "layers", these are the tokens and the gate and up weights. So they are in "decode"
+    and "prefill", where `label` names the model and `batch` is the number of its layers. `chosen`
+    is how many experts each token goes to.
     """
 
     set: str
@@ -54,13 +56,13 @@ class Case:
 
     @property
     def packed_bytes(self) -> int:
-        """Of the weights, with their block scales."""
+        """The size of the weights, with their block scales."""
         block = FORMATS[self.format].block_size
         return self.batch * self.n * ceil_div(self.k, block) * (block // 2 + 1)
 
     @property
     def fewest_calls(self) -> int:
-        """Enough that the clock's own launch is lost in the span, and too few to heat the card."""
+        """Calls in a span: enough to hide the clock's own launch, too few to heat the card."""
         return 4 if self.m >= 1024 else 16
 
     @property
@@ -70,13 +72,15 @@ class Case:
             "models": _BRIEF,
             "experts": _EXPERTS,
             "layers": _LAYERS,
+            "decode": _DECODER,
+            "prefill": _DECODER,
             "backward": ("dense", "ours"),
             "scan": _SCAN,
             "convert": _CONVERT,
             "latency": _LATENCY,
         }.get(self.set, _PRODUCT)
-        if self.chosen > 1 and (self.set == "layers" or self.batch > 32):
-            names = names[1:]  # Not `dense`: XLA's `ragged_dot` gives every row to every expert.
+        if self.chosen > 1 and (self.set != "experts" or self.batch > 32):
+            names = names[1:]  # XLA's `ragged_dot` is no fair rival: it runs every expert.
         return tuple(n for n in names if _NEEDS_FORMAT.get(n, self.format) == self.format)
 
 
@@ -112,6 +116,18 @@ def wide(seed: int) -> list[Case]:
 _MODEL_FORMATS = {"Llama-3-8B": "nvfp4", "Qwen2.5-7B": "nvfp4", "gpt-oss-20b": "mxfp4"}
 
 _TOKENS = (1, 16, 64, 256, 2048)
+_DECODERS = ("Llama-3.2-3B", "Llama-3-8B", "Qwen3-14B", "Qwen3-30B-A3B")
+_DEPTH = 16
+
+
+def _decoders(name: str, tokens: Sequence[int]) -> list[Case]:
+    return [
+        Case(name, "nvfp4", _DEPTH, m, 2 * t.ffn, t.hidden, model, t.chosen)
+        for model, t in models.TRANSFORMERS.items()
+        if model in _DECODERS
+        for m in tokens
+    ]
+
 
 SETS = {
     "gemv": products("gemv", _NV, [(1, 7168, 16384), (8, 1, 4096, 7168), (4, 1, 7168, 2048)]),
@@ -152,5 +168,7 @@ SETS = {
         for g in (models.MLP, *models.MIXTURES)
         for tokens in _TOKENS
     ],
+    "decode": _decoders("decode", (1, 16, 64)),
+    "prefill": _decoders("prefill", (2048,)),
 }
 STANDARD = ("gemv", "gemm", "amd", "sweep")

@@ -8,7 +8,8 @@ import os
 import sys
 import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -50,6 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", type=options.new_file, metavar="FILE", help="write all figures")
     parser.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="compare with this earlier run's --json"
+    )
+    parser.add_argument(
         "--plot", type=options.image_file, metavar="FILE", help="draw speed against M"
     )
 
@@ -58,12 +62,13 @@ def run(args: argparse.Namespace) -> int:
     """Returns 1 if a contender of ours failed or gave a wrong result."""
     started = time.perf_counter()
     dispatch.check_kernel_name("bench", args.kernel)
+    earlier = report.read_json(args.baseline) if args.baseline else {}
     on = timing.machine()
     chosen = _cases(args, on)
     jobs = [(c, n) for c in chosen for n in c.contenders if n in args.contenders and _runs(n, on)]
     if not jobs:
         raise ValueError("nothing to time: no contender chosen is installed and fits a case chosen")
-    # Ours run last, as a fault on a GPU fails everything after it.
+    # Our contenders run last, because a fault on a GPU would fail everything after it.
     jobs.sort(key=lambda job: job[1].startswith("ours"))
     machine = about() | {"clock": "device" if on.device_clock else "host", "seed": args.seed}
     print(*(f"{key}: {value}" for key, value in machine.items()), sep="\n", flush=True)
@@ -83,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     results = {case: figures for case, figures in results.items() if figures}
     machine["seconds"] = round(time.perf_counter() - started, 1)
     print(f"\n{report.tables(results)}")
-    if speedups := report.speedups(results):
+    if speedups := report.speedups(results, earlier):
         print(f"\n{speedups}")
     print(f"\n{machine['seconds']} s, of which {machine['seconds_compiling']} s compiling")
     if args.json:
@@ -137,12 +142,15 @@ def _prepare(
     }
     programs = Programs(on, args.kernel)
 
-    def compile_one(job: Job) -> tuple[Program, timing.Timer] | None:
+    def compile_one(job: Job) -> Measure | None:
+        if job[0].set in ("decode", "prefill"):
+            return programs.stack(*job, args.autotune).measure
         if (program := programs.build(*job)) is None:
             return None
         # Where the hardware multiplies FP4, XLA's own kernels are the only fair `scaled_dot`.
         autotune = args.autotune or (job[1] == "scaled_dot" and _has_fp4_hardware(on))
-        return program, timing.Timer(program.call, on, autotune=autotune)
+        timer = timing.Timer(program.call, on, autotune=autotune)
+        return functools.partial(_measure, program, timer)
 
     # Small weights need the most copies, and so make the longest programs: start those first.
     own = sorted((job for job in jobs if job not in measures), key=lambda job: job[0].packed_bytes)
@@ -151,14 +159,13 @@ def _prepare(
     futures = {threads.submit(compile_one, job): job for job in own}
     for future in tqdm(as_completed(futures), "compiling", len(futures), disable=None):
         if future.exception() or future.result():
-            measures[futures[future]] = functools.partial(_measure, future)
+            measures[futures[future]] = functools.partial(lambda done: done.result()(), future)
     for worker in workers:
         worker.wait()
     return measures
 
 
-def _measure(compiled: "Future[Any]") -> dict[str, Any]:
-    program, timer = compiled.result()
+def _measure(program: Program, timer: timing.Timer) -> dict[str, Any]:
     figures, out = timer.measure()
     named = {"kernel": program.kernel} if program.kernel else {}
     return figures | named | {"error": program.error(out), "tolerance": program.tolerance}

@@ -9,15 +9,14 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
+from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
 
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import ceil_div
 
-TOLERANCE = 0.02  # Of `relative_error`. Rounding a result to bfloat16 gives up to 0.004.
-GLOBAL_SCALE = 2.0**-14  # NVFP4's. Like MXFP4's exponents, it makes weights of about 0.02.
-SCALE_DTYPES = {"mxfp4": float8_e8m0fnu, "nvfp4": float8_e4m3fn}
+TOLERANCE = 0.02  # The largest `relative_error` allowed. Rounding to bfloat16 gives up to 0.004.
+GLOBAL_SCALE = 2.0**-14  # It makes NVFP4 weights about 0.02, as the MXFP4 weights are.
 
 _POOL = 127
 _ROWS_CHECKED = 256
@@ -51,12 +50,12 @@ def pool(kind: str, k: int, seed: int = 0) -> Pool:
     codes = rng.integers(0, 16, (_POOL, blocks * block), np.uint8)
     codes[:, ::block] |= 7  # With a 6 in each block, every rule finds the block's scale again.
     codes[:, k:] = 0
-    if kind == "mxfp4":
+    if not FORMATS[kind].has_global_scale:
         scales, factor = rng.integers(118, 122, (_POOL, blocks), np.uint8), 1.0
     else:
         scales, factor = rng.integers(0x60, 0x7F, (_POOL, blocks), np.uint8), GLOBAL_SCALE
         scales[:, 0] = 0x7E
-    steps = factor * scales.view(SCALE_DTYPES[kind]).astype(np.float64)
+    steps = factor * scales.view(FORMATS[kind].scale_dtype).astype(np.float64)
     values = codes.view(float4_e2m1fn).astype(np.float64) * steps.repeat(block, axis=1)
     return Pool(values[:, :k], codes, scales)
 
@@ -106,7 +105,7 @@ def group_sizes(case: Case) -> np.ndarray:
 
 
 def bytes_read(case: Case, nbytes: int) -> int:
-    """Of weights of that size, what one call reads: with experts, those that get a row."""
+    """How much of `nbytes` of weights one call reads. It skips experts that get no row."""
     if case.chosen == 1:
         return nbytes
     return nbytes * int(np.count_nonzero(group_sizes(case))) // case.batch

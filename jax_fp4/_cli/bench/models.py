@@ -13,33 +13,51 @@ class Layer(NamedTuple):
     axis: str | None
 
 
-def _transformer(model: str, hidden: int, ffn: int, heads: int, kv: int, head: int) -> list[Layer]:
-    """With q, k and v fused, and gate and up, as servers run them."""
+class Transformer(NamedTuple):
+    """A decoder layer. `head` is the size of a head, and each token goes to `chosen` experts."""
+
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head: int
+    experts: int = 1
+    chosen: int = 1
+
+
+TRANSFORMERS = {
+    "Llama-3.2-1B": Transformer(2048, 8192, 32, 8, 64),
+    "Llama-3.2-3B": Transformer(3072, 8192, 24, 8, 128),
+    "Llama-3-8B": Transformer(4096, 14336, 32, 8, 128),
+    "Llama-3-70B": Transformer(8192, 28672, 64, 8, 128),
+    "Qwen2.5-7B": Transformer(3584, 18944, 28, 4, 128),
+    "Qwen2.5-72B": Transformer(8192, 29568, 64, 8, 128),
+    "Qwen3-4B": Transformer(2560, 9728, 32, 8, 128),
+    "Qwen3-14B": Transformer(5120, 17408, 40, 8, 128),
+    "Qwen3-32B": Transformer(5120, 25600, 64, 8, 128),
+    "Mistral-Small-24B": Transformer(5120, 32768, 32, 8, 128),
+    "Gemma-2-9B": Transformer(3584, 14336, 16, 8, 256),
+    "Gemma-3-12B": Transformer(3840, 15360, 16, 8, 256),
+    "Gemma-3-27B": Transformer(5376, 21504, 32, 16, 128),
+    "Phi-4": Transformer(5120, 17920, 40, 10, 128),
+    "GLM-4-9B": Transformer(4096, 13696, 32, 2, 128),
+    "gpt-oss-20b": Transformer(2880, 2880, 64, 8, 64),
+    "Qwen3-30B-A3B": Transformer(2048, 768, 32, 4, 128, experts=128, chosen=8),
+}
+
+
+def _linear_layers(model: str, t: Transformer) -> list[Layer]:
+    """With one weight for q, k and v, and one for gate and up, as servers run them."""
     return [
-        Layer(model, "qkv", (heads + 2 * kv) * head, hidden, "n"),
-        Layer(model, "out", hidden, heads * head, "k"),
-        Layer(model, "gate_up", 2 * ffn, hidden, "n"),
-        Layer(model, "down", hidden, ffn, "k"),
+        Layer(model, "qkv", (t.heads + 2 * t.kv_heads) * t.head, t.hidden, "n"),
+        Layer(model, "out", t.hidden, t.heads * t.head, "k"),
+        Layer(model, "gate_up", 2 * t.ffn, t.hidden, "n"),
+        Layer(model, "down", t.hidden, t.ffn, "k"),
     ]
 
 
 LAYERS = (
-    *_transformer("Llama-3.2-1B", 2048, 8192, 32, 8, 64),
-    *_transformer("Llama-3.2-3B", 3072, 8192, 24, 8, 128),
-    *_transformer("Llama-3-8B", 4096, 14336, 32, 8, 128),
-    *_transformer("Llama-3-70B", 8192, 28672, 64, 8, 128),
-    *_transformer("Qwen2.5-7B", 3584, 18944, 28, 4, 128),
-    *_transformer("Qwen2.5-72B", 8192, 29568, 64, 8, 128),
-    *_transformer("Qwen3-4B", 2560, 9728, 32, 8, 128),
-    *_transformer("Qwen3-14B", 5120, 17408, 40, 8, 128),
-    *_transformer("Qwen3-32B", 5120, 25600, 64, 8, 128),
-    *_transformer("Mistral-Small-24B", 5120, 32768, 32, 8, 128),
-    *_transformer("Gemma-2-9B", 3584, 14336, 16, 8, 256),
-    *_transformer("Gemma-3-12B", 3840, 15360, 16, 8, 256),
-    *_transformer("Gemma-3-27B", 5376, 21504, 32, 16, 128),
-    *_transformer("Phi-4", 5120, 17920, 40, 10, 128),
-    *_transformer("GLM-4-9B", 4096, 13696, 32, 2, 128),
-    *_transformer("gpt-oss-20b", 2880, 2880, 64, 8, 64),
+    *(x for name, t in TRANSFORMERS.items() if t.experts == 1 for x in _linear_layers(name, t)),
     Layer("DeepSeek-V3", "qkv_a", 2112, 7168, None),
     Layer("DeepSeek-V3", "q_b", 24576, 1536, "n"),
     Layer("DeepSeek-V3", "out", 7168, 16384, "k"),

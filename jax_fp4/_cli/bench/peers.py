@@ -18,6 +18,7 @@ from jax_fp4._cli import timing
 from jax_fp4._cli.bench import data, worker
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4_kernels import probes
+from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.target import TARGETS
 
 # A function of the weights' tensors, and those tensors.
@@ -32,7 +33,7 @@ def _prepare(jobs: list[worker.Job]) -> list[worker.Measure]:
         firsts = {(_any_rows(case), contender): (case, contender) for case, contender in jobs}
         wait([threads.submit(_warmed, *job) for job in firsts.values()])
         futures = [threads.submit(_warmed, *job) for job in jobs]
-    # Its set-up is not promised to be safe in threads, so what failed gets a turn alone.
+    # Humming does not promise that its set-up is thread-safe, so failed jobs are retried alone.
     with ThreadPoolExecutor(1) as thread:
         futures = [
             thread.submit(_warmed, *job) if future.exception() else future
@@ -74,7 +75,7 @@ def _group_bounds(case: Case) -> torch.Tensor:
 
 
 def _any_rows(case: Case) -> Case:
-    """What the cases that share weights have in common."""
+    """A key that is equal for cases that can share their weights."""
     return dataclasses.replace(case, m=1, label="")
 
 
@@ -100,15 +101,14 @@ def _humming_layer(case: Case, kind: str, padded: bool) -> Any:
 
     pool, rows = data.weights(case)
     rows = rows if _is_grouped(case) else rows.ravel()
-    nv = case.format == "nvfp4"
-    scale_dtype = torch.float8_e4m3fn if nv else torch.float8_e8m0fnu
+    format = FORMATS[case.format]
     state = {
         "weight": _gather(pool.packed, rows).view(torch.int32),
-        "weight_scale": _gather(pool.scales, rows).view(scale_dtype),
+        "weight_scale": _gather(pool.scales, rows).view(getattr(torch, format.scale_dtype)),
     }
-    scheme = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
-    if nv:
-        scheme |= {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+    scheme = {"dtype": "float4e2m1", "group_size": format.block_size, "scale_dtype": "float8e8m0"}
+    if format.has_global_scale:
+        scheme |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
     with torch.device("cuda"):
         layer = HummingLayer(
             shape_n=rows.shape[-1],
@@ -120,7 +120,7 @@ def _humming_layer(case: Case, kind: str, padded: bool) -> Any:
             torch_dtype=torch.bfloat16,
             **({"num_experts": case.batch} if _is_grouped(case) else {}),
         )
-    if nv:
+    if format.has_global_scale:
         state["weight_scale_2"] = torch.full_like(layer.weight_scale_2, data.GLOBAL_SCALE)
     layer.load_from_tensors(state)
     layer.transform()
@@ -135,7 +135,7 @@ def _humming(case: Case, contender: str, *, padded: bool) -> Peer:
     layer = _humming_layer(_any_rows(case), _kind(contender), padded)
     style = {"gemm_type": "grouped_contiguous"} if _is_grouped(case) else {}
     groups = {"expert_layout": _group_bounds(case), "compute_config": style} if style else {}
-    # Its own choice for this M. Left to itself it would work out and compile those for every M.
+    # This is Humming's own choice for this M. By default it would compile those for every M.
     choice = get_heuristics_config(layer.humming_config, shape_m=case.m, **style)
 
     def run(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -148,7 +148,7 @@ def _humming(case: Case, contender: str, *, padded: bool) -> Peer:
 
 def _measure(case: Case, contender: str, prepared: "Future[Peer]") -> dict[str, Any]:
     run, tensors = prepared.result()
-    torch.cuda.empty_cache()  # The last graph's memory, as JAX holds most of the rest.
+    torch.cuda.empty_cache()  # Frees the last graph's memory, since JAX holds most of the rest.
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     nbytes = sum(t.nbytes for t in tensors)
     copies = timing.cold_copies(data.bytes_read(case, nbytes), cache_bytes)

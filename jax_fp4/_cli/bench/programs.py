@@ -15,7 +15,7 @@ from jax import lax
 
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._backend.verify import relative_error
-from jax_fp4._cli.bench import data, layers
+from jax_fp4._cli.bench import data, decoders, layers
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.timing import Call, Machine, run_probe
 from jax_fp4._ops.matmul.dense import matmul
@@ -34,7 +34,7 @@ _SCAN_START = 2.0**-43
 
 @dataclass(frozen=True)
 class Program:
-    """A call, how wrong a result of it is (as `relative_error`), and our kernel behind it."""
+    """A call, a function that gives the error of its result, and the name of our kernel."""
 
     call: Call
     error: Callable[[Any], float]
@@ -63,6 +63,12 @@ class Programs:
         }.get(case.set, self._product)
         return builder(case, contender)
 
+    def stack(self, case: Case, contender: str, autotune: bool) -> decoders.Stack:
+        """The compiled program of a case in the sets "decode" and "prefill"."""
+        make = functools.partial(decoders.layer_weights, case, dense_dtype())
+        weights = self._shared((case.label, case.format), make)
+        return decoders.Stack(case, contender, weights, self._on, autotune)
+
     def _product(self, case: Case, contender: str) -> Program | None:
         kind = {"ours:fp4": case.format, "ours:quantize": case.format, "ours:fp8": "fp8"}.get(
             contender, "dense"
@@ -77,7 +83,8 @@ class Programs:
                 return None
             kind, function, w = case.format, _scaled_dot, self._weights(case, "unpacked")
             a = self._activations(case, kind, "unpacked")
-            factor = data.GLOBAL_SCALE**-2 if case.format == "nvfp4" else 1.0  # It has none.
+            if FORMATS[case.format].has_global_scale:  # `scaled_dot` takes no global scales.
+                factor = data.GLOBAL_SCALE**-2
         else:
             a = self._activations(case, kind, "fp4" if contender == "ours:fp4" else "dense")
             if contender == "ours:float16":
@@ -238,7 +245,7 @@ class Programs:
 
 
 def dense_dtype() -> Any:
-    """Of activations and dense weights: what a user of this device would choose."""
+    """The type that a user of this device would choose for activations and dense weights."""
     return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
 
 
@@ -249,10 +256,10 @@ def operand(pool: data.Pool, rows: np.ndarray, format: str, form: str) -> Any:
     if form == "dense":
         return jax.device_put(pool.values.astype(dense_dtype())[rows])
     if form == "unpacked":
-        scales = pool.scales[rows].view(data.SCALE_DTYPES[format])
+        scales = pool.scales[rows].view(FORMATS[format].scale_dtype)
         return jax.device_put((pool.codes[rows].view(jnp.float4_e2m1fn), scales))
-    given = np.float32(data.GLOBAL_SCALE) if format == "nvfp4" else None
-    if k % FORMATS[format].block_size:  # Parts cannot say that K ends inside a block.
+    given = np.float32(data.GLOBAL_SCALE) if FORMATS[format].has_global_scale else None
+    if k % FORMATS[format].block_size:  # `from_parts` takes only whole blocks.
         return quantize(pool.values.astype(dense_dtype())[rows], format, global_scale=given)
     parts = pool.packed[rows], pool.scales[rows]
     return jax.device_put(FP4Array.from_parts(*parts, format, global_scale=given))

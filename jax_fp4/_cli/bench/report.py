@@ -11,12 +11,19 @@ from typing import Any
 from tabulate import tabulate
 
 from jax_fp4._cli.bench.cases import CONTENDERS, Case
+from jax_fp4_kernels.core.atomic import staged
 
 Figures = Mapping[str, Mapping[str, Any]]
 Results = Mapping[Case, Figures]
 
 _FORMAT = 1
-_RIVALS = {"dense": ("dense", "cublas"), "Humming": ("humming",), "composed": ("ours:composed",)}
+_RIVALS = {
+    "dense": ("dense", "cublas"),
+    "Humming": ("humming",),
+    "by hand": ("ours:composed", "ours:by-hand"),
+    "baseline": ("baseline",),
+}
+_BY_ROWS = ("wide", "decode")  # These sets are also summarised for each M.
 
 
 def line(case: Case, contender: str, figure: Mapping[str, Any]) -> str:
@@ -50,7 +57,7 @@ def tables(results: Results) -> str:
                 where = f"{contender} on {case.format} {case.shape}"
                 failures.setdefault(figure["failure"], []).append(where)
     parts += [f"Failed: {', '.join(where)}: {why}" for why, where in failures.items()]
-    return "\n\n".join(["Microseconds per call:", *parts])
+    return "\n\n".join(["Microseconds per call, or per decoder layer:", *parts])
 
 
 def fastest(figures: Figures, names: Iterable[str]) -> float | None:
@@ -58,12 +65,13 @@ def fastest(figures: Figures, names: Iterable[str]) -> float | None:
     return min((figures[n]["us"] for n in names if "us" in figures.get(n, {})), default=None)
 
 
-def speedups(results: Results) -> str:
-    """How many times as fast `ours` is as each rival, for each set, and for each M of `wide`."""
+def speedups(results: Results, earlier: Results) -> str:
+    """How many times as fast `ours` is as each rival, and as `ours` in an `earlier` run."""
     groups: dict[tuple[str, int], list[Figures]] = {}
     for case, figures in results.items():
-        for m in (0, case.m) if case.set == "wide" else (0,):
-            groups.setdefault((case.set, m), []).append(figures)
+        baseline = {"baseline": earlier.get(case, {}).get("ours", {})}
+        for m in (0, case.m) if case.set in _BY_ROWS else (0,):
+            groups.setdefault((case.set, m), []).append({**figures, **baseline})
 
     def cell(group: list[Figures], rivals: Iterable[str]) -> str:
         pairs = ((fastest(figures, rivals), fastest(figures, ["ours"])) for figures in group)
@@ -86,11 +94,20 @@ def speedups(results: Results) -> str:
 def write_json(path: Path, about: Mapping[str, Any], results: Results) -> None:
     """Replaces the file whole, so that a run cut short leaves what it had measured."""
     cases = [asdict(case) | {"contenders": figures} for case, figures in results.items() if figures]
-    partial = path.with_name(f"{path.name}.partial")
-    # "goals" is always empty, and stays for the programs that read version 1.
-    document = {"version": _FORMAT, "machine": about, "cases": cases, "goals": []}
-    partial.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-    partial.replace(path)
+    document = {"version": _FORMAT, "machine": about, "cases": cases}
+    with staged(path) as stage:
+        stage.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Results:
+    try:
+        results = {}
+        for fields in json.loads(path.read_text(encoding="utf-8"))["cases"]:
+            figures = fields.pop("contenders")
+            results[Case(**fields)] = figures
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a file from `bench --json`: {error!r}") from None
+    return results
 
 
 def plot(path: Path, device: str, results: Results) -> bool:

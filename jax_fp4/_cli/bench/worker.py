@@ -1,7 +1,7 @@
 """Contenders that need a process of their own, which starts while the others compile.
 
 The two sides exchange lines of JSON. The child gets its list of jobs and answers once it is ready;
-after that it leaves the device alone but to measure the job whose index it is sent.
+after that it uses the device only to measure a job whose index it is sent.
 """
 
 import contextlib

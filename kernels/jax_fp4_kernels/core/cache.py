@@ -11,7 +11,6 @@ import json
 import logging
 import os
 import stat
-import tempfile
 import threading
 import time
 import zlib
@@ -19,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jax_fp4_kernels.core.atomic import staged
 from jax_fp4_kernels.core.plan import Binary
 
 MAX_BYTES = 1 << 30
@@ -52,7 +52,7 @@ def cached_binary(key: tuple[str, ...], build: Callable[[], Binary]) -> Binary:
                 fields = {"assembly": made.assembly, "compiler": made.compiler}
                 header = json.dumps({**fields, "metadata": dict(made.metadata)}).encode()
                 _write(name, header + b"\n" + made.image)
-                # Through JSON here too, so that a cold cache and a warm one give equal metadata.
+                # The metadata goes through JSON, so that a cold cache gives what a warm one does.
                 _memory[name] = Binary(made.image, **json.loads(header))
         return _memory[name]
 
@@ -69,7 +69,7 @@ def write_record(kind: str, key: tuple[str, ...], value: Any) -> bool:
 
 
 def read_records(kind: str) -> list[Any]:
-    """Every sound record of one kind, in a fixed order."""
+    """Every undamaged record of one kind, in a fixed order."""
     try:
         names = sorted(path.name for path in _folder().glob(f"*.{kind}"))
     except OSError:
@@ -95,7 +95,7 @@ def _folder(create: bool = False) -> Path:
 
 
 def _require_private(path: Path, status: os.stat_result) -> None:
-    """Entries run as code. Root may own them: that is how an image ships a filled cache."""
+    """Entries run as code, so only this user or root may write them. Images ship caches as root."""
     if status.st_uid not in (os.getuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError(f"{path} can be written by another user")
 
@@ -119,13 +119,10 @@ def _write(name: str, content: bytes) -> bool:
     content = zlib.compress(content)
     try:
         folder = _folder(create=True)
-        handle, temporary = tempfile.mkstemp(suffix=".partial", dir=folder)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_checksum(name, content) + content)
-            os.replace(temporary, folder / name)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (folder / name).chmod(0o600)  # An entry passes its permissions on to its replacement.
+        with staged(folder / name, mode=0o600) as stage:
+            stage.write_bytes(_checksum(name, content) + content)
         _trim(folder)
     except OSError as error:
         if (place := str(cache_dir())) not in _complaints:

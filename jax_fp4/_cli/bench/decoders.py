@@ -1,0 +1,128 @@
+"""The sets `decode` and `prefill`: a stack of unedited decoder layers, timed for each layer.
+
+A step of the whole stack is one program, which is called again and again as in a server. The first
+layer's result is compared with that of the same layer on dequantised weights.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fp4 import FP4Array, intercept, quantize_for
+from jax_fp4._cli import timing, wall_clock
+from jax_fp4._cli.bench import models, transformer
+from jax_fp4._cli.bench.cases import Case
+from jax_fp4._cli.bench.transformer import Output, Weights
+from jax_fp4_kernels.core.target import Feature
+
+CONTEXT = 256  # The tokens in each sequence's KV cache.
+TOLERANCE = 0.05  # Of the norm of what a layer adds. A wrong product gives an error near 1.
+_CHECKED = 16  # The sequences, or the prompt's first tokens, that are compared.
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """One layer's weights in FP4, and the same values in a dense type."""
+
+    packed: Weights
+    dense: Weights
+
+
+def layer_weights(case: Case, dtype: Any) -> LayerWeights:
+    model = models.TRANSFORMERS[case.label]
+    packed = quantize_for(
+        functools.partial(transformer.layer, model),
+        transformer.random_weights(model, dtype),
+        jnp.zeros((1, 1, model.hidden), dtype),
+        jnp.arange(1),
+        format=case.format,
+    )
+    dense = {k: w.dequantize(dtype) if isinstance(w, FP4Array) else w for k, w in packed.items()}
+    return LayerWeights(packed, dense)
+
+
+class Stack:
+    """Compiles `case.batch` layers when it is made, which several threads may do at once."""
+
+    def __init__(
+        self, case: Case, contender: str, weights: LayerWeights, on: timing.Machine, autotune: bool
+    ) -> None:
+        self._case, self._dense = case, weights.dense
+        self._model = model = models.TRANSFORMERS[case.label]
+        has_cudnn = on.target is not None and on.target.has(Feature.MMA_SYNC)
+        layer = functools.partial(transformer.layer, model)
+        step = functools.partial(_step, layer, "cudnn" if has_cudnn else None)
+        self._weights = weights.dense if contender == "dense" else weights.packed
+        if contender == "ours:by-hand":
+            self._weights = transformer.join_by_hand(weights.packed)
+
+        x, positions, cache = self._inputs()
+        program = jax.jit(intercept(step) if contender == "ours" else step, donate_argnums=3)
+        lowered = program.lower([self._weights] * case.batch, x, positions, [cache] * case.batch)
+        options = timing.compiler_options(on, autotune)
+        self._step = lowered.compile(compiler_options=options)
+        sample = jax.eval_shape(self._sample, x, positions, cache, lowered.out_info[1].experts)
+        self._reference = jax.jit(layer).lower(self._dense, *sample).compile(options)
+
+    def measure(self) -> dict[str, Any]:
+        depth, (x, positions, cache) = self._case.batch, self._inputs()
+        # Each layer has buffers of its own, so that no weight stays in the cache.
+        layers, caches = jax.device_put(([self._weights] * depth, [cache] * depth), may_alias=False)
+        x, positions = jax.device_put((x, positions))
+        loop = wall_clock.Loop(lambda state: self._step(layers, x, positions, state[0]), [caches])
+        calls = 4 if cache is None else 32
+        seconds = wall_clock.take_turns({"": loop}, rounds=timing.REPEATS, calls=calls)[""]
+        figures = timing.summary([1e6 * each for each in seconds], depth, depth)
+
+        _, first, last = jax.device_get(loop.state)
+        sample = self._sample(np.asarray(x), np.asarray(positions), cache, first.experts)
+        got, want, before = (
+            np.asarray(each, np.float32)
+            for each in (_first(first.x), self._reference(self._dense, *sample).x, sample[0])
+        )
+        error = np.linalg.norm(got - want) / np.linalg.norm(want - before)
+        is_finite = np.isfinite(last.astype(np.float32)).all()
+        return figures | {"error": float(error) if is_finite else np.inf, "tolerance": TOLERANCE}
+
+    def _inputs(self) -> tuple[np.ndarray, np.ndarray, Any]:
+        """Activations, positions and one layer's cache. Every step writes the same cache entry."""
+        model, rng, dtype = self._model, np.random.default_rng(0), self._dense["out"].dtype
+
+        def normal(*shape: int) -> np.ndarray:
+            return rng.standard_normal(shape, np.float32).astype(dtype)
+
+        if self._case.set == "prefill":
+            return normal(1, self._case.m, model.hidden), np.arange(self._case.m, dtype="i4"), None
+        cache = tuple(normal(self._case.m, CONTEXT, model.kv_heads, model.head) for _ in "kv")
+        return normal(self._case.m, 1, model.hidden), np.full(1, CONTEXT - 1, "i4"), cache
+
+    @staticmethod
+    def _sample(x: Any, positions: Any, cache: Any, experts: Any) -> tuple[Any, ...]:
+        """The reference's arguments. The tokens that it takes depend on no others."""
+        cache = jax.tree.map(lambda entries: entries[:_CHECKED], cache)
+        return _first(x), positions[:_CHECKED], cache, jax.tree.map(_first, experts)
+
+
+def _first(x: Any) -> Any:
+    return x[:_CHECKED, :_CHECKED]
+
+
+def _step(
+    layer: Callable[..., Output],
+    attention: str | None,
+    layers: list[Weights],
+    x: jax.Array,
+    positions: jax.Array,
+    caches: list[Any],
+) -> tuple[list[Any], Output, jax.Array]:
+    """The new caches, the first layer's output without its cache, and the last layer's result."""
+    outputs = []
+    for w, cache in zip(layers, caches, strict=True):
+        outputs.append(layer(w, x, positions, cache, attention=attention))
+        x = outputs[-1].x
+    return [each.cache for each in outputs], outputs[0]._replace(cache=None), x
