@@ -16,7 +16,7 @@ from jax_fp4._reference.epilogue import apply as apply_epilogue
 from jax_fp4._reference.matmul import Arrays, has_global_scale, reference, unfused, with_quantized_a
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.format import FORMATS
-from jax_fp4_kernels.core.problem import Dgrad, Epilogue, GatedMlp, Matmul, Mlp
+from jax_fp4_kernels.core.problem import Dgrad, Epilogue, Matmul, Mlp
 from jax_fp4_kernels.core.target import Target
 
 SIZE_LIMIT = 2**31  # Kernels take sizes as 32-bit integers, and only offsets as wider ones.
@@ -142,7 +142,7 @@ def _in_three_terms(
 
 
 def optional_kernel(
-    problem: Matmul | GatedMlp | Mlp | Dgrad, target: Target | None, kernel: str | None
+    problem: Matmul | Mlp | Dgrad, target: Target | None, kernel: str | None
 ) -> dispatch.Choice | None:
     """The GPU kernel for the whole of a problem that can also be computed in steps, or None.
 
@@ -183,7 +183,7 @@ def _fusing_kernel(problem: Matmul, target: Target, name: str | None) -> dispatc
 
 
 def if_any_kernel(
-    problem: Matmul | GatedMlp | Mlp | Dgrad,
+    problem: Matmul | Mlp | Dgrad,
     inputs: Mapping[str, Any],
     platform: str,
     kernel: str | None = None,

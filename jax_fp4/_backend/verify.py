@@ -15,9 +15,10 @@ from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.matmul import dgrad, scaled_dot
 from jax_fp4._reference.matmul import reference as matmul_reference
 from jax_fp4_kernels.core.problem import (
+    Dequantize,
     Dgrad,
-    GatedMlp,
     Matmul,
+    Mlp,
     Operand,
     Problem,
     Quantize,
@@ -31,6 +32,11 @@ Arrays = Mapping[str, Any]
 # error from one wrong weight at K = 1024. aiter's split-K also rounds each partial sum.
 _TOLERANCE = 2**-7
 _AITER_TOLERANCE = 2**-5
+# For kernels that round other values than the reference does. Rounding the weights to E4M3 changes
+# a sum by about 3% of its typical size, and by five times that at the worst of many elements.
+_ROUNDED_TOLERANCE = 2**-2
+# The reference rounds the result of a prologue, where a kernel may keep more precision.
+_PROLOGUE_TOLERANCE = 2**-6
 
 NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
@@ -58,15 +64,33 @@ class Sample:
     def mismatch(self, outputs: Arrays, family: str) -> str | None:
         """How the outputs of a kernel of this family are wrong, or None if they are right."""
         got, expected = jax.device_get(dict(outputs)), self._expected
-        if isinstance(self._problem, Matmul | GatedMlp | Dgrad | ScaledDot):
-            error = relative_error(got["out"], expected["out"].astype(np.float32))
-            tolerance = _AITER_TOLERANCE if family == "aiter" else _TOLERANCE
-            return (
-                None if error <= tolerance else f"wrong result, with a relative error {error:.2g}"
+        if isinstance(self._problem, Matmul | Mlp | Dgrad | ScaledDot):
+            error = np.max(
+                [relative_error(got[n], x.astype(np.float32)) for n, x in expected.items()]
             )
+            if error <= _tolerance(self._problem, family):
+                return None
+            return f"wrong result, with a relative error {error:.2g}"
         got, expected = (_without_padding(self._problem, x) for x in (got, expected))
         wrong = {name: int(np.sum(got[name] != expected[name])) for name in expected}
         return ", ".join(f"{n} wrong elements in {name}" for name, n in wrong.items() if n) or None
+
+
+def _tolerance(problem: Problem, family: str) -> float:
+    products = _products(problem).values()
+    computed = [p for name, p in _products(problem).items() if p.prologue or name == "down_"]
+    if any(p.round_b_to_fp8 for p in products) or any(p.quantize_a for p in computed):
+        return _ROUNDED_TOLERANCE
+    if any(p.prologue for p in products):
+        return _PROLOGUE_TOLERANCE
+    return _AITER_TOLERANCE if family == "aiter" else _TOLERANCE
+
+
+def _products(problem: Problem) -> dict[str, Matmul]:
+    """The products in a problem, by the prefix of their buffers' names."""
+    if isinstance(problem, Mlp):
+        return {"up_": problem.up, "down_": problem.down}
+    return {"": problem} if isinstance(problem, Matmul) else {}
 
 
 def _run(function: Callable[[Arrays], Any], inputs: Arrays) -> Any:
@@ -78,8 +102,9 @@ def _reference(problem: Problem) -> Callable[[Arrays], Arrays]:
         return functools.partial(
             matmul_reference, dataclasses.replace(problem, out_dtype="float32")
         )
-    if isinstance(problem, GatedMlp):
-        return functools.partial(layer.reference, dataclasses.replace(problem, out_dtype="float32"))
+    if isinstance(problem, Mlp):
+        down = dataclasses.replace(problem.down, out_dtype="float32")
+        return functools.partial(layer.reference, dataclasses.replace(problem, down=down))
     if isinstance(problem, Dgrad):
         return functools.partial(dgrad, dataclasses.replace(problem, out_dtype="float32"))
     if isinstance(problem, ScaledDot):
@@ -101,17 +126,14 @@ def _without_padding(problem: Any, outputs: Arrays) -> Arrays:
 
 def _random_inputs(problem: Problem) -> dict[str, Any]:
     rng = np.random.default_rng(0)
-    if isinstance(problem, Matmul):
-        operands = {"a": (problem.a, problem.m, problem.k), "b": (problem.b, problem.n, problem.k)}
-    elif isinstance(problem, GatedMlp):
-        gate_up = problem.gate_up, 2 * problem.f, problem.k
-        operands = {"gate_up": gate_up, "down": (problem.down, problem.d, problem.f)}
-    elif isinstance(problem, Dgrad):
-        operands = {"b": (problem.b, problem.n, problem.k)}
-    elif isinstance(problem, ScaledDot):
-        operands = {}
-    else:
-        operands = {"q": (problem.q, problem.rows, problem.k)}
+    operands = {}
+    for prefix, p in _products(problem).items():
+        operands[f"{prefix}a"] = p.a, p.m, p.k
+        operands |= {f"{prefix}b{part}": (p.b, n, p.k) for part, n in p.part_columns.items()}
+    if isinstance(problem, Dgrad):
+        operands["b"] = problem.b, problem.n, problem.k
+    elif isinstance(problem, Quantize | Dequantize):
+        operands["q"] = problem.q, problem.rows, problem.k
     found: dict[str, Any] = {}
     for buffer in problem.inputs:
         name, shape = buffer.name, buffer.shape
@@ -120,12 +142,13 @@ def _random_inputs(problem: Problem) -> dict[str, Any]:
         if name in operands and operands[name][0].is_fp4:
             parts = _random_fp4(rng, operands[name][0], shape[0], *operands[name][1:])
             found[name], found[f"{name}_scales"] = parts
-        elif name == "group_sizes":  # Uneven, with an empty group and rows left over.
-            assert isinstance(problem, Matmul | Dgrad)
-            ends = np.sort(rng.integers(0, problem.m + 1, shape[0]))
+        elif name.endswith("group_sizes"):  # Uneven, with an empty group and rows left over.
+            grouped = problem.up if isinstance(problem, Mlp) else problem
+            assert isinstance(grouped, Matmul | Dgrad)
+            ends = np.sort(rng.integers(0, grouped.m + 1, shape[0]))
             found[name] = np.diff(ends, prepend=ends[0] * (len(ends) > 2)).astype(np.int32)
         elif name == "experts":  # With repeats, and ids outside the range.
-            assert isinstance(problem, GatedMlp) and problem.routing is not None
+            assert isinstance(problem, Mlp) and problem.routing is not None
             found[name] = rng.integers(-1, problem.routing.experts + 1, shape, np.int32)
         elif name == "seeds":
             found[name] = rng.integers(-(2**31), 2**31, shape, np.int32)

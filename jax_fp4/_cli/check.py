@@ -13,15 +13,17 @@ from jax_fp4._backend import cpu, dispatch, first_use, native
 from jax_fp4._backend.verify import Sample, describe
 from jax_fp4._cli.environment import about
 from jax_fp4._cli.timing import machine
+from jax_fp4._ops.matmul.activations import named_epilogue
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import tuning
+from jax_fp4_kernels.core.expression import Expression, Function, Input, Node
 from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
 from jax_fp4_kernels.core.problem import (
     Dequantize,
     Dgrad,
     Epilogue,
-    GatedMlp,
     Matmul,
+    Mlp,
     Operand,
     Problem,
     Quantization,
@@ -34,6 +36,32 @@ from jax_fp4_kernels.core.target import Target
 Verdicts = list[tuple[Problem, str]]
 
 _CHILDREN = 4  # At once. Each holds a context on the GPU.
+
+# `x * gain * rsqrt(sum(x * x))`, which has every kind of step that a norm has.
+_NORM = Expression(
+    (
+        *(Node("input", number=0), Node("input", number=1), Node("mul", (0, 0)), Node("sum", (2,))),
+        *(Node("rsqrt", (3,)), Node("mul", (0, 1)), Node("mul", (5, 4))),
+    ),
+    (Input("matrix", "bfloat16"), Input("column", "float32")),
+)
+_RESIDUAL = Function(
+    Expression(
+        (Node("product"), Node("input"), Node("add", (0, 1))), (Input("matrix", "bfloat16"),)
+    )
+)
+
+
+def _layer(tokens: int, weights: Operand, activation: str, routing: Routing | None = None) -> Mlp:
+    """A gated layer, which has biases if it has experts."""
+    count, rows = (1, tokens) if routing is None else (routing.experts, tokens * routing.choices)
+    first, second = ("bfloat16", "float32") if routing else (None, None)
+    common, grouped = (Operand("bfloat16"), weights, "bfloat16"), routing is not None
+    gated = Epilogue(first, function=named_epilogue(activation))
+    up = Matmul(count, rows, 768, 512, *common, gated, grouped=grouped)
+    return Mlp(
+        up, Matmul(count, rows, 256, 384, *common, Epilogue(second), grouped=grouped), routing
+    )
 
 
 def _problems() -> Iterator[Problem]:
@@ -56,11 +84,15 @@ def _problems() -> Iterator[Problem]:
         yield Matmul(1, 40, 512, 1024, bf16, prepared, "bfloat16", quantize_a=fp4)
         yield Matmul(1, 130, 2048, 1024, bf16, plain, "bfloat16", quantize_a=fp8)
         yield Matmul(4, 300, 1032, 512, bf16, stack, "bfloat16", Epilogue("bfloat16"), grouped=True)
-        yield GatedMlp(9, 512, 384, 256, "bfloat16", plain, plain, "bfloat16", "silu")
-        biases, routing = ("bfloat16", "float32"), Routing(8, 2, "float32")
-        yield GatedMlp(
-            37, 256, 384, 256, "bfloat16", stack, stack, "bfloat16", "gpt_oss", *biases, routing
+        yield Matmul(
+            1, 300, 2048, 1024, bf16, plain, "bfloat16", Epilogue(), fp8, round_b_to_fp8=True
         )
+        yield Matmul(1, 9, 512, 1024, bf16, plain, "bfloat16", Epilogue(function=_RESIDUAL))
+        yield Matmul(
+            1, 3, 768, 1024, bf16, plain, "bfloat16", prologue=_NORM, parts=(512, 128, 128)
+        )
+        yield _layer(9, plain, "silu")
+        yield _layer(37, stack, "gpt_oss", Routing(8, 2, "float32"))
         yield Dgrad(1, 70, 520, 256, "bfloat16", plain, "bfloat16")
         yield Dgrad(4, 300, 264, 512, "bfloat16", stack, "bfloat16", grouped=True)
         yield Quantize(2, 67, 203, "float32", stack, rule)
@@ -114,7 +146,7 @@ def _results(only: str | None) -> Iterator[tuple[str, Verdicts | str]]:
 def _check_gpu(kernel: Kernel, target: Target) -> Verdicts | str:
     target, _ = select.as_named(target, kernel.name)
     problems = [kernel.share(p) for p in _problems() if isinstance(p, kernel.solves)]
-    refusals = [kernel.why_not(p, target) for p in problems]
+    refusals = [kernel.refusal(p, target) for p in problems]
     taken = [p for p, refusal in zip(problems, refusals, strict=True) if refusal is None]
     if not taken:
         return str(max(refusals, key=refusals.count))
@@ -135,7 +167,8 @@ def _check_cpu() -> Iterator[tuple[str, Verdicts | str]]:
         yield "cpu", "JAX_PLATFORMS leaves out the CPU"
         return
     with jax.default_device(device):
-        problems = [p for p in _problems() if isinstance(p, Matmul) and cpu.why_not(p) is None]
+        products = [p for p in _problems() if isinstance(p, Matmul) and not (p.prologue or p.parts)]
+        problems = [p.fusing(cpu.FUSES) for p in products if cpu.why_not(p) is None]
         samples = {problem: Sample(problem) for problem in problems}
         for isa in native.module.cpu_variants():
             with _variable("JAX_FP4_CPU_ISA", isa):

@@ -38,7 +38,9 @@ def apply_function(
     def side(x: jax.Array, which: int | None) -> jax.Array:
         if which is None:
             return x
-        return jnp.split(x, 2, -1)[which] if function.pairing == "halves" else x[:, which::2]
+        if function.pairing == "halves":
+            return jnp.split(x, 2, -1)[which]
+        return x.reshape(x.shape[0], x.shape[1] // 2, 2)[..., which]
 
     described = zip(inputs, function.expression.inputs, strict=True)
     sides = [side(product, which) for which in ((0, 1) if function.pairing else (None,))]

@@ -1,29 +1,28 @@
-"""A whole gated layer in plain XLA: what a kernel for `GatedMlp` must equal."""
+"""A whole MLP or expert layer in plain XLA, which a kernel for `Mlp` must equal."""
+
+import dataclasses
 
 import jax
 
 from jax_fp4._reference import matmul, routing
 from jax_fp4._reference.matmul import Arrays
-from jax_fp4_kernels.core.problem import Epilogue, GatedMlp, Matmul, Operand
+from jax_fp4_kernels.core.problem import Mlp
 
 
-def reference(problem: GatedMlp, inputs: Arrays) -> dict[str, jax.Array]:
-    p, x, route = problem, inputs["x"], None
-    if p.routing is not None:
-        route = routing.route(inputs["experts"], p.routing.experts)
-        x = routing.dispatch(x, route)
-    count = 1 if p.routing is None else p.routing.experts
-    for name, b, n, epilogue, dtype in (
-        ("gate_up", p.gate_up, 2 * p.f, Epilogue(p.gate_up_bias, p.activation), p.dtype),
-        ("down", p.down, p.d, Epilogue(p.down_bias), "float32"),
-    ):
-        sizes = count, x.shape[0], n, x.shape[1]
-        step = Matmul(*sizes, Operand(p.dtype), b, dtype, epilogue, grouped=route is not None)
-        own = {"b" + key.removeprefix(name): inputs[key] for key in inputs if key.startswith(name)}
-        if epilogue.bias is not None:
-            own["bias"] = own.pop("b_bias")
-        if route is not None:
-            own["group_sizes"] = route.group_sizes
-        x = matmul.reference(step, {**own, "a": x[None]})["out"][0]
-    out = x if route is None else routing.combine(x, inputs["weights"], route)
-    return {"out": out.astype(p.out_dtype)}
+def reference(problem: Mlp, inputs: Arrays) -> dict[str, jax.Array]:
+    up, down = (
+        {key.removeprefix(prefix): x for key, x in inputs.items() if key.startswith(prefix)}
+        for prefix in ("up_", "down_")
+    )
+    route = None
+    if problem.routing is not None:
+        route = routing.route(inputs["experts"], problem.routing.experts)
+        up |= {"a": routing.dispatch(up["a"][0], route)[None], "group_sizes": route.group_sizes}
+    if problem.down.grouped:
+        down["group_sizes"] = up["group_sizes"]
+    hidden = matmul.reference(problem.up, up)["out"]
+    down["a"] = matmul.rounded(hidden, problem.down.a.dtype)
+    out = matmul.reference(dataclasses.replace(problem.down, out_dtype="float32"), down)["out"][0]
+    if route is not None:
+        out = routing.combine(out, inputs["weights"], route)
+    return {"out": out.astype(problem.down.out_dtype)}

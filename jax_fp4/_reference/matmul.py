@@ -8,20 +8,25 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fp4._arrays.operand import decode
-from jax_fp4._reference import epilogue
+from jax_fp4._reference import epilogue, expression
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.groups import by_expert
 from jax_fp4_kernels.core.format import FORMATS
-from jax_fp4_kernels.core.problem import Dgrad, Matmul, Operand, Quantize, ScaledDot
+from jax_fp4_kernels.core.problem import Dgrad, Epilogue, Matmul, Operand, Quantize, ScaledDot
 
 Arrays = Mapping[str, jax.Array]
 
 
 def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
     """The outputs of `problem`, from inputs keyed and shaped as it says."""
+    if problem.prologue is not None:
+        inputs = {**inputs, "a": _prologue(problem, inputs)}
+        problem = dataclasses.replace(problem, prologue=None)
     if problem.quantize_a is not None:
         inputs = with_quantized_a(problem, inputs, quantize_reference.reference)
         problem = unfused(problem)
+    if problem.parts:
+        return _in_parts(problem, inputs)
     a = decode(problem.a, inputs, "a", problem.m, problem.k)
     a_global = inputs.get("a_global")
     if not problem.grouped:
@@ -36,12 +41,43 @@ def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
     return {"out": epilogue.apply(problem, out[None], inputs)}
 
 
+def rounded(x: jax.Array, dtype: str) -> jax.Array:
+    """`x` as `dtype`. With a cast alone, XLA could skip the rounding when it is cast back."""
+    kind = jnp.finfo(dtype)
+    return lax.reduce_precision(x.astype(jnp.float32), 8, kind.nmant).astype(dtype)
+
+
+def _prologue(problem: Matmul, inputs: Arrays) -> jax.Array:
+    """The buffer `a`."""
+    assert problem.prologue is not None
+    given = expression.inputs_of(problem.prologue, "prologue", inputs)
+    count, m, k = problem.a_matrices, problem.m, problem.k
+    values = jnp.broadcast_to(expression.evaluate(problem.prologue, given), (count * m, k))
+    return rounded(values, problem.a.dtype).reshape(count, m, k)
+
+
+def _in_parts(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
+    """The outputs of a product whose weights lie in several arrays."""
+    sums = {}
+    for part, n in problem.part_columns.items():
+        one = dataclasses.replace(
+            problem, n=n, parts=(), epilogue=Epilogue(problem.epilogue.bias), out_dtype="float32"
+        )
+        names = {name: f"b{part}{name[1:]}" for name in ("b", "b_scales", "b_global")}
+        names["bias"] = f"bias{part}"
+        own = {b.name: inputs[names.get(b.name, b.name)] for b in one.inputs}
+        sums[f"out{part}"] = reference(one, own)["out"]
+    if problem.epilogue.function is None:
+        return {name: x.astype(problem.out_dtype) for name, x in sums.items()}
+    rest = dataclasses.replace(problem, epilogue=Epilogue(function=problem.epilogue.function))
+    return {"out": epilogue.apply(rest, jnp.concatenate(list(sums.values()), -1), inputs)}
+
+
 def dgrad(problem: Dgrad, inputs: Arrays) -> dict[str, jax.Array]:
     def times_weights(buffers: Arrays, cotangent: jax.Array) -> jax.Array:
         b = decode(problem.b, buffers, "b", problem.n, problem.k, apply_global=True)
         if problem.b.global_scale == "row":
-            kind = jnp.finfo(problem.dtype)  # XLA may drop a cast there and back.
-            b = lax.reduce_precision(b, kind.nexp, kind.nmant)
+            b = rounded(b, problem.dtype).astype(jnp.float32)
         return jnp.matmul(cotangent.astype(jnp.float32), b, precision=lax.Precision.HIGHEST)
 
     if not problem.grouped:

@@ -16,10 +16,11 @@ from jax_fp4._reference import layer as layer_reference
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import LaunchPlan
-from jax_fp4_kernels.core.problem import GatedMlp
+from jax_fp4_kernels.core.problem import Mlp
 from jax_fp4_kernels.core.target import TARGETS
 
 EXPERTS, K, F, D = 4, 48, 64, 12
+BEFORE, AFTER = (jnp.linspace(0.5, 2, n) for n in (2 * F, F))
 TOLERANCE = 1e-5 if jax.default_backend() == "cpu" else 4e-3
 
 
@@ -43,6 +44,11 @@ def activated(hidden, activation):
 def clamped_swiglu(h, xp=jnp, limit=1.5):
     gate, up = xp.minimum(h[..., :F], limit), xp.clip(h[..., F:], -limit, limit)
     return gate / (1 + xp.exp(-gate)) * up
+
+
+def scaled_columns(h, xp=jnp):
+    h = h * xp.asarray(BEFORE)
+    return xp.tanh(h[..., :F]) * h[..., F:] * xp.asarray(AFTER)
 
 
 def mixing_columns(h, xp=jnp):
@@ -128,7 +134,7 @@ def test_an_activation_uses_the_values_that_its_variables_had_at_the_call():
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-@pytest.mark.parametrize("activation", [clamped_swiglu, mixing_columns])
+@pytest.mark.parametrize("activation", [clamped_swiglu, scaled_columns, mixing_columns])
 def test_an_activation_function_sees_the_columns_of_every_shard(activation):
     given, values = make(6)
     specs = {"x": P("a"), "gate_up": P(None, None, "b"), "down": P(None, "b")}
@@ -186,7 +192,7 @@ def whole_layer_kernel(monkeypatch):
         return layer_reference.reference(problem, inputs)
 
     methods = lambda *_: None, lambda *_: [None], lambda *_: LaunchPlan(())
-    kernel = Kernel("whole", "hopper", GatedMlp, *methods, frozenset({"sm_90"}))
+    kernel = Kernel("whole", "hopper", Mlp, *methods, frozenset({"sm_90"}))
     monkeypatch.setattr(select, "KERNELS", (kernel,))
     monkeypatch.setattr(gpu, "launch", launch)
     monkeypatch.setattr(devices, "target_for", lambda _: TARGETS["sm_90"])
@@ -215,7 +221,7 @@ def test_a_kernel_gets_each_shard_as_a_whole_layer(whole_layer_kernel):
     got, collectives = run_sharded(given, (2, 2), specs, "gpt_oss")
     assert_close(got, expected(given, values, "gpt_oss"))
     assert collectives == ["all-reduce"]
-    assert [(p.routing.experts, p.f) for p in whole_layer_kernel] == [(EXPERTS // 2, F // 2)]
+    assert [(p.routing.experts, p.down.k) for p in whole_layer_kernel] == [(EXPERTS // 2, F // 2)]
     assert (
         jax_fp4.explain(given.pop("x"), given.pop("gate_up"), target="sm_90", **given).kernel
         == "whole"
@@ -243,6 +249,26 @@ def test_experts_stay_where_they_are_when_tokens_share_their_mesh_axis():
     got, collectives = run_sharded(given, (2, 2), specs, "silu")
     assert_close(got, expected(given, values, "silu"))
     assert (collectives, got.sharding.spec[0]) == (["all-gather", "all-reduce"], "a")
+
+
+@pytest.mark.parametrize("activation", ["silu", scaled_columns])
+@pytest.mark.parametrize("format", [None, "fp8", "nvfp4"])
+def test_a_layer_stays_one_problem_with_a_function_and_quantisers(
+    activation, format, whole_layer_kernel
+):
+    given, values = make(4)
+    scale = {"global_scale": 0.125} if format == "nvfp4" else {}
+    options = {"quantize_a": format and jax_fp4.Quantizer(format, **scale)}
+    options["quantize_b"] = "fp8" if format == "fp8" else None
+    got = jax.jit(functools.partial(jax_fp4.moe, activation=activation, **options))(**given)
+
+    def rounding(x, *_):
+        return oracle.quantized(x, format, **scale) if format else x
+
+    assert_close(got, expected(given, values, activation, rounding))
+    (problem,) = whole_layer_kernel
+    assert problem.up.a_values == problem.down.a_values == (format or "float32")
+    assert problem.up.round_b_to_fp8 == problem.down.round_b_to_fp8 == (format == "fp8")
 
 
 def test_export_and_explain():

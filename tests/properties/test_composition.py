@@ -21,7 +21,8 @@ import jax_fp4
 import oracle
 from jax_fp4._arrays.array import assemble
 
-SEEDS = [*range(8), 823]  # The last maps a layer's gradient over a sharded axis.
+# 39 and 110 have functions as activations, and 823 maps a layer's gradient over a sharded axis.
+SEEDS = [*range(8), 39, 110, 823]
 if "COMPOSITION_SEEDS" in os.environ:
     SEEDS = range(*map(int, os.environ["COMPOSITION_SEEDS"].split(":")))
 
@@ -48,6 +49,18 @@ MODES = {
 }
 
 
+GAINS = jnp.linspace(0.5, 2, SIZES["g"])
+
+
+def fusable(hidden):
+    gate, up = jnp.split(hidden * GAINS, 2, axis=-1)
+    return jax.nn.softplus(gate) * (up + jax.lax.stop_gradient(jnp.tanh(up)))
+
+
+def not_fusable(hidden):
+    return jax.nn.softmax(hidden)[..., 1::2]
+
+
 @dataclasses.dataclass
 class Case:
     """`transforms` go from the outermost inwards. Each names the arrays that it acts on."""
@@ -57,7 +70,7 @@ class Case:
     format: str
     quantize_a: str | None
     weights: str  # "frozen", "adapted" or "trained"
-    activation: str
+    activation: object
     transforms: list
     mode: str
     mesh: tuple
@@ -98,6 +111,7 @@ def draw(seed):
     mode = rng.choice(["automatic", "explicit", "explicit", "mixed", "manual"])
     choices = (oracle.FORMATS, ("silu", "gelu", "gpt_oss"), MESHES)
     format, activation, mesh = map(rng.choice, choices)
+    activation = rng.choice([activation, activation, fusable, not_fusable])
     if (mode, weights) == ("manual", "trained"):
         format = "mxfp4"  # An NVFP4 shard would get a global scale of its own.
     return Case(program, axes, format, quantize_a, weights, activation, transforms, mode, mesh)
@@ -196,7 +210,9 @@ def dense_program(case, arrays):
     if not case.is_layer:
         return product(x, x_axes, "w", out)
     lead = "te" if case.program == "moe" else "bt"
-    hidden = oracle.gated(product(x, x_axes, "w", f"{lead}g"), case.activation, jnp)
+    hidden = product(x, x_axes, "w", f"{lead}g")
+    is_named = isinstance(case.activation, str)
+    hidden = oracle.gated(hidden, case.activation, jnp) if is_named else case.activation(hidden)
     y = product(hidden, f"{lead}f", "down", f"{lead}n")
     if case.program == "mlp":
         return y

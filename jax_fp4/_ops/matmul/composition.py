@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fp4._backend import serve
-from jax_fp4._ops.matmul import contraction, grouped
+from jax_fp4._ops.matmul import activations, contraction, grouped
+from jax_fp4._ops.matmul.activations import Activation
 from jax_fp4._ops.matmul.arguments import Arguments
 from jax_fp4._ops.matmul.product import EXPERT, Axes, Names, Product
 from jax_fp4._primitive.signature import Split
 from jax_fp4._reference import routing
-from jax_fp4._reference.epilogue import gated
-
-Activation = str | Callable[[jax.Array], jax.Array]
+from jax_fp4._reference.expression import apply_function
+from jax_fp4_kernels.core.expression import Function
 
 HIDDEN = "f"  # The label of the columns of `gate_up` and the rows of `down`.
 
@@ -26,28 +25,40 @@ _DENSE = Axes(("m", "sum"), ("sum", "n"), ("m", "n"))
 
 
 class LayerInputs(NamedTuple):
-    """The arrays of a layer. Its two products' `Arguments` have no `a` and no group sizes."""
+    """The arrays of a layer. Its two products' `Arguments` have no `a` and no group sizes.
+
+    Attributes:
+        activation_inputs: the inputs of an activation that is a `Function`. Each has one row.
+    """
 
     x: Any
     gate_up: Arguments
     down: Arguments
     experts: Any = None
     weights: Any = None
+    activation_inputs: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The static part of a layer."""
+    """The static part of a layer.
+
+    Attributes:
+        activation: a `Function` that kernels can fuse, or else the user's own function.
+        exact: whether float32 activations keep all their bits on a GPU.
+    """
 
     caller: str
-    activation: Activation
+    activation: Function | Activation
     out_dtype: str
     kernel: str | None
     exact: bool
 
-    def has_its_pairs(self, split: Split) -> bool:
-        """Whether a shard of `gate_up` holds the up column of each of its gate columns."""
-        return HIDDEN not in split or self.activation == "gpt_oss"
+    def local_function(self, split: Split) -> Function | None:
+        """The activation, if it is a `Function` that needs no columns from other shards."""
+        if not isinstance(self.activation, Function):
+            return None
+        return None if HIDDEN in split and self.activation.pairing == "halves" else self.activation
 
 
 def summed_axes(split: Split) -> Names:
@@ -60,7 +71,7 @@ def own_share(inputs: LayerInputs, split: Split) -> LayerInputs:
 
     The results of these layers add up to that of the sharded layer.
     """
-    x, gate_up, down, experts, weights = inputs
+    x, gate_up, down, experts, weights, activation_inputs = inputs
     tokens = math.prod(x.shape[:-1])
     x, experts, weights = jax.tree.map(
         lambda each: each.reshape(tokens, each.shape[-1]), (x, experts, weights)
@@ -72,7 +83,7 @@ def own_share(inputs: LayerInputs, split: Split) -> LayerInputs:
         down = down._replace(extras=jax.tree.map(lambda x: jnp.where(is_first, x, 0), down.extras))
     if split:
         gate_up, down = (_with_own_key(given, split) for given in (gate_up, down))
-    return LayerInputs(x, gate_up, down, experts, weights)
+    return LayerInputs(x, gate_up, down, experts, weights, activation_inputs)
 
 
 def _with_own_key(given: Arguments, split: Split) -> Arguments:
@@ -105,11 +116,11 @@ def compose(layer: Layer, inputs: LayerInputs, split: Split, fuse: bool) -> jax.
         product = Product(axes, dtype, layer.kernel, layer.exact, **options)
         return contraction.multiply(layer.caller, product, given._replace(a=a))
 
-    if fuse and isinstance(layer.activation, str) and layer.has_its_pairs(split):
-        hidden = multiply(inputs.gate_up, x, x.dtype.name, activation=layer.activation)
+    if fuse and (function := layer.local_function(split)):
+        hidden = multiply(with_activation(inputs, function), x, x.dtype.name)
     else:
         hidden = multiply(inputs.gate_up, x, "float32", tangent_dtype=x.dtype.name)
-        hidden = _activate(layer, hidden, inputs.down.b.shape[-2], split).astype(x.dtype)
+        hidden = _activate(layer, hidden, inputs, split).astype(x.dtype)
 
     dtype = "float32" if summed_axes(split) else layer.out_dtype
     options = {"tangent_dtype": layer.out_dtype, "k_axes": split.get(HIDDEN, ())}
@@ -119,32 +130,33 @@ def compose(layer: Layer, inputs: LayerInputs, split: Split, fuse: bool) -> jax.
     return routing.combine(rows, inputs.weights, route).astype(dtype)
 
 
-def _activate(layer: Layer, hidden: jax.Array, width: int, split: Split) -> jax.Array:
-    """Applies the activation, and returns the `width` columns that this shard's `down` takes."""
-    if isinstance(layer.activation, str):
-        paired = hidden if layer.has_its_pairs(split) else _pair_up(hidden, split[HIDDEN])
-        return gated(paired, layer.activation)
-    if HIDDEN not in split:
-        return _call_activation(layer, hidden, width)
+def with_activation(inputs: LayerInputs, function: Function) -> Arguments:
+    """The arguments of the first product, with the activation as its epilogue."""
+    extras = dataclasses.replace(
+        inputs.gate_up.extras, function=function, function_inputs=inputs.activation_inputs
+    )
+    return inputs.gate_up._replace(extras=extras)
+
+
+def _activate(layer: Layer, hidden: jax.Array, inputs: LayerInputs, split: Split) -> jax.Array:
+    """Applies the activation in XLA, and returns the columns that this shard's `down` takes."""
+    activation, mesh_axes = layer.activation, split.get(HIDDEN, ())
+    if isinstance(activation, Function):
+        given = inputs.activation_inputs
+        if not layer.local_function(split):
+            hidden = _pair_up(hidden, mesh_axes)
+            given = tuple(
+                x if kind.side is None else _pair_up(x, mesh_axes)
+                for x, kind in zip(given, activation.expression.inputs, strict=True)
+            )
+        return apply_function(activation, hidden, given)
+    width = inputs.down.b.shape[-2]
+    if not mesh_axes:
+        return activations.call(layer.caller, activation, width, hidden)
     # Any column of the result may depend on any column of the input.
-    mesh_axes = split[HIDDEN]
     whole = lax.all_gather(hidden, mesh_axes, axis=1, tiled=True)
-    out = _call_activation(layer, whole, width * lax.axis_size(mesh_axes))
+    out = activations.call(layer.caller, activation, width * lax.axis_size(mesh_axes), whole)
     return lax.dynamic_slice_in_dim(out, width * lax.axis_index(mesh_axes), width, axis=1)
-
-
-def _call_activation(layer: Layer, hidden: jax.Array, width: int) -> jax.Array:
-    assert callable(layer.activation)
-    out = layer.activation(hidden)
-    if not isinstance(out, jax.Array) or out.shape != (hidden.shape[0], width):
-        got = f"shape {out.shape}" if isinstance(out, jax.Array) else f"a {type(out).__name__}"
-        raise ValueError(
-            f"{layer.caller}: `activation` must map the columns of `gate_up`, [..., "
-            f"{hidden.shape[1]}], to an array for the rows of `down`, [..., {width}]; got {got} "
-            f"from shape {hidden.shape}. A gated activation splits its input, as jnp.split(h, 2, "
-            "axis=-1) does."
-        )
-    return out
 
 
 def total(layer: Layer, partial: jax.Array, x: jax.Array, split: Split) -> jax.Array:

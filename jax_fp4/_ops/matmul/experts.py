@@ -18,7 +18,7 @@ from jax_fp4._backend import serve
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Inputs, Names, Product
 from jax_fp4._primitive.signature import Labels, Signature, Split
 from jax_fp4._reference.groups import group_bounds
-from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
+from jax_fp4_kernels.core.problem import Matmul, Operand
 
 
 def problem(product: Product, inputs: Inputs) -> Matmul:
@@ -46,10 +46,9 @@ def as_problem(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax.
         quantize = dataclasses.replace(quantize, global_scale=covers)
     right, of_b = as_operand(b, "b", 1)
     buffers |= of_b | {"group_sizes": sizes} | extras.buffers
-    epilogue = Epilogue(**extras.dtypes, activation=product.activation)
     count, n, k = b.shape
     sizes = count, a.shape[0], n, k
-    options = epilogue, quantize, True, product.round_b_to_fp8
+    options = extras.epilogue, quantize, True, product.round_b_to_fp8
     return Matmul(*sizes, left, right, product.out_dtype, *options), buffers
 
 

@@ -14,7 +14,7 @@ from jax_fp4._ops.matmul.layer_primitive import layer_p
 from jax_fp4._ops.matmul.layers import mlp, moe
 from jax_fp4._ops.matmul.primitives import matmul_p
 from jax_fp4_kernels.core.plan import Binary, Launch, Step
-from jax_fp4_kernels.core.problem import GatedMlp, Matmul, Operand
+from jax_fp4_kernels.core.problem import Matmul, Mlp, Operand
 from jax_fp4_kernels.core.target import Target
 
 
@@ -136,7 +136,7 @@ def _plans(jaxpr: Any, platform: str, gpu: Target | None, kernel: str | None) ->
             yield from _plans(steps.jaxpr, platform, gpu, kernel)
 
 
-def _problem(operation: Any, types: list[jax.ShapeDtypeStruct]) -> Matmul | GatedMlp | None:
+def _problem(operation: Any, types: list[jax.ShapeDtypeStruct]) -> Matmul | Mlp | None:
     found = []
     jax.eval_shape(lambda *leaves: found.append(operation.problem(*leaves)), *types)
     return found[0]
@@ -179,6 +179,8 @@ def _describe_call(asked: Matmul, served: Matmul) -> tuple[str, ...]:
     if asked.quantize_a is not None:
         by = "the kernel" if served.quantize_a is not None else "a call before the kernel"
         lines.append(f"a is quantised to {asked.quantize_a.format} by {by}")
+    if asked.round_b_to_fp8:
+        lines.append("the kernel may round the weights to fp8")
     if (asked.a.layout, asked.b.layout) != (served.a.layout, served.b.layout):
         lines.append("operands are converted to the plain layout on every call")
     if left := asked.epilogue.split(served.epilogue.steps)[1].steps:
@@ -186,13 +188,16 @@ def _describe_call(asked: Matmul, served: Matmul) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _describe_layer(p: GatedMlp) -> str:
+def _describe_layer(p: Mlp) -> str:
     routing = (
         "" if p.routing is None else f"experts={p.routing.experts} choices={p.routing.choices} "
     )
+    up, down = p.up, p.down
+    activation = up.epilogue.function.expression if up.epilogue.function else "no activation"
     return (
-        f"layer: {p.dtype} x {_describe_operand(p.gate_up)}, {p.activation}, x "
-        f"{_describe_operand(p.down)} -> {p.out_dtype}, {routing}M={p.m} K={p.k} F={p.f} D={p.d}"
+        f"layer: {up.a_values} x {_describe_operand(up.b)}, {activation}, {down.a_values} x "
+        f"{_describe_operand(down.b)} -> {down.out_dtype}, {routing}M={p.tokens} K={up.k} "
+        f"F={down.k} D={down.n}"
     )
 
 

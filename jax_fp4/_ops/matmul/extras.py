@@ -1,7 +1,8 @@
-"""The optional operands that a product adds to its result, such as the bias, as one value.
+"""The optional operands of a product's epilogue, such as the bias, as one value.
 
-Each has a name, which is also that of its kernel buffer and of its field in `Epilogue`, and a label
-for each axis. The rules for sharding, `vmap` and derivatives treat them all alike.
+Each operand that is added to the result has a name, which is also that of its kernel buffer and of
+its field in `Epilogue`, and a label for each axis. The rules for sharding, `vmap` and derivatives
+treat them all alike.
 """
 
 import dataclasses
@@ -10,6 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from jax_fp4_kernels.core.expression import Function
+from jax_fp4_kernels.core.problem import Epilogue
 
 Names = tuple[str, ...]
 
@@ -20,12 +24,17 @@ class Extras:
     """A pytree whose leaves are the optional operands that were given.
 
     Attributes:
+        arrays: the operands that are added to the result.
         labels: the labels of each array's axes. They are empty until `labelled` sets them.
+        function: is applied after the additions, to the result and `function_inputs`. Only lowering
+            rules set it, because a product with one cannot be sharded, mapped or differentiated.
     """
 
     arrays: tuple[Any, ...] = ()
     names: Names = dataclasses.field(default=(), metadata={"static": True})
     labels: tuple[Names, ...] = dataclasses.field(default=(), metadata={"static": True})
+    function: Function | None = dataclasses.field(default=None, metadata={"static": True})
+    function_inputs: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, **given: Any) -> "Extras":
@@ -42,12 +51,18 @@ class Extras:
 
     @property
     def buffers(self) -> dict[str, Any]:
-        return dict(zip(self.names, self.arrays, strict=True))
+        """Every operand, by the name of its buffer."""
+        inputs = {f"epilogue{i}": x for i, x in enumerate(self.function_inputs)}
+        return dict(zip(self.names, self.arrays, strict=True)) | inputs
 
     @property
-    def dtypes(self) -> dict[str, Any]:
-        """The name of each operand's dtype, as the kernels' problems describe it."""
-        return {name: x.dtype.name for name, x in self.buffers.items()}
+    def epilogue(self) -> Epilogue:
+        dtypes = {name: x.dtype.name for name, x in zip(self.names, self.arrays, strict=True)}
+        return Epilogue(**dtypes, function=self.function)
+
+    @property
+    def leaf_labels(self) -> list[tuple[str | None, ...]]:
+        return [*self.labels, *[(None, None)] * len(self.function_inputs)]
 
     def labelled(self, caller: str, labels: Names, sizes: Mapping[str, int]) -> "Extras":
         """Matches the axes of each operand with the last of `labels`, and checks their sizes."""
@@ -67,7 +82,7 @@ class Extras:
         for i, dim in enumerate(dims.arrays):
             if dim >= 0:
                 arrays[i], labels[i] = jnp.moveaxis(arrays[i], dim, 0), (label, *labels[i])
-        return Extras(tuple(arrays), self.names, tuple(labels))
+        return dataclasses.replace(self, arrays=tuple(arrays), labels=tuple(labels))
 
 
 NO_EXTRAS = Extras()

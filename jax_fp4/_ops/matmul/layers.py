@@ -14,13 +14,13 @@ from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import dense_dtype
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
-from jax_fp4._ops.matmul import arguments
+from jax_fp4._ops.matmul import activations, arguments
+from jax_fp4._ops.matmul.activations import Activation
 from jax_fp4._ops.matmul.adapters import take_apart
-from jax_fp4._ops.matmul.composition import Activation, Layer, LayerInputs
+from jax_fp4._ops.matmul.composition import Layer, LayerInputs
 from jax_fp4._ops.matmul.extras import Extras
 from jax_fp4._ops.matmul.layer_primitive import apply_layer
 from jax_fp4._ops.quantize.quantize import Quantizer
-from jax_fp4_kernels.core.problem import ACTIVATIONS
 
 _Quantizers = Quantizer | str | tuple[Quantizer | str | None, Quantizer | str | None] | None
 
@@ -30,7 +30,7 @@ def mlp(
     gate_up: FP4Array | Adapted,
     down: FP4Array | Adapted,
     *,
-    activation: Activation = "silu",
+    activation: str | Activation = "silu",
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     quantize_a: _Quantizers = None,
@@ -87,7 +87,7 @@ def moe(
     experts: ArrayLike,
     weights: ArrayLike,
     *,
-    activation: Activation = "silu",
+    activation: str | Activation = "silu",
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     quantize_a: _Quantizers = None,
@@ -142,7 +142,11 @@ def moe(
 
 
 def _layer(
-    caller: str, inputs: LayerInputs, activation: Activation, out_dtype: Any, kernel: str | None
+    caller: str,
+    inputs: LayerInputs,
+    activation: str | Activation,
+    out_dtype: Any,
+    kernel: str | None,
 ) -> Layer:
     check_kernel_name(caller, kernel)
     width, f = inputs.gate_up.b.shape[-1], inputs.down.b.shape[-2]
@@ -151,14 +155,15 @@ def _layer(
     if out_dtype is None:
         out_dtype = jax.dtypes.canonicalize_dtype(inputs.x.dtype)
     dtype = dense_dtype(caller, "out_dtype", out_dtype)
-    return Layer(caller, activation, dtype, kernel, arguments.is_exact(caller, None))
+    function = activation if callable(activation) else activations.named_epilogue(activation)
+    return Layer(caller, function, dtype, kernel, arguments.is_exact(caller, None))
 
 
 def _check_named_activation(caller: str, activation: Any, width: int, f: int) -> None:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+    if not isinstance(activation, str) or activation not in activations.NAMED:
         raise ValueError(
-            f"{caller}: `activation` must be one of {ACTIVATIONS}, or a function such as "
-            f"jax.nn.relu; got {activation!r}."
+            f"{caller}: `activation` must be one of {tuple(activations.NAMED)}, or a function "
+            f"such as jax.nn.relu; got {activation!r}."
         )
     advice = (
         "Join gate and up with jax_fp4.concatenate([gate, up], axis=-1). For a layer without a "

@@ -61,7 +61,7 @@ class Forward(primitive.Operation):
                 pieces, {"k": serve.pieces(product.quantize.format, a.shape[-1])}
             )
         shape = [axes.sizes(a, inputs.b)[label] for label in axes.out]
-        if product.activation is not None:
+        if inputs.extras.epilogue.is_gated:
             shape[-1] //= 2
         result = Result(tuple(shape), product.out_dtype, axes.out)
         return Signature((*labels, *_labels_after_a(inputs, axes)), (result,), pieces)
@@ -131,7 +131,7 @@ def _labels_after_a(inputs: Inputs, axes: Axes) -> list[Labels]:
     labels: list[Labels] = leaf_labels(inputs.b, axes.b)
     if inputs.a_global is not None:
         labels.append(axes.a[: inputs.a_global.ndim])
-    labels += inputs.extras.labels
+    labels += inputs.extras.leaf_labels
     if inputs.group_sizes is not None:
         labels.append((*axes.groups, None))
     return labels

@@ -68,8 +68,6 @@ class Product:
         exact: whether float32 operands keep all their bits on a GPU, and not only TF32's.
         quantize: how the kernel quantises `a`.
         round_b_to_fp8: whether the kernel may round the FP4 `b` to FP8's precision.
-        activation: a gated activation of the result, which halves its last axis. A product with
-            one cannot be differentiated.
         tangent_dtype: the dtype of tangents and cotangents, if it is not `out_dtype`.
         k_axes: the manual mesh axes that shard K. A row's global scale is taken across them.
     """
@@ -80,7 +78,6 @@ class Product:
     exact: bool = False
     quantize: Quantization | None = None
     round_b_to_fp8: bool = False
-    activation: str | None = None
     tangent_dtype: str | None = None
     k_axes: Names = ()
 

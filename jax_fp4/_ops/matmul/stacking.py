@@ -53,7 +53,7 @@ def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> ja
         serve.warn_of_conversion(stacked.converted, "its tiled axis is not the whole of M or N")
     options = product.kernel, product.exact, k_axes + product.k_axes
     out = serve.serve(stacked.problem, stacked.buffers, platform, *options)
-    if product.activation is not None:
+    if stacked.problem.epilogue.is_gated:
         sizes[axes.out[-1]] //= 2
     out = out.reshape([sizes[label] for label in stacked.order])
     out = serve.all_reduce(arrange(out, stacked.order, axes.out, sizes), k_axes)
@@ -95,10 +95,10 @@ def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
     count, m, n = (math.prod(sizes[label] for label in part) for part in (batch, rows, columns))
     dtype, epilogue = "float32", Epilogue()
     if not is_partial and all(set(labels) <= set(columns) for labels in inputs.extras.labels):
+        buffers |= inputs.extras.buffers
         for name, x, labels in inputs.extras:
             buffers[name] = arrange(x, labels, columns, sizes).reshape(1, n)
-        dtype = product.out_dtype
-        epilogue = Epilogue(**inputs.extras.dtypes, activation=product.activation)
+        dtype, epilogue = product.out_dtype, inputs.extras.epilogue
     k = stored_shape(inputs.b)[-1]
     options = epilogue, quantize, False, product.round_b_to_fp8
     stacked = Matmul(count, m, n, k, operands["a"], operands["b"], dtype, *options)
