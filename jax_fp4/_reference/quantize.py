@@ -128,7 +128,7 @@ def _fp4(
     factor = factor[..., None]
 
     multiplier: Callable[[jax.Array], jax.Array]
-    if format == "mxfp4":
+    if FORMATS[format].scale_dtype == "float8_e8m0fnu":
         scales = jnp.maximum(((largest + _CARRY[rule or "floor"]) >> 23) - 2, 0)
         if rule == "rceil":  # Here amax / 6 is subnormal, and rounds down onto 2^-127.
             scales = jnp.where(largest == 0x01400001, 0, scales)
@@ -184,7 +184,7 @@ def _least_error(
     if problem.square_blocks:  # Dropping five bits lets the errors of 32 rows fit in 32 bits.
         errors = _over_squares(functools.partial(jnp.sum, dtype=jnp.uint32), errors >> 5, format)
     errors = errors.astype(jnp.float32)
-    if format == "nvfp4":
+    if FORMATS[format].scale_dtype == "float8_e4m3fn":
         errors *= jnp.square(_e4m3_value(tried))
     else:
         errors *= from_bits(bits_of(1) + ((tried - usual) << 24))

@@ -238,3 +238,11 @@ def test_only_a_product_that_needs_nothing_but_reshapes_can_be_fused_with(call, 
         assert {b.name: b.shape for b in found[0].inputs} == {
             n: x.shape for n, x in found[1].items()
         }
+
+
+@pytest.mark.parametrize("options", [{}, {"group_sizes": jnp.array([1, 3])}])
+@pytest.mark.parametrize("quantize_b", [None, "fp8", jax_fp4.Quantizer("fp8")])
+def test_only_quantize_b_lets_a_kernel_round_the_weights(options, quantize_b):
+    w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones((2, 64, 8)), "nvfp4", axis=1))
+    plan = jax_fp4.explain(X, w, target="cpu", quantize_a="fp8", quantize_b=quantize_b, **options)
+    assert ("may round the weights" in str(plan)) == (quantize_b is not None)

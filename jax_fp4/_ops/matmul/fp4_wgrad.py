@@ -142,7 +142,7 @@ def with_close_scales(w: FP4Array) -> FP4Array:
     Masked and padding tokens make such blocks. Their own E8M0 scale, 2^-127, is so far from the
     others that it would take the product off its fast path on Hopper.
     """
-    if w.format != "mxfp4":
+    if FORMATS[w.format].scale_dtype != "float8_e8m0fnu":
         return w
     largest = w.scales.max(-1, keepdims=True, initial=0)
     filler = jnp.where(largest == 0, 127, largest)
