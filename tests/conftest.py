@@ -21,6 +21,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 pytest.register_assert_rewrite("oracle")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-gpu", action="store_true", help="run `gpu` tests of CUDA C++ kernels on the CPU"
+    )
+
+
 def pytest_configure(config):
     if "JAX_FP4_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="jax_fp4_cache_")
@@ -29,11 +35,22 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.config.getoption("emulate_gpu"):
         import jax
 
         if jax.default_backend() != "gpu":
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def emulated_gpu(request):
+    if request.config.getoption("emulate_gpu") and request.node.get_closest_marker("gpu"):
+        from harness import emulator
+
+        with emulator.as_gpu("sm_90", sm_count=132):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(autouse=True)

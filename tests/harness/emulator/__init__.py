@@ -1,13 +1,15 @@
 """Runs the CUDA C++ kernels on a CPU, from their own source and their real plans.
 
 g++ stands in for NVRTC, and each inline PTX statement becomes calls that emulate it. Every access
-is checked for its bounds and its alignment. `wgmma`, TMA and clusters are not emulated.
+is checked for its bounds and its alignment.
 
     with emulator.compiling():
         outputs = emulator.run(kernel.plan(problem, target, config), problem, inputs)
 
     with emulator.as_gpu() as launched:
         y = jax.jit(jax_fp4.mlp)(x, gate_up, down)
+
+`pytest --emulate-gpu` runs the tests marked `gpu` inside `as_gpu`, as an H200.
 """
 
 import contextlib
@@ -28,7 +30,7 @@ __all__ = ["EmulationError", "as_gpu", "compiling", "run", "target"]
 
 def target(name="sm_90", sm_count=2):
     """A GPU without the instructions that are not emulated. Small problems fill its few SMs."""
-    missing = Feature.WGMMA | Feature.CLUSTERS | Feature.SCALED_MMA | Feature.TCGEN05
+    missing = Feature.SCALED_MMA | Feature.TCGEN05
     whole = TARGETS[name]
     return dataclasses.replace(whole, sm_count=sm_count, features=whole.features & ~missing)
 
@@ -49,6 +51,7 @@ def as_gpu(name="sm_90", sm_count=2):
     Yields a list, to which each lowered call appends its kernel's name, its problem and its plan.
     """
     import jax
+    from jax.experimental.xla_metadata import set_xla_metadata
 
     from jax_fp4._backend import devices, gpu
     from jax_fp4._primitive import partitioning
@@ -61,7 +64,8 @@ def as_gpu(name="sm_90", sm_count=2):
     def launch(plan, problem, inputs, name):
         launched.append((name, problem, plan))
         types = {b.name: jax.ShapeDtypeStruct(b.shape, b.dtype) for b in problem.outputs}
-        return jax.pure_callback(functools.partial(run, plan, problem), types, dict(inputs))
+        with set_xla_metadata(kernel=name):  # As in a real launch, the lowered text has the name.
+            return jax.pure_callback(functools.partial(run, plan, problem), types, dict(inputs))
 
     with (
         compiling(),

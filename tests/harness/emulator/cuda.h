@@ -70,6 +70,10 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return ptx::permute(low, high, selector & 0x7777);
 }
+inline unsigned __vmaxu2(unsigned a, unsigned b) {
+  return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFF, b & 0xFFFF);
+}
+inline unsigned __vminu2(unsigned a, unsigned b) { return ~__vmaxu2(~a, ~b); }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned n) {
   return (ptx::Bits(high) << 32 | low) << n % 32 >> 32;
 }

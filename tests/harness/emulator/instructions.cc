@@ -46,11 +46,18 @@ Bits encode(Type type, double value, Rounding rounding = Rounding::rn, bool satu
   return sign | std::min(code, f.largest + (!saturates && rounding == Rounding::rn));
 }
 
+// An address in shared memory has 1 + the rank of its block from this bit on, or 0 for its own.
+constexpr int kRankShift = 24;
+
 char* checked(Space space, Bits address, Bits alignment, Bits nbytes, bool is_write) {
   if (address % alignment) fail("an access of %llu bytes is misaligned", alignment);
-  if (space == Space::shared && unsigned(address) >> 19) fail("an address is not in shared memory");
-  char* pointer = space == Space::shared ? emulator::shared_origin() + unsigned(address)
-                                         : reinterpret_cast<char*>(address);
+  char* pointer = reinterpret_cast<char*>(address);
+  if (space == Space::shared) {
+    const unsigned offset = low_bits(address, kRankShift), block = unsigned(address) >> kRankShift;
+    if (offset >> 19) fail("an address is not in shared memory");
+    emulator::check_access(emulator::shared_origin() + offset, nbytes, is_write);
+    return emulator::shared_origin(block ? block - 1 : emulator::cluster_rank()) + offset;
+  }
   if (nbytes) emulator::check_access(pointer, nbytes, is_write);
   return pointer;
 }
@@ -92,6 +99,83 @@ struct Mma {
   }
 };
 
+// Where a swizzle of `span` bytes puts the byte at `address`.
+Bits swizzled(Bits address, unsigned span) {
+  return span ? address ^ (address >> 7) % (span / 16) << 4 : address;
+}
+
+// One warp's 16 of a wgmma's 64 rows.
+struct Wgmma {
+  Type a_type, b_type;
+  Registers d;
+  const Bits* a;
+  Bits descriptor;
+  bool adds;
+
+  static void combine(Wgmma* const* lanes) {
+    const Wgmma& first = *lanes[0];
+    const int each = 32 / kLayouts[int(first.a_type)].bits(), depth = 8 * each;
+    double a[32][16];
+    for (int lane = 0; lane < 32; ++lane)
+      for (int i = 0; i < 4; ++i)
+        for (int j = 0; j < each; ++j)
+          a[(i / 2 * 4 + lane % 4) * each + j][lane / 4 + i % 2 * 8] =
+              decode(first.a_type, lanes[lane]->a[i], j);
+
+    const auto field = [&](int shift) { return low_bits(first.descriptor >> shift, 14) * 16; };
+    const unsigned mode = first.descriptor >> 62, span = mode ? 256 >> mode : 0;
+    for (unsigned n = 0; n < 2 * first.d.size(); ++n) {
+      unsigned b[8];
+      for (int half = 0; half < 2; ++half) {
+        const Bits at = field(0) + n / 8 * field(32) +
+                        (span ? n % 8 * span + 16 * half : n % 8 * 16 + half * field(16));
+        memcpy(b + 4 * half, checked(Space::shared, swizzled(at, span), 16, 16, false), 16);
+      }
+      double sums[16] = {};
+      for (int k = 0; k < depth; ++k) {
+        const double value = decode(first.b_type, b[k / each], k % each);
+        for (int row = 0; row < 16; ++row) sums[row] += a[k][row] * value;
+      }
+      for (int row = 0; row < 16; ++row) {
+        Bits& d = lanes[row % 8 * 4 + n % 8 / 2]->d.begin()[n / 8 * 4 + row / 8 * 2 + n % 2].bits;
+        const double before = first.adds ? std::bit_cast<float>(unsigned(d)) : 0;
+        d = std::bit_cast<unsigned>(float(before + sums[row]));
+      }
+    }
+  }
+};
+
+// As execute.py encodes it.
+struct TensorMap {
+  Bits base, itemsize, swizzle, strides[5];
+  unsigned shape[5], box[5];
+};
+
+// Copies a box between a tensor and shared memory, and returns the size of the whole box.
+Bits copy_box(Values place, Bits shared, bool is_store) {
+  const TensorMap& map = *reinterpret_cast<const TensorMap*>(*place.begin());
+  if (shared % 128) fail("a TMA copy's shared memory is misaligned");
+  Bits count = 1;
+  for (unsigned axis = 0; axis + 1 < place.size(); ++axis) count *= map.box[axis];
+  for (Bits element = 0; element < count; ++element) {
+    Bits global = map.base, rest = element;
+    bool is_inside = true;
+    for (unsigned axis = 0; axis + 1 < place.size(); rest /= map.box[axis++]) {
+      const unsigned index = place.begin()[1 + axis] + rest % map.box[axis];
+      is_inside &= index < map.shape[axis], global += index * map.strides[axis];
+    }
+    const Bits size = map.itemsize, at = swizzled(shared + element * size, map.swizzle);
+    char* near = checked(Space::shared, at, size, size, !is_store);
+    if (is_inside) {
+      char* far = checked(Space::global, global, size, size, is_store);
+      is_store ? memcpy(far, near, size) : memcpy(near, far, size);
+    } else if (!is_store) {
+      memset(near, 0, size);
+    }
+  }
+  return count * map.itemsize;
+}
+
 struct LoadMatrices {
   bool transposed;
   Registers to;
@@ -117,11 +201,23 @@ struct Copy {
   char bytes[16];
   Bits nbytes, later_commits;
 };
-std::vector<Copy> copies[1024];  // by thread
+
+std::vector<Copy>& my_copies() {
+  static std::vector<Copy> copies[emulator::kMaxClusterSize][emulator::kMaxThreads];
+  return copies[emulator::cluster_rank()][threadIdx.x];
+}
 
 struct Mbarrier {
   unsigned short arrivals, pending;
-  unsigned phase;
+  int bytes : 31;  // that the phase still waits for
+  unsigned phase : 1;
+
+  void update(int arrived, int more_bytes) {
+    if (arrived > pending) fail("an mbarrier gets too many arrivals");
+    pending -= arrived, bytes += more_bytes;
+    if (pending == 0 && bytes == 0) pending = arrivals, phase ^= 1;
+    emulator::note_progress();
+  }
 };
 
 Mbarrier& mbarrier_at(Bits address) {
@@ -225,6 +321,11 @@ void mma(Type type, Registers d, Values a, Values b, Values c) {
   in_whole_warp(Mma{type, d.begin(), a.begin(), b.begin(), c.begin()});
 }
 
+void wgmma(Type a_type, Type b_type, Registers d, Values a, Bits descriptor, bool adds) {
+  if (a.size() != 4) fail("wgmma is emulated only with its first operand in registers");
+  in_whole_warp(Wgmma{a_type, b_type, d, a.begin(), descriptor, adds});
+}
+
 void load_matrices(bool transposed, Registers to, Bits address) {
   in_whole_warp(LoadMatrices{transposed, to, address});
 }
@@ -234,38 +335,56 @@ void start_copy(Bits to, Bits from, Bits nbytes, Bits source_bytes) {
   Copy copy{checked(Space::shared, to, nbytes, nbytes, true), {}, nbytes, 0};
   memcpy(copy.bytes, checked(Space::global, from, nbytes, source_bytes, false), source_bytes);
   memset(copy.to, 0xFF, nbytes);  // The old contents are gone, and the new ones have not landed.
-  copies[threadIdx.x].push_back(copy);
+  my_copies().push_back(copy);
 }
 
 void commit_copies() {
-  for (Copy& copy : copies[threadIdx.x]) ++copy.later_commits;
+  for (Copy& copy : my_copies()) ++copy.later_commits;
 }
 
 void finish_copies(Bits groups_left) {
-  std::erase_if(copies[threadIdx.x], [&](const Copy& copy) {
+  std::erase_if(my_copies(), [&](const Copy& copy) {
     return copy.later_commits > groups_left && memcpy(copy.to, copy.bytes, copy.nbytes);
   });
 }
 
 void finish_all_copies() { commit_copies(), finish_copies(0); }
 
-void forget_copies() { copies[threadIdx.x].clear(); }
+void forget_copies() { my_copies().clear(); }
 
 void mbarrier_init(Bits address, Bits arrivals) {
   Mbarrier& barrier = mbarrier_at(address);
-  barrier.arrivals = barrier.pending = arrivals, barrier.phase = 0;
+  barrier.arrivals = barrier.pending = arrivals, barrier.bytes = barrier.phase = 0;
 }
 
-void mbarrier_arrive(Bits address) {
-  Mbarrier& barrier = mbarrier_at(address);
-  if (--barrier.pending == 0) barrier.pending = barrier.arrivals, barrier.phase ^= 1;
-  emulator::note_progress();
+void mbarrier_arrive(Bits address, Bits expected_bytes) {
+  mbarrier_at(address).update(1, expected_bytes);
 }
 
 bool mbarrier_test(Bits address, Bits parity) {
   const bool is_complete = mbarrier_at(address).phase != parity;
   is_complete ? emulator::note_progress() : emulator::yield();
   return is_complete;
+}
+
+void load_box(Bits to, Values place, Bits mbarrier) {
+  mbarrier_at(mbarrier).update(0, -copy_box(place, to, false));
+}
+
+void store_box(Values place, Bits from) { copy_box(place, from, true); }
+
+Bits address_in_block(Bits address, Bits rank) {
+  return low_bits(address, kRankShift) | (rank + 1) << kRankShift;
+}
+
+void store_async(int bits, Bits address, Values values, Bits mbarrier) {
+  store(Space::shared, bits, address, values);
+  mbarrier_at(mbarrier).update(0, -(bits / 8 * values.size()));
+}
+
+bool elect(Bits mask) {
+  Bits values[32];
+  return std::countr_zero(emulator::gather(mask, 0, values)) == threadIdx.x % 32;
 }
 
 }  // namespace ptx

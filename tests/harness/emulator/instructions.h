@@ -49,6 +49,9 @@ Bits arithmetic(Operation operation, Type type, int count, Bits a, Bits b, Bits 
 
 // mma.sync with the shape m16n8k16. Products are exact, and their sum is rounded once.
 void mma(Type type, Registers d, Values a, Values b, Values c);
+// wgmma with `a` in registers and `b` K-major in shared memory. It completes at once, and the FP8
+// forms sum as exactly as the others, which the hardware's do not.
+void wgmma(Type a_type, Type b_type, Registers d, Values a, Bits descriptor, bool adds);
 void load_matrices(bool transposed, Registers to, Bits address);
 
 // cp.async. A copy lands as late as it may, so that a missing wait shows.
@@ -59,7 +62,17 @@ void finish_all_copies();
 void forget_copies();  // those that an earlier block left unfinished
 
 void mbarrier_init(Bits address, Bits arrivals);
-void mbarrier_arrive(Bits address);
+void mbarrier_arrive(Bits address, Bits expected_bytes = 0);
 bool mbarrier_test(Bits address, Bits parity);
+
+// TMA copies, which complete at once. `place` is a tensor map's address and then the coordinates.
+void load_box(Bits to, Values place, Bits mbarrier);
+void store_box(Values place, Bits from);
+
+// mapa, and st.async to an address that it gave.
+Bits address_in_block(Bits address, Bits rank);
+void store_async(int bits, Bits address, Values values, Bits mbarrier);
+
+bool elect(Bits mask);
 
 }  // namespace ptx

@@ -6,9 +6,9 @@ An instruction that `INSTRUCTIONS` lacks still compiles, and fails with its name
 import itertools
 import re
 
-# Qualifiers for caches, ordering and convergence, which change nothing on this machine.
+# Qualifiers for caches, ordering, scope and convergence, which change nothing on this machine.
 _HINTS = re.compile(
-    r"\.(L[12]::\w+|nc|ca|cg|cs|volatile|relaxed|acquire|release|gpu|cta|sync|aligned)\b|::cta"
+    r"\.(L[12]::\w+|nc|ca|cg|cs|volatile|relaxed|acquire|release|gpu|cta|sync|aligned)\b|::\w+"
 )
 _FLOAT = r"(f32|f16|bf16|e4m3|e5m2|e2m1)"
 _PACKED = rf"{_FLOAT}(?:x(2))?"
@@ -21,6 +21,8 @@ INSTRUCTIONS = {
     r"ld\.(global|shared)(?:\.v\d)?\.[buf](\d+)": r"load(Space::\1, \2, {$0}, $1)",
     r"st\.(global|shared)(?:\.v\d)?\.[buf](\d+)": r"store(Space::\1, \2, $0, {$1})",
     r"mov\.[bufs](\d+)": r"move(\1, {$0}, {$1})",
+    r"selp\.[bufs]\d+": "$0 = $3 ? $1 : $2",
+    r"dp2a\.lo\.u32\.u32": "$0 = $3 + ($1 & 0xFFFF) * ($2 & 0xFF) + ($1 >> 16) * ($2 >> 8 & 0xFF)",
     r"prmt\.b32": "$0 = permute($1...)",
     r"lop3\.b32": "$0 = logic($1...)",
     **{rf"setp\.{name}\.[bu]\d+": f"$0 = $1 {sign} $2" for name, sign in _COMPARISONS.items()},
@@ -39,6 +41,16 @@ INSTRUCTIONS = {
         for name, function in {"ex2": "exp2f", "tanh": "tanhf", "rcp": "__frcp_rn"}.items()
     },
     r"mma\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32": r"mma(Type::\1, {$0}, {$1}, {$2}, {$3})",
+    rf"wgmma\.mma_async\.m64n\d+k\d+\.f32\.{_FLOAT}\.{_FLOAT}": (
+        r"wgmma(Type::\1, Type::\2, {$0}, {$1}, $2, $3)"
+    ),
+    r"wgmma\.(fence|commit_group|wait_group)": "__syncwarp()",
+    r"cp\.async\.bulk\.tensor\.\dd\.shared\.global\.mbarrier": "load_box($0, {$1}, $2)",
+    r"cp\.async\.bulk\.tensor\.\dd\.global\.shared\.bulk_group": "store_box({$0}, $1)",
+    r"mapa\.shared\.u32": "$0 = address_in_block($1, $2)",
+    r"st\.async\.shared\.mbarrier(?:\.v\d)?\.[buf](\d+)": r"store_async(\1, $0, {$1}, $2)",
+    r"barrier\.cluster\.(arrive|wait)": r"emulator::cluster_\1()",
+    r"elect": "$0 = elect($1)",
     r"ldmatrix\.m8n8\.x\d(\.trans)?\.shared\.b16": r'load_matrices(*"\1", {$0}, $1)',
     r"cp\.async\.shared\.global": "start_copy($0...)",
     r"cp\.async\.commit_group": "commit_copies()",
@@ -47,11 +59,13 @@ INSTRUCTIONS = {
     r"cp\.async\.mbarrier\.arrive\.noinc\.shared\.b64": "finish_all_copies(), mbarrier_arrive($0)",
     r"mbarrier\.init\.shared\.b64": "mbarrier_init($0, $1)",
     r"mbarrier\.arrive\.shared\.b64": "mbarrier_arrive($1)",
+    r"mbarrier\.arrive\.expect_tx\.shared\.b64": "mbarrier_arrive($1, $2)",
     r"mbarrier\.(?:try|test)_wait\.parity\.shared\.b64": "$0 = mbarrier_test($1, $2)",
     r"bar": "emulator::barrier($0, $1, true)",
     r"bar\.arrive": "emulator::barrier($0, $1, false)",
     r"bra": "goto $0",
-    r"(griddepcontrol|prefetch|fence)\b.*": "(void)0",
+    r"(griddepcontrol|prefetch|fence|setmaxnreg|createpolicy)\b.*": "(void)0",
+    r"cp\.async\.bulk\.(commit|wait)_group.*": "(void)0",
 }
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -88,6 +102,8 @@ def _split(text, separator, start=0):
 
 def _statement(template, outputs="", inputs="", clobbers=""):
     text = "".join(literal[1:-1] for literal in re.findall(_STRING, template))
+    if not text:
+        return "(void)0"
     operands = [
         re.fullmatch(r'\s*"(.*?)"\s*(\(.*\))\s*', operand, re.DOTALL).groups()
         for section in (outputs, inputs)
@@ -117,7 +133,7 @@ def _program(text):
             declarations += f"Bits {names}; "
             predicates |= set(re.findall(r"\w+", names)) if kind == ".pred" else set()
         else:
-            operands = [each.strip(" []{}") for each in _split(rest, ",")[0]]
+            operands = [re.sub(r"[][{} ]|_\|", "", each) for each in _split(rest, ",")[0]]
             body += f"if ({guard or 'true'}) {_instruction(opcode, operands, predicates)}; "
     return declarations + body
 

@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <ucontext.h>
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -23,21 +24,24 @@ struct Launch {
   void* const* arguments;
   const unsigned* sizes;
   dim3 grid;
-  unsigned threads, shared_bytes;
+  unsigned cluster, threads, shared_bytes;  // Clusters lie along x.
   const Buffer* buffers;  // in the order of their addresses, with `margin` bytes around each
   unsigned buffer_count, margin;
 };
 
 namespace {
 
-constexpr unsigned kMaxThreads = 1024, kStackBytes = 256 * 1024;
-constexpr unsigned kStaticStart = 1024, kDynamicStart = kStaticStart + kStaticSharedBytes;
+constexpr unsigned kStackBytes = 256 * 1024;
+// Dynamic shared memory comes first, because wgmma's descriptors hold only 18 bits of an address.
+constexpr unsigned kDynamicStart = 1024, kStaticStart = 256 * 1024;
 constexpr unsigned kRoundsPerTurn = 1000;  // A warp that polls must not starve the others.
-constexpr unsigned kMaxTurns = 2000;       // A block that takes more is taken to poll for ever.
+constexpr unsigned kMaxFullTurns = 20000;  // A cluster that takes more is polling for ever.
+constexpr unsigned kSharedBytes = kStaticStart + kStaticSharedBytes;
 
 struct Thread {
   jmp_buf context;
   bool is_started, is_done;
+  unsigned cluster_generation;
 };
 
 struct Warp {
@@ -50,34 +54,45 @@ struct Barrier {
   unsigned arrived, generation;
 };
 
+struct Block {
+  Thread threads[kMaxThreads];
+  Warp warps[kMaxThreads / 32];
+  Barrier barriers[16];
+  unsigned running;
+  char saved_shared[kSharedBytes];  // while another block of the cluster runs
+};
+
 const Launch* launch;
-Thread threads[kMaxThreads];
-alignas(16) char stacks[kMaxThreads][kStackBytes];
-Warp warps[kMaxThreads / 32];
-Barrier barriers[16];
-unsigned running;
+Block blocks[kMaxClusterSize], *block = blocks;
+Barrier cluster_barrier;
+unsigned running_in_cluster, full_turns;
 bool progress;
 jmp_buf scheduler, failure;
 char message[512];
-alignas(1024) char shared[kDynamicStart + 512 * 1024];
+alignas(1024) char shared[kSharedBytes];
+char* const stacks = static_cast<char*>(
+    mmap(nullptr, Bits(kMaxClusterSize) * kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE,
+         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
 void run_thread() {
   launch->kernel(launch->arguments, launch->sizes);
-  threads[threadIdx.x].is_done = progress = true;
-  warps[threadIdx.x / 32].running &= ~(1u << threadIdx.x % 32), --running;
+  block->threads[threadIdx.x].is_done = progress = true;
+  block->warps[threadIdx.x / 32].running &= ~(1u << threadIdx.x % 32);
+  --block->running, --running_in_cluster;
   _longjmp(scheduler, 1);
 }
 
 // Threads start with setcontext and then switch with _longjmp, which makes no system call.
 __attribute__((noinline)) void resume(unsigned index) {
   threadIdx.x = index;
-  Thread& thread = threads[index];
+  Thread& thread = block->threads[index];
   if (_setjmp(scheduler)) return;
   if (thread.is_started) _longjmp(thread.context, 1);
   thread.is_started = true;
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack = {.ss_sp = stacks[index], .ss_size = kStackBytes};
+  start.uc_stack.ss_sp = stacks + Bits(cluster_rank() * kMaxThreads + index) * kStackBytes;
+  start.uc_stack.ss_size = kStackBytes;
   makecontext(&start, run_thread, 0);
   setcontext(&start);
 }
@@ -87,33 +102,51 @@ bool run_warp(unsigned warp) {
   for (unsigned round = 0; round < kRoundsPerTurn; ++round) {
     progress = false;
     for (unsigned i = 32 * warp; i < 32 * warp + 32 && i < blockDim.x; ++i)
-      if (!threads[i].is_done) resume(i);
+      if (!block->threads[i].is_done) resume(i);
     if (!progress) return round > 0;
   }
+  if (++full_turns > kMaxFullTurns) fail("deadlock: a warp polls for ever");
   return true;
 }
 
-void run_block() {
-  memset(shared, 0xFF, kDynamicStart + launch->shared_bytes);
-  memset(warps, 0, sizeof warps), memset(barriers, 0, sizeof barriers);
-  running = blockDim.x;
+// Kernels find shared memory at a fixed address, so the blocks of a cluster take turns there.
+void switch_to(Block& next) {
+  if (block == &next) return;
+  memcpy(block->saved_shared, shared, kSharedBytes);
+  memcpy(shared, next.saved_shared, kSharedBytes);
+  block = &next;
+}
+
+void start_block() {
+  memset(shared, 0xFF, kSharedBytes);
+  memset(block->warps, 0, sizeof block->warps), memset(block->barriers, 0, sizeof block->barriers);
+  block->running = blockDim.x;
   for (unsigned i = 0; i < blockDim.x; ++i) {
-    threads[i].is_started = threads[i].is_done = false;
-    warps[i / 32].running |= 1u << i % 32;
+    block->threads[i].is_started = block->threads[i].is_done = false;
+    block->warps[i / 32].running |= 1u << i % 32;
   }
-  for (unsigned turn = 0; running > 0; ++turn) {
+}
+
+void run_cluster(unsigned first) {
+  for (unsigned rank = 0; rank < launch->cluster; ++rank) switch_to(blocks[rank]), start_block();
+  running_in_cluster = launch->cluster * blockDim.x, full_turns = 0, cluster_barrier = {};
+  while (running_in_cluster > 0) {
     bool has_moved = false;
-    for (unsigned warp = 0; 32 * warp < blockDim.x; ++warp) has_moved |= run_warp(warp);
-    if (!has_moved || turn == kMaxTurns) fail("deadlock: %u threads wait for ever", running);
+    for (unsigned rank = 0; rank < launch->cluster; ++rank) {
+      switch_to(blocks[rank]), blockIdx.x = first + rank;
+      for (unsigned warp = 0; 32 * warp < blockDim.x; ++warp) has_moved |= run_warp(warp);
+    }
+    if (!has_moved) fail("deadlock: %u threads wait for ever", running_in_cluster);
   }
 }
 
 void run_grid() {
-  if (launch->threads > kMaxThreads) fail("a block has %u threads", launch->threads);
+  if (launch->threads > kMaxThreads || launch->cluster > kMaxClusterSize)
+    fail("a cluster has %u blocks of %u threads", launch->cluster, launch->threads);
   gridDim = launch->grid, blockDim = {launch->threads, 1, 1};
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
+      for (unsigned first = 0; first < gridDim.x; first += launch->cluster) run_cluster(first);
 }
 
 }  // namespace
@@ -129,13 +162,13 @@ void fail(const char* format, ...) {
 }
 
 void yield() {
-  if (!_setjmp(threads[threadIdx.x].context)) _longjmp(scheduler, 1);
+  if (!_setjmp(block->threads[threadIdx.x].context)) _longjmp(scheduler, 1);
 }
 
 void note_progress() { progress = true; }
 
 void in_warp(unsigned mask, void* request, void (*combine)(void* const*)) {
-  Warp& warp = warps[threadIdx.x / 32];
+  Warp& warp = block->warps[threadIdx.x / 32];
   const unsigned lane = threadIdx.x % 32;
   if (!(mask >> lane & 1)) fail("a lane is not in the mask of its own warp collective");
   warp.requests[lane] = request, warp.combines[lane] = combine, warp.waiting |= 1u << lane;
@@ -172,11 +205,11 @@ unsigned gather(unsigned mask, Bits value, Bits (&values)[32]) {
 }
 
 void barrier(unsigned id, unsigned count, bool waits) {
-  Barrier& state = barriers[id];
+  Barrier& state = block->barriers[id];
   const unsigned generation = state.generation;
   ++state.arrived, progress = true;
   while (state.generation == generation) {
-    if (state.arrived >= (count ? count : running)) {
+    if (state.arrived >= (count ? count : block->running)) {
       state = {0, generation + 1}, progress = true;
     } else if (waits) {
       yield();
@@ -184,6 +217,30 @@ void barrier(unsigned id, unsigned count, bool waits) {
       return;
     }
   }
+}
+
+void cluster_arrive() {
+  block->threads[threadIdx.x].cluster_generation = cluster_barrier.generation;
+  ++cluster_barrier.arrived, progress = true;
+}
+
+void cluster_wait() {
+  const unsigned generation = block->threads[threadIdx.x].cluster_generation;
+  while (cluster_barrier.generation == generation) {
+    if (cluster_barrier.arrived < running_in_cluster) {
+      yield();
+    } else {
+      cluster_barrier = {0, generation + 1}, progress = true;
+    }
+  }
+}
+
+unsigned cluster_rank() { return block - blocks; }
+
+char* shared_origin(unsigned rank) {
+  if (rank >= launch->cluster || !blocks[rank].running)
+    fail("block %u of the cluster does not run", rank);
+  return rank == cluster_rank() ? shared : blocks[rank].saved_shared;
 }
 
 char* shared_origin() { return shared; }
@@ -195,8 +252,9 @@ void check_access(const void* pointer, Bits nbytes, bool is_write) {
   const char* verb = is_write ? "writes" : "reads";
   if (!start) fail("%s through a null pointer", verb);
   if (start >= shared && start < shared + sizeof shared) {
-    if (start < static_shared() || start + nbytes > dynamic_shared() + launch->shared_bytes)
-      fail("%s outside shared memory", verb);
+    const char* end =
+        start < static_shared() ? dynamic_shared() + launch->shared_bytes : shared + kSharedBytes;
+    if (start < dynamic_shared() || start + nbytes > end) fail("%s outside shared memory", verb);
     return;
   }
   const Buffer *buffer = launch->buffers, *last = buffer + launch->buffer_count - 1;

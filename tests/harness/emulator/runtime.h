@@ -1,8 +1,8 @@
 // The machine that emulated kernels run on: threads, barriers, warp collectives and memory checks.
 //
-// Thread blocks run one after another, in the order of their indices. Their threads are coroutines.
-// One warp runs as far as it can before the next starts, so a missing barrier usually shows as a
-// wrong result. Timing and the memory model are not emulated.
+// Clusters run one after another, in the order of their indices. Their threads are coroutines. One
+// warp runs as far as it can before the next starts, so a missing barrier usually shows as a wrong
+// result. Timing and the memory model are not emulated.
 #pragma once
 
 struct dim3 {
@@ -14,6 +14,7 @@ namespace emulator {
 
 using Bits = unsigned long long;
 
+constexpr unsigned kMaxThreads = 1024, kMaxClusterSize = 8;
 constexpr unsigned kStaticSharedBytes = 48 * 1024;
 
 // Ends the launch. The message reaches Python as an `EmulationError`.
@@ -33,8 +34,14 @@ unsigned gather(unsigned mask, Bits value, Bits (&values)[32]);
 // A named barrier for `count` threads, or for all that still run if `count` is zero.
 void barrier(unsigned id, unsigned count, bool waits);
 
+// The two halves of the barrier for all the threads of a cluster that still run.
+void cluster_arrive();
+void cluster_wait();
+unsigned cluster_rank();
+
 // Shared memory is filled with NaN before each block. Addresses in it count from `shared_origin`.
 char* shared_origin();
+char* shared_origin(unsigned rank);  // of any block in the cluster
 char* static_shared();
 char* dynamic_shared();
 

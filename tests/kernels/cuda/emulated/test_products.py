@@ -1,4 +1,4 @@
-"""The `mma.sync` matmul kernels and whole layers, run on the CPU from their real plans."""
+"""The CUDA matmul kernels and whole layers, run on the CPU from their real plans."""
 
 import functools
 
@@ -11,6 +11,8 @@ import pytest
 import jax_fp4
 import oracle
 from harness import emulator
+from harness.forcing import Forced, each
+from jax_fp4_kernels.cuda.gemm_sm90.config import Config
 
 BFLOAT16 = ml_dtypes.bfloat16
 # The GPU decides which instructions decode the weights.
@@ -32,10 +34,10 @@ def call(gpu, function, *operands, **options):
 
 @pytest.mark.parametrize("gpu, format, dtype", KINDS)
 @pytest.mark.parametrize(
-    "kernel, m, n, k",
-    [("ampere_gemv", 2, 35, 832), ("ampere_decode", 11, 35, 603), ("ampere_gemm", 27, 75, 1120)],
+    "design, m, n, k", [("gemv", 2, 35, 832), ("decode", 11, 35, 603), ("gemm", 27, 75, 1120)]
 )
-def test_product(kernel, m, n, k, gpu, format, dtype):
+def test_product(design, m, n, k, gpu, format, dtype):
+    kernel = f"{'hopper' if gpu == 'sm_90' else 'ampere'}_{design}"
     x, xv = oracle.random_dense(0, (m, k), dtype)
     w, wv = oracle.random_fp4(1, (n, k), format, "row")
     bias = oracle.random_dense(2, (n,))[0]
@@ -44,15 +46,31 @@ def test_product(kernel, m, n, k, gpu, format, dtype):
     oracle.assert_product(got, xv, wv.T, bias=bias)
 
 
-@pytest.mark.parametrize("kernel", ["ampere_gemv", "ampere_decode", "ampere_gemm"])
+@pytest.mark.parametrize("kernel", ["hopper_gemv", "hopper_decode", "ampere_gemm", "hopper_gemm"])
 def test_grouped_product(kernel):
     sizes, (x, xv) = np.int32([3, 0, -2, 17, 1]), oracle.random_dense(0, (24, 128))
     w, wv = oracle.random_fp4(1, (5, 20, 128), "mxfp4", layout="blocked")
     got, symbols = call("sm_90", jax_fp4.grouped_matmul, x, w.mT, sizes, kernel=kernel)
-    assert symbols == [kernel]
+    assert symbols[-1] == kernel
     for expert, rows in (0, np.s_[:3]), (3, np.s_[3:20]), (4, np.s_[20:21]):
         oracle.assert_product(got[rows], xv[rows], wv[expert].T)
     np.testing.assert_array_equal(got[21:], 0)
+
+
+@each(
+    Forced(Config("ordered", 64, 128, 128, 64, 1, 3)),  # a cluster of three
+    Forced(Config("permuted", 16, 64, 256, 64, 4, 1, "stream_k"), sm_count=5),
+    Forced(Config("ordered", 256, 128, 128, 32, 1, 1)),  # results leave by TMA
+    Forced(Config("fp8", 128, 128, 256, 256, 1, 1)),
+)
+def test_each_way_of_the_hopper_gemm(forced, monkeypatch):
+    x, xv = oracle.random_dense(0, (70, 800))
+    w, wv = oracle.random_fp4(1, (264, 800), "mxfp4")
+    options = {"quantize_a": "fp8"} if forced.config.mainloop == "fp8" else {}
+    forced.apply(monkeypatch)
+    with emulator.as_gpu("sm_90"):
+        got = np.asarray(jax_fp4.matmul(x, w.T, kernel=forced.kernel, **options))
+    oracle.assert_product(got, oracle.quantized(x, "fp8") if options else xv, wv.T, 2.0**-8)
 
 
 def test_batched_product():
@@ -62,7 +80,7 @@ def test_batched_product():
     oracle.assert_product(got, xv, wv.mT)
 
 
-@pytest.mark.parametrize("kernel", ["ampere_gemv", "ampere_decode"])
+@pytest.mark.parametrize("kernel", ["hopper_gemv", "hopper_decode"])
 def test_activations_of_any_size_are_exact(kernel):
     sizes = 2.0 ** np.random.default_rng(0).integers(-100, 100, (1, 64))
     x = (1.5 * sizes).astype(BFLOAT16)
@@ -89,9 +107,9 @@ def random_layer(experts, tokens, format, activation, k=128, f=64, d=40):
 def test_mlp(tokens, format, activation):
     operands, want, bound = random_layer((), tokens, format, activation)
     got, symbols = call(
-        "sm_90", jax_fp4.mlp, *operands, activation=activation, kernel="ampere_layer"
+        "sm_90", jax_fp4.mlp, *operands, activation=activation, kernel="hopper_layer"
     )
-    assert len(symbols) == 2
+    assert "hopper" in symbols[-1]
     assert (np.abs(got - want) <= bound).all()
 
 
@@ -103,7 +121,7 @@ def test_moe(tokens, is_sorted):
     ids[::7, 1] = 5  # An id outside the range adds nothing.
     weights = rng.standard_normal((tokens, 3)).astype(np.float32)
     got, symbols = call("sm_90", jax_fp4.moe, *operands, ids, weights, activation="gelu")
-    assert len(symbols) == (4 if is_sorted else 2)
+    assert ("cuda_route" in symbols) == is_sorted
     shares = (ids[..., None] == np.arange(5)) * weights[..., None]
     want = np.einsum("tje,etd->td", shares, results)
     assert (np.abs(got - want) <= np.einsum("tje,etd->td", np.abs(shares), bounds)).all()
