@@ -78,6 +78,9 @@ constexpr int kBoxBytes = kSubtileRows * 128;
 // of those warps. The permuted loop needs none. `_prepared_words` in config.py counts the same.
 constexpr int kPreparedWords = MAINLOOP == MAINLOOP_PERMUTED ? 0
                                : MAINLOOP == MAINLOOP_FP8
-                                   ? 2
+                                   ? (B_FORMAT == nvfp4 ? 5 : 2)
                                    : BLOCK_K / kScaleBlock / 2 * (1 + B_GLOBAL_ALONG_SUM);
 constexpr int kScaleThreads = kPreparedWords ? 64 : 0;
+
+// The lookup tables of e4m3.cuh: one for each of 8 mantissas and 19 exponents.
+constexpr int kE4m3Tables = MAINLOOP == MAINLOOP_FP8 && B_FORMAT == nvfp4 ? 8 * 19 : 0;

@@ -73,7 +73,7 @@ class Config:
 def _prepared_words(p: Matmul, c: Config) -> int:
     """`kPreparedWords` in config.cuh."""
     pairs = c.block_k // p.b.format.block_size // 2 * (1 + product.has_global_along_sum(p))
-    return {"permuted": 0, "fp8": 2}.get(c.mainloop, pairs)
+    return {"permuted": 0, "fp8": 5 if p.b.dtype == "nvfp4" else 2}.get(c.mainloop, pairs)
 
 
 def _stage_bytes(p: Matmul, c: Config) -> tuple[int, int]:
@@ -92,9 +92,10 @@ def _inbox_bytes(c: Config) -> int:
 
 
 def _fixed_bytes(p: Matmul, c: Config) -> int:
-    """The shared memory of the barriers, of the table of groups and of `chain_reduce`."""
+    """The shared memory of the barriers, the table of groups, `chain_reduce` and e4m3.cuh."""
     chain = 4 * c.block_n * c.block_m * (c.is_persistent and c.k_slices > 1)
-    return round_up(_BARRIER_BYTES + schedule.group_table_bytes(p) + chain, 1024)
+    tables = 8 * 8 * 19 * (c.mainloop == "fp8" and p.b.dtype == "nvfp4")
+    return round_up(_BARRIER_BYTES + schedule.group_table_bytes(p) + chain + tables, 1024)
 
 
 def _stages(p: Matmul, target: Target, c: Config) -> tuple[int, int]:
@@ -168,13 +169,13 @@ def tile_heights(p: Matmul, c: Config) -> tuple[int, ...]:
     return (_LEAST_HEIGHT, (_LEAST_HEIGHT + tallest[0]) // 2, *tallest)
 
 
-def _wgmma_statement(rows: int, a_dtype: str) -> str:
+def _wgmma_statement(rows: int, a_dtype: str, b_format: str) -> str:
     """The C++ statement for one wgmma. Its list of operands depends on the count of rows."""
     count = rows // 2
     shape, options = {
         "bfloat16": ("k16.f32.bf16.bf16", "1, 1, 0"),
         "float16": ("k16.f32.f16.f16", "1, 1, 0"),
-        "fp8": ("k32.f32.e5m2.e4m3", "1, 1"),
+        "fp8": ("k32.f32.e4m3.e4m3" if b_format == "nvfp4" else "k32.f32.e5m2.e4m3", "1, 1"),
         "mxfp4": ("k32.f32.e5m2.e5m2", "1, 1"),
     }[a_dtype]
     acc = ", ".join(f"%{i}" for i in range(count))
@@ -200,7 +201,8 @@ def macros(p: Matmul, target: Target, c: Config, a: Staged) -> dict[str, object]
         "M_SUBTILES": c.m_subtiles,
         "TILE_HEIGHTS": ",".join(map(str, heights)),
         "WGMMA_STATEMENTS": " ".join(
-            _wgmma_statement(height // c.m_subtiles, a.operand.dtype) for height in heights
+            _wgmma_statement(height // c.m_subtiles, a.operand.dtype, p.b.dtype)
+            for height in heights
         ),
         "A_STAGES": a_stages,
         "B_STAGES": b_stages,

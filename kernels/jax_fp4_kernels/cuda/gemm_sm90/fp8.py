@@ -11,9 +11,9 @@ from jax_fp4_kernels.cuda.common.compiler import compile_kernel
 
 
 def takes(p: Matmul) -> bool:
-    """Whether the FP8 main loop can compute the product. E5M2 holds only MXFP4 exactly."""
-    if p.b.dtype != "mxfp4":
-        return False
+    """Whether the FP8 main loop can compute the product."""
+    if p.b.dtype == "nvfp4":  # No FP8 type holds these weights exactly.
+        return p.round_b_to_fp8 and p.quantize_a is not None and p.quantize_a.format == "fp8"
     if p.quantize_a is not None:
         return p.quantize_a.format in ("fp8", "mxfp4")
     return p.a.dtype == "mxfp4" and p.a.layout == "plain"

@@ -106,6 +106,9 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
     if (!HAS_PREDECESSOR) wait_for_earlier_kernels();
     pipeline.groups.build(product.groups());
   }
+#if MAINLOOP == MAINLOOP_FP8
+  if (B_FORMAT == nvfp4) build_e4m3_tables(pipeline);
+#endif
   __syncthreads();
   // If the launch before belongs to this plan, it writes only the activations. The warp that loads
   // the weights then need not wait for it, and neither did the one that read the group sizes.

@@ -1,21 +1,23 @@
-// The main loop for the FP8 tensor cores, with MXFP4 weights and interleaved FP8 activations.
+// The main loop for the FP8 tensor cores, with interleaved FP8 activations.
 //
 // Each column's largest scale in a stage is factored out, and what remains of each scale goes into
-// the weights' E5M2 values. Of every 128 elements of K, a lane decodes one block of each of its two
-// columns.
+// the weights' FP8 values. MXFP4 becomes E5M2, exactly (e5m2.cuh). NVFP4 is rounded to E4M3
+// (e4m3.cuh). Of every 128 elements of K, a lane decodes 32 in each of its two columns.
 //
 // These tensor cores add with fewer bits than float32. So each stage's partial sums are promoted:
 // they are multiplied by the scale that was factored out, and added to float32 accumulators. If
-// some column's scales span too many binades, the stage takes a slow path that promotes after every
-// block, which is exact for any scales.
+// some column's MXFP4 scales span too many binades, the stage takes a slow path that promotes after
+// every block, which is exact for any scales.
 //
 // The tallest tiles have no registers for a full set of partial sums. They keep a stage's decoded
 // weights in registers, and multiply their rows in two subtiles.
 #pragma once
+#include "cuda/gemm_sm90/e4m3.cuh"
 #include "cuda/gemm_sm90/e5m2.cuh"
 #include "cuda/gemm_sm90/pipeline.cuh"
 
-static_assert(B_FORMAT == mxfp4 && A_TERMS == 1 && kPreparedWords == 2 && BLOCK_K == UNIT_K);
+static_assert(A_TERMS == 1 && BLOCK_K == 256 && UNIT_K == 256);
+static_assert(B_FORMAT == mxfp4 || A_DTYPE == fp8);
 
 constexpr float kRescale = 1.f;
 constexpr int kRuns = BLOCK_K / 128;
@@ -52,29 +54,36 @@ __device__ inline u32 extreme_byte(u32 first, u32 second) {
   return pick(two, two << 16) >> 24;
 }
 
-// Finds each column's largest scale in the stage, and whether the stage needs the slow path.
+// Writes an MXFP4 column's `Shift`, and returns whether its scales need the slow path.
+__device__ inline bool prepare_e5m2_column(Stage& stage, int column, const u32* scales,
+                                           int blocks_left) {
+  const u64 past_end = SCALE_ALIGNMENT < 8 && blocks_left < 8 ? ~0ull << 8 * blocks_left : 0;
+  const u32 largest = extreme_byte<true>(scales[0], scales[1]);
+  const u32 smallest = extreme_byte<false>(scales[0] | past_end, scales[1] | past_end >> 32);
+  reinterpret_cast<Shift*>(stage.prepared)[column] = {
+      kTopShift - largest, __uint_as_float(largest << 23) * kUndoTopShift};
+  const bool is_extreme = largest && largest - kLeastFastScale > kMostFastScale - kLeastFastScale;
+  return largest - smallest > kTopShift || largest == 255 || (A_DTYPE == mxfp4 && is_extreme);
+}
+
 __device__ inline void prepare_stage(Pipeline& pipeline, int index, const Product& product,
                                      const Work& work, int step, int thread) {
-  static_assert(kStageScales == 8);
   Stage& stage = pipeline.stages[index];
   const int blocks_left = product.scale_blocks - step * kStageScales;
-  const u64 past_end = SCALE_ALIGNMENT < 8 && blocks_left < 8 ? ~0ull << 8 * blocks_left : 0;
-  bool wide = false;
+  bool slow_path = false;
 #pragma unroll
   for (int first = 0; first < BLOCK_N; first += kScaleThreads) {
     const int column = first + thread;
-    u32 words[2];
-    read_scales(words, stage, column,
+    u32 scales[kStageScales / 4];
+    read_scales(scales, stage, column,
                 scale_misalignment(product, work.rows, work.first_column + column));
-    const u32 largest = extreme_byte<true>(words[0], words[1]);
-    const u32 smallest = extreme_byte<false>(words[0] | past_end, words[1] | past_end >> 32);
-    wide |= largest - smallest > kTopShift || largest == 255;
-    if (A_DTYPE == mxfp4)
-      wide |= largest && largest - kLeastFastScale > kMostFastScale - kLeastFastScale;
-    reinterpret_cast<Shift*>(stage.prepared)[column] = {
-        kTopShift - largest, __uint_as_float(largest << 23) * kUndoTopShift};
+    if constexpr (B_FORMAT == nvfp4) {
+      prepare_e4m3_column(stage, column, scales);
+    } else {
+      slow_path |= prepare_e5m2_column(stage, column, scales, blocks_left);
+    }
   }
-  pipeline.set_slow_path(index, thread, wide);
+  if (B_FORMAT == mxfp4) pipeline.set_slow_path(index, thread, slow_path);
 }
 
 // The scales that narrow.cu factored out of MXFP4 activations. On the fast path, the accumulators
@@ -180,6 +189,49 @@ __device__ inline void promote(Accumulators& acc, Partial& partial, int subtile,
   pin(acc);
 }
 
+// What a lane reads of a stage, for its two columns.
+struct StageWeights {
+  uint4 codes[kRuns][2];
+  float factors[2];
+  u32 shifts[kRuns][2];  // For MXFP4, the argument of `Table::shifted` for each block.
+  u32 indices[2];        // For NVFP4, the index of each block's table.
+
+  __device__ StageWeights(const Stage& stage, const ThreadWork& work) {
+    const u32 t = threadIdx.x % 4;
+    const volatile u32* prepared = stage.prepared;
+    uint4 both;
+    if constexpr (B_FORMAT == nvfp4) {
+      indices[0] = prepared[4 * work.column + t], indices[1] = prepared[4 * work.column + 4 + t];
+      both.y = prepared[4 * BLOCK_N + work.column],
+      both.w = prepared[4 * BLOCK_N + work.column + 1];
+    } else {
+      both = read_now(stage.prepared + 2 * work.column);
+    }
+    factors[0] = __uint_as_float(both.y), factors[1] = __uint_as_float(both.w);
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const int run = i / 2, half = i % 2;
+      codes[run][half] = read_now(stage.codes(work.column + half, 4 * run + t));
+      if (B_FORMAT == mxfp4)
+        shifts[run][half] =
+            scale_byte(stage, work, work.column, half, 4 * run + t) + (half ? both.z : both.x);
+    }
+  }
+
+  // Decodes one run of 128 elements of K to four fragments.
+  __device__ void decode(const Pipeline& pipeline, int run, u32 (*fragments)[4]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const Table table = B_FORMAT == nvfp4
+                                ? e4m3_table(pipeline, indices[half], 2 * run + word / 2)
+                                : Table::shifted(shifts[run][half]);
+        table.decode((&codes[run][half].x)[word], fragments[word], half);
+      }
+  }
+};
+
 // The fast path. It multiplies stages, counting them in `done`, until none is left or one needs the
 // slow path. A stage's last subtile is promoted while the next stage's codes are being read.
 __device__ inline void multiply_fast_stages(Accumulators& acc, Partial& partial, Pipeline& pipeline,
@@ -190,30 +242,17 @@ __device__ inline void multiply_fast_stages(Accumulators& acc, Partial& partial,
   for (float& sum : partial) sum = 0;
   for (; done < work.stages; ++done) {
     const Stage& stage = pipeline.acquire_b(state.b);
-    const bool slow_path = pipeline.needs_slow_path(state.b.index);
-    const uint4 shifts = read_now(stage.prepared + 2 * work.column);
-    uint4 codes[2 * kRuns];
-    u32 scales[2 * kRuns];
-#pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) {
-      const int block = i / 2 * 4 + threadIdx.x % 4;
-      codes[i] = read_now(stage.codes(work.column + i % 2, block));
-      scales[i] = scale_byte(stage, work, work.column, i % 2, block);
-    }
+    const bool slow_path = B_FORMAT == mxfp4 && pipeline.needs_slow_path(state.b.index);
+    const StageWeights packed(stage, work);
     promote(acc, partial, M_SUBTILES - 1, factors);
     if (slow_path) return;
 
     u32 weights[4 * kRuns][4];
 #pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) {
-      const Table table = Table::shifted(scales[i] + (i % 2 ? shifts.z : shifts.x));
-#pragma unroll
-      for (int word = 0; word < 4; ++word)
-        table.decode((&codes[i].x)[word], weights[i / 2 * 4 + word], i % 2);
-    }
+    for (int run = 0; run < kRuns; ++run) packed.decode(pipeline, run, weights + 4 * run);
 #pragma unroll
     for (auto& fragment : weights) pin(fragment);
-    factors[0] = __uint_as_float(shifts.y), factors[1] = __uint_as_float(shifts.w);
+    factors[0] = packed.factors[0], factors[1] = packed.factors[1];
 
 #pragma unroll
     for (int subtile = 0; subtile < M_SUBTILES; ++subtile, state.a.advance(K_SLICES)) {
@@ -243,7 +282,7 @@ __device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, Co
   for (int done = 0;; ++done, state.b.advance(K_SLICES)) {
     if (!row_scales.restored) multiply_fast_stages(acc, partial, pipeline, state, work, done);
     row_scales.restore(acc);
-    if (done == work.stages) return;
+    if (B_FORMAT == nvfp4 || done == work.stages) return;
     const int first_block = (work.first_stage + done * K_SLICES) * kStageScales;
     const Stage& stage = pipeline.acquire_b(state.b);
 #pragma unroll

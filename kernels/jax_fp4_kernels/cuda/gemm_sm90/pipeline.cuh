@@ -71,6 +71,7 @@ struct Pipeline {
   Barrier ping_pong[2];                // See `PingPong`.
   Barrier chain_full[K_SLICES];
   GroupTable groups;
+  uint2 e4m3_tables[kE4m3Tables ? kE4m3Tables : 1];  // See e4m3.cuh.
 
   // Each consumer warp initialises a few barriers, because the lanes of one warp would do so
   // serially.

@@ -6,9 +6,7 @@
 #pragma once
 #include "cuda/common/elements.cuh"
 #include "cuda/common/layouts.cuh"
-
-constexpr u32 kInfinityBits = 0x7F800000;
-constexpr u32 kNanBits = 0x7FC00000;
+#include "cuda/quantize/fp8.cuh"
 
 // Waits for the previous launch. If another launch of the same plan follows this one, it then lets
 // that launch start: see `Launch.dependent` in core/plan.py. `first` is the first address that the

@@ -10,23 +10,6 @@
 // Limits: a global scale for a matrix or a tensor must be given, or come from global_scale.cu.
 #include "cuda/quantize/fp4_unit.cuh"
 
-// Divides by a row's scale without a branch. It multiplies by the reciprocal and then corrects once
-// by the exact remainder, which rounds as division does. If the scale is tiny, both operands are
-// first scaled up so that nothing underflows.
-struct Divider {
-  float prescale, divisor, reciprocal;
-
-  __device__ explicit Divider(float scale)
-      : prescale(scale < 0x1p-64f ? 0x1p64f : 1.0f),
-        divisor(scale * prescale),
-        reciprocal(__fdiv_rn(1.0f, divisor)) {}
-
-  __device__ float operator()(float x) const {
-    const float dividend = __fmul_rn(x, prescale), estimate = __fmul_rn(dividend, reciprocal);
-    return fmaf(fmaf(estimate, divisor, -dividend), -reciprocal, estimate);
-  }
-};
-
 __device__ inline uint4 encode_fp8(const Unit<IN_DTYPE>& x, Divider divide) {
   u32 words[4];
 #pragma unroll
@@ -52,9 +35,7 @@ __device__ inline void store_fp8(u8* row, u32 unit, u32 k, uint4 codes) {
 __device__ inline float row_scale(const u8* row, ThreadPosition at, u32 lanes, u32 k) {
   const u32 count = ((k + kUnit - 1) / kUnit + lanes - 1) / lanes;
   const u32 largest = group_max(scan_units<FORMAT != fp8>(row, at.lane, lanes, count, k), lanes);
-  if (FORMAT != fp8) return nvfp4_global_scale(largest);
-  if (largest >= kInfinityBits) return __uint_as_float(kNanBits);
-  return largest ? fmaxf(__fdiv_rn(__uint_as_float(largest), 448.0f), 0x1p-126f) : 1.0f;
+  return FORMAT == fp8 ? fp8_row_scale(largest) : nvfp4_global_scale(largest);
 }
 
 // Asking for two CTAs on an SM gives the scan enough registers to issue all its loads at once.

@@ -59,31 +59,6 @@ __device__ inline u32 pack_e2m1_stochastically(const float (&y)[8], const u32 (&
   return word;
 }
 
-// The E4M3 byte of a value from 2^-6 to 448, rounded to nearest or up.
-template <bool up>
-__device__ inline u32 normal_to_e4m3(float value) {
-  const u32 bits = __float_as_uint(value);
-  return ((bits + (up ? 0xFFFFF : 0x7FFFF + (bits >> 20 & 1))) >> 20) - (120 << 3);
-}
-
-__device__ inline float normal_e4m3(u32 byte) { return __uint_as_float((byte + (120 << 3)) << 20); }
-
-// Rounds two values to E4M3, saturating, with ties to even. `low` goes in the low byte.
-__device__ inline u32 pack_e4m3(float low, float high) {
-#if __CUDA_ARCH__ >= 890
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
-  auto narrow = [](float y) -> u32 {
-    const float a = fminf(fabsf(y), 448.0f);
-    const u32 subnormal = __float_as_uint(a + 0x1p14f) & 0xF;  // The ulp of 2^14 is 2^-9.
-    return (a < 0x1p-6f ? subnormal : normal_to_e4m3<false>(a)) | __float_as_uint(y) >> 31 << 7;
-  };
-  return narrow(low) | narrow(high) << 8;
-#endif
-}
-
 // MXFP4's scale byte for a block whose largest magnitude has the float32 bits `largest`.
 template <Rule rule>
 __device__ inline u32 e8m0_scale(u32 largest) {
