@@ -10,18 +10,24 @@ from jax_fp4._backend import native as _native  # noqa: F401
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from jax_fp4 import layouts, lora
+from jax_fp4 import (
+    _methods,  # noqa: F401
+    layouts,
+    lora,
+)
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.joining import concatenate, pad, stack
 from jax_fp4._arrays.shardings import shardings
+from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._backend.fallback import FallbackWarning
 from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
 from jax_fp4._checkpoints.save_compressed import save_compressed_tensors
 from jax_fp4._models.assign import assign
 from jax_fp4._models.calibration import calibrate
-from jax_fp4._models.intercept.api import intercept, quantize_for
-from jax_fp4._models.labels import with_labels, without_labels
+from jax_fp4._models.intercept.api import intercept
+from jax_fp4._models.quantize_for import quantize_for
+from jax_fp4._models.restore import restore_old
 from jax_fp4._models.tree import combine, partition, quantize_tree
 from jax_fp4._models.weights import summary
 from jax_fp4._ops.matmul.dense import matmul
@@ -31,7 +37,6 @@ from jax_fp4._ops.matmul.grouped import grouped_matmul
 from jax_fp4._ops.matmul.layers import mlp, moe
 from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
-from jax_fp4._primitive import scan as _scan  # noqa: F401
 from jax_fp4_kernels import __version__ as __version__
 
 __all__ = [
@@ -39,6 +44,7 @@ __all__ = [
     "FallbackWarning",
     "Plan",
     "Quantizer",
+    "Transformed",
     "assign",
     "calibrate",
     "combine",
@@ -60,13 +66,12 @@ __all__ = [
     "quantize",
     "quantize_for",
     "quantize_tree",
+    "restore_old",
     "save",
     "save_compressed_tensors",
     "shardings",
     "stack",
     "summary",
-    "with_labels",
-    "without_labels",
 ]
 
 

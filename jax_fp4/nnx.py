@@ -118,17 +118,31 @@ def add_lora(
     """Gives the FP4 layers of `model` low-rank adapters, in place, and returns it.
 
     The adapters are `nnx.LoRAParam`s, so `wrt=nnx.LoRAParam` trains them alone. No result changes
-    until they are trained. The options are those of `jax_fp4.lora.add`.
+    until they are trained. The options are those of `jax_fp4.lora.add`, so a layer that stayed
+    dense gets an adapter if a pattern of `include` matches it and no FP4 layer.
+
+    Example:
+        >>> import jax_fp4.nnx
+        >>> from flax import nnx
+        >>> layer = jax_fp4.nnx.quantize_model(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), "nvfp4")
+        >>> jax_fp4.nnx.add_lora(layer, rank=4, rngs=nnx.Rngs(1)).lora_a.shape
+        (64, 4)
     """
     scale = low_rank.scale_of("add_lora", rank, alpha)
     swapped = nnx_graph.nodes(_checked("add_lora", model), FP4Layer)
     layers = {path: layer for path, layer in swapped.items() if layer.lora_a is None}
-    what = "layers from quantize_model without an adapter"
-    chosen = paths.choose("add_lora", what, [*layers], include, exclude)
+    dense = nnx_graph.dense_layers(model)
+    what = "layers from quantize_model without an adapter" if include is None else "layers"
+    chosen = low_rank.chosen("add_lora", what, [*layers], [*dense], include, exclude)
+    swaps = {}
+    for path in (path for path in dense if path in chosen):
+        with paths.naming("add_lora", path):
+            layers[path] = nnx_graph.dense_stand_in(dense[path], dense[path].kernel[...])
+            swaps[id(dense[path])] = layers[path]
     for path, layer in layers.items():
         if path in chosen:
             layer._set_adapter(low_rank.initial(layer.kernel, rank, scale, rngs.params(), dtype))
-    return model
+    return nnx_graph.swap(model, swaps)
 
 
 def _checked(caller: str, model: Any) -> nnx.Module:

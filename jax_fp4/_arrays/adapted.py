@@ -1,142 +1,118 @@
-"""`Adapted`: an FP4 weight with a low-rank update."""
+"""`Adapted`: a weight with a low-rank update."""
 
 import dataclasses
-import json
-import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from jax_fp4._arrays import axes
-from jax_fp4._arrays.array import FP4Array, block_axes, outer_axes
+from jax_fp4._arrays import pytrees
+from jax_fp4._arrays.methods import WeightMethods, block_axes
+from jax_fp4._arrays.wrapper import Wrapper, pattern_axes
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register("jax_fp4.lora.DenseWeight")
 @dataclasses.dataclass(frozen=True, eq=False)
-class Adapted:
-    """A pytree that stands for an FP4 weight plus a low-rank update. Every product takes one.
-
-    The factors are in the order of the weight's leaves, wherever its block axes lie. Each matrix
-    of a stack, such as each expert, has factors of its own.
+class DenseWeight(WeightMethods):
+    """The base of an adapter on a layer that stayed dense.
 
     Attributes:
-        base: the frozen weight, such as `[..., K, N]` or `[..., N, K]`.
-        lora_a: `[..., K, rank]`.
-        lora_b: `[..., rank, N]`.
-        scale: `alpha / rank`, which multiplies the update.
+        values: the dense array.
+        axis: the axis or axes that products sum over, counted from the end.
     """
 
-    base: FP4Array
-    lora_a: jax.Array
-    lora_b: jax.Array
-    scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+    values: jax.Array
+    axis: int | tuple[int, ...] = pytrees.static(-2)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.base.shape
+        return self.values.shape
 
     @property
-    def ndim(self) -> int:
-        return self.base.ndim
+    def format(self) -> str:
+        return f"dense {self.values.dtype}"
+
+    def _swapped(self) -> Self:
+        return type(self)(self.values.mT, -1 if self.axis == -2 else -2)
+
+    def _key(self, child: str) -> str:
+        return f"values:axis={''.join(map(str, block_axes(self)))}"
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        return jnp.asarray(self.values, dtype)
+
+
+@pytrees.register("jax_fp4.lora.Adapted", version=None)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Adapted(Wrapper):
+    """A pytree that stands for `base + scale * lora_a @ lora_b`. Every product takes one.
+
+    `lora.add` and `lora.load` make it. The factors have the same shapes whichever way round the
+    weight lies. Each matrix of a stack, such as each expert, has factors of its own.
+
+    Attributes:
+        base: the weight, such as `[..., K, N]` or `[..., N, K]`. It is an `FP4Array`, a
+            `Transformed` weight, or for a dense layer a holder whose `values` are the dense array.
+        lora_a: `[..., K, rank]`.
+        lora_b: `[..., rank, N]`.
+        scale: `alpha / rank`, which multiplies the update.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jax_fp4
+        >>> w = jax_fp4.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
+        >>> w = jax_fp4.lora.add(w, rank=4, key=jax.random.key(0))
+        >>> w.lora_a.shape, w.lora_b.shape, (jnp.ones(64) @ w).shape
+        ((64, 4), (4, 8), (8,))
+    """
+
+    PATTERNS: ClassVar = {"lora_a": ("batch", "k", None), "lora_b": ("batch", None, "rows")}
+
+    base: Any
+    lora_a: jax.Array
+    lora_b: jax.Array
+    scale: float = pytrees.static(1.0)
 
     @property
-    def T(self) -> "Adapted":
-        return dataclasses.replace(self, base=self.base.T)
+    def batch_rank(self) -> int:
+        a, b = self.lora_a.shape, self.lora_b.shape
+        if self.base is not None:
+            return len(a) - len(block_axes(self.base)) - 1
+        # `partition` has taken the base away. In `lora_b`, the rank follows the batch axes.
+        possible = range(min(len(a), len(b)) - 1)
+        return max(i for i in possible if a[:i] == b[:i] and b[i] == a[-1])
 
-    @property
-    def mT(self) -> "Adapted":
-        return dataclasses.replace(self, base=self.base.mT)
-
-    __array_ufunc__ = None  # Makes NumPy's `@` defer to __rmatmul__.
-
-    def __rmatmul__(self, x: ArrayLike) -> jax.Array:
-        from jax_fp4._ops.matmul.dense import matmul
-
-        return matmul(x, self)
-
-    def __matmul__(self, x: ArrayLike) -> jax.Array:
-        from jax_fp4._ops.matmul.dense import matmul
-
-        return matmul(self, x)
+    def _key(self, child: str) -> str:
+        return child if child == "base" else factor_key(child, self.scale)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The dense weight, with the update added."""
         base = self.base.dequantize()
-        return (base + update(self, jax.typeof(base).sharding)).astype(dtype)
+        a_axes, b_axes = self.factor_axes(range(self.ndim), self.ndim)
+        sharding = jax.typeof(base).sharding
+        update = jnp.einsum(
+            *(self.lora_a, a_axes, self.lora_b, b_axes, range(self.ndim)),
+            precision="highest",
+            preferred_element_type=jnp.float32,
+            out_sharding=sharding if any(sharding.spec) else None,
+        )
+        return (base + self.scale * update).astype(dtype)
 
-    @property
-    def batch_rank(self) -> int:
-        """How many leading axes of the factors count matrices."""
-        return self.lora_a.ndim - len(block_axes(self.base)) - 1
-
-    def factor_axes(self, labels: Any, rank: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def factor_axes(self, labels: Any, rank: Any) -> tuple[tuple[Any, ...], ...]:
         """The sizes or names of the factors' axes, given those of the weight's and the rank's."""
         return factor_axes(self.base, labels, rank, self.batch_rank)
 
 
-jax.export.register_pytree_node_serialization(
-    Adapted,
-    serialized_name="jax_fp4.lora.Adapted",
-    serialize_auxdata=lambda static: json.dumps([float(*static)]).encode(),
-    deserialize_auxdata=lambda serialized: tuple(json.loads(serialized)),
-    from_children=lambda static, children: Adapted(*children, *static),
-)
-
-
-def base_of(w: FP4Array | Adapted) -> FP4Array:
-    """`w` without its update, if it has one."""
-    return w.base if isinstance(w, Adapted) else w
-
-
 def factor_axes(
-    w: FP4Array, labels: Any, rank: Any, batch_rank: int
-) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    outer = [labels[i] for i in outer_axes(w)]
-    batch, rows = outer[:batch_rank], outer[batch_rank:]
-    return (*batch, *(labels[i] for i in block_axes(w)), rank), (*batch, rank, *rows)
-
-
-def update(w: Adapted, sharding: jax.NamedSharding) -> jax.Array:
-    """The dense update, in float32. `sharding` matters only on an explicit mesh."""
-    a_axes, b_axes = w.factor_axes(range(w.ndim), w.ndim)
-    product = jnp.einsum(
-        *(w.lora_a, a_axes, w.lora_b, b_axes, range(w.ndim)),
-        precision="highest",
-        preferred_element_type=jnp.float32,
-        out_sharding=sharding if any(sharding.spec) else None,
+    w: WeightMethods, labels: Any, rank: Any, batch_rank: int
+) -> tuple[tuple[Any, ...], ...]:
+    """As `Adapted.factor_axes`, for a weight that has no factors yet."""
+    return tuple(
+        tuple(rank if i is None else labels[i] for i in pattern_axes(w, pattern, batch_rank))
+        for pattern in Adapted.PATTERNS.values()
     )
-    return w.scale * product
 
 
-def transpose(w: Adapted, permutation: Sequence[int]) -> Adapted:
-    base = axes.transpose(w.base, permutation)
-    old = w.factor_axes(range(w.ndim), "rank")
-    new = factor_axes(base, permutation, "rank", w.batch_rank)
-    if set(old[0]) != set(new[0]):
-        raise ValueError("it mixes rows with matrices, each of which has its own adapter")
-    a, b = (
-        x.transpose([before.index(axis) for axis in after])
-        for x, before, after in zip((w.lora_a, w.lora_b), old, new, strict=True)
-    )
-    return Adapted(base, a, b, w.scale)
-
-
-def reshape(w: Adapted, shape: Sequence[int]) -> Adapted:
-    base, rank = axes.reshape(w.base, shape), w.lora_a.shape[-1]
-    for batch_rank in range(len(outer_axes(base)) + 1):
-        a_shape, b_shape = factor_axes(base, base.shape, rank, batch_rank)
-        same_matrices = math.prod(a_shape[:batch_rank]) == math.prod(w.lora_a.shape[: w.batch_rank])
-        if same_matrices and math.prod(a_shape) == w.lora_a.size:
-            return Adapted(base, w.lora_a.reshape(a_shape), w.lora_b.reshape(b_shape), w.scale)
-    raise ValueError("it joins or splits matrices, each of which has its own adapter")
-
-
-def along(w: Adapted, axis: int, function: axes.AxisFunction) -> Adapted:
-    a, b = (
-        function(x, labels.index(axis)) if axis in labels else x
-        for x, labels in zip((w.lora_a, w.lora_b), w.factor_axes(range(w.ndim), None), strict=True)
-    )
-    return Adapted(axes.along(w.base, axis, function), a, b, w.scale)
+def factor_key(name: str, scale: float) -> str:
+    """The labelled key of "lora_a" or "lora_b". It has no dot, since Orbax joins keys with dots."""
+    return f"{name}:scale={scale:.6g}".replace(".", "_")

@@ -2,36 +2,30 @@
 
 import dataclasses
 import functools
-import json
 import math
-import numbers
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax import lax
+from jax.typing import ArrayLike
 
-from jax_fp4._arrays import parts, tiles
+from jax_fp4._arrays import parts, pytrees, tiles
+from jax_fp4._arrays.formats import DENSE_DTYPES, unpack
+from jax_fp4._arrays.methods import WeightMethods, as_axis, frozen_weight_error
+from jax_fp4._arrays.methods import block_axes as block_axes
+from jax_fp4._arrays.methods import outer_axes as outer_axes
+from jax_fp4._arrays.methods import row_rank as row_rank
+from jax_fp4._arrays.pytrees import static
 from jax_fp4_kernels.core.format import FORMATS
 
-if TYPE_CHECKING:
-    from jax_fp4._arrays.indexing import Indexer
-
-_NOT_DENSE = (
-    "an FP4Array is not a dense array. Multiply with `x @ w`, jax_fp4.matmul or jax_fp4.einsum, "
-    "or get its values with `w.dequantize()`"
-)
-_EXPORT_VERSION = 1
+_UINT8, _FLOAT32 = jnp.dtype("uint8"), jnp.dtype("float32")
+_FLOATS = frozenset(map(jnp.dtype, (*DENSE_DTYPES, "float64")))
 
 
-def _static(default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
+@pytrees.register("jax_fp4.FP4Array")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FP4Array:
+class FP4Array(WeightMethods):
     """An immutable pytree of 4-bit floats that share a scale in blocks along one axis.
 
     Make one with `jax_fp4.quantize`, `jax_fp4.load` or `FP4Array.from_parts`. The leaves store the
@@ -55,14 +49,15 @@ class FP4Array:
     data: jax.Array
     scales: jax.Array
     global_scale: jax.Array | None
-    format: str = _static()
-    layout: str = _static("plain")
-    axis: int | tuple[int, ...] = _static(-1)
-    # The shape comes from the leaves, so that transformations may slice them. These hold only what
-    # leaves cannot tell: the true extent of a padded axis, and of every block axis but the first.
-    _rows: int | None = _static(None)
-    _k: int | None = _static(None)
-    _inner: tuple[int, ...] = _static(())
+    format: str = static()
+    layout: str = static("plain")
+    axis: int | tuple[int, ...] = static(-1)
+    # The shape is read from the leaves, so that transformations may slice them. These fields hold
+    # what the leaves cannot tell: the true size of a padded axis, and the sizes of all block axes
+    # but the first.
+    _rows: int | None = static(None)
+    _k: int | None = static(None)
+    _inner: tuple[int, ...] = static(())
 
     @classmethod
     def from_parts(
@@ -91,121 +86,57 @@ class FP4Array:
             )
         return assemble(data, scales, global_scale, format, stored, layout=layout)
 
+    def to_parts(self) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """The values, scales and global scale in JAX's own types. `from_parts` undoes it.
+
+        Returns:
+            float4_e2m1fn `[..., rows, K]`, with the block axis last wherever it is in `shape`; the
+            format's float8 `[..., rows, K/block]`; and `global_scale`.
+
+        Example:
+            >>> import jax.numpy as jnp, jax_fp4
+            >>> values, scales, _ = jax_fp4.quantize(jnp.ones((8, 64)), "mxfp4").to_parts()
+            >>> values.dtype.name, values.shape, scales.dtype.name, scales.shape
+            ('float4_e2m1fn', (8, 64), 'float8_e8m0fnu', (8, 2))
+        """
+        plain, format = with_layout(self, "plain"), FORMATS[self.format]
+        codes = unpack(jnp.asarray(plain.data))[..., : stored_shape(self)[-1]].astype(jnp.uint4)
+        # Our products ignore the sign bit of an E4M3 scale, and JAX's would not.
+        scales = plain.scales & format.nan_scale
+        return (
+            lax.bitcast_convert_type(codes, jnp.float4_e2m1fn),
+            lax.bitcast_convert_type(scales, jnp.dtype(format.scale_dtype)),
+            self.global_scale,
+        )
+
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the dense array."""
         *outer, k = stored_shape(self)
-        rank, extents = (
-            len(outer) + 1 + len(self._inner),
-            (k // math.prod(self._inner), *self._inner),
-        )
+        rank = len(outer) + 1 + len(self._inner)
+        extents = k // math.prod(self._inner), *self._inner
         for axis, extent in zip(block_axes(self), extents, strict=True):
             outer.insert(rank + axis, extent)
         return tuple(outer)
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that the leaves take, padding included."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
-
-    @property
-    def T(self) -> "FP4Array":
-        """The transpose of a matrix. Copies nothing."""
-        if self.ndim > 2:
-            raise ValueError(
-                f"FP4Array.T needs at most two axes; got shape {self.shape}. "
-                "Use .mT to swap the last two."
-            )
-        return self if self.ndim == 1 else self.mT
-
-    @property
-    def mT(self) -> "FP4Array":
-        """The array with its last two axes swapped. Copies nothing."""
-        if self.ndim < 2 or self.axis not in (-1, -2):
-            raise ValueError(
-                f"FP4Array.mT needs two axes or more, with blocks along one of the last two; got "
-                f"{self}. jax_fp4.einsum takes the axes in any order."
-            )
+    def _swapped(self) -> Self:
         return dataclasses.replace(self, axis=-1 if self.axis == -2 else -2)
 
-    # The operations below are built on this class, so their modules are imported on use.
+    def _key(self, child: str) -> str:
+        if child != "data":
+            return child
+        sizes = {"rows": self._rows, "k": self._k, "inner": "x".join(map(str, self._inner))}
+        extra = "".join(f",{name}={size}" for name, size in sizes.items() if size)
+        return f"data:{self.format},{self.layout},axis={''.join(map(str, block_axes(self)))}{extra}"
 
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """The values, as a dense array of bfloat16, float16 or float32."""
-        from jax_fp4._ops.quantize.dequantize import dequantize
-
-        return dequantize(self, dtype)
-
-    def transpose(self, *axes: Any) -> "FP4Array":
-        """As `jax.Array.transpose`. Axes that are blocked as one must keep their order.
-
-        Nothing is copied unless the other axes change theirs.
-        """
-        from jax_fp4._arrays.axes import scannable, transpose
-
-        if len(axes) == 1 and not isinstance(axes[0], numbers.Integral):
-            axes = () if axes[0] is None else tuple(axes[0])
-        return scannable(transpose(self, axes or range(self.ndim)[::-1]))
-
-    def reshape(self, *shape: Any, out_sharding: Any = None) -> "FP4Array":
-        """As `jax.Array.reshape`. Raises if a block would be cut.
-
-        Example:
-            >>> import jax.numpy as jnp, jax_fp4
-            >>> jax_fp4.quantize(jnp.ones((64, 24)), "nvfp4", axis=0).reshape(4, 16, 3, -1)
-            FP4Array(nvfp4[4, 16, 3, 8], axis=(-4, -3))
-        """
-        from jax_fp4._arrays.axes import reshape, scannable
-        from jax_fp4._arrays.shardings import with_result_sharding
-
-        def run(w: FP4Array) -> FP4Array:
-            return scannable(reshape(w, shape[0] if len(shape) == 1 else shape))
-
-        return (
-            run(self) if out_sharding is None else with_result_sharding(run, (self,), out_sharding)
-        )
-
-    @property
-    def at(self) -> "Indexer":
-        """`w.at[key].get(...)` is `w[key]` with JAX's options, such as `out_sharding`."""
-        from jax_fp4._arrays.indexing import Indexer
-
-        return Indexer(self)
-
-    def block_until_ready(self) -> "FP4Array":
-        """Waits until the leaves have been computed."""
-        jax.block_until_ready(jax.tree.leaves(self))
-        return self
-
-    def __matmul__(self, other: "ArrayLike | FP4Array") -> jax.Array:
-        from jax_fp4._ops.matmul.dense import matmul
-
-        return matmul(self, other)
-
-    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        from jax_fp4._ops.matmul.dense import matmul
-
-        return matmul(other, self)
-
-    def __getitem__(self, key: Any) -> "FP4Array":
-        """Indexes the axes that are not blocked, as `jax.numpy` does."""
-        from jax_fp4._arrays.indexing import take
-
-        return take(self, key)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator["FP4Array"]:
-        # Without this, iteration would never end: JAX clamps an index that is out of range.
-        return (self[i] for i in range(len(self)))
+    @classmethod
+    def _unflatten(cls, statics: Any, children: Any) -> Self:
+        data, *_ = children = tuple(children)
+        # An optimiser's update of the packed bytes is a float array, which it would add to them
+        # and cast back. A scalar, such as a norm for a log, is harmless.
+        if getattr(data, "dtype", None) in _FLOATS and data.ndim:
+            raise frozen_weight_error()
+        return super()._unflatten(statics, children)
 
     def __repr__(self) -> str:
         layout = "" if self.layout == "plain" else f", layout={self.layout!r}"
@@ -214,19 +145,6 @@ class FP4Array:
         except (AttributeError, TypeError, ValueError):  # A leaf may be a sharding or a label.
             shape, leaves = None, f", leaves={jax.tree.leaves(self)}"
         return f"FP4Array({self.format}{shape or ''}, axis={self.axis}{layout}{leaves})"
-
-    __array_ufunc__ = None  # Makes NumPy's `@` defer to __rmatmul__.
-
-    def _not_dense(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{self}: {_NOT_DENSE}.")
-
-    __array__ = __bool__ = __float__ = __neg__ = __abs__ = __pow__ = _not_dense
-    __add__ = __sub__ = __mul__ = __truediv__ = _not_dense
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _not_dense
-
-    def __getattr__(self, name: str) -> NoReturn:
-        advice = f": {_NOT_DENSE}." if name[0] != "_" and hasattr(jax.Array, name) else ""
-        raise AttributeError(f"FP4Array has no attribute {name!r}{advice}")
 
 
 def assemble(
@@ -250,27 +168,11 @@ def assemble(
         global_scale,
         format,
         layout,
-        axes if len(axes) > 1 else axes[0],
+        as_axis(axes),
         outer[-1] if layout != "plain" and outer[-1] % row_multiple else None,
         k if k % k_multiple else None,
         extents[1:],
     )
-
-
-def block_axes(w: FP4Array) -> tuple[int, ...]:
-    """`w.axis` as a tuple."""
-    return w.axis if isinstance(w.axis, tuple) else (w.axis,)
-
-
-def outer_axes(w: FP4Array) -> tuple[int, ...]:
-    """The axes that are not blocked, counted from 0. The leaves store them first, in this order."""
-    rank = w.ndim
-    return tuple(i for i in range(rank) if i - rank not in block_axes(w))
-
-
-def row_rank(w: FP4Array) -> int:
-    """How many stored axes hold the rows of one matrix. Those before them are batch axes."""
-    return min(max(-1 - block_axes(w)[-1], 1), len(stored_shape(w)) - 1)
 
 
 def with_layout(w: FP4Array, layout: str) -> FP4Array:
@@ -283,87 +185,79 @@ def with_layout(w: FP4Array, layout: str) -> FP4Array:
 
 
 def stored_shape(w: FP4Array) -> tuple[int, ...]:
-    """`[..., rows, K]`: the shape with the block axes merged and last. Checks the leaves."""
+    """`[..., rows, K]`: the shape with the block axes merged and last. It checks the leaves."""
     _check_dtypes(w)
-    data_rank = {"plain": 1, "blocked": 2, "aiter": 3}[w.layout]
-    following = -block_axes(w)[0] - len(block_axes(w))
-    if w.data.ndim < data_rank + max(following - (w.layout != "plain"), 0):
+    global_shape = None if w.global_scale is None else w.global_scale.shape
+    return _stored_shape(w.data.shape, w.scales.shape, global_shape, *w._flattened[1])
+
+
+@functools.lru_cache(maxsize=4096)
+def _stored_shape(
+    data: tuple[int, ...],
+    scales: tuple[int, ...],
+    global_scale: tuple[int, ...] | None,
+    format: str,
+    layout: str,
+    axis: int | tuple[int, ...],
+    true_rows: int | None,
+    true_k: int | None,
+    inner: tuple[int, ...],
+) -> tuple[int, ...]:
+    """`stored_shape`, from the shapes of the leaves and the static fields."""
+    data_rank = {"plain": 1, "blocked": 2, "aiter": 3}[layout]
+    following = -(axis[0] if isinstance(axis, tuple) else axis) - 1 - len(inner)
+    if len(data) < data_rank + max(following - (layout != "plain"), 0):
         raise ValueError(
-            f"FP4Array: `data` of shape {w.data.shape} has too few axes for axis={w.axis} and "
-            f"layout={w.layout!r}. vmap and scan can slice only the batch axes, which come before "
-            "the block axis and the rows. Move another to the front with w.transpose(...), or "
-            "call the function through jax_fp4.intercept, where every axis is the dense one's."
+            f"FP4Array: `data` of shape {data} has too few axes for axis={axis} and "
+            f"layout={layout!r}. scan can slice only a batch axis, which comes before the block "
+            "axis and the rows. Move another axis to the front with w.transpose(...), or call the "
+            "function through jax_fp4.intercept, which can scan any axis that is not blocked."
         )
-    batch = w.data.shape[:-data_rank]
-    if w.layout == "aiter":
-        rows, k = 16 * w.data.shape[-3], 32 * w.data.shape[-2]
+    batch = data[:-data_rank]
+    if layout == "aiter":
+        rows, k = 16 * data[-3], 32 * data[-2]
     else:
-        rows, k = 1 if w.layout == "plain" else w.data.shape[-2], 2 * w.data.shape[-1]
-    rows, k = w._rows or rows, w._k or k
-    data_shape, scales_shape = tiles.leaf_shapes(w.format, w.layout, rows, k)
-    if w.layout == "plain":
+        rows, k = 1 if layout == "plain" else data[-2], 2 * data[-1]
+    rows, k = true_rows or rows, true_k or k
+    data_shape, scales_shape = tiles.leaf_shapes(format, layout, rows, k)
+    if layout == "plain":
         outer, expected = batch, ((*batch, data_shape[-1]), (*batch, scales_shape[-1]))
     else:
         outer, expected = (*batch, rows), (batch + data_shape, batch + scales_shape)
 
-    row_multiple, k_multiple = tiles.granule(w.format, w.layout)
-    whole = (w._rows or rows % row_multiple == 0) and (w._k or k % k_multiple == 0)
-    k_multiple = math.lcm(k_multiple, math.prod(w._inner))
-    if (w.data.shape, w.scales.shape) != expected or not whole or k % math.prod(w._inner):
-        padded = [f"{name} = {size}" for name, size in (("rows", w._rows), ("K", w._k)) if size]
+    row_multiple, k_multiple = tiles.granule(format, layout)
+    whole = (true_rows or rows % row_multiple == 0) and (true_k or k % k_multiple == 0)
+    k_multiple = math.lcm(k_multiple, math.prod(inner))
+    if (data, scales) != expected or not whole or k % math.prod(inner):
+        padded = [f"{name} = {n}" for name, n in (("rows", true_rows), ("K", true_k)) if n]
         raise ValueError(
-            f"FP4Array: `data` {w.data.shape} and `scales` {w.scales.shape} are not a whole "
-            f"{w.format} array in the {w.layout!r} layout, with a scale for each "
-            f"{FORMATS[w.format].block_size} elements. Slice or shard all leaves alike "
+            f"FP4Array: `data` {data} and `scales` {scales} are not a whole "
+            f"{format} array in the {layout!r} layout, with a scale for each "
+            f"{FORMATS[format].block_size} elements. Slice or shard all leaves alike "
             f"(jax_fp4.shardings does), at multiples of {row_multiple} in rows and "
             f"{k_multiple} in K."
             + (f" A padded axis ({', '.join(padded)}) cannot be split." if padded else "")
         )
-    if w.global_scale is not None and w.global_scale.shape != outer[: w.global_scale.ndim]:
+    if global_scale is not None and global_scale != outer[: len(global_scale)]:
         raise ValueError(
             f"FP4Array: the shape of `global_scale` must be a prefix of {outer}; got "
-            f"{w.global_scale.shape}. Slice or shard all leaves alike (jax_fp4.shardings does)."
+            f"{global_scale}. Slice or shard all leaves alike (jax_fp4.shardings does)."
         )
     return (*outer, k)
 
 
 def _check_dtypes(w: FP4Array) -> None:
-    expected = [("data", w.data, "uint8"), ("scales", w.scales, "uint8")]
+    expected: list[tuple[str, Any, Any]] = [("data", w.data, _UINT8), ("scales", w.scales, _UINT8)]
     if w.global_scale is not None:
-        expected.append(("global_scale", w.global_scale, "float32"))
+        expected.append(("global_scale", w.global_scale, _FLOAT32))
     for name, leaf, dtype in expected:
-        found = getattr(leaf, "dtype", type(leaf).__name__)
+        found = getattr(leaf, "dtype", None)
+        if found is not None and found == dtype:
+            continue
         if found == jax.dtypes.float0:
-            raise TypeError(
-                "An FP4Array has no gradient: its bytes are frozen. Train the other parameters "
-                "(see jax_fp4.partition), or keep dense weights and pass `quantize_b` to matmul."
-            )
-        if not hasattr(leaf, "dtype") or found != dtype:
-            raise TypeError(
-                f"FP4Array: `{name}` must be an array of {dtype}; got {found}. To keep "
-                "jax.tree.map away from the leaves, pass "
-                "is_leaf=lambda x: isinstance(x, jax_fp4.FP4Array)."
-            )
-
-
-def _serialize(static: tuple[Any, ...]) -> bytes:
-    return json.dumps([_EXPORT_VERSION, *static]).encode()
-
-
-def _deserialize(serialized: bytes) -> tuple[Any, ...]:
-    version, *static = json.loads(serialized)
-    if version != _EXPORT_VERSION:
-        raise ValueError(
-            f"This exported function holds an FP4Array of version {version}, and this jax_fp4 "
-            f"reads version {_EXPORT_VERSION}. Upgrade jax_fp4."
+            raise frozen_weight_error()
+        raise TypeError(
+            f"FP4Array: `{name}` must be an array of {dtype}; got "
+            f"{type(leaf).__name__ if found is None else found}. To keep jax.tree.map away from "
+            "the leaves, pass is_leaf=lambda x: isinstance(x, jax_fp4.FP4Array)."
         )
-    return tuple(tuple(field) if isinstance(field, list) else field for field in static)
-
-
-jax.export.register_pytree_node_serialization(
-    FP4Array,
-    serialized_name="jax_fp4.FP4Array",
-    serialize_auxdata=_serialize,
-    deserialize_auxdata=_deserialize,
-    from_children=lambda static, leaves: FP4Array(*leaves, *static),
-)

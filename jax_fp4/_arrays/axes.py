@@ -19,15 +19,16 @@ from jax_fp4._arrays.array import (
     stored_shape,
     with_layout,
 )
+from jax_fp4._arrays.methods import WeightMethods, as_axis
 from jax_fp4._arrays.parts import extend
 from jax_fp4_kernels.core.format import FORMATS
 
-# Given a leaf and one of its axes, gives the leaf with that axis replaced by any number of others.
+# Takes a leaf and one of its axes, and replaces that axis with any number of others.
 AxisFunction = Callable[[jax.Array, int], jax.Array]
 
 
 def transpose(w: FP4Array, permutation: Sequence[int]) -> FP4Array:
-    """Copies the leaves only if the axes that are not blocked change their order."""
+    """The transposed array. Leaves are copied only if the outer axes change their order."""
     rank, outer = w.ndim, outer_axes(w)
     given = [operator.index(i) for i in permutation]
     permutation = [i + rank if i < 0 else i for i in given]
@@ -35,15 +36,10 @@ def transpose(w: FP4Array, permutation: Sequence[int]) -> FP4Array:
         raise ValueError(
             f"FP4Array.transpose: `axes` must name each axis of {w} once; got {given}."
         )
-    axes = tuple(permutation.index(i + rank) - rank for i in block_axes(w))
-    if list(axes) != sorted(axes):
-        raise ValueError(
-            f"FP4Array.transpose: axes={given} would reorder the axes that {w} blocks as one, and "
-            "so cut its blocks. jax_fp4.einsum takes the axes in any order."
-        )
+    axes = permuted_block_axes(w, permutation)
     order = [outer.index(i) for i in permutation if i in outer]
     if order == sorted(order):
-        return dataclasses.replace(w, axis=axes if len(axes) > 1 else axes[0])
+        return dataclasses.replace(w, axis=as_axis(axes))
 
     shape = tuple(w.shape[i] for i in permutation)
     if order[-1] != len(order) - 1:
@@ -58,12 +54,23 @@ def transpose(w: FP4Array, permutation: Sequence[int]) -> FP4Array:
     return assemble(data, scales, scale, w.format, shape, axes, w.layout)
 
 
+def permuted_block_axes(w: WeightMethods, permutation: list[int]) -> tuple[int, ...]:
+    """Where the block axes of `w` lie after a transpose, counted from the end."""
+    axes = tuple(permutation.index(i + w.ndim) - w.ndim for i in block_axes(w))
+    if list(axes) != sorted(axes):
+        raise ValueError(
+            f"FP4Array.transpose: axes={permutation} would reorder the axes that {w} blocks as "
+            "one, and so cut its blocks. jax_fp4.einsum takes the axes in any order."
+        )
+    return axes
+
+
 def reshape(w: FP4Array, shape: Sequence[int]) -> FP4Array:
-    """Copies the leaves only if rows become part of K, or the reverse, or if tiles are cut."""
+    """The reshaped array. Leaves are copied only if K changes, or if tiles would be cut."""
     shape = np.broadcast_to(0, w.shape).reshape(shape).shape
     if shape == w.shape:
         return w
-    axes = _same_blocks(w, shape)
+    axes = same_block_axes(w, shape)
     if axes is None:
         w, axes = _regrouped(w, shape)
     *old, _ = stored_shape(w)
@@ -84,7 +91,8 @@ def reshape(w: FP4Array, shape: Sequence[int]) -> FP4Array:
 def along(w: FP4Array, axis: int, function: AxisFunction) -> FP4Array:
     """`w` with `function` applied to each leaf that runs along the logical `axis`.
 
-    On a block axis, `function` sees bytes and blocks for elements, and must keep the axis.
+    Along the block axis the leaves count bytes and blocks, not elements, and `function` must keep
+    that axis.
     """
     shape, outer = w.shape, outer_axes(w)
     if axis not in outer[:-1]:
@@ -106,7 +114,7 @@ def along(w: FP4Array, axis: int, function: AxisFunction) -> FP4Array:
 
 
 def scannable(w: FP4Array) -> FP4Array:
-    """`w` with a global scale that has every batch axis, so that `scan` and `vmap` can slice it."""
+    """`w` with a global scale that has every batch axis, so that `scan` can slice it."""
     outer = stored_shape(w)[:-1]
     batch = outer[: len(outer) - row_rank(w)]
     if w.global_scale is None or w.global_scale.ndim >= len(batch):
@@ -115,7 +123,7 @@ def scannable(w: FP4Array) -> FP4Array:
 
 
 def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """The smallest runs of axes that a reshape turns into each other, without those of size 1."""
+    """Pairs the smallest runs of old and new axes with the same elements, skipping size 1."""
     if 0 in old:
         raise ValueError("it is empty")
     left, right = ([i for i, size in enumerate(shape) if size != 1] for shape in (old, new))
@@ -129,8 +137,8 @@ def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[lis
         yield before, after
 
 
-def _same_blocks(w: FP4Array, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The axes of `shape` that hold just what the block axes of `w` hold, if some do."""
+def same_block_axes(w: WeightMethods, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes of `shape` that hold exactly the elements of the block axes of `w`, or None."""
     old = [(i in block_axes(w), size) for i, size in enumerate(w.shape, -w.ndim) if size != 1]
     new = iter((i, size) for i, size in enumerate(shape, -len(shape)) if size != 1)
     axes: list[int] = []
@@ -149,11 +157,8 @@ def _same_blocks(w: FP4Array, shape: tuple[int, ...]) -> tuple[int, ...] | None:
 
 def _regrouped(w: FP4Array, shape: tuple[int, ...]) -> tuple[FP4Array, tuple[int, ...]]:
     """`w` as `[matrices, K, rows]` with another K, and the axes of `shape` that make up that K."""
-    block, first, last = (
-        FORMATS[w.format].block_size,
-        block_axes(w)[0] + w.ndim,
-        block_axes(w)[-1] + w.ndim,
-    )
+    block = FORMATS[w.format].block_size
+    first, last = block_axes(w)[0] + w.ndim, block_axes(w)[-1] + w.ndim
     count, rows = math.prod(w.shape[:first]), math.prod(w.shape[last + 1 :])
     stop = next((i for i in range(1, len(shape) + 1) if math.prod(shape[i:]) == rows), 0)
     start = next((i for i in range(stop)[::-1] if math.prod(shape[i:stop]) % block == 0), None)
@@ -184,7 +189,7 @@ def _regrouped(w: FP4Array, shape: tuple[int, ...]) -> tuple[FP4Array, tuple[int
 
 
 def _as_prefix(scale: jax.Array, outer: tuple[int, ...]) -> jax.Array:
-    """A global scale, spread over the fewest leading axes of `outer` that keep its values apart."""
+    """A global scale, reshaped and repeated to the shortest prefix of `outer` that can hold it."""
     if scale.shape == outer[: scale.ndim]:
         return scale
     if not scale.size:

@@ -63,12 +63,13 @@ def pack(codes: jax.Array) -> jax.Array:
 
 
 def unpack(data: jax.Array) -> jax.Array:
+    """Undoes `pack`."""
     codes = (data[..., None] >> np.array([0, 4], np.uint8).reshape(*[1] * data.ndim, 2)) & 15
     return codes.reshape(*data.shape[:-1], 2 * data.shape[-1])
 
 
 def element_values(codes: jax.Array) -> jax.Array:
-    """Unpacked E2M1 codes as float32. Built from bits, which fuses where a table look-up won't."""
+    """Unpacked E2M1 codes as float32. XLA fuses this bit arithmetic, but not a table look-up."""
     codes = codes.astype(jnp.uint32)
     size = codes & 7
     # From 1.0 up, a code is a float32's low exponent bits and first fraction bit.
@@ -79,8 +80,9 @@ def element_values(codes: jax.Array) -> jax.Array:
 
 def scale_values(scales: jax.Array, format: str) -> jax.Array:
     """Scale bytes as float32. E4M3's sign bit is ignored, as Blackwell's tensor cores have none."""
-    if format == "nvfp4":
+    if FORMATS[format].scale_dtype == "float8_e4m3fn":
         return lax.bitcast_convert_type(scales & 0x7F, jnp.float8_e4m3fn).astype(jnp.float32)
-    # The two ends of E8M0, 2^-127 and NaN, are zero and infinity with the first fraction bit set.
+    # Shifting E8M0's first and last codes, 2^-127 and NaN, into a float32's exponent would give
+    # zero and infinity. Setting the first fraction bit corrects both.
     ends = ((scales == 0) | (scales == 0xFF)).astype(jnp.uint32)
     return lax.bitcast_convert_type((scales.astype(jnp.uint32) << 23) | (ends << 22), jnp.float32)

@@ -59,11 +59,11 @@ def decode(
     """The float32 values `[count, rows, k]` of any operand, in plain XLA.
 
     Without `apply_global` the values of FP4 and FP8 operands are exact, in bfloat16 too, and the
-    caller still owes the factor `buffers[f"{name}_global"]`, of shape `[count or 1, rows or 1]`.
+    caller must apply the factor `buffers[f"{name}_global"]`, of shape `[count or 1, rows or 1]`.
     """
     factor = None
     if apply_global and operand.global_scale is not None:
-        # Hidden from XLA, which would regroup the products around a constant.
+        # The barrier stops XLA from reordering the multiplications when the factor is a constant.
         factor = lax.optimization_barrier(buffers[f"{name}_global"])[..., None]
     values = buffers[name]
     if not operand.is_fp4:

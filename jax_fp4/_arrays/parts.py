@@ -86,7 +86,7 @@ def given_global_scale(
 
 def check_global_scale(caller: str, value: Any, format: str) -> None:
     """Refuses a global scale that does not apply, or is known not to be positive and finite."""
-    if format != "nvfp4":
+    if format not in FORMATS or not FORMATS[format].has_global_scale:
         raise ValueError(
             f"{caller}: `global_scale` applies only to 'nvfp4'; got one with {format!r}. Omit it."
         )

@@ -2,10 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+
+from jax_fp4._arrays.pytrees import unlabelled
 
 # A regular expression to search a path for, several of them, or a function of the path.
 Filter = str | Sequence[str] | Callable[[str], bool] | None
@@ -14,14 +16,18 @@ Filter = str | Sequence[str] | Callable[[str], bool] | None
 def flatten(tree: Any, *leaf_types: type) -> tuple[list[str], list[Any], Any]:
     """The paths, leaves and structure of `tree`, with `leaf_types` kept whole."""
     pairs, structure = jax.tree.flatten_with_path(tree, lambda x: isinstance(x, leaf_types))
-    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
-    return paths, [leaf for _, leaf in pairs], structure
+    return [joined(keys) for keys, _ in pairs], [leaf for _, leaf in pairs], structure
+
+
+def joined(keys: Sequence[Any]) -> str:
+    """A pytree's key path as a path of ours."""
+    return "/".join(unlabelled(jax.tree_util.keystr((key,), simple=True)) for key in keys)
 
 
 def choose(
     caller: str, what: str, paths: Sequence[str], include: Filter, exclude: Filter
 ) -> set[str]:
-    """The `paths` that pass both filters. A filter that does nothing is taken for a typo."""
+    """The `paths` that pass both filters. A filter that matches nothing raises."""
     if not paths:
         raise ValueError(f"{caller}: found no {what}.")
     chosen = set(paths) if include is None else matching(caller, "include", what, paths, include)
@@ -33,6 +39,7 @@ def choose(
 
 
 def matching(caller: str, argument: str, what: str, paths: Sequence[str], given: Any) -> set[str]:
+    """The `paths` that any pattern in `given` matches. Each pattern must match at least one."""
     found: set[str] = set()
     for pattern in given if isinstance(given, list | tuple) else [given]:
         try:
@@ -52,9 +59,26 @@ def matching(caller: str, argument: str, what: str, paths: Sequence[str], given:
     return found
 
 
+def by_pattern(
+    caller: str, argument: str, what: str, paths: Sequence[str], given: Any
+) -> dict[str, Any]:
+    """The value of an option for each of `paths`. A path whose value is None is left out.
+
+    `given` is one value for all, or a dict from patterns to values. A key that is the path itself
+    wins, and otherwise the first pattern that matches it does.
+    """
+    found = dict.fromkeys(paths, given)
+    if isinstance(given, Mapping):
+        known, found = set(paths), {}
+        for pattern, value in reversed(list(given.items())):
+            found |= dict.fromkeys(matching(caller, argument, what, paths, pattern), value)
+        found |= {path: value for path, value in given.items() if path in known}
+    return {path: found[path] for path in paths if found.get(path) is not None}
+
+
 @contextlib.contextmanager
 def naming(caller: str, path: str) -> Iterator[None]:
-    """Says which part of the model an error is about."""
+    """Adds the path to the message of any `TypeError` or `ValueError` raised inside."""
     try:
         yield
     except (TypeError, ValueError) as error:

@@ -7,17 +7,21 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jax_fp4._arrays import tiles
-from jax_fp4._arrays.adapted import Adapted, base_of
+from jax_fp4._arrays import paths, tiles
+from jax_fp4._arrays.adapted import DenseWeight
 from jax_fp4._arrays.array import FP4Array, block_axes, outer_axes, stored_shape
+from jax_fp4._arrays.weights import WEIGHTS, base_of, rotation_size
+from jax_fp4._arrays.wrapper import Wrapper
 
 
-def shardings(w: FP4Array | Adapted, spec: Sharding | PartitionSpec) -> Any:
+def shardings(w: Any, spec: Any) -> Any:
     """Turns the sharding of a dense weight into those of `w`'s leaves.
 
     Args:
-        w: an `FP4Array` or a `lora.Adapted`, or its stand-in from `jax.eval_shape`.
-        spec: a `Sharding` or `PartitionSpec` for an array of `w.shape`.
+        w: an FP4 weight or any pytree of weights, which may come from `jax.eval_shape`. A dense
+            array keeps its sharding, and an adapter without its base is replicated.
+        spec: a `Sharding` or `PartitionSpec` for an array of `w.shape`. For a pytree, a tree of
+            them as for the dense model, or a prefix of one.
 
     Returns:
         A pytree like `w` whose leaves are of `spec`'s kind, for `jax.device_put`, `jax.jit` and
@@ -32,11 +36,20 @@ def shardings(w: FP4Array | Adapted, spec: Sharding | PartitionSpec) -> Any:
         >>> tuple(jax_fp4.shardings(w, jax.P(None, "model")).data)
         ('model', None)
     """
-    if not isinstance(w, FP4Array | Adapted):
-        raise TypeError(
-            f"shardings: `w` must be an FP4Array; got {type(w).__name__}. "
-            "A dense array takes the sharding as it is."
-        )
+    if isinstance(w, WEIGHTS):
+        return _of_weight(w, spec)
+
+    def of_subtree(outer: Any, spec: Any, subtree: Any) -> Any:
+        def of_leaf(inner: Any, x: Any) -> Any:
+            with paths.naming("shardings", paths.joined(outer + inner)):
+                return _of_weight(x, spec) if isinstance(x, WEIGHTS) and spec is not None else spec
+
+        return jax.tree.map_with_path(of_leaf, subtree, is_leaf=lambda x: isinstance(x, WEIGHTS))
+
+    return jax.tree.map_with_path(of_subtree, spec, w, is_leaf=lambda x: x is None)
+
+
+def _of_weight(w: Any, spec: Any) -> Any:
     if isinstance(spec, NamedSharding):
         specs = leaf_specs(w, spec.spec, spec.mesh.shape, strict=True)
         return jax.tree.map(lambda leaf: spec.update(spec=leaf), specs)
@@ -51,14 +64,14 @@ def shardings(w: FP4Array | Adapted, spec: Sharding | PartitionSpec) -> Any:
 
 
 def leaf_labels(w: FP4Array, outer: tuple[Any, ...], k: Any = "k") -> list[tuple[Any, ...]]:
-    """What each axis of each leaf runs along, given that for the stored axes. A tile's is None."""
+    """A label for each axis of each leaf, given the outer axes' and K's. A tile's is None."""
     whole, tiled = (*outer, k), (*outer, k, None)
     found = [tiled if w.layout == "aiter" else whole, whole if w.layout == "plain" else tiled]
     return found if w.global_scale is None else [*found, outer[: w.global_scale.ndim]]
 
 
 def leaf_pieces(w: FP4Array, outer: tuple[Any, ...], k: Any = "k") -> dict[Any, int]:
-    """Into how many pieces at most K, and the rows of a tiled layout, can be cut."""
+    """The most pieces into which K can be cut, and for a tiled layout the rows too, by label."""
     shape = stored_shape(w)
     row_multiple, k_multiple = tiles.granule(w.format, w.layout)
     pieces = {k: 1 if w._k else shape[-1] // k_multiple}
@@ -67,10 +80,12 @@ def leaf_pieces(w: FP4Array, outer: tuple[Any, ...], k: Any = "k") -> dict[Any, 
     return pieces
 
 
-def axis_labels(w: FP4Array | Adapted) -> list[tuple[int | None, ...]]:
-    """The logical axis that each axis of each leaf runs along. K's is the first block axis."""
-    if isinstance(w, Adapted):
-        return [*axis_labels(w.base), *w.factor_axes(range(w.ndim), None)]
+def axis_labels(w: Any) -> list[tuple[int | None, ...]]:
+    """The dense axis that each axis of each leaf runs along. K counts as the first block axis."""
+    if isinstance(w, Wrapper):
+        return [*axis_labels(w.base), *w.part_axes().values()]
+    if isinstance(w, DenseWeight):
+        return [tuple(range(w.ndim))]
     return leaf_labels(w, outer_axes(w), block_axes(w)[0] + w.ndim)
 
 
@@ -79,21 +94,29 @@ def mesh_axes(entry: Any) -> tuple[Any, ...]:
     return (entry,) if isinstance(entry, str) else entry if isinstance(entry, tuple) else ()
 
 
-def dense_sharding(w: FP4Array) -> NamedSharding:
+def dense_sharding(w: Any) -> NamedSharding:
     """The explicit sharding of the dense array that `w` stands for."""
-    sharding = jax.typeof(w.data).sharding
-    entries = dict(zip(axis_labels(w)[0], sharding.spec, strict=True))
+    sharding = jax.typeof(jax.tree.leaves(w)[0]).sharding
+    entries = dict(zip(axis_labels(base_of(w))[0], sharding.spec, strict=True))
     return sharding.update(spec=PartitionSpec(*map(entries.get, range(w.ndim))))
 
 
-def leaf_specs(w: FP4Array | Adapted, spec: Any, mesh_shape: Any, strict: bool = False) -> Any:
-    """`w` with a `PartitionSpec` for each leaf. Unless `strict`, what cannot be cut is not."""
+def leaf_specs(w: Any, spec: Any, mesh_shape: Any, strict: bool = False) -> Any:
+    """`w` with a `PartitionSpec` for each leaf.
+
+    An axis that cannot be cut as `spec` asks raises if `strict`, and otherwise stays whole.
+    """
+    base = base_of(w)
+    if not jax.tree.leaves(base):
+        return jax.tree.map(lambda _: PartitionSpec(), w)
     if len(spec) > w.ndim:
         raise ValueError(f"shardings: `spec` {spec} has more entries than {w} has axes.")
-    base = base_of(w)
+    if isinstance(base, DenseWeight):
+        return specs_by_labels(w, axis_labels(w), spec)
     entries = [*spec, *[None] * (w.ndim - len(spec))]
     first, *inner = (axis + w.ndim for axis in block_axes(base))
     pieces = leaf_pieces(base, outer_axes(base), first) | dict.fromkeys(inner, 1)
+    pieces[first] = math.gcd(pieces[first], stored_shape(base)[-1] // rotation_size(w))
 
     for axis, entry in enumerate(entries):
         names = mesh_axes(entry)
@@ -105,7 +128,7 @@ def leaf_specs(w: FP4Array | Adapted, spec: Any, mesh_shape: Any, strict: bool =
                 raise ValueError(
                     f"shardings: axis {axis} of {base} cannot be cut along {entry!r}"
                     f"{'' if count is None else f' into {count} shards'}. "
-                    + _what_works(base, axis, limit, first, inner)
+                    + _what_works(w, axis, limit, first, inner)
                 )
             entries[axis] = None
     return specs_by_labels(w, axis_labels(w), entries)
@@ -126,7 +149,8 @@ def with_result_sharding(
 ) -> Any:
     """`function(*operands)`, whose result stands for a dense array with an explicit `sharding`.
 
-    JAX refuses to guess how a gather or a reshape of each leaf is sharded, so XLA is left to.
+    JAX does not infer the explicit sharding of a gather or a reshape, so the function runs with
+    automatic axes and only its results are placed.
     """
     if isinstance(sharding, PartitionSpec):
         sharding = NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
@@ -138,10 +162,11 @@ def with_result_sharding(
         return jax.jit(automatic)(*operands)
 
 
-def _what_works(w: FP4Array, axis: int, limit: int, first: int, inner: list[int]) -> str:
+def _what_works(w: Any, axis: int, limit: int, first: int, inner: list[int]) -> str:
     if axis in inner:
         return f"Of the axes that are blocked as one, only the first, {first}, can be sharded."
-    multiple = tiles.granule(w.format, w.layout)[axis == first]
+    rows, k = tiles.granule(w.format, base_of(w).layout)
+    multiple = math.lcm(k, rotation_size(w)) if axis == first else rows
     counts = [n for n in range(1, min(limit, 512) + 1) if limit % n == 0]
     return (
         f"Shards must be equal and unpadded, and in this format and layout hold a multiple of "

@@ -20,7 +20,7 @@ def leaf_shapes(
 
 
 def granule(format: str, layout: str) -> tuple[int, int]:
-    """The multiples of rows and of K that need no padding, and so at which a matrix can be cut."""
+    """The multiples of rows and of K that need no padding. A matrix can be cut only at these."""
     block = FORMATS[format].block_size
     return {"plain": (1, block), "blocked": (128, 4 * block), "aiter": (256, 8 * block)}[layout]
 
@@ -102,7 +102,7 @@ def convert(
     if not any(sharding.spec):
         return run(data, scales)
 
-    # Explicit mesh axes cannot follow these reshapes, so the result's sharding is stated.
+    # JAX cannot infer an explicit sharding through these reshapes, so the result's is given.
     def kept(entry: str | tuple[str, ...] | None, size: int, multiple: int) -> object:
         names = (entry,) if isinstance(entry, str) else entry or ()
         count = math.prod(sharding.mesh.shape[name] for name in names)

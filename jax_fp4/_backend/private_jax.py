@@ -1,7 +1,7 @@
 """Every private name of JAX that jax_fp4 uses. Each stands for something with no public way."""
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -39,19 +39,6 @@ def is_in_sharded_vmap() -> bool:
     return bool(_private("jax._src.core", "get_axis_env")().explicit_mesh_axis_names)
 
 
-def on_scan_of_a_scalar(explain: Callable[[Sequence[Any]], None]) -> None:
-    """Lets `explain` see the leaves, and raise a better error, when `lax.scan` fails on a scalar.
-
-    A scan that works, or that `explain` knows nothing of, behaves as before.
-    """
-    module = "jax._src.lax.control_flow.loops"
-    infer_length = _private(module, "_infer_scan_length")
-
-    def explained(leaves: Sequence[Any], *args: Any, **kwargs: Any) -> int:
-        try:
-            return infer_length(leaves, *args, **kwargs)
-        except IndexError:
-            explain(leaves)
-            raise
-
-    vars(importlib.import_module(module))["_infer_scan_length"] = explained
+def register_type(kind: type, type_of: Callable[[Any], Any]) -> None:
+    """Makes `jax.typeof` accept a class. `vmap` needs its arguments' types on explicit meshes."""
+    _private("jax._src.core", "pytype_aval_mappings")[kind] = type_of

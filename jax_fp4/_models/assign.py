@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.axes import reshape_groups
-from jax_fp4._arrays.joining import stack
+from jax_fp4._arrays.joining import stack, stack_dense
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.shardings import shardings
+from jax_fp4._arrays.weights import FROZEN
+from jax_fp4._models.graph import is_nnx
 from jax_fp4._models.names import Names, Source, listing, source, unboxed
 from jax_fp4._models.tree import is_dense
-from jax_fp4._models.weights import is_nnx
 
 
 def assign(
@@ -41,7 +41,8 @@ def assign(
         The filled pytree, or the model.
 
     Raises:
-        ValueError: that lists what is missing and what is left over. The model is as it was.
+        ValueError: if names are missing or left over, which it lists, or if an array does not fit.
+            The model is then unchanged.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -59,10 +60,10 @@ def assign(
         from jax_fp4._models import nnx_graph
 
         return nnx_graph.set_params(model, _fitted(nnx_graph.params(model), arrays, names, ignore))
-    own, leaves, structure = paths.flatten(model, FP4Array)
+    own, leaves, structure = paths.flatten(model, *FROZEN)
     own = list(map(unboxed(own).__getitem__, own))
     pairs = zip(own, leaves, strict=True)
-    places = {path: x for path, x in pairs if isinstance(x, FP4Array) or is_dense(x)}
+    places = {path: x for path, x in pairs if isinstance(x, FROZEN) or is_dense(x)}
     fitted = _fitted(places, arrays, names, ignore)
     return structure.unflatten([fitted.get(path, x) for path, x in zip(own, leaves, strict=True)])
 
@@ -80,7 +81,7 @@ def _fitted(
     spare = [name for name in arrays if name not in wanted and name not in ignored]
     if missing or spare:
         raise ValueError(
-            "assign: the model and the arrays do not match. Mend `names`, map a path to None to "
+            "assign: the model and the arrays do not match. Correct `names`, map a path to None to "
             "keep the model's own array, or pass `ignore`."
             + listing("Missing", missing)
             + listing("Left over", spare)
@@ -88,8 +89,26 @@ def _fitted(
     fitted = {}
     for path, found in sources.items():
         with paths.naming("assign", path):
-            fitted[path] = _placed(_gathered(found, places[path].shape, arrays), places[path])
+            x = _gathered(found, places[path].shape, arrays)
+            if isinstance(x, FROZEN):
+                _check_orientation(x, path, places[path])
+            fitted[path] = _placed(x, places[path])
     return fitted
+
+
+def _check_orientation(w: Any, path: str, place: Any) -> None:
+    """Refuses a square weight that is the wrong way round, where its place shows that.
+
+    A place shows it by being packed itself, or by the name "kernel", which Flax and Keras give to
+    weights `[..., K, N]`. For any other place, `intercept` refuses the weight when it is used.
+    """
+    is_kernel = path.rpartition("/")[2] == "kernel"
+    wanted = place.axis if isinstance(place, FROZEN) else -2 if is_kernel else w.axis
+    if {w.axis, wanted} == {-1, -2} and w.shape[-1] == w.shape[-2]:
+        raise ValueError(
+            f"the square weight {w} is the wrong way round, since the model sums over axis "
+            f"{wanted}. To transpose it, give (name, lambda w: w.T) in `names`."
+        )
 
 
 def _gathered(found: Source, shape: tuple[int, ...], arrays: Mapping[str, Any]) -> Any:
@@ -97,8 +116,8 @@ def _gathered(found: Source, shape: tuple[int, ...], arrays: Mapping[str, Any]) 
     parts = [_reshaped(name, transform(arrays[name]), own) for name in found.each(shape)]
     if not found.stack_rank:
         return parts[0]
-    packed = any(isinstance(x, FP4Array) for x in parts)
-    return (stack(parts) if packed else jnp.stack(parts)).reshape(shape)
+    packed = any(isinstance(x, FROZEN) for x in parts)
+    return (stack(parts) if packed else stack_dense(parts)).reshape(shape)
 
 
 def _reshaped(name: str, x: Any, shape: tuple[int, ...]) -> Any:
@@ -115,8 +134,8 @@ def _reshaped(name: str, x: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _placed(x: Any, place: Any) -> Any:
-    packed = isinstance(x, FP4Array)
-    if not packed and not isinstance(place, FP4Array):
+    packed = isinstance(x, FROZEN)
+    if not packed and not isinstance(place, FROZEN):
         x = jnp.asarray(x, place.dtype)
     sharding = getattr(place, "sharding", None)
     if not isinstance(sharding, NamedSharding):

@@ -1,35 +1,38 @@
-"""`calibrate`: passes over the batches, each of which finishes as many matrices as fit."""
+"""`calibrate`: passes over the batches, each of which finishes as many matrices as memory holds."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.sharding import NamedSharding
 from tqdm.auto import tqdm
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.adapted import Adapted
-from jax_fp4._arrays.array import FP4Array, assemble
-from jax_fp4._arrays.formats import check_format
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.shardings import shardings
+from jax_fp4._arrays.weights import WEIGHTS
 from jax_fp4._backend.verify import NO_TUNING
-from jax_fp4._models import gptq, hessians
-from jax_fp4._models.hessians import NO_SLOT, Pool
-from jax_fp4._models.intercept.api import choose_weights, rounded
+from jax_fp4._models import rounding
+from jax_fp4._models.graph import Graph
+from jax_fp4._models.hessians import NO_SLOT, Accumulator, Pool
 from jax_fp4._models.intercept.jaxprs import is_array
+from jax_fp4._models.intercept.observer import mesh_of
+from jax_fp4._models.intercept.options import as_quantizers
 from jax_fp4._models.intercept.uses import Blocking
+from jax_fp4._models.quantize_for import Group, checked_formats, choose_weights, rounded
 from jax_fp4._models.tree import placed_as
+from jax_fp4._ops.quantize.quantize import Quantizer
 from jax_fp4._primitive.partitioning import reshard
 from jax_fp4._reference.quantize import global_scale
 from jax_fp4_kernels.core.problem import ceil_div
 
-_LEAST_BUDGET = 128 << 20  # Bytes of Hessians. Below this, more passes save nothing worth having.
-_HESSIANS_AT_ONCE = 4
-# Matrices are fitted together up to this many elements: a CPU's cache, and enough to fill a GPU.
+_MOST_ON_A_CPU = 8 << 30  # Bytes of Hessians. A container may have less than the host shows.
+# Matrices are fitted together up to this many elements: a CPU's cache, or enough to fill a GPU.
 _FITTED_AT_ONCE = (2**20, 2**26)
 
 
@@ -38,14 +41,15 @@ def calibrate(
     params: Any,
     batches: Iterable[tuple[Any, ...]],
     *,
-    format: str,
+    format: str | Mapping[str, str | None],
+    quantize_a: Quantizer | str | Mapping[str, Any] | None = None,
     include: Filter = None,
     exclude: Filter = None,
     activation_scales: bool = False,
     max_bytes: int | None = None,
     progress: bool = True,
 ) -> Any:
-    """As `quantize_for`, with each weight rounded to suit the inputs that it really meets.
+    """As `quantize_for`, but each weight is rounded to suit the inputs that it really gets.
 
     It runs `f(params, *batch)` on the dense weights, and rounds each matrix by GPTQ against the
     Hessian of its inputs. Every layer of a `scan` and every expert has its own. A matrix that saw
@@ -55,14 +59,18 @@ def calibrate(
         batches: tuples of the other arguments of `f`. Thousands of tokens in all are enough. Each
             new shape compiles the model again.
         format, include, exclude: as in `quantize_for`.
+        quantize_a: the option that `intercept` will be given, if activations are to be quantised
+            too. Each weight then gets the smoothing and rotation of its input that leave the least
+            error, and comes back as `Transformed` unless that is none.
         activation_scales: also return, by each weight's path, the static NVFP4 global scale of its
-            inputs. It has an entry for each layer or expert.
+            inputs. It has an entry for each layer or expert. `intercept` takes this dict as its
+            `quantize_a`.
         max_bytes: about how much memory the Hessians of one pass over the batches may take. By
-            default four of the largest, or 128 MiB if that is more. More makes fewer passes.
-        progress: whether to show a progress bar.
+            default a quarter of the device's free memory, and on a CPU at most 8 GiB.
+        progress: whether to show progress bars.
 
     Returns:
-        `params` with ordinary `FP4Array`s; with `activation_scales`, that and a dict.
+        A copy of `params` with FP4 weights; with `activation_scales`, that and a dict.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_fp4
@@ -72,42 +80,48 @@ def calibrate(
         >>> jax_fp4.calibrate(model, {"w": w}, [(x,) for x in xs], format="nvfp4", progress=False)
         {'w': FP4Array(nvfp4[64, 64], axis=-2)}
     """
-    check_format("calibrate", format)
-    batches = _checked(batches)
+    checked_formats("calibrate", format)
+    batches, quantize_a = _checked(batches), as_quantizers(quantize_a)
     if max_bytes is not None and not (isinstance(max_bytes, int | np.integer) and max_bytes > 0):
         raise ValueError(f"calibrate: `max_bytes` must be a positive integer; got {max_bytes!r}.")
-    chosen = choose_weights("calibrate", f, params, batches[0], include, exclude)
-    names, leaves, structure = paths.flatten(params, FP4Array, Adapted)
-    params = jax.tree.map(lambda x: jnp.asarray(x) if is_array(x) else x, params)
-    weights = dict(zip(*paths.flatten(params, FP4Array, Adapted)[:2], strict=True))
-    for name, blocking in chosen.items():  # A shard that cuts a block is refused before the work.
-        if isinstance(sharding := weights[name].sharding, NamedSharding):
-            with paths.naming("calibrate", name):
-                shardings(rounded.eval_shape(weights[name], blocking, format), sharding)
-    accumulate = hessians.accumulator(f, chosen)
-    slots, passes = _plan(chosen, max_bytes)
+    graph = Graph(params, *WEIGHTS)
+    on_device = [jnp.asarray(x) if is_array(x) else x for x in graph.leaves]
+    params, dense = graph.unflatten(on_device), dict(zip(graph.paths, on_device, strict=True))
+    chosen = choose_weights("calibrate", f, params, batches[0], format, include, exclude)
+    groups, quantizers = _by_quantizer(chosen, quantize_a)
+    for group in groups.values():
+        _check_shards(group, dense)
 
-    fitted: dict[str, list[Any]] = {name: [] for name in chosen}
-    total = sum(blocking.size(blocking.stacked) for blocking in chosen.values())
-    with tqdm(total=total, desc="calibrate", unit="matrix", disable=not progress) as bar:
-        for tables in passes:
-            pools = {k: Pool.empty(count, k) for k, count in slots.items()}
-            for i, batch in enumerate(batches):
-                bar.set_postfix_str(f"batch {i + 1} of {len(batches)}")
-                pools = accumulate(pools, tables, (params, *batch))
-            for name, blocking in chosen.items():
-                pool = pools[blocking.size(blocking.axes)]
-                for part in _fit_all(name, weights[name], blocking, format, pool, tables[name]):
+    # The weights of a group have the same inputs, so only the first of each is watched.
+    blockings = {name: group.blockings[name] for name, group in groups.items()}
+    sample_rows = rounding.SAMPLE_ROWS if quantizers else 0
+    slots, passes = _plan(blockings, sample_rows, max_bytes or _free_bytes() // 4)
+    accumulator = Accumulator(f, params, blockings, slots, sample_rows, mesh_of((params, batches)))
+    fitted: dict[str, list[Any]] = {name: [] for name in groups}
+    for number, tables in enumerate(passes, 1):
+        # The two steps have a bar each, since neither's speed says anything about the other's.
+        title = "calibrate" + f", pass {number} of {len(passes)}" * (len(passes) > 1)
+        bar = functools.partial(tqdm, disable=not progress, smoothing=0)
+        for batch in bar(batches, f"{title}: running the model", unit="batch"):
+            accumulator.add(tables, batch)
+        total = sum(_matrix_size(groups[n]) * int((t != NO_SLOT).sum()) for n, t in tables.items())
+        with bar(desc=f"{title}: rounding", total=total, unit=" weights", unit_scale=True) as done:
+            for name, group in groups.items():
+                pool, quantizer = accumulator.pools[blockings[name].k], quantizers.get(name)
+                for part in _fit_all(group, dense, quantizer, pool, tables[name]):
                     fitted[name].append(part)
-                    bar.update(len(part[0]))
-            del pools, pool  # Before the next pass makes its own.
+                    done.update(_matrix_size(group) * len(part[-1]))
+        accumulator.clear()
+    del accumulator, pool
 
-    scales = {}
-    for i, name in enumerate(names):
-        if name in chosen:
-            w, scales[name] = _joined(fitted.pop(name), chosen[name], format)
-            leaves[i] = placed_as(w, leaves[i])
-    result = structure.unflatten(leaves)
+    packed, scales = {}, {}
+    for name, group in groups.items():
+        bases, transform, static = _joined(fitted.pop(name), tuple(group.blockings.values()))
+        weights = rounding.with_transform(bases, *transform)
+        for path, w in zip(group.blockings, weights, strict=True):
+            with paths.naming("calibrate", path):
+                packed[path], scales[path] = placed_as(w, dense[path]), static
+    result = graph.unflatten(map(packed.get, graph.paths, graph.leaves))
     return (result, scales) if activation_scales else result
 
 
@@ -131,20 +145,60 @@ def _checked(batches: Any) -> list[tuple[Any, ...]]:
     return batches
 
 
+def _by_quantizer(
+    groups: Sequence[Group], quantize_a: Any
+) -> tuple[dict[str, Group], dict[str, Quantizer]]:
+    """The groups and their activations' quantisers, by their first weights' paths.
+
+    A group is split where its weights need different transforms, or shapes of one.
+    """
+    names = [name for group in groups for name in group.blockings]
+    given = paths.by_pattern("calibrate", "quantize_a", "weights to quantise", names, quantize_a)
+    split: dict[Any, Group] = {}
+    quantizers = {}
+    for number, group in enumerate(groups):
+        for name, b in group.blockings.items():
+            q = given.get(name) if b.stack_leads else None
+            key = number, q and (q.format, q.rule, *(b.shape[i] for i in b.axes))
+            if key not in split and q is not None:
+                quantizers[name] = Quantizer(q.format, scale_rule=q.rule)
+            split.setdefault(key, Group(group.format, {})).blockings[name] = b
+    return {next(iter(group.blockings)): group for group in split.values()}, quantizers
+
+
+def _check_shards(group: Group, dense: Mapping[str, jax.Array]) -> None:
+    """Refuses a shard that would cut a block, before the work is done."""
+    for name, blocking in group.blockings.items():
+        if isinstance(sharding := dense[name].sharding, NamedSharding):
+            with paths.naming("calibrate", name):
+                packed = rounded.eval_shape(dense[name], blocking, group.format, None, None)
+                shardings(packed, sharding)
+
+
+def _free_bytes() -> int:
+    memory = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" in memory:
+        return memory["bytes_limit"] - memory["bytes_in_use"]
+    return min(psutil.virtual_memory().available, 4 * _MOST_ON_A_CPU)
+
+
+def _matrix_size(group: Group) -> int:
+    """The elements in one matrix of each weight of the group together."""
+    return sum(b.size(range(len(b.shape))) // b.size(b.stacked) for b in group.blockings.values())
+
+
 def _plan(
-    chosen: Mapping[str, Blocking], max_bytes: int | None
+    blockings: Mapping[str, Blocking], sample_rows: int, budget: int
 ) -> tuple[dict[int, int], list[dict[str, np.ndarray]]]:
-    """The slots of each K's pool, and for each pass the slots of each weight's matrices."""
-    counts = {name: blocking.size(blocking.stacked) for name, blocking in chosen.items()}
+    """The number of slots in each K's pool, and for each pass the slot of each matrix."""
     totals: dict[int, int] = {}
     places = {}
-    for name, blocking in chosen.items():
-        k = blocking.size(blocking.axes)
-        places[name] = k, totals.get(k, 0) + np.arange(counts[name], dtype=np.int32)
-        totals[k] = totals.get(k, 0) + counts[name]
-    budget = max_bytes or max(_LEAST_BUDGET, _HESSIANS_AT_ONCE * 4 * max(totals) ** 2)
-    needed = ceil_div(sum(4 * k * k * total for k, total in totals.items()), budget)
-    slots = {k: ceil_div(total, needed) for k, total in totals.items()}
+    for name, blocking in blockings.items():
+        k, count = blocking.k, blocking.size(blocking.stacked)
+        places[name] = k, totals.get(k, 0) + np.arange(count, dtype=np.int32)
+        totals[k] = totals.get(k, 0) + count
+    size = sum(4 * k * (k + sample_rows) * total for k, total in totals.items())
+    slots = {k: ceil_div(total, ceil_div(size, max(budget, 1))) for k, total in totals.items()}
     return slots, [
         {n: np.where(at // slots[k] == i, at % slots[k], NO_SLOT) for n, (k, at) in places.items()}
         for i in range(max(ceil_div(totals[k], slots[k]) for k in totals))
@@ -152,46 +206,64 @@ def _plan(
 
 
 def _fit_all(
-    name: str, w: jax.Array, blocking: Blocking, format: str, pool: Pool, table: np.ndarray
+    group: Group, dense: Mapping[str, Any], quantizer: Any, pool: Pool, table: np.ndarray
 ) -> Iterator[Any]:
-    """The results of `_fit` for the matrices that have a slot, in order."""
-    (matrices,), k = np.nonzero(table != NO_SLOT), pool.hessians.shape[-1]
-    if not np.asarray(_are_finite(pool.hessians))[table[matrices]].all():
-        raise ValueError(
-            f"calibrate: on `batches`, the inputs of {name!r} are not finite, or their squares "
-            "overflow. Check that `f` gives finite results for these `params` and `batches`."
-        )
-    limit = _FITTED_AT_ONCE[jax.default_backend() != "cpu"] // (k * k + w.size // len(table))
-    at_once = max(min(limit, len(table), len(pool.tokens)), 1)
+    """The results of `_fit` for the matrices that have a slot, a few at a time and in order."""
+    (matrices,), (slots, k, _) = np.nonzero(table != NO_SLOT), pool.hessians.shape
+    limit = _FITTED_AT_ONCE[jax.default_backend() != "cpu"] // (k * k + _matrix_size(group))
+    at_once = max(min(limit, len(table), slots), 1)
+    weights, blockings = [dense[n] for n in group.blockings], tuple(group.blockings.values())
     for start in range(0, len(matrices), at_once):
         own = matrices[start : start + at_once]
-        padded = np.resize(own, at_once)  # One shape, so one compilation.
-        parts = _fit(w, pool, padded, table[padded], blocking, format)
-        yield [None if x is None else x[: len(own)] for x in parts]
+        padded = np.resize(own, at_once)  # Every call has one shape, so it is compiled once.
+        part, finite = _fit(
+            weights, pool, padded, table[padded], quantizer, blockings, group.format
+        )
+        if not finite:
+            raise ValueError(
+                f"calibrate: on `batches`, the inputs of {next(iter(group.blockings))!r} are not "
+                "finite, or their squares overflow. Check that `f` gives finite results for these "
+                "`params` and `batches`."
+            )
+        yield (
+            part
+            if len(own) == at_once
+            else jax.tree.map(operator.itemgetter(slice(len(own))), part)
+        )
 
 
-@jax.jit
-def _are_finite(hessians: jax.Array) -> jax.Array:
-    return jnp.isfinite(jnp.diagonal(hessians, axis1=1, axis2=2).sum(1))
-
-
-@functools.partial(jax.jit, static_argnames=("blocking", "format"), compiler_options=NO_TUNING)
+@functools.partial(jax.jit, static_argnums=(5, 6), compiler_options=NO_TUNING)
 def _fit(
-    w: jax.Array, pool: Pool, matrices: Any, slots: Any, blocking: Blocking, format: str
-) -> Sequence[Any]:
-    """Data, scales, global scales and the largest inputs."""
-    own = jax.tree.map(lambda x: x[slots], pool)
-    weights = blocking.matrices(reshard(w, jax.P()))[matrices].mT
-    parts = jax.vmap(functools.partial(gptq.fit, format=format))(weights, own.hessians, own.tokens)
-    return *parts, own.largest
+    weights: Sequence[jax.Array],
+    pool: Pool,
+    matrices: Any,
+    slots: Any,
+    quantizer: Quantizer | None,
+    blockings: Sequence[Blocking],
+    format: str,
+) -> tuple[Any, jax.Array]:
+    """The weights, transform and largest input of some matrices, and whether inputs were finite."""
+
+    def one(weights: Sequence[jax.Array], own: Pool) -> Any:
+        inputs = rounding.Inputs(own.hessians, own.tokens, own.sample)
+        bases, transform = rounding.fit(weights, inputs, quantizer, format)
+        return bases, transform, rounding.largest_input(own.largest, *transform)
+
+    own = jax.tree.map(lambda ref: ref[slots], pool)
+    pairs = zip(weights, blockings, strict=True)
+    chosen = [b.matrices(reshard(w, jax.P()))[matrices].mT for w, b in pairs]
+    finite = jnp.isfinite(jnp.trace(own.hessians, axis1=1, axis2=2)).all()
+    return jax.vmap(one)(chosen, own), finite
 
 
-@functools.partial(jax.jit, static_argnames=("blocking", "format"))
-def _joined(parts: Sequence[Any], blocking: Blocking, format: str) -> tuple[FP4Array, jax.Array]:
-    """The whole weight, and its activation scales."""
-    data, scales, factor, largest = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
-    shape = len(data), blocking.size(blocking.axes), data.shape[1]
-    w = blocking.restore(assemble(data, scales, factor, format, shape, -2))
-    largest = jnp.where(largest > 0, largest, largest.max())  # An idle expert takes the widest.
-    static = global_scale(largest[:, None], "nvfp4", 1)
-    return w, static.reshape([blocking.shape[i] for i in blocking.stacked])
+@functools.partial(jax.jit, static_argnums=1)
+def _joined(parts: Sequence[Any], blockings: Sequence[Blocking]) -> tuple[Any, Any, jax.Array]:
+    """A group's whole weights, its input scale and rotation, and its static activation scales."""
+    bases, (scale, rotation), largest = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+    first = blockings[0]
+    if scale is not None:
+        scale = scale.reshape(*first.stack_shape, *(first.shape[i] for i in first.axes))
+        rotation = rotation.reshape(*first.stack_shape, *rotation.shape[1:])
+    largest = jnp.where(largest > 0, largest, largest.max())  # An idle expert takes the largest.
+    static = global_scale(largest[:, None], "nvfp4", 1).reshape(first.stack_shape)
+    return [b.restore(w) for b, w in zip(blockings, bases, strict=True)], (scale, rotation), static

@@ -1,10 +1,10 @@
 """Rounds weights to FP4 so that their products with inputs of a known Hessian change least.
 
-This is GPTQ, in the form that needs one Cholesky factor and no inverse: the weights of each input
-channel are rounded after the errors of the channels before it have been fed forward into them.
-Blocks stay whole, so the result is an ordinary `FP4Array`. They go in order of their most active
-channel, as do the channels inside each. A block is rounded once under each candidate scale, and
-keeps the outcome that costs least.
+This is GPTQ, in the form that needs one Cholesky factor and no inverse. The weights of each input
+channel are rounded after the errors of the earlier channels have been fed forward into them.
+Blocks stay whole, so the result is an ordinary `FP4Array`. Blocks are rounded in the order of their
+most active channel, and so are the channels inside a block. Each block is rounded once under each
+candidate scale, and keeps the outcome with the least loss.
 """
 
 from typing import Any
@@ -15,23 +15,29 @@ import numpy as np
 from jax import lax
 
 from jax_fp4._arrays.formats import element_values, pack, pad_to, scale_values
-from jax_fp4._reference.quantize import SEARCH, global_scale
-from jax_fp4._reference.rounding import INFINITY_BITS, bits_of, e2m1_code, e4m3_code, from_bits
+from jax_fp4._models.global_scales import power_of_two
+from jax_fp4._reference.quantize import SEARCH
+from jax_fp4._reference.rounding import bits_of, e2m1_code, e4m3_code
 from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import round_up
 
 Parts = tuple[jax.Array, jax.Array, jax.Array | None]
 
 
-def fit(w: jax.Array, hessian: jax.Array, tokens: jax.Array, format: str) -> Parts:
+def fit(
+    w: jax.Array, hessian: jax.Array, tokens: jax.Array, format: str, factor: Any = None
+) -> Parts:
     """The plain data, scales and global scale of `w [N, K]`.
 
     Args:
         hessian: `x.T @ x`, for the inputs `x [tokens, K]`. It may be singular, or zero.
+        factor: the global scale, as a scalar or one for each row. By default `global_scale_of(w)`.
     """
     block, n = FORMATS[format].block_size, w.shape[0]
     k = round_up(w.shape[1], block)
-    factor = _global_scale(w) if format == "nvfp4" else None
+    if factor is None and FORMATS[format].has_global_scale:
+        factor = global_scale_of(w)
+    by_row = None if factor is None else jnp.broadcast_to(factor, (n,))
     hessian = pad_to(hessian, k, k)
     order = _block_order(jnp.diagonal(hessian).reshape(-1, block))
     feedback, costs = _factorize(_regularized(hessian[order][:, order], tokens))
@@ -42,8 +48,8 @@ def fit(w: jax.Array, hessian: jax.Array, tokens: jax.Array, format: str) -> Par
             lax.dynamic_slice_in_dim(x, start, block) for x in (channels, feedback, costs)
         )
         within = lax.dynamic_slice_in_dim(rows, start, block, axis=1)
-        corrected = original + rows @ errors  # Those of later channels are still zero.
-        error, *rounded = _round_block(original, corrected, within, cost, format, factor)
+        corrected = original + rows @ errors  # The errors of later channels are still zero.
+        error, *rounded = _round_block(original, corrected, within, cost, format, by_row)
         return lax.dynamic_update_slice_in_dim(errors, error, start, 0), tuple(rounded)
 
     _, (codes, scales) = lax.scan(round_block, jnp.zeros_like(channels), jnp.arange(0, k, block))
@@ -51,12 +57,10 @@ def fit(w: jax.Array, hessian: jax.Array, tokens: jax.Array, format: str) -> Par
     return pack(codes.reshape(k, n)[undo].T), scales[undo[::block] // block].T, factor
 
 
-def _global_scale(w: jax.Array) -> jax.Array:
-    """The power of two above 1.5 times the usual one, since corrected weights may grow.
-
-    As a power of two, it can be merged with another weight's without rounding any block scale.
-    """
-    return from_bits((bits_of(1.5 * global_scale(w, "nvfp4", 0)) + (1 << 23)) & INFINITY_BITS)
+def global_scale_of(w: jax.Array) -> jax.Array:
+    """A power of two that leaves room for the corrected weights to grow by half."""
+    sizes = jnp.abs(w.astype(jnp.float32))
+    return power_of_two(1.5 * jnp.where(jnp.isfinite(sizes), sizes, 0).max(initial=0))
 
 
 def _block_order(activity: jax.Array) -> jax.Array:
@@ -66,18 +70,19 @@ def _block_order(activity: jax.Array) -> jax.Array:
 
 
 def _regularized(hessian: jax.Array, tokens: jax.Array) -> jax.Array:
-    """`hessian`, in units of a typical channel, drawn towards its diagonal and towards that unit.
+    """The damped Hessian, divided by the diagonal entry of a typical channel.
 
-    Correlations carry over to other inputs less well than the channels' sizes do, and the fewer
-    the tokens, the less either is known. The usual damping, by the mean alone, left a quarter more
-    KL in SmolLM2. Whatever the rank, the correlations' condition number stays below 4 K.
+    Correlations carry over to other inputs less well than the channels' sizes do, so the damping is
+    mostly a share of each channel's own diagonal entry. It is larger when there were few tokens.
+    The usual damping, by the diagonal's mean alone, left a quarter more KL in SmolLM2. Whatever the
+    rank, the condition number of the correlation matrix stays below 4 K.
     """
     diagonal, tokens = jnp.diagonal(hessian), jnp.maximum(tokens, 1)
     median = jnp.nanmedian(jnp.where(diagonal > 0, diagonal, jnp.nan))
     typical = jnp.minimum(diagonal.mean(), 4 * median)  # A few outlier channels can set the mean.
     unit = jnp.where(typical > 0, typical, 1)
     hessian, diagonal = hessian / unit, diagonal / unit
-    # Making up for a huge channel's error would take ruinous changes to the others' weights.
+    # A huge channel's correlations are capped. Making up for its error would ruin other weights.
     cap = lax.rsqrt(jnp.maximum(diagonal / len(hessian), 1))
     damping = 0.25 + len(hessian) / tokens
     damped = diagonal + damping * (diagonal + 0.25 + 16 / tokens)
@@ -107,7 +112,7 @@ def _round_block(
     else:
         usual = e4m3_code(jnp.maximum(largest / 6 / factor, 2**-6))
     tried = jnp.clip(usual[None] + np.array(steps, np.int32)[:, None], low, high).astype(jnp.uint8)
-    sizes = scale_values(tried, format) * (1 if factor is None else factor)
+    sizes = scale_values(tried, format) * (1 if factor is None else factor[None])
 
     def round_channel(i: jax.Array, state: Any) -> Any:
         errors, loss = state

@@ -1,8 +1,8 @@
 """Sums the Hessians of a model's products while it runs, on the device.
 
-The Hessians lie in pools, one for each K. A table gives each matrix of each weight a slot in its
-pool, or none. Tables are arguments, so one program serves every pass over the batches. It runs too
-few times to repay XLA's autotuning.
+The Hessians lie in pools, one for each K. In each pass over the batches, a table gives each matrix
+of each weight a slot in its pool, or none. Tables are arguments, so every pass runs the same
+compiled programs.
 """
 
 import functools
@@ -14,107 +14,109 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_fp4._backend.verify import NO_TUNING
-from jax_fp4._models.intercept.api import observing
-from jax_fp4._models.intercept.jaxprs import is_array
+from jax_fp4._models.intercept.observer import Observer
 from jax_fp4._models.intercept.uses import Blocking
 from jax_fp4._reference.groups import expert_of_rows, group_bounds
 from jax_fp4_kernels.core.problem import ceil_div
 
 NO_SLOT = -1
 _LEAST_TILE = 256  # Rows. With fewer, reading and writing the Hessian takes most of the time.
+_GOLDEN_RATIO = 0x9E3779B1  # In 32 bits. Its multiples are spread evenly.
 
 
 class Pool(NamedTuple):
-    """For each slot: the sum of `x.T @ x`, the rows that were not zero, and the largest input."""
+    """What is known of the inputs `x` of some matrices. Each array's first axis counts slots.
+
+    Attributes:
+        hessians: `[K, K]`, the sum of `x.T @ x`.
+        tokens: the number of rows that were not zero.
+        largest: `[K]`, the largest magnitude in each channel.
+        sample: None, or `[rows, K]`: rows from all over the batches. Unused ones are zero.
+        priorities: `[rows]`. The rows with the highest priorities so far are in the sample.
+    """
 
     hessians: Any
     tokens: Any
     largest: Any
-
-    @classmethod
-    def empty(cls, slots: int, k: int) -> "Pool":
-        return cls(*(jnp.zeros(shape, jnp.float32) for shape in ((slots, k, k), slots, slots)))
+    sample: Any = None
+    priorities: Any = None
 
 
-def accumulator(f: Callable[..., Any], chosen: Mapping[str, Blocking]) -> Callable[..., Any]:
-    """The function of `(pools, tables, args)` that adds the inputs of `f(*args)` to the pools.
+class Accumulator:
+    """Adds the inputs of the weights with `blockings` to pools that have `slots[K]` slots."""
 
-    It consumes `pools`. Arguments that are not arrays reach `f` as they are.
-    """
-    spilled: list[tuple[np.ndarray, np.ndarray, int]] = []
-    statics: list[list[Any]] = []  # `jit` is given an index, since these need not be hashable.
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        params: Any,
+        blockings: Mapping[str, Blocking],
+        slots: Mapping[int, int],
+        sample_rows: int,
+        mesh: jax.sharding.Mesh | None,
+    ) -> None:
+        def pool(count: int, k: int) -> Pool:
+            shapes = [(k, k), (), (k,)] + [(sample_rows, k), (sample_rows,)] * bool(sample_rows)
+            where = mesh and jax.NamedSharding(mesh, jax.P())
+            return Pool(*(jax.new_ref(jnp.zeros((count, *s), "f4", device=where)) for s in shapes))
 
-    def spill(x: jax.Array, slots: jax.Array, height: int) -> None:
-        if np.any(slots != NO_SLOT):
-            spilled.append((np.array(x), np.array(slots), height))
+        self.pools = {k: pool(count, k) for k, count in slots.items()}
+        self._spilled: list[tuple[np.ndarray, np.ndarray, int]] = []
+        observe = functools.partial(_observe, self.pools, self._spilled)
+        self._observer = Observer(f, params, blockings, observe)
 
-    @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0, compiler_options=NO_TUNING)
-    def compiled(pools: Any, tables: Any, arrays: Any, index: int, structure: Any) -> Any:
-        leaves = [own if x is None else x for x, own in zip(arrays, statics[index], strict=True)]
-        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
-        if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
-            pools = jax.sharding.reshard(pools, jax.NamedSharding(mesh, jax.P()))
-        refs = jax.tree.map(jax.new_ref, pools)
-        observe = _observer(chosen, refs, tables, spill)
-        observing(f, chosen, observe)(*structure.unflatten(leaves))
-        return jax.tree.map(jax.freeze, refs)
-
-    def accumulate(pools: dict[int, Pool], tables: Any, args: Sequence[Any]) -> dict[int, Pool]:
-        leaves, structure = jax.tree.flatten(args)
-        arrays = [x if is_array(x) else None for x in leaves]
-        others = [None if is_array(x) else x for x in leaves]
-        if others not in statics:
-            statics.append(others)
-        pools = compiled(pools, tables, arrays, statics.index(others), structure)
-        jax.block_until_ready(pools)
+    def add(self, tables: Mapping[str, np.ndarray], batch: Sequence[Any]) -> None:
+        """Runs the model on one batch. `tables` has the slot of each matrix of each weight."""
+        self._observer(tables, batch)
+        jax.block_until_ready([pool.tokens[...] for pool in self.pools.values()])
         jax.effects_barrier()
         # Shards report in any order, and the sums must not depend on it.
-        spilled.sort(key=lambda entry: entry[0].tobytes())
-        for x, slots, height in spilled:
-            pools[x.shape[1]] = _added(pools[x.shape[1]], x, slots, height)
-        spilled.clear()
-        return pools
+        self._spilled.sort(key=lambda entry: entry[0].tobytes())
+        for x, slots, height in self._spilled:
+            _add(self.pools[x.shape[1]], x, slots, height)
+        self._spilled.clear()
 
-    return accumulate
-
-
-def _observer(
-    chosen: Mapping[str, Blocking],
-    refs: Mapping[int, Pool],
-    tables: Mapping[str, jax.Array],
-    spill: Callable[..., None],
-) -> Callable[..., None]:
-    def observe(path: str, x: Any, matrices: Any, columns: Any, sizes: Any) -> None:
-        table, k = tables[path], chosen[path].size(chosen[path].axes)
-        if x.size == 0:
-            return
-        if sizes is None:
-            x, sizes = lax.collapse(x, 0, 2), jnp.full(len(x), x.shape[1], jnp.int32)
-        x = jnp.zeros_like(x, shape=(len(x), k)).at[:, columns].set(x)
-        slots = table.at[matrices].get(mode="fill", fill_value=NO_SLOT)
-        slots = jnp.append(slots, NO_SLOT)[expert_of_rows(sizes, len(x))]
-        even_share = ceil_div(len(x), min(len(sizes), len(table)))
-        height = max(even_share, min(len(x), _LEAST_TILE))
-        if jax.sharding.get_abstract_mesh().manual_axes:  # `shard_map` cannot close over a ref.
-            jax.debug.callback(functools.partial(spill, height=height), x, slots)
-        else:
-            _add(refs[k], x, slots, height)
-
-    return observe
+    def clear(self) -> None:
+        _clear(self.pools)
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
-def _added(pool: Pool, x: jax.Array, slots: jax.Array, height: int) -> Pool:
-    refs = jax.tree.map(jax.new_ref, pool)
-    _add(refs, x, slots, height)
-    return jax.tree.map(jax.freeze, refs)
+@jax.jit
+def _clear(pools: Any) -> None:
+    for ref in jax.tree.leaves(pools):
+        ref[...] = jnp.zeros_like(ref[...])
 
 
+def _observe(
+    pools: Mapping[int, Pool],
+    spilled: list[Any],
+    k: int,
+    x: Any,
+    slots: Any,
+    columns: Any,
+    sizes: Any,
+) -> None:
+    if x.size == 0:
+        return
+    if sizes is None:
+        x, sizes = lax.collapse(x, 0, 2), jnp.full(len(x), x.shape[1], jnp.int32)
+    x = jnp.zeros_like(x, shape=(len(x), k)).at[:, columns].set(x)
+    slots = jnp.append(slots, NO_SLOT)[expert_of_rows(sizes, len(x))]
+    height = max(ceil_div(len(x), len(sizes)), min(len(x), _LEAST_TILE))
+
+    def spill(x: jax.Array, slots: jax.Array) -> None:
+        if np.any(slots >= 0):
+            spilled.append((np.array(x), np.array(slots), height))
+
+    if jax.sharding.get_abstract_mesh().manual_axes:  # `shard_map` cannot close over a ref.
+        jax.debug.callback(spill, x, slots)
+    else:
+        _add(pools[k], x, slots, height)
+
+
+@functools.partial(jax.jit, static_argnums=3, inline=True)
 def _add(pool: Pool, x: jax.Array, slots: jax.Array, height: int) -> None:
-    """Adds each row of `x` to its slot, in tiles of rows that share one."""
+    """Adds each row of `x` to its slot, in tiles of `height` rows that share one."""
     count = pool.tokens.shape[0]
-    slots = jnp.where(slots == NO_SLOT, count, slots)
+    slots = jnp.where(slots < 0, count, slots)
     order, sizes = jnp.argsort(slots), jnp.bincount(slots, length=count).astype(jnp.int32)
     starts, ends = group_bounds(sizes, len(x))
     tile_ends = jnp.cumsum(-(-sizes // height))
@@ -123,9 +125,17 @@ def _add(pool: Pool, x: jax.Array, slots: jax.Array, height: int) -> None:
         slot = (tile_ends <= tile).sum()
         rows = starts[slot] + (tile_ends[slot] - 1 - tile) * height + jnp.arange(height)
         own = jnp.where((rows < ends[slot])[:, None], x[order[rows]], 0)
-        sizes = jnp.abs(own).max(1).astype(jnp.float32)
+        sizes = jnp.abs(own).astype(jnp.float32)
+        is_token, seen = sizes.max(1) > 0, pool.tokens[slot]
         pool.hessians[slot] += jnp.matmul(own.T, own, preferred_element_type=jnp.float32)
-        pool.tokens[slot] += (sizes > 0).sum(dtype=jnp.float32)
-        pool.largest[slot] = jnp.maximum(pool.largest[slot], sizes.max())
+        pool.tokens[slot] = seen + is_token.sum(dtype=jnp.float32)
+        pool.largest[slot] = jnp.maximum(pool.largest[slot], sizes.max(0))
+        if pool.sample is not None:
+            sample_rows = pool.sample.shape[1]
+            numbers = seen.astype(jnp.uint32) + is_token.cumsum(dtype=jnp.uint32)
+            new = jnp.where(is_token, numbers * np.uint32(_GOLDEN_RATIO), 0).astype(jnp.float32)
+            best, kept = lax.top_k(jnp.concatenate([pool.priorities[slot], new]), sample_rows)
+            pool.priorities[slot] = best
+            pool.sample[slot] = jnp.concatenate([pool.sample[slot], own.astype(jnp.float32)])[kept]
 
     lax.fori_loop(jnp.zeros_like(tile_ends[-1]), tile_ends[-1], add_tile, None)

@@ -27,7 +27,7 @@ class Source(NamedTuple):
 
 
 def source(caller: str, names: Names, path: str) -> Source | None:
-    """What `names` says of `path`. By default, that is its keys joined with dots."""
+    """The source that `names` gives for `path`. The default is the path's keys joined with dots."""
     default = path.replace("/", ".")
     found: Any = default
     if isinstance(names, Mapping):
@@ -56,7 +56,7 @@ def source(caller: str, names: Names, path: str) -> Source | None:
 def unboxed(paths: Collection[str]) -> dict[str, str]:
     """Each path of a pytree, without the last key, "value", that a Flax variable or box adds.
 
-    A "value" with siblings is the model's own, as attention has one beside "query" and "key".
+    A "value" that has siblings is kept. It is a name in the model, as beside "query" and "key".
     """
     leaves_under = collections.Counter(
         path[: slash.start()] for path in paths for slash in re.finditer("/", path)

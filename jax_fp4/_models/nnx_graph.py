@@ -7,8 +7,10 @@ import jax
 from flax import nnx
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.array import FP4Array, block_axes
-from jax_fp4._models.nnx_layers import DENSE, contracted_axes, stand_in, why_not_swapped
+from jax_fp4._arrays.adapted import Adapted, DenseWeight
+from jax_fp4._arrays.methods import as_axis, block_axes
+from jax_fp4._arrays.weights import FROZEN
+from jax_fp4._models.nnx_layers import DENSE, FP4Layer, contracted_axes, stand_in, why_not_swapped
 
 _STORED = (nnx.Param, nnx.BatchStat)  # The variables that a checkpoint holds.
 
@@ -20,7 +22,7 @@ def nodes(model: Any, kinds: Any) -> dict[str, Any]:
 
 
 def dense_layers(model: Any) -> dict[str, Any]:
-    """The layers that have stand-ins, but for those whose kernels a wrapper normalises."""
+    """The layers that have stand-ins, apart from those whose kernels a wrapper normalises."""
     wrappers = nodes(model, (nnx.SpectralNorm, nnx.WeightNorm)).values()
     wrapped = {id(layer) for wrapper in wrappers for layer in nodes(wrapper, DENSE).values()}
     return {path: layer for path, layer in nodes(model, DENSE).items() if id(layer) not in wrapped}
@@ -37,6 +39,28 @@ def swap(model: Any, replacements: Mapping[int, Any]) -> Any:
     return replacements.get(id(model), model)
 
 
+def dense_stand_in(dense: Any, values: Any) -> FP4Layer:
+    """A stand-in that keeps the layer's kernel dense, so that it can be given an adapter."""
+    if reason := why_not_swapped(dense):
+        raise ValueError(f"{reason}. Leave it without an adapter.")
+    return stand_in(dense, DenseWeight(values, as_axis(contracted_axes(dense))), None)
+
+
+def swap_adapted(model: Any) -> Any:
+    """Swaps each dense layer whose kernel has an adapter, if the model runs without `intercept`."""
+    replacements = {}
+    for path, dense in dense_layers(model).items() if nodes(model, FP4Layer) else ():
+        w = dense.kernel.get_value()
+        if isinstance(w, Adapted) and isinstance(w.base, DenseWeight):
+            with paths.naming("lora.load", path):
+                dense.kernel.set_value(w.base.values)
+                replacements[id(dense)] = layer = dense_stand_in(dense, w.base.values)
+                if block_axes(w) != block_axes(layer.kernel):
+                    raise ValueError(f"the adapter {w} does not fit the layer's summed axes.")
+                layer._set_adapter(w)
+    return swap(model, replacements)
+
+
 def params(model: Any) -> dict[str, Any]:
     return {path: param.get_value() for path, param in nodes(model, _STORED).items()}
 
@@ -48,7 +72,7 @@ def set_params(model: Any, arrays: Mapping[str, Any]) -> Any:
     replacements = {}
     for path, dense in dense_layers(model).items():
         w = values.get(id(dense.kernel))
-        if not isinstance(w, FP4Array) or why_not_swapped(dense):
+        if not isinstance(w, FROZEN) or why_not_swapped(dense):
             continue
         with paths.naming("assign", path):
             if block_axes(w) != contracted_axes(dense):

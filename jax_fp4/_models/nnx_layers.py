@@ -1,7 +1,7 @@
 """The Flax NNX layers that stand in for dense ones. Each is an einsum with an FP4 kernel."""
 
 import string
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,56 +10,49 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
-from jax_fp4._arrays.adapted import Adapted
-from jax_fp4._arrays.array import FP4Array, block_axes, outer_axes
+from jax_fp4._arrays.adapted import Adapted, DenseWeight, factor_key
 from jax_fp4._arrays.formats import DENSE_DTYPES
+from jax_fp4._arrays.methods import block_axes, outer_axes
+from jax_fp4._arrays.pytrees import unlabelled
 from jax_fp4._arrays.shardings import axis_labels, shardings
-from jax_fp4._models.weights import Layer
+from jax_fp4._models.layer import Layer
 from jax_fp4._ops.matmul.einsum import einsum
 from jax_fp4._ops.quantize.quantize import Quantizer
 
 DENSE = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
-# The attributes that a swapped layer has in place of `kernel`.
-_OWN = (
-    "data",
-    "scales",
-    "global_scale",
-    "lora_a",
-    "lora_b",
-    "lora_scale",
-    "quantize_a",
-    "_structure",
-    "_dense_type",
-)
+# The attributes that a swapped layer has in place of `kernel`, beside the kernel's leaves.
+_OWN = ("lora_a", "lora_b", "lora_scale", "quantize_a", "_leaf_names", "_structure", "_dense_type")
+_PACKED = ("data", "scales", "global_scale")
 
 
 class FP4Param(nnx.Variable):
-    """A leaf of a frozen FP4 kernel. It is no `nnx.Param`, so `nnx.grad` and optimisers skip it."""
+    """A leaf of a frozen FP4 kernel. It is not an `nnx.Param`, so that optimisers skip it."""
 
 
 class FP4Layer(nnx.Module, Layer):
     """What `FP4Linear` and `FP4Einsum` share.
 
     Each leaf of the kernel is a variable of its own, because each has its own sharding annotation.
-    The dense layer's other attributes are kept.
+    A variable is named by the leaf's labelled pytree key, so that a checkpoint of the model's state
+    records the block axis and LoRA's scale. The dense layer's other attributes are kept.
 
     Attributes:
         bias: the dense layer's variable, or None.
         lora_a, lora_b: `nnx.LoRAParam`s once `add_lora` has run, else None.
     """
 
-    def __init__(self, dense: Any, kernel: FP4Array, quantize_a: Quantizer | str | None) -> None:
+    def __init__(self, dense: Any, kernel: Any, quantize_a: Quantizer | str | None) -> None:
         for name, value in _attributes(dense).items():
             setattr(
                 self, name, nnx.data(value) if name == "bias" or _holds_arrays(value) else value
             )
-        leaves, self._structure = jax.tree.flatten(kernel)
-        variables = [
-            FP4Param(leaf, **metadata)
-            for leaf, metadata in zip(leaves, _leaf_metadata(dense.kernel, kernel), strict=True)
-        ]
-        self.data, self.scales = variables[:2]
-        self.global_scale = nnx.data(variables[2] if len(variables) > 2 else None)
+        pairs, self._structure = jax.tree.flatten_with_path(kernel)
+        self._leaf_names = tuple(_variable_name(keys[-1].name) for keys, _ in pairs)
+        kind = nnx.Param if isinstance(kernel, DenseWeight) else FP4Param
+        self.global_scale = nnx.data(None)
+        each = zip(self._leaf_names, pairs, _leaf_metadata(dense.kernel, kernel), strict=True)
+        for name, (_, leaf), metadata in each:
+            setattr(self, name, kind(leaf, **metadata))
         self.lora_a: Any = nnx.data(None)
         self.lora_b: Any = nnx.data(None)
         self.lora_scale = 1.0
@@ -67,39 +60,46 @@ class FP4Layer(nnx.Module, Layer):
         self.param_dtype = dense.kernel.dtype
         self._dense_type = type(dense)
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    def __getattr__(self, name: str) -> Any:
+        """A variable, by its name without the label."""
+        for key, value in vars(self).items():
+            if unlabelled(key) == name:
+                return value
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     @property
-    def kernel(self) -> FP4Array:
-        """The weights, with the dense kernel's shape."""
-        variables = (self.data, self.scales, self.global_scale)
-        leaves = [variable.get_value() for variable in variables if variable is not None]
+    def kernel(self) -> Any:
+        """The weight without its adapter, in the dense kernel's shape."""
+        leaves = [getattr(self, name).get_value() for name in self._leaf_names]
         return jax.tree.unflatten(self._structure, leaves)
 
-    def _weight(self) -> FP4Array | Adapted:
+    def _weight(self) -> Any:
         if self.lora_a is None:
             return self.kernel
         factors = self.lora_a.get_value(), self.lora_b.get_value()
         return Adapted(self.kernel, *factors, self.lora_scale)
 
     def _set_adapter(self, w: Adapted) -> None:
-        batch = [
-            (self._annotation() or [None] * w.ndim)[i] for i in outer_axes(w.base)[: w.batch_rank]
-        ]
-        self.lora_a, self.lora_b = (
-            nnx.LoRAParam(x, **self._metadata((*batch, *[None] * (x.ndim - len(batch)))))
-            for x in (w.lora_a, w.lora_b)
-        )
+        names = self._annotation() or [None] * w.ndim
+        batch = [names[i] for i in outer_axes(w)[: w.batch_rank]]
+        for key in [key for key in vars(self) if unlabelled(key) in w.parts()]:
+            delattr(self, key)
+        for name, x in w.parts().items():
+            metadata = self._metadata((*batch, *[None] * (x.ndim - len(batch))))
+            setattr(self, factor_key(name, w.scale), nnx.LoRAParam(x, **metadata))
         self.lora_scale = w.scale
 
+    def _own_names(self) -> list[str]:
+        own = {*_OWN, *_PACKED, *map(unlabelled, self._leaf_names)}
+        return [name for name in vars(self) if unlabelled(name) in own]
+
     def _others(self) -> dict[str, Any]:
-        return {name: value for name, value in _attributes(self).items() if name not in _OWN}
+        own = self._own_names()
+        return {name: value for name, value in _attributes(self).items() if name not in own}
 
     def _merged(self, dtype: DTypeLike) -> Any:
         dense = jax.tree.map(lambda leaf: leaf, self)
-        for name in _OWN:
+        for name in self._own_names():
             delattr(dense, name)
         object.__setattr__(dense, "__class__", self._dense_type)
         metadata = self._metadata(self._annotation())
@@ -108,15 +108,19 @@ class FP4Layer(nnx.Module, Layer):
 
     def _annotation(self) -> tuple[Any, ...] | None:
         """The name of each axis of the kernel, if they have names."""
-        names = self.data.get_metadata().get("out_sharding")
+        names = getattr(self, self._leaf_names[0]).get_metadata().get("out_sharding")
         if not isinstance(names, tuple) or not names:
             return None
         given = dict(zip(axis_labels(self.kernel)[0], names, strict=True))
         return tuple(map(given.get, range(self.kernel.ndim)))
 
     def _metadata(self, names: tuple[Any, ...] | None) -> dict[str, Any]:
-        """Flax's transforms expect every variable of a layer to name the axes that they map."""
-        return {**self.data.get_metadata(), "out_sharding": names} if self._annotation() else {}
+        """Metadata for a new variable. Flax's transforms expect it to name the axes they map."""
+        return (
+            {**getattr(self, self._leaf_names[0]).get_metadata(), "out_sharding": names}
+            if self._annotation()
+            else {}
+        )
 
     def _einsum(self, spec: str, x: jax.Array, out_sharding: Any) -> jax.Array:
         w = self._weight()
@@ -169,12 +173,12 @@ class FP4Einsum(FP4Layer):
         return self._einsum(einsum_str or self.einsum_str, inputs, out_sharding)
 
 
-def stand_in(dense: Any, kernel: FP4Array, quantize_a: Quantizer | str | None) -> FP4Layer:
+def stand_in(dense: Any, kernel: Any, quantize_a: Quantizer | str | None) -> FP4Layer:
     return (FP4Einsum if isinstance(dense, nnx.Einsum) else FP4Linear)(dense, kernel, quantize_a)
 
 
 def why_not_swapped(dense: Any) -> str | None:
-    """What a layer has that its stand-in would not honour."""
+    """The reason why a stand-in would not behave as this layer does, or None."""
     kind = type(dense).__name__
     own_call = all(type(dense).__call__ is not known.__call__ for known in DENSE)
     hooks = [getattr(dense, name, None) for name in ("dot_general", "dot_general_cls", "einsum_op")]
@@ -183,7 +187,7 @@ def why_not_swapped(dense: Any) -> str | None:
     for name, value in _attributes(dense).items():
         # Another library's adapter hooks into the dense product, which a stand-in never makes.
         if (
-            name in _OWN
+            name in (*_OWN, *_PACKED, "input_scale", "rotation", "values")
             or isinstance(value, nnx.LoRAParam)
             or ("lora" in name and _holds_arrays(value))
         ):
@@ -226,8 +230,13 @@ def contracted_axes(dense: Any) -> tuple[int, ...]:
     return tuple(axes) if adjacent and "." not in kernel[axes[0] :] else ()
 
 
+def _variable_name(key: str) -> str:
+    """The name of a kernel's leaf. Factors inside a kernel are a frozen correction."""
+    return unlabelled(key).replace("lora", "correction") if key.startswith("lora") else key
+
+
 def _attributes(layer: Any) -> dict[str, Any]:
-    """All but the kernel and Flax's own records."""
+    """A layer's attributes, apart from the kernel and Flax's own records."""
     found = vars(layer).items()
     return {name: x for name, x in found if name != "kernel" and not name.startswith("_pytree__")}
 
@@ -236,7 +245,7 @@ def _holds_arrays(value: Any) -> bool:
     return any(map(nnx.is_data, jax.tree.leaves(value, nnx.is_data)))
 
 
-def _leaf_metadata(dense: Any, w: FP4Array) -> list[dict[str, Any]]:
+def _leaf_metadata(dense: Any, w: Any) -> list[dict[str, Any]]:
     """The dense variable's metadata for each leaf, with its sharding annotation in stored order."""
     # The leaves are in place already, and Flax would need the mesh to place them again.
     metadata = {**dense.get_metadata(), "eager_sharding": False}

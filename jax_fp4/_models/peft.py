@@ -20,7 +20,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.adapted import Adapted, base_of, factor_axes
+from jax_fp4._arrays.adapted import Adapted, factor_axes
 from jax_fp4._arrays.array import FP4Array, outer_axes
 from jax_fp4._checkpoints import files
 from jax_fp4._checkpoints.load import load as load_arrays
@@ -134,7 +134,7 @@ def load(
         path, w = (kernel_path(path), x._weight()) if isinstance(x, Layer) else (path, x)
         if not isinstance(w, FP4Array | Adapted):
             return x
-        base = base_of(w)
+        base = w.base if isinstance(w, Adapted) else w
         # Its leading axes may count layers or experts, or be heads that share one pair of factors.
         for batch_rank in range(len(outer_axes(base))):
             found = _source("lora.load", names, plain[path], batch_rank)

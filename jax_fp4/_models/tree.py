@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import check_format
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.shardings import shardings
+from jax_fp4._arrays.weights import FROZEN, WEIGHTS
+from jax_fp4._models.graph import Graph
 from jax_fp4._ops.quantize.quantize import quantize
 
 Axis = int | Sequence[int]
@@ -47,26 +48,24 @@ def quantize_tree(
     """
     caller, what = "quantize_tree", "dense weights with two axes or more"
     check_format(caller, format)
-    names, leaves, structure = paths.flatten(params, FP4Array)
+    graph = Graph(params, *WEIGHTS)
+    names, leaves = graph.paths, list(graph.leaves)
     weights = [n for n, x in zip(names, leaves, strict=True) if is_float(x) and x.ndim >= 2]
     chosen = paths.choose(caller, what, weights, include, exclude)
-    axes: dict[str, Axis] = dict.fromkeys(chosen, -2 if isinstance(axis, Mapping) else axis)
-    if isinstance(axis, Mapping):
-        for pattern, value in reversed(list(axis.items())):
-            axes |= dict.fromkeys(paths.matching(caller, "axis", what, weights, pattern), value)
+    axes = paths.by_pattern(caller, "axis", what, weights, axis)
 
     for i, name in enumerate(names):
         if name in chosen:
             with paths.naming(caller, name):
                 options = {"scale_rule": scale_rule, "global_scale": global_scale}
-                w = quantize(leaves[i], format, axis=axes[name], **options)
+                w = quantize(leaves[i], format, axis=axes.get(name, -2), **options)
                 leaves[i] = placed_as(w, leaves[i])
-    return structure.unflatten(leaves)
+    return graph.unflatten(leaves)
 
 
-def placed_as(w: FP4Array, dense: Any) -> FP4Array:
+def placed_as(w: Any, dense: Any) -> Any:
     """`w`, sharded as `dense` is. It waits, so that the temporaries of many calls never pile up."""
-    if isinstance(w.data, jax.core.Tracer):
+    if isinstance(jax.tree.leaves(w)[0], jax.core.Tracer):
         return w
     if isinstance(getattr(dense, "sharding", None), NamedSharding):
         w = jax.device_put(w, shardings(w, dense.sharding))
@@ -76,8 +75,9 @@ def placed_as(w: FP4Array, dense: Any) -> FP4Array:
 def partition(params: Any, *, include: Filter = None, exclude: Filter = None) -> tuple[Any, Any]:
     """Splits `params` into `(trainable, frozen)`, each with None where the other has a leaf.
 
-    `jax.grad` and optimisers take the first. `FP4Array`s and all that is not a floating-point
-    array are always frozen. `include` and `exclude` narrow the rest, as in `quantize_tree`.
+    `jax.grad` and optimisers take the first. FP4 weights, and leaves that are not floating-point
+    arrays, are always frozen. `include` and `exclude` choose among the rest, as in
+    `quantize_tree`.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_fp4
@@ -89,7 +89,7 @@ def partition(params: Any, *, include: Filter = None, exclude: Filter = None) ->
         >>> jax.grad(loss)(trainable, frozen)
         {'b': Array([1., 1.], dtype=float32), 'w': None}
     """
-    names, leaves, structure = paths.flatten(params, FP4Array)
+    names, leaves, structure = paths.flatten(params, *FROZEN)
     pairs = list(zip(names, leaves, strict=True))
     floats = [name for name, leaf in pairs if is_float(leaf)]
     chosen = paths.choose("partition", "floating-point arrays", floats, include, exclude)
@@ -100,12 +100,18 @@ def partition(params: Any, *, include: Filter = None, exclude: Filter = None) ->
 
 
 def combine(trainable: Any, frozen: Any) -> Any:
-    """Undoes `partition`."""
+    """Undoes `partition`.
+
+    Example:
+        >>> import jax_fp4
+        >>> jax_fp4.combine({"a": 1.0, "b": None}, {"a": None, "b": 2.0})
+        {'a': 1.0, 'b': 2.0}
+    """
     return jax.tree.map(
         lambda first, second: second if first is None else first,
         trainable,
         frozen,
-        is_leaf=lambda x: x is None or isinstance(x, FP4Array),
+        is_leaf=lambda x: x is None or isinstance(x, FROZEN),
     )
 
 

@@ -1,55 +1,48 @@
 """The weights of a whole model, whether it is a plain pytree or holds swapped NNX layers."""
 
-import copy
-import sys
+import collections
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from tabulate import tabulate
 
-from jax_fp4._arrays import paths
-from jax_fp4._arrays.adapted import Adapted, base_of
+from jax_fp4._arrays.adapted import Adapted, DenseWeight
 from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.transformed import Transformed
+from jax_fp4._arrays.weights import WEIGHTS, base_of
+from jax_fp4._models.graph import Graph, is_nnx
+from jax_fp4._models.layer import Layer as Layer
 from jax_fp4._models.tree import is_dense
 
 
-class Layer:
-    """A layer that keeps the leaves of its kernel apart. This base class needs no Flax."""
-
-    def _weight(self) -> FP4Array | Adapted:
-        raise NotImplementedError
-
-    def _set_adapter(self, w: Adapted) -> None:
-        raise NotImplementedError
-
-    def _others(self) -> Any:
-        """A pytree of its arrays that are no part of the kernel."""
-        raise NotImplementedError
-
-    def _merged(self, dtype: Any) -> Any:
-        """The dense layer that it stands for."""
-        raise NotImplementedError
-
-
-def is_nnx(x: Any) -> bool:
-    """Whether `x` is an `nnx.Module`. This does not import Flax."""
-    return "flax.nnx" in sys.modules and isinstance(x, sys.modules["flax.nnx"].Module)
-
-
 def map_weights(function: Callable[[str, Any], Any], params: Any, prefix: str = "") -> Any:
-    """A copy of `params` with `function(path, x)` for each packed weight, `Layer` or leaf."""
+    """A copy of `params` with `function(path, x)` for each packed weight, `Layer` or other leaf."""
+    graph = Graph(params, *WEIGHTS, Layer)
+    mapped: dict[int, Any] = {}
 
-    def mapped(name: str, x: Any) -> Any:
-        path = "/".join(filter(None, (prefix, name)))
-        if isinstance(x, Layer) or not is_nnx(x):
-            return function(path, x)
-        module = copy.copy(x)  # It is a leaf because its class says `pytree=False`.
-        vars(module).update(map_weights(function, vars(x), path))
-        return module
+    def once(name: str, x: Any) -> Any:  # A layer that is used in two places stays one layer.
+        if not isinstance(x, Layer) or id(x) not in mapped:
+            mapped[id(x)] = function("/".join(filter(None, (prefix, name))), x)
+        return mapped[id(x)]
 
-    names, leaves, structure = paths.flatten(params, FP4Array, Adapted, Layer)
-    return structure.unflatten(map(mapped, names, leaves))
+    return graph.unflatten(map(once, graph.paths, graph.leaves))
+
+
+def with_stand_ins(params: Any) -> Any:
+    """Swaps the dense layers that have adapters, in an NNX model that has swapped layers."""
+    if not is_nnx(params):
+        return params
+    from jax_fp4._models import nnx_graph
+
+    return nnx_graph.swap_adapted(params)
+
+
+def usual_axis(params: Any) -> int:
+    """-1 if most FP4 weights of `params` are `[..., N, K]`, and otherwise -2."""
+    bases = map(base_of, named_weights(params).values())
+    counts = collections.Counter(w.axis == -1 for w in bases if isinstance(w, FP4Array))
+    return -1 if counts[True] > counts[False] else -2
 
 
 def kernel_path(layer_path: str) -> str:
@@ -64,7 +57,7 @@ def named_weights(params: Any) -> dict[str, Any]:
         if isinstance(x, Layer):
             found[kernel_path(path)] = x._weight()
             map_weights(record, x._others(), path)
-        elif isinstance(x, FP4Array | Adapted) or is_dense(x):
+        elif isinstance(x, WEIGHTS) or is_dense(x):
             found[path] = x
         return x
 
@@ -93,11 +86,12 @@ def summary(params: Any) -> str:
     small, packed = [], 0
     for name, x in named_weights(params).items():
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(x))
-        if isinstance(x, FP4Array | Adapted):
-            base = base_of(x)
-            adapter = f" + LoRA of rank {x.lora_a.shape[-1]}" if isinstance(x, Adapted) else ""
-            rows.append((name, list(x.shape), base.format + adapter, base.axis, size))
-            packed += base.nbytes
+        base = base_of(x)
+        if isinstance(base, FP4Array) or (isinstance(base, DenseWeight) and is_dense(base.values)):
+            rows.append((name, list(x.shape), _described(x), base.axis, size))
+            packed += base.nbytes * isinstance(base, FP4Array)
+        elif isinstance(x, Adapted):  # `partition` has taken its base away.
+            rows.append((name, "", _described(x), "", size))
         elif len(x.shape) >= 2:
             rows.append((name, list(x.shape), f"dense {x.dtype}", "", size))
         else:
@@ -109,3 +103,17 @@ def summary(params: Any) -> str:
     table = [(*map(str, row[:-1]), f"{row[-1]:,}") for row in rows]
     headers = "weight", "shape", "format", "axis", "bytes"
     return tabulate(table, headers, disable_numparse=True, colalign=[*["left"] * 4, "right"])
+
+
+def _described(w: Any) -> str:
+    """The format of a weight, with its transform and adapter."""
+    if isinstance(w, Transformed):
+        rotation = [] if w.rotation is None else [f"rotation of {w.rotation.shape[-1]}"]
+        smoothing = [] if w.input_scale is None else ["input scale"]
+        return " + ".join([_described(w.base), *smoothing, *rotation])
+    if isinstance(w, DenseWeight):
+        return "" if w.values is None else w.format
+    if not isinstance(w, Adapted):
+        return w.format
+    factor = "" if w.lora_a is None else f"LoRA of rank {w.lora_a.shape[-1]}"
+    return " + ".join(filter(None, (None if w.base is None else _described(w.base), factor)))

@@ -11,11 +11,23 @@ from jax import lax
 from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.methods import frozen_weight_error
 from jax_fp4._primitive.partitioning import reshard
 
 
 def is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero | jax.custom_derivatives.SymbolicZero)
+
+
+def check_frozen(*tangents: Any) -> None:
+    """Refuses a derivative with respect to the global scale of any `FP4Array` among `tangents`.
+
+    A zero would be right, but an optimiser would then apply weight decay to the frozen scale.
+    """
+    scales = (x.global_scale for x in tangents if isinstance(x, FP4Array))
+    if not all(scale is None or is_zero(scale) for scale in scales):
+        raise frozen_weight_error()
 
 
 def jvp_of(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:

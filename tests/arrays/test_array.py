@@ -10,7 +10,7 @@ import pytest
 import jax_fp4
 import oracle
 from jax_fp4 import FP4Array, layouts
-from jax_fp4._arrays import array
+from jax_fp4._arrays import array, pytrees
 
 ZEROS = np.zeros((4, 32), np.uint8), np.zeros((4, 2), np.uint8)
 
@@ -173,19 +173,52 @@ def test_a_new_batch_axis_can_be_scanned():
     )
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize("shape", [(64, 8), (64, 3, 8)])
-def test_scanning_the_block_axis_says_how_to_mend_it(format, shape):
-    w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones(shape), format, axis=0))
+def test_scanning_the_block_axis_says_how_to_mend_it(shape):
+    w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones(shape), "mxfp4", axis=0))
     with pytest.raises(ValueError, match=r"scan .* w\.transpose"):
         jax.eval_shape(lambda w: jax.lax.map(FP4Array.dequantize, w), w)
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_a_scan_over_another_scalar_keeps_the_error_of_jax(format):
-    layers = jax_fp4.quantize(jnp.ones((3, 4, 32)), format)
-    with pytest.raises(IndexError):
-        jax.lax.scan(lambda carry, _: (carry, None), 0, (layers, jnp.float32(1)))
+@pytest.mark.parametrize(("in_axis", "out_axis"), [(0, 2), (2, 0), (-1, 1)])
+def test_vmap_counts_the_axes_of_the_dense_array(format, in_axis, out_axis):
+    w, values = oracle.random_fp4(0, (32, 32, 32), format, layout="blocked")
+    each, same = jax.vmap(lambda w: (w.dequantize(), w), in_axis, out_axis)(w.mT)
+    want = np.moveaxis(values.mT, in_axis, out_axis)
+    np.testing.assert_allclose(each, want, 1e-6)
+    np.testing.assert_array_equal(oracle.values(same), want)
+    with pytest.raises(ValueError, match="but the block axis"):
+        jax.vmap(FP4Array.dequantize, 1)(w.mT)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_vmap_along_an_explicit_mesh_axis():
+    (w, values), x = oracle.random_fp4(0, (2, 8, 32), "nvfp4"), np.ones((2, 32), np.float32)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])):
+        stack, rows = jax.device_put((w, x), (jax_fp4.shardings(w, jax.P("x")), jax.P("x")))
+        mapped = jax.jit(jax.vmap(jax_fp4.matmul))(stack, rows)
+        shared = jax.jit(jax.vmap(jax_fp4.matmul, (None, 0)))(w[0], rows)
+    oracle.assert_product(mapped, values, np.ones(32), 1e-3)
+    oracle.assert_product(shared, values[[0, 0]], np.ones(32), 1e-3)
+
+
+def test_weight_decay_cannot_touch_the_packed_bytes():
+    w = oracle.random_fp4(0, (8, 32), "mxfp4")[0]
+    with pytest.raises(TypeError, match=r"weight decay .* jax_fp4\.partition"):
+        jax.tree.map(lambda leaf: 0.01 * leaf, {"w": w})
+    assert jax.tree.map(lambda leaf: leaf.mean(), w).data > 0
+
+
+@pytest.mark.parametrize(("format", "layout"), [("mxfp4", "aiter"), ("nvfp4", "plain")])
+def test_to_parts_gives_the_types_of_jax(format, layout):
+    w, values = oracle.random_fp4(0, (2, 8, 72), format, layout=layout)
+    elements, scales, global_scale = w.mT.to_parts()
+    factor = 1 if global_scale is None else np.float64(global_scale)[:, None, None]
+    by_element = np.float64(scales).repeat(16 if format == "nvfp4" else 32, -1)[..., :72]
+    np.testing.assert_allclose(np.float64(elements) * by_element * factor, values, 1e-6)
+    again = FP4Array.from_parts(elements, scales, format, global_scale=global_scale)
+    np.testing.assert_array_equal(oracle.values(again), values)
 
 
 def test_indexing_a_tiled_array():
@@ -220,11 +253,11 @@ def test_leaves_cut_through_padding_or_tiles_are_refused(shape, layout, cut):
 def test_other_bad_leaves_are_refused_at_use():
     w = jax.tree.map(np.asarray, oracle.random_fp4(0, (4, 32), "nvfp4")[0])
     for bad, message in [
-        (jax.tree.map(lambda x: x.astype(np.float32), w), "`data` must be .* uint8; got float32"),
+        (jax.tree.map(lambda x: x.astype(np.int32), w), "`data` must be .* uint8; got int32"),
         (jax.tree.map(lambda x: "frozen", w), "got str"),
         (dataclasses.replace(w, global_scale=np.ones(3, np.float32)), "prefix"),
-        (jax.grad(lambda w: w.dequantize().sum(), allow_int=True)(w), "no gradient"),
-        (jax.tree.map(lambda x: x[0] if x.ndim else x, w.T), "batch axes"),
+        (jax.grad(lambda w: 0.0, allow_int=True)(w), "no gradient"),
+        (jax.tree.map(lambda x: x[0] if x.ndim else x, w.T), "batch axis"),
     ]:
         assert repr(bad).startswith("FP4Array(nvfp4")
         with pytest.raises((TypeError, ValueError), match=message):
@@ -261,12 +294,12 @@ def test_static_fields_survive_pickle_and_export():
     pytest.importorskip("flatbuffers")
     w, _ = stored(0, (3, 2, 10, 4), (-3, -2), 1)
     names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(w)]
-    assert names == [".data", ".scales", ".global_scale"]
+    assert names == [".data:nvfp4,plain,axis=-3-2,k=20,inner=10", ".scales", ".global_scale"]
     exported = jax.export.deserialize(jax.export.export(jax.jit(lambda w: w))(w).serialize())
     for back in pickle.loads(pickle.dumps(w)), exported.call(w):
         assert jax.tree.structure(back) == jax.tree.structure(w)
     with pytest.raises(ValueError, match="Upgrade"):
-        array._deserialize(b"[2]")
+        pytrees._deserialize("jax_fp4.FP4Array", [1], b"[2]")
 
 
 @pytest.mark.parametrize(

@@ -157,10 +157,11 @@ def test_a_quantizers_global_scale_gets_no_gradient():
 
 def test_fp4_operands_are_frozen():
     w, _ = oracle.random_fp4(0, (5, 32), "nvfp4")
-    dw = jax.grad(lambda w: (np.ones(32, np.float32) @ w.T).sum(), allow_int=True)(w)
-    assert dw.global_scale == 0
-    with pytest.raises(TypeError, match=r"no gradient.*quantize_b"):
-        dw.dequantize()
+    x, key = np.ones(32, np.float32), jax.random.key(0)
+    rounded = functools.partial(jax_fp4.matmul, quantize_grad=jax_fp4.Quantizer("nvfp4", key=key))
+    for f in (lambda w: x @ w.T), (lambda w: rounded(x, w.T)), jax_fp4.FP4Array.dequantize:
+        with pytest.raises(TypeError, match=r"frozen and has no gradient.*partition"):
+            jax.grad(lambda w, f=f: f(w).sum(), allow_int=True)(w)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def normal(*shape, seed=0):
 
 
 def is_packed(x):
-    return isinstance(x, FP4Array | lora.Adapted)
+    return isinstance(x, FP4Array | lora.Adapted | jax_fp4.Transformed)
 
 
 def widened(tree):

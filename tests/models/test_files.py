@@ -1,6 +1,5 @@
 """Between files and models: `assign`, PEFT's adapters and labelled Orbax checkpoints."""
 
-import dataclasses
 import json
 
 import jax
@@ -47,6 +46,15 @@ def test_assign_stacks_transposes_and_splits():
 def test_assign_says_what_does_not_fit(names, ignore, message):
     with pytest.raises(ValueError, match=message):
         jax_fp4.assign(MODEL, ARRAYS, names, ignore=ignore)
+
+
+def test_assign_refuses_a_square_weight_the_wrong_way_round():
+    w = oracle.random_fp4(0, (32, 32), "nvfp4")[0]
+    for model in {"kernel": jnp.zeros((32, 32))}, {"packed": w.T}:
+        with pytest.raises(ValueError, match=r"wrong way round.* w\.T"):
+            jax_fp4.assign(model, {"weight": w}, {".*": "weight"})
+        (got,) = jax_fp4.assign(model, {"weight": w}, {".*": ("weight", lambda w: w.T)}).values()
+        assert got.axis == -2
 
 
 def test_a_weight_named_value_keeps_its_name_and_a_dtype_is_no_weight(tmp_path):
@@ -116,21 +124,3 @@ def test_peft_adapters_that_do_not_fit_are_refused(tmp_path, params, config, mes
     write_peft(tmp_path, {"q": 4}, **config)
     with pytest.raises(ValueError, match=message):
         lora.load(tmp_path, params)
-
-
-def test_a_labelled_orbax_checkpoint_refuses_another_axis_or_alpha(tmp_path):
-    ocp = pytest.importorskip("orbax.checkpoint")
-    square = oracle.random_fp4(0, (32, 32), "nvfp4")[0]
-    w = lora.Adapted(square, jnp.asarray(normal(32, 4)), jnp.asarray(normal(4, 32)), 0.5)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "step", jax_fp4.with_labels({"w": w}))
-        checkpointer.wait_until_finished()
-
-        def restore(w):
-            target = jax_fp4.with_labels({"w": w})
-            return jax_fp4.without_labels(checkpointer.restore(tmp_path / "step", target))["w"]
-
-        jax.tree.map(np.testing.assert_array_equal, restore(jax.tree.map(jnp.zeros_like, w)), w)
-        for other in w.T, dataclasses.replace(w, scale=2.0):
-            with pytest.raises(ValueError, match="do not match"):
-                restore(other)

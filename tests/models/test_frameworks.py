@@ -50,6 +50,40 @@ def test_nnx():
     assert list(block_axes(check(f, filled(make), IDS))) == ["1/kernel/value"]
 
 
+@pytest.mark.parametrize("pytree", [True, False])
+def test_changes_to_the_state_of_an_nnx_model_reach_the_caller(pytree):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Model(nnx.Module, pytree=pytree):
+        def __init__(self, rngs):
+            self.linear, self.norm = nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
+            self.calls = self.same_calls = nnx.Variable(jnp.zeros(()))
+
+        def __call__(self, x):
+            self.calls[...] += 1
+            self.same_calls[...] += 1
+            self.seen = nnx.Intermediate(x.sum() + self.calls[...])  # New on the first call.
+            return self.dropout(self.norm(nnx.jit(lambda layer, x: layer(x))(self.linear, x)))
+
+    def f(model, x):
+        return model(x)
+
+    def state(model):
+        return [model.calls[...], model.norm.mean[...], model.seen[...]]
+
+    small, dense = (
+        jax_fp4.quantize_for(f, Model(nnx.Rngs(0)), X, format="nvfp4"),
+        Model(nnx.Rngs(0)),
+    )
+    dense.linear.kernel[...] = jnp.asarray(widened(small.linear.kernel.get_value()))
+    with jax.default_matmul_precision("highest"):
+        for run in jax_fp4.intercept(f), nnx.jit(jax_fp4.intercept(f)):
+            assert_close(run(small, X), dense(X), 1e-3)
+            assert_close(state(small), state(dense))
+    assert small.calls[...] == 4 and isinstance(small.linear.kernel.get_value(), jax_fp4.FP4Array)
+
+
 def test_equinox():
     eqx = pytest.importorskip("equinox")
     model = eqx.filter_eval_shape(eqx.nn.MLP, 32, 32, 32, 1, key=KEY)
@@ -63,6 +97,15 @@ def test_equinox():
         got = eqx.filter_jit(jax_fp4.intercept(f))(small, X)
         assert_close(got, eqx.filter_jit(f)(widened(small), X))
     assert block_axes(small) == {"layers/0/weight": -1, "layers/1/weight": -1}
+
+    def loss(model):
+        return jax_fp4.intercept(f)(model, X).sum()
+
+    with pytest.raises(TypeError, match=r"frozen .* jax_fp4\.partition"):
+        eqx.filter_grad(loss)(small)
+    trainable, frozen = jax_fp4.partition(small)
+    gradients = jax.grad(lambda trainable: loss(jax_fp4.combine(trainable, frozen)))(trainable)
+    assert (gradients.layers[1].weight, gradients.layers[1].bias.tolist()) == (None, [4] * 32)
 
 
 def test_haiku():

@@ -12,8 +12,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_fp4
+import oracle
 from jax_fp4 import FP4Array, Quantizer, intercept, lora, quantize_for
-from jax_fp4._models.intercept.api import choose_weights, observing
+from jax_fp4._models.intercept.observer import Observer
+from jax_fp4._models.quantize_for import choose_weights
 from models.intercepting import assert_close, block_axes, check, normal, widened
 
 X, W, STACK = normal(4, 32), normal(32, 32), normal(4, 32, 32)
@@ -63,6 +65,8 @@ def moved(w, x):
         jnp.einsum("tk,tkn->tn", x, w.reshape(2, 2, 32, 32)[IDS % 2, IDS // 2]),
         jnp.einsum("tok,okn->tn", x[:, None], w[:1]),
         lax.ragged_dot(x, w, SIZES),
+        lax.scan(layer, x, w[::-1])[0] + lax.scan(layer, x, jnp.flip(w, (0, 2))[::-2])[0],
+        lax.scan(layer, x, w[:0])[0],
     ]
 
 
@@ -179,7 +183,8 @@ def test_layers_stacked_on_an_inner_axis():
     params = {"in": normal(32, 3, 2, 16), "out": normal(2, 3, 16, 32) * sizes}
     small = check(f, {**params, "experts": normal(4, 3, 32, 32)}, X)
     assert block_axes(small) == {"in": -4, "out": (-4, -2), "experts": -2}
-    own = jax_fp4.quantize(params["out"][:, 1], "nvfp4", axis=(0, 1))
+    alone = params["out"][:, 1]
+    own = quantize_for(lambda w: jnp.tensordot(X.reshape(4, 2, 16), w), alone, format="nvfp4")
     np.testing.assert_array_equal(widened(small["out"][:, 1]), widened(own))
 
 
@@ -271,6 +276,137 @@ def test_inputs_among_the_parameters_and_weights_summed_two_ways_stay_dense():
     assert block_axes(quantize_for(f, *shapes, format="mxfp4")) == {"project": -1}
 
 
+@pytest.mark.parametrize("rank", [jnp.argmax, jnp.argsort, lambda x: jnp.sort(x) > 0])
+def test_routers_and_narrow_weights_stay_dense_and_a_vocabulary_does_not(rank):
+    def f(p, x):
+        x = x @ p["down"] @ p["narrow"]
+        return rank(x @ p["router"]), rank(x @ p["head"])
+
+    sizes = {"down": (32, 24), "narrow": (24, 32), "router": (32, 8), "head": (32, 5000)}
+    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in sizes.items()}
+    assert set(block_axes(quantize_for(f, params, X, format="mxfp4"))) == {"down", "head"}
+    assert "narrow" in block_axes(quantize_for(f, params, X, format="nvfp4"))
+    assert "narrow" in block_axes(quantize_for(f, params, X, format="mxfp4", include="narrow"))
+
+
+def test_the_default_rule_is_mse_with_global_scales_that_can_be_joined():
+    def f(p, x):
+        wide = jax.jit(lambda x: x.astype(jnp.float16))(x)
+        return [wide @ p[name].astype(wide.dtype) for name in ("q", "k", "tiny")], -x @ p["other"]
+
+    params = {"q": W, "k": 0.3 * W, "tiny": 1e-3 * W, "other": 0.3 * W}
+    small = quantize_for(f, params, X, format="nvfp4")
+    own = {name: 2 ** np.ceil(np.log2(np.abs(w).max() / 2688)) for name, w in params.items()}
+    assert {name: w.global_scale for name, w in small.items()} == own | {"k": own["q"]}
+    want = jax_fp4.quantize(0.3 * W, "nvfp4", axis=0, scale_rule="mse", global_scale=own["q"])
+    np.testing.assert_array_equal(widened(small["k"]), widened(want))
+    standard = quantize_for(f, params, X, format="nvfp4", scale_rule=None)["k"]
+    np.testing.assert_allclose(widened(standard), oracle.quantized(0.3 * W.T, "nvfp4").T, 1e-7)
+
+
+def test_a_square_weight_the_wrong_way_round_is_refused():
+    with pytest.raises(ValueError, match=r"'w', .* wrong way round"):
+        intercept(lambda p: X @ p["w"])({"w": jax_fp4.quantize(W, "nvfp4")})
+
+
+def test_an_adapted_weight_times_itself():
+    w = adapted(jax_fp4.quantize(W, "nvfp4", axis=0))
+    dense = widened(w.base) + 0.5 * np.float32(w.lora_a) @ w.lora_b
+    with jax.default_matmul_precision("highest"):
+        assert_close(intercept(lambda w: w.T @ w, dtype="float32")(w), dense.T @ dense)
+
+
+def test_adapters_on_dense_weights():
+    def f(p, ids):  # The table is looked up, and summed along both of its axes.
+        x = lax.scan(layer, p["table"][ids] @ p["table"], p["stack"])[0]
+        return lax.ragged_dot(x @ p["w"], p["stack"], SIZES) @ p["table"].T
+
+    base = {"w": jax_fp4.quantize(W, "nvfp4", axis=0), "table": W, "stack": STACK, "w_bias": X}
+    tree = lora.add(base, rank=4, alpha=2, key=jax.random.key(0), include=["w", "table", "stack"])
+    assert tree.pop("w_bias") is X
+    tree = {
+        n: lora.Adapted(w.base, w.lora_a, normal(*w.lora_b.shape), 0.5) for n, w in tree.items()
+    }
+    dense = {n: widened(base[n]) + 0.5 * np.float32(w.lora_a) @ w.lora_b for n, w in tree.items()}
+    with jax.default_matmul_precision("highest"):
+        assert_close(jax.jit(intercept(f))(tree, IDS), f(dense, IDS))
+        table = tree["table"]
+        across = jax_fp4.einsum("tn,kn->tk", X, table)
+        assert_close([X @ table, across], [X @ dense["table"], X @ dense["table"].T])
+    assert_close(lora.merge(tree), dense)
+
+
+def test_options_for_each_weight_and_a_static_scale_for_each_layer():
+    def f(p, x):
+        layers = lax.scan(lambda _, w: (None, x @ w), None, p["w1"].swapaxes(0, 1))[1]
+        batched = jnp.einsum("ek,ekn->en", x, p["w12"])
+        return layers, batched, lax.ragged_dot(x, p["w12"], SIZES), x @ p["plain"], x @ p["dense"]
+
+    params = {"w1": STACK.swapaxes(0, 1), "w12": STACK, "plain": W, "dense": W}
+    small = quantize_for(f, params, X, format={"w": "nvfp4", "dense": None, ".": "mxfp4"})
+    assert (small["w1"].format, small["plain"].format, small["dense"] is W) == ("nvfp4", "mxfp4", 1)
+    scales = np.float32([1e-5, 1e-4, 3e-4, 1e-3])
+    with jax.default_matmul_precision("highest"):
+        got = jax.jit(intercept(f, quantize_a={"w1": scales, "w12": scales[::-1]}))(small, X)
+    rounded = np.float32([oracle.quantized(X, "nvfp4", global_scale=s) for s in scales])
+    w, rows, experts = widened(small), np.arange(4), np.repeat(np.arange(4), SIZES)
+    want = (
+        rounded @ w["w1"].swapaxes(0, 1),
+        np.einsum("ek,ekn->en", rounded[3 - rows, rows], w["w12"]),
+        np.einsum("tk,tkn->tn", rounded[3 - experts, rows], w["w12"][experts]),
+        X @ w["plain"],
+        X @ W,
+    )
+    assert_close(got, want)
+    with pytest.raises(ValueError, match="`quantize_a` 'typo' matches none"):
+        intercept(f, quantize_a={"typo": "fp8"})(small, X)
+    with pytest.raises(ValueError, match="`format` 'typo' matches none"):
+        quantize_for(f, params, X, format={"typo": "nvfp4"})
+
+
+def test_fp8_weights_are_asked_for_only_where_the_weight_is_fp4():
+    def f(p, x):
+        return x @ p["dense"] @ p["w"]
+
+    params = {"dense": W, "w": jax_fp4.quantize(W, "nvfp4", axis=0)}
+    text = str(jax.make_jaxpr(intercept(f, quantize_a="fp8", quantize_b="fp8"))(params, X))
+    assert text.count("round_b_to_fp8=True") == 1
+    with pytest.raises(ValueError, match="needs `quantize_a='fp8'`"):
+        intercept(f, quantize_b="fp8")(params, X)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_the_scaled_products_of_jax_run_on_our_kernels(format):
+    a, b = (oracle.random_fp4(n, (2, n, 64), format)[0] for n in (3, 8))
+    (a, a_scales, _), (b, b_scales, _) = a.to_parts(), b.to_parts()
+    if format == "nvfp4":
+        b_scales = b_scales * np.array([1, -1, -1, 1], b_scales.dtype)[None, None]
+
+    def values(x, scales):
+        return np.float32(x) * np.float32(scales).repeat(64 // scales.shape[-1], -1)
+
+    @jax.jit
+    def f(a, a_scales, b, b_scales, x):
+        dot = functools.partial(lax.scaled_dot, preferred_element_type=jnp.float32)
+        return (
+            jax.nn.scaled_matmul(a, b, a_scales, b_scales),
+            dot(a, b.mT, lhs_scale=a_scales[..., :1], rhs_scale=b_scales.mT),
+            dot(x, b[0].T, rhs_scale=b_scales[0].T),
+        )
+
+    arguments, w = (
+        (a, a_scales, b, b_scales, normal(3, 64).astype(jnp.bfloat16)),
+        values(b, b_scales).mT,
+    )
+    want = (
+        values(a, a_scales) @ w,
+        values(a, a_scales[..., :1]) @ w,
+        np.float32(arguments[4]) @ w[0],
+    )
+    assert_close(intercept(f)(*arguments), want)
+    assert str(jax.make_jaxpr(intercept(f))(*arguments)).count("fp4_matmul[") == 3
+
+
 def test_a_clash_of_types_points_to_dtype():
     def f(p, x):
         return lax.scan(layer, x, p["w"])[0] * p["gain"] + p["bias"]
@@ -284,7 +420,7 @@ def test_a_clash_of_types_points_to_dtype():
     ("f", "message"),
     [
         (lambda w: jnp.tanh(w), "`tanh`"),
-        (lambda w: X @ w.T, r"`dot_general`, because it sums over axes \[0\]"),
+        (lambda w: X @ w @ w.T, r"`dot_general`, because it sums over axes \[0\]"),
         (lambda w: X[:, :8] @ w[:8], "`slice`, because it cuts a block"),
         (
             lambda w: lax.scan(lambda c, row: (c + row, None), X[0], w)[0],
@@ -353,19 +489,20 @@ def test_an_observer_sees_what_meets_each_matrix():
         return lax.ragged_dot(x, p["experts"][::1], SIZES), X[:, 16:] @ p["experts"][2, 16:]
 
     params, seen = {"layers": normal(32, 2, 32), "experts": STACK}, []
-    chosen = choose_weights("test", f, params, (X,), None, None)
-    assert [(b.axes, b.stacked) for b in chosen.values()] == [((1,), (0,)), ((2,), (1,))]
+    groups = choose_weights("test", f, params, (X,), "mxfp4", None, None)
+    chosen = {name: b for group in groups for name, b in group.blockings.items()}
+    assert [(b.axes, b.stacked) for b in chosen.values()] == [((2,), (1,)), ((1,), (0,))]
 
-    def observe(name, *arrays):
-        jax.debug.callback(lambda *arrays: seen.append((name, *arrays)), *arrays, ordered=True)
+    def observe(k, *arrays):
+        jax.debug.callback(lambda *arrays: seen.append((k, *arrays)), *arrays, ordered=True)
 
-    assert_close(jax.jit(observing(f, chosen, observe))(params, X), f(params, X))
+    Observer(f, params, chosen, observe)({"layers": np.arange(8, 10), "experts": np.arange(4)}, [X])
     jax.effects_barrier()
     assert [(s[0], s[2].tolist(), int(s[3][0])) for s in seen] == [
-        ("layers", [0], 0),
-        ("layers", [1], 0),
-        ("experts", [0, 1, 2, 3], 0),
-        ("experts", [2], 16),
+        (32, [8], 0),
+        (32, [9], 0),
+        (32, [0, 1, 2, 3], 0),
+        (32, [2], 16),
     ]
     np.testing.assert_array_equal(seen[1][1], 2 * X[None])
     np.testing.assert_array_equal(seen[2][4], SIZES)

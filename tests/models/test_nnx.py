@@ -212,3 +212,19 @@ def test_a_model_that_holds_an_fp4_array_prints():
     model = nnx.Linear(32, 8, **INIT)
     small = jax_fp4.quantize_for(lambda m, x: m(x), model, jnp.ones((1, 32)), format="nvfp4")
     assert "FP4Array(nvfp4" in str(small)
+
+
+def test_a_transformed_kernel_and_an_adapter_on_a_layer_that_stayed_dense():
+    model = nnx.Sequential(nnx.Linear(32, 8, **INIT), nnx.Linear(8, 4, **INIT))
+    (base, values), scale = oracle.random_fp4(0, (8, 32), "nvfp4"), np.linspace(1, 2, 32)
+    arrays = {"w": jax_fp4.Transformed(base, scale).T}
+    jax_fp4.assign(model, arrays, {"layers/0/kernel": "w", ".*": None})
+    (first, last), x = model.layers, oracle.random_dense(0, (3, 32), np.float32)[0]
+    adapted = add_lora(model, rank=2, rngs=RNGS, include="layers/1").layers[1]
+    adapted.lora_b[...] += 1
+    kernel = np.float64(last.kernel[...]) + np.float64(adapted.lora_a[...]).sum(1, keepdims=True)
+    want = ((x * scale) @ values.T + np.float64(first.bias[...])) @ kernel + last.bias[...]
+    with jax.default_matmul_precision("highest"):
+        for each in model, jax_fp4.lora.merge(model):
+            np.testing.assert_allclose(each(x), want, atol=1e-3 * np.abs(want).max())
+    assert first.lora_a is None and type(jax_fp4.lora.merge(model).layers[1]) is nnx.Linear

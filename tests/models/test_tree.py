@@ -66,6 +66,7 @@ def test_lora_gradients_are_those_of_the_dense_sum(torch_style):
     adapters, frozen = jax_fp4.partition(params, include="lora_")
     a, zero = jax.tree.leaves(adapters)
     assert (a.shape, zero.shape, zero.any()) == ((2, 32, 3), (2, 3, 24), False)
+    assert "LoRA of rank 3" in jax_fp4.summary(adapters) and adapters["w"].batch_rank == 1
     b = oracle.random_dense(1, zero.shape, np.float32)[0]
     adapters = jax.tree.unflatten(jax.tree.structure(adapters), [a, b])
 
@@ -92,7 +93,7 @@ def test_lora_names_the_mistake():
     )
     for params, rank, message in [
         (PARAMS, 2, "found no FP4Arrays"),
-        ({"q": jax.eval_shape(lambda w: w[:, 0, 0], heads)}, 2, "'q'.*no matrix.*`exclude`"),
+        ({"q": jax.eval_shape(lambda w: w[:, 0, 0], heads)}, 2, "'q'.*not a matrix.*`exclude`"),
         ({"q": heads}, 0, "`rank`"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -8,6 +8,7 @@ import pytest
 import jax_fp4
 import oracle
 from jax_fp4._models import calibration, gptq, hessians
+from jax_fp4._models.intercept.observer import mesh_of
 from jax_fp4._models.intercept.uses import Blocking
 
 K, N = 40, 64  # K ends inside a block.
@@ -57,13 +58,18 @@ def test_each_scanned_layer_and_expert_is_fitted_to_its_own_inputs():
     assert (scales["experts"][:, 1] == scales["experts"].max()).all()
 
 
+def pool_after(model, w, blocking, slots, x):
+    sizes = {K: max(slots) + 1}
+    accumulator = hessians.Accumulator(model, {"w": w}, {"w": blocking}, sizes, 0, mesh_of(x))
+    accumulator.add({"w": np.array(slots)}, [x])
+    return jax.tree.map(lambda ref: ref[...], accumulator.pools[K])
+
+
 def test_shards_add_up_to_the_same_hessian():
     mesh, x = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), correlated(0, 64)
     specs = {"in_specs": (jax.P(), jax.P("x")), "out_specs": jax.P("x")}
     model = jax.shard_map(lambda p, x: x @ p["w"], mesh=mesh, **specs)
-    accumulate = hessians.accumulator(model, {"w": Blocking((K, N), (0,), ())})
-    pools = {K: hessians.Pool.empty(2, K)}
-    pool = accumulate(pools, {"w": np.array([1])}, ({"w": weights()}, x))[K]
+    pool = pool_after(model, weights(), Blocking((K, N), (0,), ()), [1], x)
     oracle.assert_product(pool.hessians[1], np.float64(x.T), np.float64(x), 2e-3)
     assert pool.tokens.tolist() == [0, 64]
 
@@ -74,11 +80,9 @@ def test_gathered_experts_that_one_product_sums_over_get_their_own_hessians():
 
     x = correlated(0, 32).reshape(2, 8, 2, K)
     ids = np.random.default_rng(0).integers(3, size=(8, 2))
-    accumulate = hessians.accumulator(model, {"w": Blocking((3, K, N), (1,), (0,))})
-    pools, tables = {K: hessians.Pool.empty(3, K)}, {"w": np.arange(3)}
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
     sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("x")))
-    pool = accumulate(pools, tables, ({"w": weights(3)}, sharded))[K]
+    pool = pool_after(model, weights(3), Blocking((3, K, N), (1,), (0,)), [0, 1, 2], sharded)
     for expert, hessian in enumerate(np.asarray(pool.hessians)):
         own = np.float64(x[:, ids == expert]).reshape(-1, K)
         oracle.assert_product(hessian, own.T, own, 2e-3)
@@ -96,8 +100,55 @@ def test_the_result_has_the_structure_that_quantize_for_gives(shape, axes):
         return blocking.restore(jax_fp4.quantize(blocking.matrices(w), "nvfp4", axis=1))
 
     w = jax.ShapeDtypeStruct(shape, np.float32)
-    got, want = jax.eval_shape(restored, w), jax_fp4.quantize_for(model, w, format="nvfp4")
+    got, want = (
+        jax.eval_shape(restored, w),
+        jax_fp4.quantize_for(model, w, format="nvfp4", include=""),
+    )
     assert jax.tree.flatten(got) == jax.tree.flatten(want)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_transforms_for_fp4_activations_with_outlier_channels(format):
+    def model(p, xs):
+        def layer(_, pair):
+            x, w = pair
+            return None, jnp.concatenate([x @ w["q"], x @ w["k"]], -1)
+
+        return jax.lax.scan(layer, None, (xs, p))[1]
+
+    rng, sizes = np.random.default_rng(0), np.ones((2, 1, 64), np.float32)
+    sizes[0, 0, ::13] = sizes[1, 0, 5::17] = 30  # Each layer has its own.
+    seen, unseen = rng.standard_normal((2, 2, 300, 64), np.float32) * sizes
+    params = {name: rng.standard_normal((2, 64, 8), np.float32) / sizes.mT for name in "qk"}
+    fitted, scales = jax_fp4.calibrate(
+        model, params, [(seen,)], format=format, quantize_a=format, activation_scales=True
+    )
+    np.testing.assert_array_equal(fitted["q"].input_scale, fitted["k"].input_scale)
+
+    def errors(small, quantize_a):
+        got = jax.jit(jax_fp4.intercept(model, quantize_a=quantize_a))(small, unseen)
+        return np.linalg.norm(got - model(params, unseen), axis=(1, 2))
+
+    plain = errors(jax_fp4.quantize_tree(params, format), format)
+    assert (errors(fitted, format) < 0.5 * plain).all() and (
+        errors(fitted, scales) < 0.5 * plain
+    ).all()
+
+
+def test_layers_in_a_python_loop_are_fitted_alike_in_one_pass_or_many():
+    @jax.jit
+    def model(layers, x):
+        for w in layers:
+            x = jnp.tanh(x @ w)[:, :K]
+        return x
+
+    layers, batches = list(weights(3) / 8), [(correlated(0, 50),), (correlated(1, 50),)]
+    formats = {"1": "mxfp4", "": "nvfp4"}
+    one, many = (
+        jax_fp4.calibrate(model, layers, batches, format=formats, max_bytes=n) for n in (None, 1)
+    )
+    assert [w.format for w in one] == ["nvfp4", "mxfp4", "nvfp4"]
+    jax.tree.map(np.testing.assert_array_equal, one, many)
 
 
 def test_shards_that_cut_a_block_are_refused_before_the_model_runs():
@@ -124,7 +175,8 @@ def test_degenerate_hessians_give_sound_weights():
 def test_a_deeper_model_takes_more_passes_and_no_more_memory():
     def planned(layers):
         shapes = {"up": (layers, 4096, 14336), "down": (layers, 14336, 4096)}
-        return calibration._plan({n: Blocking(s, (1,), (0,)) for n, s in shapes.items()}, None)
+        blockings = {name: Blocking(shape, (1,), (0,)) for name, shape in shapes.items()}
+        return calibration._plan(blockings, 0, 16 * 14336**2)
 
     for layers in 8, 80:
         slots, passes = planned(layers)

@@ -46,16 +46,17 @@ def _remat(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Cont
 
 
 def _as_for_dots(policy: Callable[..., Any], primitive: Any, *types: Any, **params: Any) -> Any:
-    """A policy such as `dots_saveable` treats an FP4 product as the plain dot that it replaces."""
+    """Makes a policy such as `dots_saveable` treat an FP4 product as the dot that it replaces."""
     if primitive is matmul_p:
         return policy(lax.dot_general_p, *types, dimension_numbers=(((1,), (0,)), ((), ())))
     return policy(primitive, *types, **params)
 
 
 class _Results:
-    """What a branch, loop or `shard_map` gives. Weights that it hands back stay outside it.
+    """The results of a branch, loop or `shard_map`. Weights that it returns unchanged bypass it.
 
-    A loop's state is the first of its results, so both methods take that too.
+    `inside` drops those weights from a list of results, and `whole` puts them back. A loop's state
+    is a prefix of its results, so both methods also take the state.
     """
 
     def __init__(self, run: "Interpreter", eqn: JaxprEqn, operands: Sequence[Any]) -> None:
@@ -122,6 +123,9 @@ def _while(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Cont
 def _scan(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:
     params, (consts, carried) = eqn.params, jaxprs.scan_counts(eqn)
     stacks, results = operands[consts + carried :], _Results(run, eqn, operands)
+    if not params["length"]:  # There is no layer to slice, and the body never runs.
+        dense = [x.values() if isinstance(x, Weight) else x for x in operands]
+        return results.whole(jaxprs.bind(eqn, dense))
     sliced, builders = zip(*(_layers(run, x) for x in stacks), strict=True) if stacks else ((), ())
 
     def step(state: Any, xs: Any) -> Any:
@@ -142,7 +146,7 @@ def _scan(run: "Interpreter", eqn: JaxprEqn, operands: list[Any], context: Conte
 
 
 def _layers(run: "Interpreter", x: Any) -> tuple[Any, Callable[[Any, Any], Any]]:
-    """What `scan` is to slice of `x`, and how a slice of that and the step make one of `x`."""
+    """The arrays for `scan` to slice, and a function that makes a layer of `x` from the slices."""
     if not isinstance(x, Weight):
         return x, lambda layer, step: layer
 
@@ -181,7 +185,7 @@ def _shard_map(
         if isinstance(x, Weight):
             try:
                 specs[i] = x.specs(specs[i], params["mesh"].shape, strict=True)
-                if any(x.aval.sharding.spec):  # Explicit, so adapters and marks must be cut alike.
+                if any(x.aval.sharding.spec):  # Explicit axes need every leaf placed already.
                     operands[i] = jax.sharding.reshard(x, shardings_of(x, x.aval.sharding))
             except ValueError as error:
                 operands[i] = run.dense(

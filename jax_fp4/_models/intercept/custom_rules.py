@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 
 
 class _Call:
-    """One call. It is differentiated through `inputs`: an array for each operand that can vary.
+    """One call, which is differentiated with respect to `inputs`.
 
-    That of an adapted weight is its dense value. Only its derivative is used, so that JAX carries
-    the rule's derivative of the weight on to the adapter.
+    `inputs` has an array for each operand that can vary. For an adapted weight that is its dense
+    value. Only its derivative is used: through it, JAX carries the custom rule's derivative of the
+    weight on to the adapter.
     """
 
     def __init__(self, run: "Interpreter", eqn: JaxprEqn, operands: Sequence[Any]) -> None:

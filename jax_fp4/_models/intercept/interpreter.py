@@ -1,6 +1,6 @@
 """Evaluates a jaxpr, some of whose inputs are `Weight`s.
 
-An equation without one is bound as it stands. One that moves a weight's elements moves its packed
+An equation without one is evaluated unchanged. One that moves a weight's elements moves its packed
 leaves, a product runs on the FP4 kernels, and control flow is rebuilt around an interpreted body.
 Anything else is given the dense values, with a warning.
 """
@@ -13,13 +13,14 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_fp4._arrays.shardings import with_result_sharding
+from jax_fp4._arrays.wrapper import Wrapper
 from jax_fp4._backend import fallback
-from jax_fp4._models.intercept import control_flow, custom_rules, jaxprs, moves, products
-from jax_fp4._models.intercept.products import Context, Observer
-from jax_fp4._models.intercept.views import Marks, Packed, Weight, constrained, shardings_of
+from jax_fp4._models.intercept import control_flow, custom_rules, jaxprs, moves, products, scaled
+from jax_fp4._models.intercept.products import Context
+from jax_fp4._models.intercept.views import Packed, Weight, constrained, shardings_of
 
 _HIGHER_ORDER = control_flow.RULES | custom_rules.RULES
 
@@ -27,28 +28,39 @@ _HIGHER_ORDER = control_flow.RULES | custom_rules.RULES
 class Interpreter:
     """Keeps the functions that it has built, so that a layer called many times is traced once."""
 
-    def __init__(self, observe: Observer | None = None) -> None:
-        self._observe = observe
+    def __init__(self) -> None:
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._fallbacks = 0
 
-    def run(self, jaxpr: Any, arguments: Sequence[Any], context: Context) -> list[Any]:
-        """The results of `jaxpr`. Any of them may be a `Weight`."""
+    def run(
+        self, jaxpr: Any, arguments: Sequence[Any], context: Context, stop_early: bool = False
+    ) -> list[Any]:
+        """The results of `jaxpr`, any of which may be a `Weight`.
+
+        With `stop_early`, it returns nothing as soon as no equation that is left reads a `Weight`.
+        """
         jaxpr, consts = jaxprs.opened(jaxpr)
         values: dict[Any, Any] = {}
+        needed_until = -1  # The number of the last equation known to read a `Weight`.
 
         def read(v: Any) -> Any:
             return v.val if isinstance(v, Literal) else values[v]
 
         def write(variables: Sequence[Any], results: Sequence[Any]) -> None:
+            nonlocal needed_until
             for v, x in zip(variables, results, strict=True):
-                values[v] = dataclasses.replace(x, aval=v.aval) if isinstance(x, Weight) else x
+                values[v] = x
+                if isinstance(x, Weight):
+                    values[v] = dataclasses.replace(x, aval=v.aval)
+                    needed_until = max(needed_until, last_use.get(id(v), -1))
 
+        last_use = {id(v): number for number, eqn in enumerate(jaxpr.eqns) for v in eqn.invars}
+        returned = set(map(id, jaxpr.outvars))
         write([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments])
-        last_use = {id(v): eqn for eqn in jaxpr.eqns for v in eqn.invars}
-        last_use |= dict.fromkeys(map(id, jaxpr.outvars))
         scope = source_info_util.current_name_stack()
         for number, eqn in enumerate(jaxpr.eqns):
+            if stop_early and number > needed_until:
+                return []
             operands, source = [read(v) for v in eqn.invars], eqn.source_info
             with (
                 source_info_util.user_context(
@@ -56,12 +68,12 @@ class Interpreter:
                 ),
                 eqn.ctx.manager,
             ):
-                if any(isinstance(x, Weight) for x in operands):
+                if any(isinstance(x, Weight) for x in operands) or _has_scaled_product(eqn):
                     write(eqn.outvars, self._apply(eqn, operands, context, number))
                 else:
                     write(eqn.outvars, jaxprs.bind(eqn, operands))
             for v in eqn.invars:  # Outside `jit`, this frees the activations.
-                if last_use[id(v)] is eqn and not isinstance(v, Literal):
+                if last_use[id(v)] == number and id(v) not in returned and isinstance(v, Var):
                     values.pop(v, None)
         return [read(v) for v in jaxpr.outvars]
 
@@ -74,7 +86,8 @@ class Interpreter:
     ) -> list[Any]:
         """`transform(the function that eqn calls)(*operands)`, for a transform such as `jax.jit`.
 
-        JAX's caches go by the function and by the pytree of operands, so the weights go in unnamed.
+        JAX caches a trace by the function and by the pytree of its operands. The weights' names are
+        removed from that pytree, so that layers with different names share one trace.
         """
         names = [x.name if isinstance(x, Weight) else "" for x in operands]
         unnamed = [_renamed(x) for x in operands]
@@ -88,7 +101,7 @@ class Interpreter:
 
         transformed, traced_names = known.get(key) or (transform(function), names)
         results = transformed(context, *unnamed)
-        if self._fallbacks == before and self._observe is None:  # Both go by name.
+        if self._fallbacks == before:  # Otherwise each weight must be traced, to warn by its name.
             known[key] = transformed, traced_names
         now = dict(zip(traced_names, names, strict=True))
         return [_renamed(x, now[x.name]) if isinstance(x, Weight) else x for x in results]
@@ -97,7 +110,7 @@ class Interpreter:
         """`x` as an array. If that dequantises a weight, it warns and names the `operation`."""
         if not isinstance(x, Weight):
             return x
-        if isinstance(x.view, Packed) and (reason or not x.looked_up):
+        if x.is_fp4 and x.aval.size != 0 and (reason or not x.looked_up):
             self._fallbacks += 1
             fallback.warn(
                 f"intercept: the weight {x.name!r} is dequantised for {operation}"
@@ -111,6 +124,8 @@ class Interpreter:
         self, eqn: JaxprEqn, operands: list[Any], context: Context, number: int
     ) -> list[Any]:
         name = eqn.primitive.name
+        if scaled.is_product(eqn):
+            return [scaled.multiply(eqn, [self.dense(x, f"`{name}`") for x in operands])]
         if name in moves.IDENTITIES:
             return _identity(eqn, operands)
         if name in moves.MOVES:
@@ -121,7 +136,8 @@ class Interpreter:
         if name not in products.PRODUCTS and name not in _HIGHER_ORDER:
             return self._on_dense(eqn, operands)
         if jaxprs.is_backward(eqn):
-            if "quantize_grad" in context.quantizers and not context.derivative:
+            rounds = any(option == "quantize_grad" for option, _ in context.quantizers)
+            if rounds and not context.derivative:
                 raise ValueError(
                     "intercept: `quantize_grad` cannot reach a gradient that `f` takes itself. "
                     "Intercept the loss, and differentiate that: jax.grad(intercept(loss, ...))."
@@ -129,7 +145,10 @@ class Interpreter:
             context = dataclasses.replace(context, derivative=True)
         if name in products.PRODUCTS:
             return self._product(eqn, operands, context.fold_in(number))
-        return _HIGHER_ORDER[name](self, eqn, operands, context.fold_in(number))
+        return self._higher_order(eqn, operands, context.fold_in(number))
+
+    def _higher_order(self, eqn: JaxprEqn, operands: list[Any], context: Context) -> list[Any]:
+        return _HIGHER_ORDER[eqn.primitive.name](self, eqn, operands, context)
 
     def _on_dense(self, eqn: JaxprEqn, operands: list[Any], reason: str | None = None) -> list[Any]:
         return jaxprs.bind(eqn, [self.dense(x, f"`{eqn.primitive}`", reason) for x in operands])
@@ -144,13 +163,12 @@ class Interpreter:
         w, x, named = pair[side], pair[1 - side], products.letters(eqn, side)
         if rest or not _is_packed(x) or not _same_blocks(eqn, side, x, w):
             x = operands[1 - side] = self.dense(x, f"`{eqn.primitive}`")
+        elif isinstance(x.view.array, Wrapper) and isinstance(w.view.array, Wrapper):
+            x = operands[1 - side] = x.values()  # An adapter or transform needs a dense input.
 
         options = context.options(w, x)
-        if isinstance(w.view, Marks):
-            if self._observe is not None and not context.derivative:
-                products.report(self._observe, named, x, w, rest)
-            if not options:
-                return self._on_dense(eqn, operands)
+        if not isinstance(w.view, Packed) and not options:
+            return self._on_dense(eqn, operands)
         precision, out = eqn.params["precision"], eqn.outvars[0].aval
         if products.blocks_fit(named, w, out):
             return [
@@ -164,6 +182,12 @@ class Interpreter:
         return self._on_dense(eqn, operands, reason)
 
 
+def _has_scaled_product(eqn: JaxprEqn) -> bool:
+    return (
+        scaled.holds_product(eqn) if eqn.primitive.name in _HIGHER_ORDER else scaled.is_product(eqn)
+    )
+
+
 def _renamed(x: Any, name: str = "") -> Any:
     return dataclasses.replace(x, name=name) if isinstance(x, Weight) else x
 
@@ -174,7 +198,7 @@ def _is_packed(x: Any) -> bool:
 
 def _same_blocks(eqn: JaxprEqn, side: int, x: Any, w: Any) -> bool:
     """Whether both operands have their blocks along the contracted axes, in one order."""
-    if x.looked_up or not _is_packed(w):
+    if x.looked_up or not (x.is_fp4 and _is_packed(w)):
         return False
     named = products.letters(eqn, side)
     own = [named.x[i] for i in x.view.block_axes]
@@ -200,7 +224,7 @@ def _move(eqn: JaxprEqn, w: Weight, *indices: Any) -> list[Any]:
     dense = [None] * len(views) if w.dense is None else jaxprs.bind(eqn, [w.dense, *indices])
     whole, looked_up = w.whole and name == "transpose", w.looked_up or name == "gather"
     results = [
-        Weight(view, x, w.name, v.aval, w.quantized, whole, looked_up)
+        Weight(view, x, w.name, v.aval, w.options, whole, looked_up)
         for view, x, v in zip(views, dense, eqn.outvars, strict=True)
     ]
     return [results[0].values()] if moves.is_row_lookup(eqn) else results

@@ -1,4 +1,4 @@
-"""Making and reading jaxprs, alike on every supported JAX."""
+"""Makes and reads jaxprs in the same way on every supported version of JAX."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,16 +29,16 @@ class Program(NamedTuple):
 
 
 def opened(jaxpr: Any) -> Program:
-    """A `Program`, `Jaxpr` or `ClosedJaxpr` as the first."""
+    """A `Jaxpr`, `ClosedJaxpr` or `Program` as a `Program`."""
     return Program(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
 
 
 def trace(
     function: Callable[..., Any], types: Sequence[Any]
 ) -> tuple[Program, Callable[[Sequence[Any]], Any]]:
-    """The live part of `function`, and what turns its flat results into the function's.
+    """The jaxpr of `function` without dead code, and a function that unflattens its results.
 
-    The function may return any pytree. Leaves that are not arrays pass by the jaxpr.
+    `function` may return any pytree. Leaves that are not arrays bypass the jaxpr.
     """
     returned: list[Any] = []
 
@@ -61,7 +61,7 @@ def is_array(x: Any) -> bool:
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """The results of `eqn` as it stands."""
+    """Evaluates `eqn` unchanged."""
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
@@ -106,7 +106,7 @@ def forwarded(eqn: JaxprEqn) -> list[int | None]:
 def _forwarded_by(jaxpr: Any) -> list[int | None]:
     """As `forwarded`, for a whole jaxpr. Transposes that undo each other change nothing."""
     jaxpr = opened(jaxpr).jaxpr
-    # The input that a variable is, and the order in which it has that input's axes.
+    # For each variable that is a transposed input: the input's number, and the order of its axes.
     known = {id(v): (i, [*range(getattr(v.aval, "ndim", 0))]) for i, v in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
         operands = [known.get(id(v)) for v in eqn.invars]

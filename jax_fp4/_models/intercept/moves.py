@@ -69,7 +69,7 @@ def _cast(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
 
 
 def _reduce_precision(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
-    """`jax.checkpoint` rounds what it saves to the precision that it has already."""
+    """`jax.checkpoint` rounds what it saves to its own precision, which changes nothing."""
     own = jnp.finfo(eqn.invars[0].aval.dtype)  # type: ignore[attr-defined]
     if eqn.params["exponent_bits"] < own.nexp or eqn.params["mantissa_bits"] < own.nmant:
         raise ValueError("it changes the values")
@@ -93,7 +93,7 @@ def _reshape(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
 
 def _sliced(view: V, axis: int, size: int, start: int, stop: int, stride: int = 1) -> V:
     def cut(leaf: jax.Array, axis: int) -> jax.Array:
-        count = leaf.shape[axis]  # Along the block axis, of bytes or of blocks.
+        count = leaf.shape[axis]  # Along the block axis, this counts bytes or blocks.
         if count != size and (stride != 1 or start * count % size or stop * count % size):
             raise ValueError("it cuts a block")
         return lax.slice_in_dim(leaf, start * count // size, stop * count // size, stride, axis)
@@ -106,6 +106,16 @@ def _slice(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
     starts, stops = eqn.params["start_indices"], eqn.params["limit_indices"]
     for axis, stride in enumerate(eqn.params["strides"] or [1] * len(shape)):
         view = _sliced(view, axis, shape[axis], starts[axis], stops[axis], stride)
+    return [view]
+
+
+def _rev(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
+    for i in eqn.params["dimensions"]:
+
+        def flip(leaf: jax.Array, axis: int, i: int = i) -> jax.Array:
+            return lax.rev(_unblocked(leaf, axis, shape[i]), (axis,))
+
+        view = view.along(i, shape[i : i + 1], flip)
     return [view]
 
 
@@ -199,6 +209,7 @@ MOVES: dict[str, Callable[..., list[Any]]] = {
     "gather": _gather,
     "reduce_precision": _reduce_precision,
     "reshape": _reshape,
+    "rev": _rev,
     "slice": _slice,
     "split": _split,
     "squeeze": _reshape,

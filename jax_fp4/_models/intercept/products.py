@@ -4,25 +4,21 @@ import dataclasses
 import functools
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_fp4._arrays.formats import DENSE_DTYPES
-from jax_fp4._models.intercept.views import Marks, Packed, Weight, conformed, spread
+from jax_fp4._models.intercept.views import Packed, Weight, conformed, spread
+from jax_fp4._ops.matmul.arguments import is_fp8
 from jax_fp4._ops.matmul.einsum import einsum
 from jax_fp4._ops.matmul.grouped import grouped_matmul
 from jax_fp4._ops.quantize.quantize import Quantizer
-from jax_fp4._primitive.partitioning import reshard
 
 PRODUCTS = ("dot_general", "ragged_dot_general")
-
-# Called as observe(name, x, matrices, columns, group_sizes): see `observing`.
-Observer = Callable[[str, jax.Array, jax.Array, jax.Array, jax.Array | None], None]
 
 
 @jax.tree_util.register_dataclass
@@ -31,11 +27,12 @@ class Context:
     """What a product needs to know of its surroundings.
 
     Attributes:
-        quantizers: keywords for the products, such as "quantize_a".
-        derivative: whether it computes tangents or cotangents, and so must stay linear.
+        quantizers: by a product's keyword, such as "quantize_a", and a number that tells apart the
+            values that different weights have for it.
+        derivative: whether the product computes tangents or cotangents, and so must stay linear.
     """
 
-    quantizers: dict[str, Quantizer]
+    quantizers: dict[tuple[str, int], Quantizer]
     derivative: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def fold_in(self, number: Any) -> "Context":
@@ -48,11 +45,18 @@ class Context:
         return Context(self.quantizers | folded, self.derivative) if folded else self
 
     def options(self, w: Weight, other: Any) -> dict[str, Quantizer]:
-        """The quantisers that apply to the product of `w` and `other`."""
-        if self.derivative or not w.quantized:
+        """The quantisers that apply to the product of `w` and `other`, by keyword."""
+        if self.derivative:
             return {}
-        packed = {"quantize_a": isinstance(other, Weight), "quantize_b": w.dense is None}
-        return {name: q for name, q in self.quantizers.items() if not packed.get(name)}
+        found = {option: self.quantizers[option, number] for option, number in w.options}
+        # An FP4 weight can be rounded only to FP8, and a dense one only to FP4.
+        if "quantize_b" in found and is_fp8(found["quantize_b"]) != w.is_fp4:
+            del found["quantize_b"]
+        if isinstance(other, Weight):
+            found.pop("quantize_a", None)
+        if is_fp8(found.get("quantize_b")) and not is_fp8(found.get("quantize_a")):
+            del found["quantize_b"]
+        return found
 
 
 class Letters(NamedTuple):
@@ -93,7 +97,7 @@ def weight_side(looked_up: Sequence[bool | None]) -> int:
 
 
 def why_not(eqn: JaxprEqn, side: int) -> str | None:
-    """Why no FP4 product can stand for `eqn`, wherever the blocks lie."""
+    """The reason why no FP4 product can replace `eqn`, wherever the blocks lie, or None."""
     types = [v.aval for v in (*eqn.invars[:2], *eqn.outvars)]
     if odd := [t.dtype for t in types if t.dtype.name not in DENSE_DTYPES]:  # type: ignore[attr-defined]
         return f"no kernel takes {odd[0]}"
@@ -148,13 +152,14 @@ def forward(
         "out_sharding": out.sharding if out.sharding.mesh.explicit_axes else None,
     }
     if rest:
-        order, view = _groups_first(named), w.view
+        order, view = groups_first(named), w.view
         experts = (
             view.transpose(order).in_order()
             if isinstance(view, Packed)
             else w.values().transpose(order)
         )
-        return grouped_matmul(_rows_first(named, x), experts, *rest, **options)
+        options = _with_static_scale(options, w, named.w, {named.w[order[0]]: experts.shape[0]})
+        return grouped_matmul(rows_first(named, x), experts, *rest, **options)
 
     dropped = ""
     if set(named.summed) != set(blocked):
@@ -162,6 +167,8 @@ def forward(
         options["out_sharding"] = None
     (x, x_letters), (b, b_letters) = _operand(x, named.x, dropped), _operand(w, named.w, dropped)
     y_letters = "".join(c for c in named.out if c not in dropped)
+    rows = {c: size for c, size in zip(x_letters, x.shape, strict=True) if c in y_letters}
+    options = _with_static_scale(options, w, named.w, rows)
     y = einsum(f"{x_letters},{b_letters}->{y_letters}", x, b, **options)
     return conformed(y.reshape(out.shape), out) if dropped else y
 
@@ -169,7 +176,7 @@ def forward(
 def dgrad(
     named: Letters, precision: Any, out: Any, g: jax.Array, w: Weight, rest: Sequence[Any]
 ) -> jax.Array:
-    """A cotangent `g` times the weight, across its blocks: the transpose of an FP4 product."""
+    """The transpose of an FP4 product: a cotangent `g` times the weight, across its blocks."""
     kind = jax.typeof(g)
     _, transposed = jax.vjp(
         lambda x: conformed(forward(named.undone, precision, kind, x, w, rest, {}), kind),
@@ -178,43 +185,31 @@ def dgrad(
     return transposed(g)[0]
 
 
-def report(observe: Observer, named: Letters, x: jax.Array, w: Weight, rest: Sequence[Any]) -> None:
-    """Shows `observe` the activations, and which matrices and columns of `w` they meet."""
-    assert isinstance(w.view, Marks)
-    (matrices, columns), (matrix_axes, column_axes) = w.view.arrays, w.view.own_axes
-    shape = w.aval.shape
-    # A sum over matrices, such as a token's experts, still gives each its own inputs.
-    summed = [i for i in named.summed if i in column_axes or i not in matrix_axes]
-    if any(shape[i] > 1 for i in {*column_axes} - {*summed} | {*matrix_axes} & {*summed}):
-        return
-    x, matrices, columns, rest = jax.tree.map(
-        lambda y: reshard(lax.stop_gradient(y), jax.P()), (x, matrices, columns, rest)
-    )
-    columns = spread(columns, column_axes, summed, shape).ravel()
-    shared = [i for i, letter in enumerate(named.w) if letter in named.x and i not in summed]
-    if rest:
-        shared, x = _groups_first(named)[:1], _rows_first(named, x)
-    else:
-        first, last = ([named.x.index(named.w[i]) for i in axes] for axes in (shared, summed))
-        x = x.transpose(*first, *(i for i in range(x.ndim) if i not in first + last), *last)
-        x = x.reshape(math.prod(x.shape[: len(first)]), -1, columns.size)
-    others = [i for i in matrix_axes if i not in shared]
-    matrices = spread(matrices, matrix_axes, others + shared, shape)
-    for row in matrices.reshape(-1, math.prod(shape[i] for i in shared)):
-        observe(w.name, x, row, columns, rest[0] if rest else None)
+def _with_static_scale(options: Any, w: Weight, own: str, sizes: dict[str, int]) -> Any:
+    """`options`, with the input scale from the marks of `w`, whose axes have the letters `own`.
+
+    The scale is spread over the axes `sizes`. Matrices that share one input take their largest.
+    """
+    if "quantize_a" not in options or not w.marks.arrays:
+        return options
+    (scale,), (axes,) = w.marks.arrays, w.marks.own_axes
+    scale = scale.max([i for i, axis in enumerate(axes) if own[axis] not in sizes])
+    if places := [list(sizes).index(own[axis]) for axis in axes if own[axis] in sizes]:
+        scale = spread(scale, places, range(len(sizes)), tuple(sizes.values()))
+    return options | {"quantize_a": dataclasses.replace(options["quantize_a"], global_scale=scale)}
 
 
-def _groups_first(named: Letters) -> list[int]:
+def groups_first(named: Letters) -> list[int]:
     """The axes `[G, K, N]` of the experts."""
     return sorted(range(3), key=lambda i: (named.w[i] in named.x) + 2 * (named.w[i] in named.out))
 
 
-def _rows_first(named: Letters, x: jax.Array) -> jax.Array:
+def rows_first(named: Letters, x: jax.Array) -> jax.Array:
     return x if named.x[0] in named.out else x.T
 
 
 def _operand(x: Any, own: str, dropped: str) -> tuple[Any, str]:
-    """What `einsum` takes for `x`, and its letters, without the axes of size 1 in `dropped`."""
+    """`x` as an operand of `einsum`, and its letters, without the axes of size 1 in `dropped`."""
     shape = x.aval.shape if isinstance(x, Weight) else x.shape
     kept = {c: size for c, size in zip(own, shape, strict=True) if c not in dropped}
     if isinstance(x, Weight) and isinstance(x.view, Packed):

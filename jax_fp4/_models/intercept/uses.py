@@ -1,4 +1,4 @@
-"""Finds how a jaxpr uses each weight, and from that, which to quantise and along which axes."""
+"""Finds how a jaxpr uses each weight, which decides whether and along which axes to quantise it."""
 
 import collections
 import contextlib
@@ -16,14 +16,17 @@ from jax_fp4._arrays.paths import Filter
 from jax_fp4._models.intercept import jaxprs, moves, products
 from jax_fp4._models.intercept.views import Shape
 
+# A product with more outputs than this is a vocabulary to sample from, and not a router.
+_MOST_EXPERTS = 2048
+
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
     """How a weight of this `shape` is a stack of matrices.
 
     Attributes:
-        axes: those that its products sum over, which together are K.
-        stacked: those that count layers or experts: each index has inputs of its own.
+        axes: the axes that its products sum over, which together are K.
+        stacked: the axes that count layers or experts, each of which has inputs of its own.
     """
 
     shape: Shape
@@ -38,9 +41,23 @@ class Blocking:
     def size(self, own: Sequence[int]) -> int:
         return math.prod(self.shape[i] for i in own)
 
+    @property
+    def k(self) -> int:
+        return self.size(self.axes)
+
+    @property
+    def stack_shape(self) -> Shape:
+        return tuple(self.shape[i] for i in self.stacked)
+
+    @property
+    def stack_leads(self) -> bool:
+        """Whether the stacked axes come before all rows, as a transform for each matrix needs."""
+        outer = [i for i in range(len(self.shape)) if i not in self.axes]
+        return tuple(outer[: len(self.stacked)]) == self.stacked
+
     def matrices(self, w: jax.Array) -> jax.Array:
         """The dense weight as `[matrices, K, N]`."""
-        return w.transpose(self._order).reshape(self.size(self.stacked), self.size(self.axes), -1)
+        return w.transpose(self._order).reshape(self.size(self.stacked), self.k, -1)
 
     def restore(self, w: FP4Array) -> FP4Array:
         """Undoes `matrices`, once they have been quantised along K."""
@@ -56,20 +73,32 @@ class Blocking:
 
 @dataclasses.dataclass
 class Use:
-    """All that a program does with one weight, in terms of its own axes."""
+    """Everything that a program does with one weight, in terms of the weight's own axes.
+
+    Attributes:
+        summed: the contracted axes of each product.
+        partly_summed: axes that a reshape has split, and of which a product sums only a part.
+        inputs: for each product, a value that is equal for weights that multiply the same array.
+        stacked: the axes that are scanned, indexed or batched.
+        outputs: the most outputs that one matrix has in any product.
+        row_axis: for a table, the axis of the vectors that are looked up.
+        indexed: whether a single vector is sliced out, as from a stack of biases.
+        router: whether its product is ranked in order to choose among its outputs.
+    """
 
     summed: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
-    # Axes that a reshape has split, and of which a product sums only a part.
     partly_summed: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    inputs: list[Any] = dataclasses.field(default_factory=list)
     stacked: set[int] = dataclasses.field(default_factory=set)
-    row_axis: int | None = None  # Set for a table: the axis of the vectors that are looked up.
-    indexed: bool = False  # Whether one vector is taken, as a stack of biases would be too.
+    outputs: int = 0
+    row_axis: int | None = None
+    indexed: bool = False
     router: bool = False
 
     @property
     def is_ordinary(self) -> bool:
         special = self.row_axis is not None or self.indexed or self.router
-        return len({*self.summed, *self.partly_summed}) == 1 and not special
+        return bool(self.summed) and len({*self.summed, *self.partly_summed}) == 1 and not special
 
     def blocking(self, shape: Shape) -> Blocking:
         blocked: Any = self.summed[0] if self.summed else (self.row_axis,)
@@ -77,19 +106,19 @@ class Use:
 
 
 def find(program: jaxprs.Program, names: Sequence[str | None]) -> dict[str, Use]:
-    """The uses of the weights that are multiplied or looked up. `names` has one for each input."""
+    """The uses of the weights that are multiplied or looked up, in the order of their first use.
+
+    `names` has an entry for each input of the program, which is None unless it is a weight.
+    """
+
+    def start(name: str | None, v: Any) -> Any:
+        if name is None:
+            return _Activation()
+        return _Origin(name, tuple(frozenset({i}) for i in range(v.aval.ndim)))
+
     walk = _Walk()
-    walk.run(
-        program,
-        [
-            _NONE
-            if name is None
-            else _Origin(name, tuple(frozenset({i}) for i in range(v.aval.ndim)))
-            for name, v in zip(names, program.jaxpr.invars, strict=True)
-        ],
-    )
-    found = {name: walk.uses[name] for name in names if name is not None}
-    return {name: use for name, use in found.items() if use.summed or use.row_axis is not None}
+    walk.run(program, list(map(start, names, program.jaxpr.invars)))
+    return {name: use for name, use in walk.uses.items() if use.summed or use.row_axis is not None}
 
 
 def choose(
@@ -122,7 +151,7 @@ def choose(
 
 @dataclasses.dataclass(frozen=True)
 class _Origin:
-    """The `View` that knows which axes of the weight each of its own is made from."""
+    """A `View` that records, for each of its axes, the axes of the weight that it comes from."""
 
     name: str
     axes: tuple[frozenset[int], ...]
@@ -155,24 +184,33 @@ class _Origin:
 _NONE: frozenset[Any] = frozenset()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Activation:
+    """Any value but a weight. Two variables hold the same object only if their values are equal.
+
+    Attributes:
+        sources: the weights whose products it most recently came from.
+    """
+
+    sources: frozenset[str] = _NONE
+
+
 class _Walk:
-    """A value is an `_Origin`, or the names of the weights whose products it last came from."""
+    """Evaluates a jaxpr on `_Origin`s and `_Activation`s, and records the weights' uses."""
 
     def __init__(self) -> None:
         self.uses: dict[str, Use] = collections.defaultdict(Use)
 
     def run(self, jaxpr: Any, arguments: Sequence[Any], backward: bool = False) -> list[Any]:
         jaxpr = jaxprs.opened(jaxpr).jaxpr
-        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        values = collections.defaultdict(_Activation, zip(jaxpr.invars, arguments, strict=True))
 
         def read(v: Any) -> Any:
-            return _NONE if isinstance(v, Literal) else values.get(v, _NONE)
+            return _Activation() if isinstance(v, Literal) else values[v]
 
         for eqn in jaxpr.eqns:
-            operands = [read(v) for v in eqn.invars]
-            if any(operands):
-                results = self._apply(eqn, operands, backward or jaxprs.is_backward(eqn))
-                values.update(zip(eqn.outvars, results, strict=True))
+            results = self._apply(eqn, [read(v) for v in eqn.invars], backward)
+            values.update(zip(eqn.outvars, results, strict=True))
         return [read(v) for v in jaxpr.outvars]
 
     def _apply(self, eqn: JaxprEqn, operands: list[Any], backward: bool) -> list[Any]:
@@ -182,16 +220,19 @@ class _Walk:
         if name in moves.MOVES and isinstance(operands[0], _Origin):
             with contextlib.suppress(ValueError):
                 return self._move(eqn, operands[0])
+        elif name == "convert_element_type":
+            return operands
         if name in products.PRODUCTS:
-            return [_NONE if backward else self._product(eqn, operands)]
+            is_backward = backward or jaxprs.is_backward(eqn)
+            return [_Activation() if is_backward else self._product(eqn, operands)]
         if name in (*jaxprs.CALLS, "cond", "scan", "while"):
-            return self._nested(eqn, operands, backward)
+            return self._nested(eqn, operands, backward or jaxprs.is_backward(eqn))
 
-        sources = _NONE.union(*map(self._dense, operands))
-        if name in ("top_k", "approx_top_k"):
-            for source in sources:
-                self.uses[source].router = True
-        return [sources] * len(eqn.outvars)
+        sources = self._dense(*operands).sources
+        if name in ("top_k", "approx_top_k", "sort", "argmax", "argmin"):
+            for use in map(self.uses.__getitem__, sources):
+                use.router |= name.endswith("top_k") or use.outputs <= _MOST_EXPERTS
+        return [_Activation(sources) for _ in eqn.outvars]
 
     def _nested(self, eqn: JaxprEqn, operands: list[Any], backward: bool) -> list[Any]:
         name, params = eqn.primitive.name, eqn.params
@@ -199,14 +240,16 @@ class _Walk:
             return self.run(params[jaxprs.CALLS[name]], operands, backward)
         forwarded = jaxprs.forwarded(eqn)
 
-        def state(start: int, stop: int) -> list[Any]:  # What a loop changes is no weight.
+        def state(start: int, stop: int) -> list[Any]:  # A value that changes is not a weight.
             pairs = enumerate(operands[start:stop], start)
             return [x if i in forwarded else self._dense(x) for i, x in pairs]
 
         if name == "scan":
             consts, carried = jaxprs.scan_counts(eqn)
             stacks = operands[consts + carried :]
-            layers = [moves.index(x, 0, 0) if isinstance(x, _Origin) else x for x in stacks]
+            layers = [
+                moves.index(x, 0, 0) if isinstance(x, _Origin) else self._dense(x) for x in stacks
+            ]
             arguments = [*operands[:consts], *state(consts, consts + carried), *layers]
             bodies = [self.run(params["jaxpr"], arguments, backward)]
         elif name == "while":
@@ -217,17 +260,16 @@ class _Walk:
         else:
             bodies = [self.run(branch, operands[1:], backward) for branch in params["branches"]]
         return [
-            _NONE.union(*map(self._dense, results)) if i is None else operands[i]
+            self._dense(*results) if i is None else operands[i]
             for i, *results in zip(forwarded, *bodies, strict=True)
         ]
 
-    def _dense(self, x: Any) -> frozenset[str]:
-        """`x` as an activation. If it was gathered from a weight, that weight is a table."""
-        if not isinstance(x, _Origin):
-            return x
-        if x.row_axis is not None:
-            self.uses[x.name].row_axis = x.row_axis
-        return _NONE
+    def _dense(self, *values: Any) -> _Activation:
+        """A value computed from `values`. A weight that any was gathered from is a table."""
+        for x in values:
+            if isinstance(x, _Origin) and x.row_axis is not None:
+                self.uses[x.name].row_axis = x.row_axis
+        return _Activation(_NONE.union(*(x.sources for x in values if isinstance(x, _Activation))))
 
     def _move(self, eqn: JaxprEqn, origin: _Origin) -> list[Any]:
         results = moves.follow(origin, eqn, ())
@@ -240,7 +282,7 @@ class _Walk:
         result = dataclasses.replace(results[0], row_axis=max(kept, default=None))
         return [self._dense(result) if moves.is_row_lookup(eqn) else result]
 
-    def _product(self, eqn: JaxprEqn, operands: list[Any]) -> frozenset[str]:
+    def _product(self, eqn: JaxprEqn, operands: list[Any]) -> _Activation:
         looked_up = [
             x.row_axis is not None if isinstance(x, _Origin) else None for x in operands[:2]
         ]
@@ -250,16 +292,18 @@ class _Walk:
         w, named = operands[side], products.letters(eqn, side)
         self._dense(operands[1 - side])
         if not isinstance(w, _Origin) or products.why_not(eqn, side):
-            self._dense(w)
-            return _NONE
+            return self._dense(w) if isinstance(w, _Origin) else _Activation()
         summed, use = w.of(named.summed), self.uses[w.name]
         others = [i for i in range(len(w.axes)) if i not in named.summed]
         if partly := summed & (w.of(others) | w.picked):
             use.partly_summed.append(tuple(sorted(summed)))
         if not summed or not others or partly:
-            self._dense(w)
-            return _NONE
+            return self._dense(w)
         rows = [i for i in others if named.w[i] in named.out and named.w[i] not in named.x]
         use.summed.append(tuple(sorted(summed)))
         use.stacked |= (w.picked | w.of(others)) - w.of(rows)
-        return frozenset({w.name})
+        shape = eqn.invars[side].aval.shape  # type: ignore[attr-defined]
+        use.outputs = max(use.outputs, math.prod(shape[i] for i in rows))
+        columns = tuple(named.x.index(named.w[i]) for i in named.summed)
+        use.inputs.append((operands[1 - side], columns, *operands[2:]))
+        return _Activation(frozenset({w.name}))

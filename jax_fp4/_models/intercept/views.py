@@ -8,16 +8,16 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_fp4._arrays import adapted, axes
-from jax_fp4._arrays.adapted import Adapted, base_of
-from jax_fp4._arrays.array import FP4Array, block_axes
+from jax_fp4._arrays import axes, weights
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.methods import block_axes
+from jax_fp4._arrays.pytrees import static
 from jax_fp4._arrays.shardings import axis_labels, leaf_specs, specs_by_labels
 from jax_fp4._primitive.rules import place_like
 
 Shape = tuple[int, ...]
-
-
-_STATIC = {"static": True}
+# The quantisers that apply to a weight, as keys of `Context.quantizers`.
+Options = tuple[tuple[str, int], ...]
 
 
 class View(Protocol):
@@ -33,66 +33,19 @@ class View(Protocol):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
-    """`array.transpose(order)`. The transpose is put off, as products take axes in any order."""
-
-    array: FP4Array | Adapted
-    order: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
-
-    @property
-    def block_axes(self) -> tuple[int, ...]:
-        base = base_of(self.array)
-        return tuple(self.order.index(axis + len(self.order)) for axis in block_axes(base))
-
-    @property
-    def _moves(self) -> Any:
-        return adapted if isinstance(self.array, Adapted) else axes
-
-    def in_order(self) -> FP4Array | Adapted:
-        return self._moves.transpose(self.array, self.order)
-
-    def stored(self, labels: Sequence[Any]) -> list[Any]:
-        """The labels of the view's axes, in the order of `array`'s."""
-        return [labels[self.order.index(axis)] for axis in range(len(self.order))]
-
-    def transpose(self, permutation: Sequence[int]) -> "Packed":
-        return Packed(self.array, tuple(self.order[i] for i in permutation))
-
-    def reshape(self, old: Shape, new: Shape) -> "Packed":
-        if old == new:
-            return self
-        return Packed(self._moves.reshape(self.in_order(), new), tuple(range(len(new))))
-
-    def along(self, axis: int, sizes: Shape, function: axes.AxisFunction) -> "Packed":
-        own = self.order[axis]
-        return Packed(
-            self._moves.along(self.array, own, function), _replaced(self.order, own, len(sizes))
-        )
-
-    def labels(self) -> list[tuple[int | None, ...]]:
-        """The axis of the view that each axis of each leaf runs along."""
-        return [
-            tuple(None if axis is None else self.order.index(axis) for axis in own)
-            for own in axis_labels(self.array)
-        ]
-
-    def specs(self, spec: Any, mesh_shape: Any, strict: bool = False) -> "Packed":
-        stored = self.stored([*spec, *[None] * len(self.order)])
-        return Packed(leaf_specs(self.array, stored, mesh_shape, strict=strict), self.order)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Marks:
-    """Integers that travel with a dense weight, to tell which part of it a product is given.
+    """Small arrays that are transposed, reshaped and sliced along with a weight.
+
+    Under `intercept` they hold a static input scale for each matrix. Under `calibrate` they tell
+    which matrices and columns of a dense weight a product is given.
 
     Attributes:
         arrays: any number, each of which is constant along the axes that it lacks.
         own_axes: for each array, the axes of the view that it has.
     """
 
-    arrays: tuple[jax.Array, ...] = ()
-    own_axes: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), metadata=_STATIC)
+    arrays: tuple[Any, ...] = ()
+    own_axes: tuple[tuple[int, ...], ...] = static(())
 
     def transpose(self, permutation: Sequence[int]) -> "Marks":
         moved = tuple(tuple(permutation.index(axis) for axis in own) for own in self.own_axes)
@@ -125,26 +78,90 @@ class Marks:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Packed:
+    """Stands for `array.transpose(order)`. The transpose is lazy, as products take any order.
+
+    Attributes:
+        array: an `FP4Array`, or an adapted or transformed weight.
+        marks: arrays that follow the view's axes beside it.
+    """
+
+    array: Any
+    order: tuple[int, ...] = static()
+    marks: Marks = Marks()
+
+    @property
+    def block_axes(self) -> tuple[int, ...]:
+        return tuple(self.order.index(axis + len(self.order)) for axis in block_axes(self.array))
+
+    def in_order(self) -> Any:
+        return weights.transpose(self.array, self.order)
+
+    def stored(self, labels: Sequence[Any]) -> list[Any]:
+        """The labels of the view's axes, in the order of `array`'s."""
+        return [labels[self.order.index(axis)] for axis in range(len(self.order))]
+
+    def transpose(self, permutation: Sequence[int]) -> "Packed":
+        order = tuple(self.order[i] for i in permutation)
+        return Packed(self.array, order, self.marks.transpose(permutation))
+
+    def reshape(self, old: Shape, new: Shape) -> "Packed":
+        if old == new:
+            return self
+        array = weights.reshape(self.in_order(), new)
+        return Packed(array, tuple(range(len(new))), self.marks.reshape(old, new))
+
+    def along(self, axis: int, sizes: Shape, function: axes.AxisFunction) -> "Packed":
+        own = self.order[axis]
+        array = weights.along(self.array, own, function)
+        order = _replaced(self.order, own, len(sizes))
+        return Packed(array, order, self.marks.along(axis, sizes, function))
+
+    def labels(self) -> list[tuple[int | None, ...]]:
+        """The axis of the view that each axis of each leaf runs along."""
+        of_array = [
+            tuple(None if axis is None else self.order.index(axis) for axis in own)
+            for own in axis_labels(self.array)
+        ]
+        return of_array + self.marks.labels()
+
+    def specs(self, spec: Any, mesh_shape: Any, strict: bool = False) -> "Packed":
+        stored = self.stored([*spec, *[None] * len(self.order)])
+        specs = leaf_specs(self.array, stored, mesh_shape, strict=strict)
+        return Packed(specs, self.order, self.marks.specs(spec, mesh_shape))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Weight:
     """The value of a jaxpr variable that is a weight, or part of one.
 
     Attributes:
-        view: `Packed` for an FP4 weight, or `Marks` for a dense one.
+        view: `Packed` for an FP4 or adapted weight, or `Marks` for a dense one.
         dense: the values of a dense weight, else None.
         name: its path, for messages.
         aval: the type that the model's code sees.
-        quantized: whether the quantisers apply to its products.
+        options: the quantisers that apply to its products.
         whole: whether it is still the argument as it was given, but for the order of its axes.
-        looked_up: whether it came from a gather, so that making it dense is no fallback.
+        looked_up: whether it came from a gather. Dequantising it then needs no warning.
     """
 
     view: Packed | Marks
     dense: jax.Array | None
-    name: str = dataclasses.field(metadata=_STATIC)
-    aval: Any = dataclasses.field(metadata=_STATIC)
-    quantized: bool = dataclasses.field(default=False, metadata=_STATIC)
-    whole: bool = dataclasses.field(default=True, metadata=_STATIC)
-    looked_up: bool = dataclasses.field(default=False, metadata=_STATIC)
+    name: str = dataclasses.field(metadata={"static": True})
+    aval: Any = dataclasses.field(metadata={"static": True})
+    options: tuple[tuple[str, int], ...] = static(())
+    whole: bool = static(True)
+    looked_up: bool = static(False)
+
+    @property
+    def marks(self) -> Marks:
+        return self.view.marks if isinstance(self.view, Packed) else self.view
+
+    @property
+    def is_fp4(self) -> bool:
+        view = self.view
+        return isinstance(view, Packed) and isinstance(weights.base_of(view.array), FP4Array)
 
     def values(self) -> jax.Array:
         """The dense array."""
@@ -159,7 +176,7 @@ class Weight:
 
 
 def shardings_of(x: Any, target: Any) -> Any:
-    """Where the leaves of an array or a `Weight` go, if the dense array goes to `target`."""
+    """The shardings of the leaves of an array or a `Weight`, given that of the dense array."""
     if not isinstance(x, Weight) or not isinstance(target, NamedSharding):
         return target
     specs = x.specs(target.spec, target.mesh.shape)
@@ -185,7 +202,7 @@ def conformed(x: jax.Array, aval: Any) -> jax.Array:
 
 def spread(x: jax.Array, own: Sequence[int], wanted: Sequence[int], shape: Shape) -> jax.Array:
     """`x`, which has the axes `own` of `shape`, broadcast to the axes `wanted`."""
-    x = x.squeeze([i for i, axis in enumerate(own) if axis not in wanted])
+    x = lax.squeeze(x, [i for i, axis in enumerate(own) if axis not in wanted])
     places = [wanted.index(axis) for axis in own if axis in wanted]
     x = x.transpose(sorted(range(x.ndim), key=places.__getitem__))
     return lax.broadcast_in_dim(x, [shape[axis] for axis in wanted], sorted(places))

@@ -1,67 +1,181 @@
-"""The one place where products take a `lora.Adapted` weight."""
+"""The one place where products take a `lora.Adapted` or `Transformed` weight.
+
+`take_apart` splits such a weight into its bare base and an `Update`, which lists the wrappers from
+the outside in. `multiply` then applies each of them around the product with the base.
+"""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.adapted import Adapted, DenseWeight
 from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.methods import block_axes
+from jax_fp4._arrays.pytrees import static
+from jax_fp4._arrays.shardings import mesh_axes
+from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._ops.matmul import unquantized
-from jax_fp4._ops.matmul.product import Axes, Product
+from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Names, Product, arrange
+from jax_fp4._primitive.partitioning import gathered, reshard
 from jax_fp4._primitive.rules import add_terms
+from jax_fp4._primitive.signature import Labels
+from jax_fp4._reference.groups import expert_of_rows
 
-if TYPE_CHECKING:
-    from jax_fp4._ops.matmul.arguments import Arguments
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _LowRank:
+    """An `Adapted` weight without its base. Both factors start with `batch_rank` batch axes."""
+
+    lora_a: Any
+    lora_b: Any
+    scale: float = static()
+    batch_rank: int = static()
+
+    def labels(self, outer: Labels, k: str | None) -> list[Labels]:
+        batch, rows = outer[: self.batch_rank], outer[self.batch_rank :]
+        return [(*batch, k, None), (*batch, None, *rows)]
+
+    def term(self, product: Product, axes: Axes, x: jax.Array, sizes: Any) -> jax.Array:
+        """The product of `x`, which has the labels `axes.a`, with the update."""
+        cut, down, up = self.batch_rank, self.lora_a, self.lora_b
+        if axes.grouped and cut == 0:  # The experts share their first factor.
+            cut, down, up = 1, lax.broadcast(down, up.shape[1:2]), up.swapaxes(0, 1)
+        matrices, rows = axes.b[:cut], axes.b[cut:]
+        down = lax.collapse(down, cut, down.ndim - 1).astype(x.dtype)
+        up = (self.scale * up).astype(x.dtype)
+        low = (*(label for label in axes.out if label in axes.a + matrices), "rank")
+
+        first = Axes((*axes.a, "k"), (*matrices, "k", "rank"), low)
+        second = Axes(low, (*matrices, "rank", *rows), axes.out)
+        x = unquantized.dot(Product(first, x.dtype.name, exact=product.exact), x, down, sizes)
+        return unquantized.dot(dataclasses.replace(product, axes=second), x, up, sizes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Transform:
+    """A `Transformed` weight without its base. Its arrays start with `batch_rank` batch axes."""
+
+    input_scale: Any
+    rotation: Any
+    batch_rank: int = static()
+
+    def labels(self, outer: Labels, k: str | None) -> list[Labels]:
+        batch = outer[: self.batch_rank]
+        pairs = (self.input_scale, (*batch, k)), (self.rotation, (*batch, None, None))
+        return [labels for x, labels in pairs if x is not None]
+
+    def apply(self, axes: Axes, x: jax.Array, sizes: Any, exact: bool) -> tuple[jax.Array, Names]:
+        """The transformed `x` and its labels. It gains any batch axis of the transform it lacks."""
+        parts = jax.tree.map(lambda p: reshard(p, jax.P()), (self.input_scale, self.rotation))
+        matrices = axes.b[: self.batch_rank]
+        if EXPERT in matrices:
+            experts = expert_of_rows(reshard(sizes, jax.P()), x.shape[0])
+            parts = jax.tree.map(lambda p: jnp.take(p, experts, 0, mode="clip"), parts)
+            matrices = (ROW, *matrices[1:])
+        labels = (*axes.a, *(label for label in matrices if label not in axes.a))
+        (scale, rotation), dtype, own, k = parts, x.dtype, axes.a, x.shape[-1]
+        if scale is not None:
+            extents = dict.fromkeys(labels, 1) | dict(zip(matrices, scale.shape, strict=False))
+            scale = arrange(lax.collapse(scale, len(matrices)), matrices, labels, extents)
+            x, own = lax.expand_dims(x, range(len(own), len(labels))) * scale, labels
+        if rotation is not None:
+            size, sharding = rotation.shape[-1], jax.typeof(x).sharding
+            if any(k // size % sharding.mesh.shape[name] for name in mesh_axes(sharding.spec[-1])):
+                x = gathered(x, [x.ndim - 1])
+            runs = Axes((*own, "run", "old"), (*matrices, "old", "new"), (*labels, "run", "new"))
+            x = x.reshape(*x.shape[:-1], k // size, size)
+            x = unquantized.dot(Product(runs, dtype.name, exact=exact), x, rotation)
+            x = lax.collapse(x, x.ndim - 2)
+        return x.astype(dtype), labels
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """An `Adapted` weight without its base. Both factors start with `batch_rank` batch axes."""
+    """What was taken off a weight, outermost first, and the axes that it expects to be summed."""
 
-    lora_a: Any
-    lora_b: Any
-    scale: Any
-    batch_rank: int = dataclasses.field(metadata={"static": True})
+    steps: tuple[_LowRank | _Transform, ...]
+    axes: tuple[int, ...] = static()
+
+    def labels(self, outer: Labels, k: str | None) -> list[Labels]:
+        """The labels of each leaf, given those of the weight's outer axes and of its one K axis."""
+        return [labels for step in self.steps for labels in step.labels(outer, k)]
+
+    @property
+    def rotation_size(self) -> int:
+        """How many adjacent channels are mixed, so that K cannot be sharded between them."""
+        rotations = (step.rotation for step in self.steps if isinstance(step, _Transform))
+        return next((x.shape[-1] for x in rotations if x is not None), 1)
 
 
 def take_apart(caller: str, name: str, x: Any) -> tuple[Any, Update | None]:
-    """The base and the update of an adapted weight, or else `x` and None."""
-    if not isinstance(x, Adapted):
+    """The bare base and the update of an adapted or transformed weight, or else `x` and None."""
+    steps: list[_LowRank | _Transform] = []
+    while isinstance(x, Adapted | Transformed):
+        if isinstance(x, Transformed):
+            x.check_shapes()
+            x = x.with_frozen_parts()
+            steps.append(_Transform(x.input_scale, x.rotation, x.batch_rank))
+        else:
+            _check_factors(caller, name, x)
+            steps.append(_LowRank(x.lora_a, x.lora_b, x.scale, x.batch_rank))
+        x = x.base
+    if not steps:
         return x, None
+    return x.values if isinstance(x, DenseWeight) else x, Update(tuple(steps), block_axes(x))
+
+
+def _check_factors(caller: str, name: str, x: Adapted) -> None:
+    if x.base is None:
+        raise TypeError(
+            f"{caller}: `{name}` is an adapter without its weight. Undo jax_fp4.partition with "
+            "jax_fp4.combine first."
+        )
     shapes = x.lora_a.shape, x.lora_b.shape
     expected = x.factor_axes(x.shape, shapes[0][-1])
     if shapes != expected:
         raise ValueError(
             f"{caller}: the factors of `{name}` must have shapes {expected[0]} and {expected[1]} "
-            f"for {x.base}; got {shapes[0]} and {shapes[1]}. Make them with "
-            "jax_fp4.lora.add."
+            f"for {x.base}; got {shapes[0]} and {shapes[1]}. Make them with jax_fp4.lora.add."
         )
-    return x.base, Update(x.lora_a, x.lora_b, x.scale, x.batch_rank)
 
 
-def add_updates(out: jax.Array, product: Product, arguments: "Arguments") -> jax.Array:
-    """`out`, the product with the base, plus that with the update. K is the operands' last axis."""
-    axes, x, update = product.axes, arguments.a, arguments.b_update
-    if arguments.a_update is not None:
-        axes, x, update = axes.swapped(), arguments.b, arguments.a_update
+def along(x: Any, update: Update | None, own: Names, summed: Names) -> tuple[Any, Update | None]:
+    """An operand and its update, for a product that sums over the labels `summed`.
+
+    A dense base can be summed along other axes than its adapter expects. The update is then merged.
+    """
+    if update is None or tuple(own.index(n) - len(own) for n in summed) == update.axes:
+        return x, update
+    (step,) = update.steps
+    assert isinstance(step, _LowRank)
+    whole = Adapted(DenseWeight(x, update.axes), step.lora_a, step.lora_b, step.scale)
+    return whole.dequantize(x.dtype), None
+
+
+def multiply(
+    of_base: Callable[[Product, Any], jax.Array], product: Product, arguments: Any
+) -> jax.Array:
+    """The product with the whole weight, given that with its base. K is the operands' last axis."""
+    swapped = arguments.a_update is not None
+    field, other = ("a_update", "b") if swapped else ("b_update", "a")
+    update = getattr(arguments, field)
     if update is None:
-        return out
+        return of_base(product, arguments)
+    step, *inner = update.steps
+    rest = arguments._replace(**{field: Update(tuple(inner), update.axes) if inner else None})
+    axes, x = product.axes.swapped() if swapped else product.axes, getattr(arguments, other)
     if isinstance(x, FP4Array):
-        x = x.dequantize(product.out_dtype)
-    cut, down, up = update.batch_rank, update.lora_a, update.lora_b
-    if axes.grouped and cut == 0:  # The experts share their first factor.
-        cut, down, up = 1, lax.broadcast(down, up.shape[1:2]), up.swapaxes(0, 1)
-    matrices, rows = axes.b[:cut], axes.b[cut:]
-    down = lax.collapse(down, cut, down.ndim - 1).astype(x.dtype)
-    up = (update.scale * up).astype(x.dtype)
-    low = (*(label for label in axes.out if label in axes.a + matrices), "rank")
-
-    first = Axes((*axes.a, "k"), (*matrices, "k", "rank"), low)
-    second = Axes(low, (*matrices, "rank", *rows), axes.out)
-    sizes = arguments.group_sizes
-    x = unquantized.dot(Product(first, x.dtype.name, exact=product.exact), x, down, sizes)
-    x = unquantized.dot(dataclasses.replace(product, axes=second), x, up, sizes)
-    return add_terms([out, x], out)
+        x = x.dequantize(product.out_dtype if isinstance(step, _LowRank) else "float32")
+    if isinstance(step, _LowRank):
+        out = multiply(of_base, product, rest)
+        return add_terms([out, step.term(product, axes, x, arguments.group_sizes)], out)
+    x, labels = step.apply(axes, x, arguments.group_sizes, product.exact)
+    axes = dataclasses.replace(product.axes, **{other: labels})
+    return multiply(of_base, dataclasses.replace(product, axes=axes), rest._replace(**{other: x}))

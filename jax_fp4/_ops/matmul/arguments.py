@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import dense_array, dense_dtype
+from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
 from jax_fp4._ops.matmul.adapters import Update, take_apart
@@ -20,7 +21,7 @@ from jax_fp4._ops.matmul.extras import NO_EXTRAS, Extras
 from jax_fp4._ops.quantize.quantize import Quantizer
 from jax_fp4_kernels.core.format import FORMATS
 
-Factor = ArrayLike | FP4Array | Adapted
+Factor = ArrayLike | FP4Array | Transformed | Adapted
 
 FP4_FORMATS = tuple(FORMATS)
 OPERAND_FORMATS = (*FP4_FORMATS, "fp8")
@@ -40,7 +41,7 @@ _BEYOND_TF32 = (
 class Arguments(NamedTuple):
     """The part of a call that may be traced.
 
-    `checked` splits a `lora.Adapted` operand into its base, and `a_update` or `b_update`.
+    `checked` splits an adapted or transformed operand into its base, and `a_update` or `b_update`.
     """
 
     a: Any
@@ -77,7 +78,9 @@ def checked(
     check_kernel_name(caller, kernel)
     (a, a_update), (b, b_update) = _operand(caller, "a", given.a), _operand(caller, "b", given.b)
     if a_update is not None and b_update is not None:
-        raise TypeError(f"{caller}: `a` and `b` both have adapters. Pass one's .dequantize().")
+        raise TypeError(
+            f"{caller}: `a` and `b` both have adapters or transforms. Pass one's .dequantize()."
+        )
     quantize_a, quantize_b = quantizers(caller, "b", a, b, given.quantize_a, given.quantize_b)
     arguments = Arguments(
         a,
@@ -90,7 +93,8 @@ def checked(
         b_update=b_update,
     )
     dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in (a, b) if not isinstance(x, FP4Array)]
-    if len(dtypes) == 2 and given.quantize_a is given.quantize_b is given.quantize_grad is None:
+    reasons = given.quantize_a, given.quantize_b, given.quantize_grad, a_update, b_update
+    if len(dtypes) == 2 and all(reason is None for reason in reasons):
         raise TypeError(
             f"{caller}: `a` and `b` are both dense ({dtypes[0]} and {dtypes[1]}), and there is "
             "nothing to quantise. Pass an FP4Array from jax_fp4.quantize, or `quantize_b='nvfp4'`, "

@@ -41,25 +41,33 @@ def multiply(caller: str, product: Product, arguments: Arguments) -> jax.Array:
     check_sizes(caller, "K", (math.prod(sizes[label] for label in summed),))
     # In a grouped product, the extras have a row for each expert and not for each row of `a`.
     covered = (EXPERT, *labels.out[1:]) if labels.grouped else labels.out
+    a, a_update = adapters.along(a, arguments.a_update, labels.a, summed)
+    b, b_update = adapters.along(b, arguments.b_update, labels.b, summed)
     arguments = arguments._replace(
         a=_k_last(a, labels.a, summed),
         b=_k_last(b, labels.b, summed),
+        a_update=a_update,
+        b_update=b_update,
         extras=arguments.extras.labelled(caller, covered, sizes),
     )
-    weights = arguments.b
-    if arguments.quantize_b is not None:
-        weights = _frozen_weights(b, labels.b, summed, arguments.quantize_b)
     a_labels, b_labels = (tuple(n for n in own if n not in summed) for own in (labels.a, labels.b))
-    axes = Axes(a_labels, b_labels, spare + labels.out)
-    product = dataclasses.replace(product, axes=axes)
-    if arguments.quantize_grad is None:
-        out = straight_through.multiply(caller, product, arguments, weights)
-    else:
-        a, b, weights = lax.stop_gradient((arguments.a, arguments.b, weights))
-        out = straight_through.multiply(caller, product, arguments._replace(a=a, b=b), weights)
+    product = dataclasses.replace(product, axes=Axes(a_labels, b_labels, spare + labels.out))
+
+    def of_base(product: Product, given: Arguments) -> jax.Array:
+        weights = given.b
+        if given.quantize_b is not None and given.b is arguments.b:
+            weights = _frozen_weights(b, labels.b, summed, given.quantize_b)
+        elif given.quantize_b is not None:  # `b` is the input of `a`, which has transformed it.
+            weights = straight_through.frozen(given.b, given.quantize_b)
+        if given.quantize_grad is None:
+            return straight_through.multiply(caller, product, given, weights)
+        fixed_a, fixed_b, weights = lax.stop_gradient((given.a, given.b, weights))
+        fixed = given._replace(a=fixed_a, b=fixed_b)
+        out = straight_through.multiply(caller, product, fixed, weights)
         k_was_last = labels.a[-1] in summed, labels.b[-1] in summed
-        out = fp4_grad.attach(out, product, arguments, k_was_last)
-    return lax.squeeze(adapters.add_updates(out, product, arguments), range(len(spare)))
+        return fp4_grad.attach(out, product, given, k_was_last)
+
+    return lax.squeeze(adapters.multiply(of_base, product, arguments), range(len(spare)))
 
 
 def _match_sizes(caller: str, a: Any, b: Any, labels: Axes) -> tuple[Axes, Names, Names]:

@@ -21,6 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.methods import frozen_weight_error
 from jax_fp4._ops.matmul import fp4_wgrad, primitives
 from jax_fp4._ops.matmul.arguments import Arguments
 from jax_fp4._ops.matmul.fp4_wgrad import ExpertActivations
@@ -206,6 +207,9 @@ def _with_gradients(plan: _Backward, out: jax.Array, operands: _Operands) -> jax
 
 def _forward(plan: _Backward, out: Any, operands: Any) -> Any:
     came_packed = tuple(isinstance(x, FP4Array) for x in operands[:2])
+    packed = [x for x in operands[:2] if isinstance(x, FP4Array)]
+    if any(leaf.perturbed and leaf.value.dtype != "uint8" for leaf in jax.tree.leaves(packed)):
+        raise frozen_weight_error()
     a_type, b_type = (
         None if is_packed or not x.perturbed else jax.typeof(x.value).to_tangent_aval()
         for x, is_packed in zip(operands[:2], came_packed, strict=True)

@@ -121,7 +121,8 @@ def _check_operands(arguments: Arguments) -> None:
             f"grouped_matmul: `a` must be [M, K] and `b` [G, K, N]; got {a.shape} and {b.shape}. "
             "Experts stored as [G, N, K] are used as `w.mT`; for more batches, use jax.vmap."
         )
-    if not isinstance(b, FP4Array) and arguments.quantize_b is arguments.quantize_grad is None:
+    reasons = arguments.quantize_b, arguments.quantize_grad, arguments.b_update
+    if not isinstance(b, FP4Array) and all(reason is None for reason in reasons):
         raise TypeError(
             f"grouped_matmul: `b` must be an FP4Array; got dense {b.dtype}. Quantize it with "
             "jax_fp4.quantize(w, 'nvfp4', axis=-2), or pass `quantize_b`."

@@ -107,6 +107,9 @@ class LayerOperation(primitive.Operation):
         if down.quantize_a is not None:
             blocks = serve.pieces(down.quantize_a.format, down.b.shape[-2])
             pieces = common_pieces(pieces, {HIDDEN: blocks})
+        if down.b_update is not None:
+            runs = down.b.shape[-2] // down.b_update.rotation_size
+            pieces = common_pieces(pieces, {HIDDEN: runs})
         result = Result((*x.shape[:-1], down.b.shape[-1]), self.layer.out_dtype, (*tokens, "d"))
         return Signature(tuple(labels), (result,), pieces, first=EXPERT)
 
@@ -192,8 +195,7 @@ def _labels(given: Arguments, stack: Labels, k: str | None, n: str) -> list[Labe
         labels += [] if isinstance(scale, str | None) else [stack[: scale.ndim]]
         labels += [] if key is None else [(None,) * key.ndim]
     if given.b_update is not None:
-        batch, rows = stack[: given.b_update.batch_rank], stack[given.b_update.batch_rank :]
-        labels += [(*batch, k, None), (*batch, None, *rows, n), ()]
+        labels += given.b_update.labels((*stack, n), k)
     return labels
 
 

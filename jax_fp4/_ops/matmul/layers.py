@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import dense_dtype
+from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._backend.dispatch import check_kernel_name
 from jax_fp4._backend.serve import check_sizes
 from jax_fp4._ops.matmul import activations, arguments
@@ -27,8 +28,8 @@ _Quantizers = Quantizer | str | tuple[Quantizer | str | None, Quantizer | str | 
 
 def mlp(
     x: ArrayLike,
-    gate_up: FP4Array | Adapted,
-    down: FP4Array | Adapted,
+    gate_up: FP4Array | Transformed | Adapted,
+    down: FP4Array | Transformed | Adapted,
     *,
     activation: str | Activation = "silu",
     gate_up_bias: ArrayLike | None = None,
@@ -82,8 +83,8 @@ def mlp(
 
 def moe(
     x: ArrayLike,
-    gate_up: FP4Array | Adapted,
-    down: FP4Array | Adapted,
+    gate_up: FP4Array | Transformed | Adapted,
+    down: FP4Array | Transformed | Adapted,
     experts: ArrayLike,
     weights: ArrayLike,
     *,

@@ -18,7 +18,7 @@ from jax_fp4._ops.matmul import dgrad, experts, stacking, unquantized
 from jax_fp4._ops.matmul.extras import NO_EXTRAS
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Inputs, Product
 from jax_fp4._primitive import operation as primitive
-from jax_fp4._primitive.rules import add_terms, is_zero, lift, mapped_size, place_like
+from jax_fp4._primitive.rules import add_terms, check_frozen, is_zero, lift, mapped_size, place_like
 from jax_fp4._primitive.signature import Labels, Result, Signature, Split, common_pieces
 from jax_fp4_kernels.core.problem import Matmul
 
@@ -142,6 +142,7 @@ def _jvp(primals: Any, tangents: Any, *, operation: Forward | Backward) -> Any:
     apply = matmul if isinstance(operation, Forward) else input_gradient
     out, terms = apply(product, inputs), []
     moving = operation.tree.unflatten(tangents)
+    check_frozen(moving.a, moving.b)
     if not isinstance(moving.a, FP4Array) and not is_zero(moving.a):
         # The tangent passes straight through the quantiser, if there is one.
         linear = inputs._replace(a=moving.a, a_global=None, extras=NO_EXTRAS)

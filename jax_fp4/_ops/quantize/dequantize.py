@@ -18,7 +18,7 @@ from jax_fp4._arrays.operand import as_operand
 from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
 from jax_fp4._backend import dispatch
 from jax_fp4._primitive import operation as primitive
-from jax_fp4._primitive.rules import mapped_first
+from jax_fp4._primitive.rules import check_frozen, mapped_first
 from jax_fp4._primitive.signature import Result, Signature, Split
 from jax_fp4._reference.dequantize import reference
 from jax_fp4_kernels.core.problem import Dequantize
@@ -78,6 +78,7 @@ def _batch(
 def _frozen(
     primals: Sequence[jax.Array], tangents: Any, *, operation: DequantizeOperation
 ) -> tuple[list[jax.Array], list[ad.Zero]]:
+    check_frozen(operation.structure.unflatten(tangents))
     (values,) = primitive.bind(dequantize_p, operation, *primals)
     return [values], [ad.Zero(jax.typeof(values).to_tangent_aval())]
 

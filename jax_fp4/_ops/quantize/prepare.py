@@ -1,15 +1,20 @@
 """`prepare`: the layout that a device reads fastest."""
 
+import functools
+from typing import Any
+
 import jax
 
 from jax_fp4._arrays import tiles
 from jax_fp4._arrays.array import FP4Array, row_rank, stored_shape, with_layout
+from jax_fp4._arrays.weights import base_of, map_base
+from jax_fp4._arrays.wrapper import Wrapper
 from jax_fp4._backend import devices
 
 _relayout = jax.jit(with_layout, static_argnums=1, inline=True)
 
 
-def prepare(w: FP4Array, *, target: str | None = None) -> FP4Array:
+def prepare(w: Any, *, target: str | None = None) -> Any:
     """The same values in the layout that a device reads fastest. Optional; call it once.
 
     That is "blocked" on Blackwell, "aiter" for MXFP4 on gfx950, and "plain" on every other device.
@@ -23,6 +28,8 @@ def prepare(w: FP4Array, *, target: str | None = None) -> FP4Array:
         >>> jax_fp4.prepare(jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4"), target="sm_100")
         FP4Array(nvfp4[8, 64], axis=-1, layout='blocked')
     """
+    if isinstance(w, Wrapper) and isinstance(base_of(w), FP4Array):
+        return map_base(functools.partial(prepare, target=target), w)
     if not isinstance(w, FP4Array):
         raise TypeError(
             f"prepare: `w` must be an FP4Array; got {type(w).__name__}. Call jax_fp4.quantize "

@@ -1,0 +1,151 @@
+"""`Transformed`: an FP4 weight that scales and rotates its input."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_fp4._arrays import pytrees
+from jax_fp4._arrays.adapted import Adapted
+from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.methods import block_axes, frozen_weight_error, outer_axes
+from jax_fp4._arrays.wrapper import Wrapper
+
+
+@pytrees.register("jax_fp4.Transformed")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Transformed(Wrapper):
+    """A frozen FP4 weight that scales and rotates its input before the product.
+
+    `x @ w` is `((x * input_scale) @ blockdiag(rotation)) @ base`. The transform evens out the
+    input's outliers, so that less is lost when activations are quantised too. `calibrate` and
+    `load` return such weights where they apply, and everything that takes an `FP4Array` takes one.
+    `dequantize()` gives the dense weight with the transform folded in.
+
+    The transform is computed in float32, and its result is rounded to the input's dtype.
+
+    Attributes:
+        base: an `FP4Array`, such as `[..., K, N]` or `[..., N, K]`. It may also be a `lora.Adapted`
+            one, whose update is then frozen and sees the transformed input, as in SVDQuant.
+        input_scale: None, or float32 `[..., K]`.
+        rotation: None, or float32 `[..., R, R]`, where R divides K. It multiplies each run of R
+            channels. The leading axes of both arrays count the matrices of a stack.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> base = jax_fp4.quantize(jnp.ones((32, 2)), "mxfp4", axis=0)
+        >>> w = jax_fp4.Transformed(base, input_scale=jnp.full(32, 0.5))
+        >>> (jnp.ones(32) @ w).tolist()
+        [16.0, 16.0]
+    """
+
+    PATTERNS: ClassVar = {"input_scale": ("batch", "k"), "rotation": ("batch", None, None)}
+
+    base: Any
+    input_scale: Any = None
+    rotation: Any = None
+
+    def __post_init__(self) -> None:
+        inner = self.base.base if isinstance(self.base, Adapted) else self.base
+        if not isinstance(inner, FP4Array):
+            raise TypeError(
+                f"Transformed: `base` must be an FP4Array; got {type(inner).__name__}. Fold the "
+                "transform into a dense weight, or quantize the weight first."
+            )
+        if not self.parts():
+            raise ValueError("Transformed: give `input_scale`, `rotation` or both.")
+        for name, x in self.parts().items():
+            if getattr(x, "dtype", None) != np.float32:
+                as_array = jnp.asarray if isinstance(x, jax.Array) else np.asarray
+                object.__setattr__(self, name, as_array(x, np.float32))
+        self.check_shapes()
+
+    def check_shapes(self) -> None:
+        """Raises unless the transform fits the base. A transformation may have cut them apart."""
+        extents = tuple(self.shape[i] for i in block_axes(self))
+        outer = tuple(self.shape[i] for i in outer_axes(self))
+        batch = outer[: max(self.batch_rank, 0)]
+        if self.input_scale is not None and self.input_scale.shape != batch + extents:
+            raise ValueError(
+                f"Transformed: `input_scale` must have shape {batch + extents}, one for each input "
+                f"channel of {self.base}; got {self.input_scale.shape}."
+            )
+        if self.rotation is None:
+            return
+        size, k = (self.rotation.shape or (0,))[-1], math.prod(extents)
+        if self.rotation.shape != (*batch, size, size):
+            raise ValueError(
+                f"Transformed: `rotation` must be a square matrix for each matrix of {self.base}, "
+                f"of shape {(*batch, size, size)}; got {self.rotation.shape}."
+            )
+        if not size or k % size:
+            raise ValueError(
+                f"Transformed: the size of `rotation`, {size}, must divide K = {k} of {self.base}. "
+                f"Use a smaller rotation, such as one of size {math.gcd(size, k)}."
+            )
+
+    @property
+    def batch_rank(self) -> int:
+        if self.input_scale is None:
+            return self.rotation.ndim - 2
+        return self.input_scale.ndim - len(block_axes(self))
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The dense weight, with the transform folded in."""
+        self.check_shapes()
+        w = self.with_frozen_parts()
+        base = w.base.dequantize()
+        sharding = jax.typeof(base).sharding
+        if not any(sharding.spec):
+            return w._folded(base).astype(dtype)
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            fold = jax.sharding.auto_axes(Transformed._folded, out_sharding=sharding.spec)
+            return jax.jit(fold)(w, base).astype(dtype)
+
+    def with_frozen_parts(self) -> Self:
+        """The same weight, whose transform and correction refuse to be differentiated."""
+        base = self.base
+        if isinstance(base, Adapted):
+            base = base.with_parts(base.base, **_frozen(base.parts()))
+        return self.with_parts(base, **_frozen(self.parts()))
+
+    def _folded(self, base: jax.Array) -> jax.Array:
+        """The dense weight, given the dense values of the base."""
+        scale, rotation = self.input_scale, self.rotation
+        outer, batch_rank = outer_axes(self), self.batch_rank
+        order = (*outer, *(axis + self.ndim for axis in block_axes(self)))
+        stored = base.transpose(order)
+        count = math.prod(stored.shape[:batch_rank])
+        rows, k = math.prod(stored.shape[batch_rank : len(outer)]), self.k
+        w = stored.reshape(count, rows, k)
+        if rotation is not None:
+            size = rotation.shape[-1]
+            runs = w.reshape(count, rows * k // size, size)
+            w = jnp.matmul(runs, rotation.reshape(count, size, size).mT, precision="highest")
+        if scale is not None:
+            w = w.reshape(count, rows, k) * scale.reshape(count, 1, k)
+        return w.reshape(stored.shape).transpose([order.index(i) for i in range(self.ndim)])
+
+    @property
+    def k(self) -> int:
+        """The number of input channels."""
+        return math.prod(self.shape[i] for i in block_axes(self))
+
+
+@jax.custom_jvp
+def _frozen(parts: Any) -> Any:
+    return parts
+
+
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    zero = jax.custom_derivatives.SymbolicZero
+    if not all(isinstance(tangent, zero) for tangent in jax.tree.leaves(tangents)):
+        raise frozen_weight_error()
+    return primals[0], tangents[0]
+
+
+_frozen.defjvp(_refuse_derivative, symbolic_zeros=True)

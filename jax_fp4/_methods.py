@@ -1,0 +1,38 @@
+"""Connects the methods of the weights, and `vmap`, to the functions that implement them."""
+
+import functools
+from typing import Any
+
+from jax.interpreters import batching
+
+from jax_fp4._arrays import indexing, mapping, weights
+from jax_fp4._arrays.methods import operations
+from jax_fp4._arrays.shardings import with_result_sharding
+from jax_fp4._backend import private_jax
+from jax_fp4._ops.matmul.dense import matmul
+from jax_fp4._ops.quantize.dequantize import dequantize
+
+
+def _transpose(w: Any, permutation: Any) -> Any:
+    return weights.scannable(weights.transpose(w, permutation))
+
+
+def _reshape(w: Any, shape: Any, out_sharding: Any = None) -> Any:
+    if out_sharding is None:
+        return weights.scannable(weights.reshape(w, shape))
+    return with_result_sharding(functools.partial(_reshape, shape=shape), (w,), out_sharding)
+
+
+vars(operations).update(
+    dequantize=dequantize,
+    indexer=indexing.Indexer,
+    matmul=matmul,
+    reshape=_reshape,
+    take=indexing.take,
+    transpose=_transpose,
+)
+
+# `Adapted` stays an ordinary pytree for `vmap`, so that its factors can be mapped without its base.
+for _kind in weights.FROZEN:
+    batching.register_vmappable(_kind, int, int, mapping.to_element, mapping.from_element, None)
+    private_jax.register_type(_kind, mapping.dense_type)

@@ -1,0 +1,23 @@
+"""What the rest of the package needs of a swapped NNX layer, without importing Flax."""
+
+from typing import Any
+
+from jax_fp4._arrays.adapted import Adapted
+
+
+class Layer:
+    """A layer that keeps each leaf of its kernel in a variable of its own."""
+
+    def _weight(self) -> Any:
+        raise NotImplementedError
+
+    def _set_adapter(self, w: Adapted) -> None:
+        raise NotImplementedError
+
+    def _others(self) -> Any:
+        """A pytree of its arrays other than the kernel's."""
+        raise NotImplementedError
+
+    def _merged(self, dtype: Any) -> Any:
+        """The dense layer that it stands for."""
+        raise NotImplementedError

@@ -1,0 +1,162 @@
+"""Rounds the weights that share one input: it chooses their transform, and then runs GPTQ.
+
+A transform only matters if the activations are quantised too. Smoothing moves the size of an
+outlier channel from the input into the weights, and a Hadamard rotation spreads it over its block.
+Either can also do harm, so each candidate is tried on a sample of the inputs.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_fp4._arrays.array import assemble
+from jax_fp4._arrays.transformed import Transformed
+from jax_fp4._backend.verify import NO_TUNING
+from jax_fp4._models import global_scales, gptq
+from jax_fp4._ops.matmul.straight_through import as_multiplied
+from jax_fp4._ops.quantize.quantize import Quantizer, quantize
+from jax_fp4_kernels.core.format import FORMATS
+
+SAMPLE_ROWS = 256
+# A channel is divided by this power of the ratio of its input's RMS to its weights' RMS.
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75)
+# Candidates are tried with plain rounding. GPTQ leaves about this share of its squared error.
+_LEFT_BY_GPTQ = 0.5
+
+
+class Inputs(NamedTuple):
+    """What is known of the inputs `x [tokens, K]` of some weights.
+
+    Attributes:
+        hessian: float32 `[K, K]`, `x.T @ x`.
+        tokens: the number of rows of `x`.
+        sample: float32 `[rows, K]`, about `SAMPLE_ROWS` rows of `x`. Only `quantize_a` needs it.
+    """
+
+    hessian: Any
+    tokens: Any
+    sample: Any = None
+
+
+def round_weights(
+    weights: Sequence[Any],
+    inputs: Inputs,
+    format: str,
+    *,
+    quantize_a: Quantizer | str | None = None,
+    smooth: bool = True,
+    rotate: bool = True,
+) -> list[Any]:
+    """FP4 weights `[N, K]` for dense ones that all multiply the same `inputs`.
+
+    They share a global scale as `global_scales.shared` says. With `quantize_a` they may be
+    `Transformed`, all in the same way. `smooth` and `rotate` allow the two parts of a transform.
+    """
+    quantizer = Quantizer(quantize_a) if isinstance(quantize_a, str) else quantize_a
+    fitted, transform = _compiled_fit(list(weights), inputs, quantizer, format, smooth, rotate)
+    return with_transform(fitted, *transform)
+
+
+def fit(
+    weights: Sequence[jax.Array],
+    inputs: Inputs,
+    quantizer: Quantizer | None,
+    format: str,
+    smooth: bool = True,
+    rotate: bool = True,
+) -> tuple[list[Any], tuple[Any, Any]]:
+    """The traceable part of `round_weights`: the `FP4Array`s, and the input scale and rotation."""
+    w, hessian = jnp.concatenate(weights).astype(jnp.float32), inputs.hessian
+    scale = rotation = None
+    if quantizer is not None:
+        scale, rotation = _best_transform(w, inputs, quantizer, format, smooth, rotate)
+        w = _rotated(w / scale[None], rotation)
+        hessian = _rotated(_rotated(hessian * jnp.outer(scale, scale), rotation).T, rotation)
+    edges = list(itertools.accumulate(map(len, weights)))[:-1]
+    factors: list[Any] = [None] * len(weights)
+    by_row = None
+    if FORMATS[format].has_global_scale:
+        factors = global_scales.shared([gptq.global_scale_of(x) for x in jnp.split(w, edges)])
+        by_row = jnp.concatenate(list(map(jnp.full, map(len, weights), factors)))
+    data, scales, _ = gptq.fit(w, hessian, inputs.tokens, format, by_row)
+    parts = zip(jnp.split(data, edges), jnp.split(scales, edges), factors, weights, strict=True)
+    return [assemble(d, s, factor, format, x.shape) for d, s, factor, x in parts], (scale, rotation)
+
+
+_compiled_fit = jax.jit(fit, static_argnums=(3, 4, 5), compiler_options=NO_TUNING)
+
+
+def with_transform(weights: Sequence[Any], scale: Any, rotation: Any) -> list[Any]:
+    """`weights`, with those parts of the transform that change anything."""
+    if scale is not None and (np.asarray(scale) == 1).all():
+        scale = None
+    if rotation is not None and (np.asarray(rotation) == np.eye(rotation.shape[-1])).all():
+        rotation = None
+    if scale is None and rotation is None:
+        return list(weights)
+    # Each weight gets its own arrays, since one buffer cannot be donated twice.
+    return [Transformed(w, *jax.tree.map(jnp.copy, (scale, rotation))) for w in weights]
+
+
+def largest_input(largest: jax.Array, scale: Any, rotation: Any) -> jax.Array:
+    """A bound on the transformed input, from the largest magnitude `[K]` of each channel."""
+    if scale is None:
+        return largest.max()
+    return _rotated((largest * scale)[None], jnp.abs(rotation)).max()
+
+
+def _rotated(x: jax.Array, rotation: jax.Array) -> jax.Array:
+    """`x @ blockdiag(rotation)`."""
+    runs = x.reshape(-1, len(rotation))
+    return jnp.matmul(runs, rotation, precision="highest").reshape(x.shape)
+
+
+def _best_transform(
+    w: jax.Array, inputs: Inputs, quantizer: Quantizer, format: str, smooth: bool, rotate: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The input scale `[K]` and rotation `[R, R]` under which the product's error is least."""
+    size = FORMATS.get(quantizer.format, FORMATS[format]).block_size
+    rotations = _rotations(size) if rotate and w.shape[1] % size == 0 else np.ones((1, 1, 1), "f4")
+    strengths = np.array(_STRENGTHS if smooth else [0], np.float32)
+    ratio = _log_sizes(jnp.diagonal(inputs.hessian)) - _log_sizes(jnp.square(w).sum(0))
+    scales = jnp.exp(-jnp.outer(strengths, ratio))
+    # Every token counts alike. Otherwise the few with huge activations would decide alone.
+    norms = jnp.linalg.norm(inputs.sample, axis=1, keepdims=True)
+    x = inputs.sample / jnp.where(norms > 0, norms, 1)
+    quantizer = Quantizer(quantizer.format, scale_rule=quantizer.scale_rule)
+
+    def candidate(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return scales[i // len(rotations)], jnp.asarray(rotations)[i % len(rotations)]
+
+    def error(i: jax.Array) -> jax.Array:
+        scale, rotation = candidate(i)
+        a, b = _rotated(inputs.sample * scale[None], rotation), _rotated(w / scale[None], rotation)
+        rounded = as_multiplied(a, quantizer)
+        rounded = rounded if isinstance(rounded, jax.Array) else rounded.dequantize()
+        of_inputs = ((rounded - a) / jnp.where(norms > 0, norms, 1)) @ b.T
+        of_weights = _rotated(x * scale[None], rotation) @ (quantize(b, format).dequantize() - b).T
+        return jnp.square(of_inputs).sum() + _LEFT_BY_GPTQ * jnp.square(of_weights).sum()
+
+    errors = lax.map(error, jnp.arange(len(scales) * len(rotations)))
+    return candidate(jnp.nan_to_num(errors, nan=jnp.inf).argmin())
+
+
+def _log_sizes(squares: jax.Array) -> jax.Array:
+    """The logarithm of each channel's RMS over the typical one's, from their sums of squares.
+
+    It has a floor, so that a channel that happened to be quiet is not amplified without limit.
+    """
+    typical = jnp.nanmedian(jnp.where((squares > 0) & jnp.isfinite(squares), squares, jnp.nan))
+    return 0.5 * jnp.log(jnp.maximum(jnp.nan_to_num(squares / typical, nan=1, posinf=1), 0.01))
+
+
+def _rotations(size: int) -> np.ndarray:
+    """The identity, and Sylvester's orthonormal Hadamard matrix."""
+    index = np.arange(size)
+    signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
+    return np.stack([np.eye(size), signs / np.sqrt(size)]).astype(np.float32)
