@@ -3,4 +3,4 @@
 This layer knows GPUs and no JAX. It is private to jax_fp4.
 """
 
-__version__ = "0.2.0"  # The one source: pyproject.toml and `jax_fp4` read it.
+__version__ = "0.3.0"  # The one source: pyproject.toml and `jax_fp4` read it.

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib.util
+import inspect
 import os
 import re
 import subprocess
@@ -77,6 +78,14 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(importlib.import_module(name), verbose=False)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("submodule", ["", "layouts", "lora", "nnx", "torch"])
+def test_the_api_page_lists_every_public_name(submodule):
+    module = pytest.importorskip(f"jax_fp4.{submodule}".strip("."), exc_type=ImportError)
+    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/api.md").read_text()))
+    names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+    assert {f"{submodule}.{name}".strip(".") for name in names} - listed == set()
 
 
 def test_quickstart(tmp_path):
