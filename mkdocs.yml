@@ -28,6 +28,7 @@ plugins:
             extensions: [docs/site_hooks.py:Docstrings]
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             filters: ["!^_", "!^tree_"]
+            inherited_members: true
             members_order: alphabetical
             separate_signature: true
             show_bases: false
