@@ -1,0 +1,104 @@
+"""A jaxpr as a graph, and the edits that fusion makes to it."""
+
+import collections
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jax_fp4._fusion.expressions import is_view
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """`atoms` without the literals and without repeats."""
+    return list(dict.fromkeys(v for v in atoms if not isinstance(v, Literal)))
+
+
+class Graph:
+    """Equations are known by their indices in `eqns`.
+
+    Attributes:
+        producer: the equation that defines each variable, unless it is an input of the jaxpr.
+        users: the equations that read each variable. The jaxpr's results are read by `exit`.
+    """
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.jaxpr = jaxpr
+        self.eqns: Sequence[JaxprEqn] = jaxpr.eqns
+        self.exit = len(self.eqns)
+        self.producer = {v: i for i, eqn in enumerate(self.eqns) for v in eqn.outvars}
+        self.users: dict[Any, set[int]] = collections.defaultdict(set)
+        for i, atoms in enumerate([*(eqn.invars for eqn in self.eqns), jaxpr.outvars]):
+            for v in variables(atoms):
+                self.users[v].add(i)
+
+    def views_behind(self, v: Any) -> Iterator[Any]:
+        """`v`, and then each variable of which the one before is a reshape or a cast."""
+        while not isinstance(v, Literal):
+            yield v
+            if v not in self.producer or not is_view(self.eqns[self.producer[v]]):
+                return
+            v = self.eqns[self.producer[v]].invars[0]
+
+    def ancestors(self, atoms: Iterable[Any], stop: Callable[[Any], bool]) -> list[int]:
+        """The equations that compute `atoms` from the variables at which to `stop`, in order."""
+        found: set[int] = set()
+        pending = variables(atoms)
+        while pending:
+            v = pending.pop()
+            if v in self.producer and self.producer[v] not in found and not stop(v):
+                found.add(self.producer[v])
+                pending += variables(self.eqns[self.producer[v]].invars)
+        return sorted(found)
+
+    def part(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """The jaxpr that computes `outputs` from `inputs`."""
+        eqns = [self.eqns[i] for i in self.ancestors(outputs, set(inputs).__contains__)]
+        return self.jaxpr.replace(
+            constvars=[], invars=inputs, outvars=outputs, eqns=eqns, effects=frozenset()
+        )
+
+    def replaced(self, new: Collection[JaxprEqn]) -> Any:
+        """The jaxpr in which these equations define their results, without what they make unused."""
+        definition = {v: eqn for eqn in (*self.eqns, *new) for v in eqn.outvars}
+        ordered: dict[int, JaxprEqn] = {}
+        for old in self.eqns:
+            # A new equation stands where its first result stood. Its operands may have to move up.
+            pending = [definition[v] for v in old.outvars] or [old]
+            while pending:
+                needed = (definition.get(v) for v in variables(pending[-1].invars))
+                missing = [eqn for eqn in needed if eqn is not None and id(eqn) not in ordered]
+                pending += missing
+                if not missing:
+                    ordered.setdefault(id(pending[-1]), pending.pop())
+        used, kept = set(variables(self.jaxpr.outvars)), []
+        for eqn in reversed(ordered.values()):
+            if eqn.effects or not used.isdisjoint(eqn.outvars):
+                used.update(variables(eqn.invars))
+                kept.append(eqn)
+        return self.jaxpr.replace(eqns=kept[::-1])
+
+
+def inlined(jaxpr: Any, body_of: Callable[[JaxprEqn], Any]) -> Any:
+    """`jaxpr` with the body of each call in its place, where `body_of` gives one."""
+    eqns: list[JaxprEqn] = []
+
+    def read(atoms: Sequence[Any], renamed: Mapping[Any, Any]) -> list[Any]:
+        return [v if isinstance(v, Literal) else renamed.get(v, v) for v in atoms]
+
+    def append(inner: Any, renamed: dict[Any, Any]) -> list[Any]:
+        for eqn in inner.eqns:
+            operands, body = read(eqn.invars, renamed), body_of(eqn)
+            if body is not None:
+                results = append(body, dict(zip(body.invars, operands, strict=True)))
+            else:
+                # One body may be called many times, so each copy needs variables of its own.
+                results = eqn.outvars if inner is jaxpr else [Var(v.aval) for v in eqn.outvars]
+                eqns.append(eqn.replace(invars=operands, outvars=results))
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return read(inner.outvars, renamed)
+
+    if all(body_of(eqn) is None for eqn in jaxpr.eqns):
+        return jaxpr
+    outvars = append(jaxpr, {})
+    return jaxpr.replace(eqns=eqns, outvars=outvars)

@@ -1,0 +1,140 @@
+"""What one fused launch computes, in terms of a jaxpr's variables."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jax_fp4._fusion.expressions import Built
+from jax_fp4._ops.matmul.primitives import Forward, matmul_p
+from jax_fp4_kernels.core.expression import Function, Input, Node
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Mlp
+
+# Gives the value of a variable or a literal.
+Read = Callable[[Any], jax.Array]
+
+
+def problem_of(eqn: JaxprEqn) -> Matmul | None:
+    """The problem of an FP4 product that can be part of a group. Other equations give None."""
+    if eqn.primitive is not matmul_p:
+        return None
+    types = tuple((v.aval.shape, v.aval.dtype) for v in eqn.invars)  # type: ignore[attr-defined]
+    problem = _problem(eqn.params["operation"], types)
+    if problem is None or problem.a.is_fp4 or problem.out_matrices > 1:
+        return None
+    return problem
+
+
+@functools.lru_cache(1024)
+def _problem(operation: Forward, types: tuple[Any, ...]) -> Matmul | None:
+    found: list[Any] = []
+    operands = [jax.ShapeDtypeStruct(*kind) for kind in types]
+    jax.eval_shape(lambda *leaves: found.append(operation.as_problem(*leaves)), *operands)
+    return found[0] and found[0][0]
+
+
+def bias_of(function: Function) -> Input | None:
+    """The function's input, if all that the function does is to add that vector to each row."""
+    *terms, last = function.expression.nodes
+    is_sum = last.op == "add" and set(terms) == {Node("product"), Node("input")}
+    if is_sum and function.pairing is None and function.expression.inputs[0].extent == "column":
+        return function.expression.inputs[0]
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Products:
+    """Products of the same activations, with the arithmetic before and after them.
+
+    Attributes:
+        eqns: the products.
+        results: a variable for each product, or one for a gated function of two.
+        activations: the variable that is multiplied, or the prologue that computes it.
+        function: the epilogue's function.
+        operands: the variables of the function's inputs, or else of each product's bias.
+    """
+
+    eqns: tuple[JaxprEqn, ...]
+    results: tuple[Any, ...]
+    activations: Any = None
+    function: Function | None = None
+    operands: tuple[Any, ...] = ()
+
+    @property
+    def inputs(self) -> list[Any]:
+        a = self.activations
+        before = a.operands if isinstance(a, Built) else (a,)
+        return [*before, *(v for eqn in self.eqns for v in eqn.invars[1:]), *self.operands]
+
+    @property
+    def is_one_product(self) -> bool:
+        """Whether there is nothing to fuse."""
+        has_prologue = isinstance(self.activations, Built)
+        return len(self.eqns) == 1 and not (has_prologue or self.operands or self.function)
+
+    @functools.cached_property
+    def problem(self) -> Matmul:
+        parts: Sequence[Any] = [problem_of(eqn) for eqn in self.eqns]
+        has_bias = self.function is None and self.operands
+        bias = self.operands[0].aval.dtype.name if has_bias else parts[0].epilogue.bias
+        return dataclasses.replace(
+            parts[0],
+            n=sum(part.n for part in parts),
+            parts=tuple(part.n for part in parts) if len(parts) > 1 else (),
+            out_dtype=self.results[0].aval.dtype.name,
+            prologue=self.activations.expression if isinstance(self.activations, Built) else None,
+            epilogue=Epilogue(bias=bias, function=self.function),
+        )
+
+    def buffers(self, read: Read) -> dict[str, jax.Array]:
+        """The inputs of `problem`, in any shape."""
+        found = {}
+        for eqn, part in zip(self.eqns, self.problem.part_columns, strict=True):
+            a, *rest = eqn.invars
+            unused = jax.numpy.empty(a.aval.shape, a.aval.dtype)  # type: ignore[attr-defined]
+            for name, x in eqn.params["operation"].as_problem(unused, *map(read, rest))[1].items():
+                stem, separator, tail = name.partition("_")
+                found[f"{stem}{part}{separator}{tail}" if stem in ("b", "bias") else name] = x
+        if isinstance(self.activations, Built):
+            found |= {f"prologue{i}": read(v) for i, v in enumerate(self.activations.operands)}
+        else:
+            found["a"] = read(self.activations)
+        if self.function is not None:
+            return found | {f"epilogue{i}": read(v) for i, v in enumerate(self.operands)}
+        return found | {f"bias{i or ''}": read(v) for i, v in enumerate(self.operands)}
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Two groups, of which the second multiplies the result of the first, as in an MLP."""
+
+    up: Products
+    down: Products
+
+    @property
+    def results(self) -> tuple[Any, ...]:
+        return self.down.results
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [*self.up.inputs, *self.down.inputs[1:]]
+
+    @property
+    def problem(self) -> Mlp:
+        return Mlp(self.up.problem, self.down.problem)
+
+    def buffers(self, read: Read) -> dict[str, jax.Array]:
+        def read_down(v: Any) -> Any:
+            return None if v is self.down.activations else read(v)
+
+        up, down = self.up.buffers(read), self.down.buffers(read_down)
+        return {f"up_{name}": x for name, x in up.items()} | {
+            f"down_{name}": x for name, x in down.items()
+        }
+
+
+Group = Products | Chain

@@ -1,0 +1,255 @@
+"""Finds the groups of a jaxpr's equations that can each become one launch.
+
+The search follows the flow of data, and knows nothing of norms or activations as such.
+
+1. Products are siblings if they multiply the same values.
+2. An epilogue is what follows a product, or a pair of siblings, up to the last variable through
+   which all uses of their results pass.
+3. The other siblings share a launch, and take nothing with them but their biases.
+4. A prologue is the arithmetic that only the siblings use.
+5. Where a group's result goes to one more product and nowhere else, the two form a chain.
+
+A group is only a second way to compute its results from its inputs, and what it leaves unused is
+dropped afterwards. So these rules decide the speed of a program, and never its values.
+"""
+
+import collections
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jax_fp4._fusion import expressions
+from jax_fp4._fusion.expressions import Built, Unfusable, is_known, is_view
+from jax_fp4._fusion.graph import Graph, variables
+from jax_fp4._fusion.groups import Chain, Products, bias_of, problem_of
+
+_MOST_PARTS = 4
+_MOST_EQUATIONS = 128  # in one prologue or epilogue, which keeps the search linear in the program
+
+
+def find_products(graph: Graph) -> list[Products]:
+    """A group for every product that can be in one, even if nothing is fused with it."""
+    search = _Search(graph)
+    siblings = search.siblings()
+    # Epilogues go first, since the residual addition between two layers could belong to either.
+    grouped = [search.with_epilogues(products) for products in siblings]
+    activations = [search.activations(products) for products in siblings]
+    return [
+        dataclasses.replace(group, activations=a)
+        for groups, a in zip(grouped, activations, strict=True)
+        for group in groups
+    ]
+
+
+def find_chains(graph: Graph, groups: Sequence[Products]) -> list[Chain]:
+    """The chains among `groups`, each of which is one equation of `graph`."""
+    firsts = {group.results[0]: group for group in groups if group.function is not None}
+    chains = []
+    for down in sorted(groups, key=lambda group: graph.producer[group.results[0]]):
+        if len(down.eqns) > 1 or isinstance(down.activations, Built):
+            continue
+        views = list(graph.views_behind(down.activations))
+        up = firsts.get(views[-1]) if views else None
+        if up is None or any(len(graph.users[v]) > 1 for v in views):
+            continue
+        first, second = up.problem, down.problem
+        fits = (first.m, first.out_dtype) == (second.m, second.a.dtype)
+        same_groups = _group_sizes(graph, up.eqns[0]) is _group_sizes(graph, down.eqns[0])
+        if fits and same_groups and not set(views) & set(variables(down.inputs[1:])):
+            chains.append(Chain(up, down))
+            firsts.pop(down.results[0], None)
+    return chains
+
+
+def _group_sizes(graph: Graph, product: JaxprEqn) -> Any:
+    problem = problem_of(product)
+    assert problem is not None
+    return _source(graph, product.invars[-1]) if problem.grouped else None
+
+
+def _source(graph: Graph, v: Any) -> Any:
+    """The variable that has the values of `v` before any reshape or cast."""
+    return [v, *graph.views_behind(v)][-1]
+
+
+class _Search:
+    """Products and other equations are known by their indices in the graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        problems = enumerate(map(problem_of, graph.eqns))
+        self.problems = {i: problem for i, problem in problems if problem is not None}
+        self.taken = set(self.problems)  # The equations that already belong to a group.
+
+    def siblings(self) -> list[list[int]]:
+        found: dict[Any, list[list[int]]] = collections.defaultdict(list)
+        for i, problem in self.problems.items():
+            eqn = self.graph.eqns[i]
+            # The scale for quantising the activations is an operand, which siblings might not share.
+            has_own_scale = problem.quantize_a and problem.quantize_a.global_scale
+            a, sizes = eqn.invars[0], _group_sizes(self.graph, eqn)
+            roundings = frozenset(v.aval.dtype for v in self.graph.views_behind(a))
+            shared = id(_source(self.graph, a)), roundings, id(sizes)
+            sets = found[i if has_own_scale else (shared, dataclasses.replace(problem, n=0))]
+            if sets and self._are_ready(eqn.invars[1:], sets[-1][0]):
+                sets[-1].append(i)
+            else:
+                sets.append([i])
+        return [products for sets in found.values() for products in sets]
+
+    def _are_ready(self, atoms: Sequence[Any], position: int) -> bool:
+        """Whether `atoms` can be computed before that equation, without moving any product."""
+        graph = self.graph
+        later = graph.ancestors(atoms, lambda v: graph.producer[v] < position)
+        return not any(i in self.problems or graph.eqns[i].effects for i in later)
+
+    def with_epilogues(self, siblings: list[int]) -> list[Products]:
+        groups, left = [], list(siblings)
+        for gate, up in itertools.combinations(siblings, 2):
+            if gate in left and up in left and self.problems[gate] == self.problems[up]:
+                for group, equations in itertools.islice(self._epilogues([gate, up]), 1):
+                    groups.append(group)
+                    self.taken |= equations
+                    left.remove(gate)
+                    left.remove(up)
+        for start in range(0, len(left), _MOST_PARTS):
+            products = left[start : start + _MOST_PARTS]
+            group, equations = self._joined(products) if products[1:] else self._alone(*products)
+            groups.append(group)
+            self.taken |= equations
+        return groups
+
+    def _plain(self, products: Sequence[int]) -> tuple[Products, set[int]]:
+        eqns = tuple(self.graph.eqns[i] for i in products)
+        return Products(eqns, tuple(eqn.outvars[0] for eqn in eqns)), set()
+
+    def _alone(self, product: int) -> tuple[Products, set[int]]:
+        group, equations = next(self._epilogues([product]), self._plain([product]))
+        return dataclasses.replace(group, function=None) if self._is_bias(
+            group
+        ) else group, equations
+
+    def _is_bias(self, group: Products) -> bool:
+        problem = problem_of(group.eqns[0])
+        assert problem is not None
+        has_room = problem.epilogue.bias is None and not problem.grouped
+        return has_room and group.function is not None and bias_of(group.function) is not None
+
+    def _joined(self, products: list[int]) -> tuple[Products, set[int]]:
+        """Siblings with a result each, which take their biases along if all have one."""
+        biased = [
+            found
+            for i in products
+            for found in itertools.islice(
+                (e for e in self._epilogues([i]) if self._is_bias(e[0])), 1
+            )
+        ]
+        results = tuple(group.results[0] for group, _ in biased)
+        biases = tuple(group.operands[0] for group, _ in biased)
+        dtypes = {(y.aval.dtype, b.aval.dtype) for y, b in zip(results, biases, strict=True)}
+        if (
+            len(biased) < len(products)
+            or len(dtypes) > 1
+            or not self._are_ready(biases, products[0])
+        ):
+            return self._plain(products)
+        group = Products(tuple(self.graph.eqns[i] for i in products), results, operands=biases)
+        return group, set().union(*(equations for _, equations in biased))
+
+    def _epilogues(self, products: Sequence[int]) -> Iterator[tuple[Products, set[int]]]:
+        """Each way to give the products one result, longest first, with its equations."""
+        graph = self.graph
+        eqns = tuple(graph.eqns[i] for i in products)
+        values, rows = [eqn.outvars[0] for eqn in eqns], self.problems[products[0]].m
+        for result, after in reversed(self._bottlenecks(values)):
+            derived = {*values, *(v for i in after for v in graph.eqns[i].outvars)}
+            operands = [v for i in after for v in variables(graph.eqns[i].invars)]
+            equations, definitions = self._private(operands, after, with_sums=False)
+            definitions |= {v: graph.eqns[i] for i in after for v in graph.eqns[i].outvars}
+            try:
+                function, inputs = expressions.epilogue(result, rows, values, derived, definitions)
+            except Unfusable:
+                continue
+            if any(node.operands for node in function.expression.nodes):
+                yield Products(eqns, (result,), None, function, inputs), {*after, *equations}
+
+    def _bottlenecks(self, values: Sequence[Any]) -> list[tuple[Any, list[int]]]:
+        """The variables through which all uses of `values` pass, and the equations up to each."""
+        graph, after, found = self.graph, [], []
+        waiting = {v: set(graph.users[v]) for v in values}
+        while waiting and len(after) < _MOST_EQUATIONS:
+            i = min(min(users, default=graph.exit) for users in waiting.values())
+            if i == graph.exit or i in self.taken or not is_known(graph.eqns[i]):
+                break
+            eqn = graph.eqns[i]
+            after.append(i)
+            waiting = {v: users - {i} for v, users in waiting.items() if users != {i}}
+            waiting |= {v: set(graph.users[v]) for v in eqn.outvars if graph.users[v]}
+            # XLA widens values for nothing as it reads them, so a wider result is no gain.
+            widens = is_view(eqn) and _nbytes(eqn.outvars[0]) > _nbytes(eqn.invars[0])
+            if list(waiting) == eqn.outvars and not widens:
+                found.append((eqn.outvars[0], list(after)))
+        return found
+
+    def _private(
+        self, atoms: Sequence[Any], users: Collection[int], with_sums: bool
+    ) -> tuple[set[int], dict[Any, JaxprEqn]]:
+        """The equations behind `atoms` that serve only `users`, and the definitions to look into.
+
+        Those include shared broadcasts and views, which cost nothing to repeat.
+        """
+        graph, owners, definitions = self.graph, set(users), {}
+        pending = [-graph.producer[v] for v in variables(atoms) if v in graph.producer]
+        heapq.heapify(pending)
+        seen = set(users)
+        while pending and len(definitions) < _MOST_EQUATIONS:
+            i = -heapq.heappop(pending)
+            eqn = graph.eqns[i]
+            if i in seen or i in self.taken or not is_known(eqn, with_sums):
+                continue
+            seen.add(i)
+            if all(graph.users[v] <= owners for v in eqn.outvars):
+                owners.add(i)
+            elif not _is_free(eqn):
+                continue
+            definitions |= dict.fromkeys(eqn.outvars, eqn)
+            for v in variables(eqn.invars):
+                if v in graph.producer:
+                    heapq.heappush(pending, -graph.producer[v])
+        # Another group may need to look into a view or a broadcast too.
+        return {i for i in owners - set(users) if not _is_free(graph.eqns[i])}, definitions
+
+    def activations(self, siblings: list[int]) -> Any:
+        """The prologue of the siblings, or else the variable that they multiply."""
+        operands = [self.graph.eqns[i].invars[0] for i in siblings]
+        _, definitions = self._private(operands, siblings, with_sums=True)
+        try:
+            built = expressions.prologue(operands[0], self.problems[siblings[0]].m, definitions)
+        except Unfusable:
+            return operands[0]
+        return built if self._saves_a_launch(built) else operands[0]
+
+    def _saves_a_launch(self, prologue: Built) -> bool:
+        """Whether XLA would need a kernel for this, and could not add it to the one before."""
+        graph, (expression, operands) = self.graph, prologue
+        pairs = zip(operands, expression.inputs, strict=True)
+        sources = [_source(graph, v) for v, x in pairs if x.varies_by_column]
+        follows_xla = any(
+            graph.producer[v] not in self.taken for v in sources if v in graph.producer
+        )
+        has_arithmetic = any(node.operands for node in expression.nodes)
+        return bool(sources) and (bool(expression.sums) or (has_arithmetic and not follows_xla))
+
+
+def _nbytes(v: Any) -> int:
+    return v.aval.size * v.aval.dtype.itemsize
+
+
+def _is_free(eqn: JaxprEqn) -> bool:
+    """Whether reading the operand of `eqn` costs no more than reading its result."""
+    repeats = is_view(eqn) or eqn.primitive.name == "broadcast_in_dim"
+    return repeats and _nbytes(eqn.invars[0]) <= _nbytes(eqn.outvars[0])
