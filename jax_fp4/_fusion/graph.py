@@ -59,7 +59,7 @@ class Graph:
         )
 
     def replaced(self, new: Collection[JaxprEqn]) -> Any:
-        """The jaxpr in which these equations define their results, without what they make unused."""
+        """The jaxpr in which these equations define their results, without the dead code."""
         definition = {v: eqn for eqn in (*self.eqns, *new) for v in eqn.outvars}
         ordered: dict[int, JaxprEqn] = {}
         for old in self.eqns:

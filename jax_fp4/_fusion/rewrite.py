@@ -35,7 +35,7 @@ _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` of arrays, with the arithmetic around its FP4 products moved into their launches."""
+    """`function` of arrays, with the arithmetic around its FP4 products fused into them."""
 
     def fused(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)

@@ -89,7 +89,7 @@ class _Search:
         found: dict[Any, list[list[int]]] = collections.defaultdict(list)
         for i, problem in self.problems.items():
             eqn = self.graph.eqns[i]
-            # The scale for quantising the activations is an operand, which siblings might not share.
+            # A given scale for quantising the activations might differ between siblings.
             has_own_scale = problem.quantize_a and problem.quantize_a.global_scale
             a, sizes = eqn.invars[0], _group_sizes(self.graph, eqn)
             roundings = frozenset(v.aval.dtype for v in self.graph.views_behind(a))

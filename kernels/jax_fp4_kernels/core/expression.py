@@ -97,6 +97,54 @@ class Expression:
                 needed.update(self.nodes[i].operands)
         return sorted(needed)
 
+    def with_row_factor(self) -> tuple["Expression", int] | None:
+        """Writes a prologue as a value that needs no sum, times one factor for each row.
+
+        A kernel can then multiply while it is still summing, and apply the factor afterwards. That
+        is so for RMSNorm, but not for LayerNorm, which gives None.
+
+        Returns:
+            An expression whose result is that value, and the index of the factor among its nodes.
+        """
+        nodes = list(self.nodes)
+
+        def append(node: Node) -> int:
+            nodes.append(node)
+            return len(nodes) - 1
+
+        def needs_sums(index: int) -> bool:
+            return not set(self.sums).isdisjoint(self.needed_by(index))
+
+        def varies_along_row(index: int) -> bool:
+            read = (self.nodes[i] for i in self.needed_by(index))
+            return any(n.op == "input" and self.inputs[n.number].varies_by_column for n in read)
+
+        one = append(Node("constant", number=0x3F800000))
+
+        def combine(op: str, left: int, right: int) -> int:
+            if right == one or (left == one and op == "mul"):
+                return left if right == one else right
+            return append(Node(op, (left, right)))
+
+        def split(index: int) -> tuple[int, int] | None:
+            node = self.nodes[index]
+            if not needs_sums(index):
+                return index, one
+            if not varies_along_row(index):
+                return one, index
+            if node.op not in ("mul", "div"):
+                return None
+            left, right = map(split, node.operands)
+            if left is None or right is None:
+                return None
+            return combine(node.op, left[0], right[0]), combine(node.op, left[1], right[1])
+
+        found = split(self.result)
+        if found is None or any(needs_sums(self.nodes[i].operands[0]) for i in self.sums):
+            return None
+        append(nodes[found[0]])
+        return Expression(tuple(nodes), self.inputs), found[1]
+
     def statements(
         self, index: int, templates: Mapping[str, str], leaf: Callable[[Node], str]
     ) -> Iterator[tuple[str, str]]:

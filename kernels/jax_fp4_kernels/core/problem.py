@@ -11,7 +11,6 @@ from typing import Any
 from jax_fp4_kernels.core.expression import Expression, Function
 from jax_fp4_kernels.core.format import FORMATS, Format
 
-ACTIVATIONS = ("silu", "gelu", "gpt_oss")
 ITEMSIZE = {"uint8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
 
 
@@ -128,19 +127,17 @@ class Epilogue:
 
     Attributes:
         bias: the dtype of the buffer `bias`, which has a row for each expert, or one in all.
-        activation: one of `ACTIVATIONS`. It joins gate and up columns, and so halves N.
         function: elementwise arithmetic, whose inputs are the buffers `epilogue0`, `epilogue1`
             and so on. It also applies to the zeros in the rows beyond the groups.
     """
 
     bias: str | None = None
-    activation: str | None = None
     function: Function | None = None
 
     @property
     def is_gated(self) -> bool:
         """Whether the result has half as many columns as the product."""
-        return bool(self.activation or (self.function and self.function.pairing))
+        return self.function is not None and self.function.pairing is not None
 
     @property
     def steps(self) -> tuple[str, ...]:
@@ -269,53 +266,6 @@ class Routing:
     experts: int
     choices: int
     dtype: str
-
-
-@dataclass(frozen=True)
-class GatedMlp:
-    """A whole layer: `out = activation(x @ gate_up.T + gate_up_bias) @ down.T + down_bias`.
-
-    `x` is `[m, k]`, and the FP4 weights are `gate_up [2 f, k]` and `down [d, f]`. The gated value
-    is worked out in float32 and rounded once, to `dtype`, which is that of `x`.
-
-    With `routing`, the weights are `batched` and the biases have a row for each expert. Then
-    `out[t]` is the float32 sum, in the order of `j`, of `weights[t, j]` times the result of expert
-    `experts[t, j]`. An id may repeat. One outside the range adds nothing, whatever its weight.
-
-    Attributes:
-        gate_up_bias, down_bias: the dtypes of those buffers, or None.
-    """
-
-    m: int
-    k: int
-    f: int
-    d: int
-    dtype: str
-    gate_up: Operand
-    down: Operand
-    out_dtype: str
-    activation: str
-    gate_up_bias: str | None = None
-    down_bias: str | None = None
-    routing: Routing | None = None
-
-    @property
-    def inputs(self) -> tuple[Buffer, ...]:
-        count = 1 if self.routing is None else self.routing.experts
-        found = [Buffer("x", self.dtype, (self.m, self.k))]
-        for name, rows, k in ("gate_up", 2 * self.f, self.k), ("down", self.d, self.f):
-            found += getattr(self, name).buffers(name, count, rows, k)
-            if bias := getattr(self, f"{name}_bias"):
-                found.append(Buffer(f"{name}_bias", bias, (count, rows)))
-        if self.routing is not None:
-            shape = (self.m, self.routing.choices)
-            found.append(Buffer("experts", "int32", shape))
-            found.append(Buffer("weights", self.routing.dtype, shape))
-        return tuple(found)
-
-    @property
-    def outputs(self) -> tuple[Buffer, ...]:
-        return (Buffer("out", self.out_dtype, (self.m, self.d)),)
 
 
 @dataclass(frozen=True)
@@ -479,4 +429,4 @@ class ScaledDot:
         return (Buffer("out", "bfloat16", (self.m, self.n)),)
 
 
-Problem = Matmul | GatedMlp | Mlp | Dgrad | Quantize | Dequantize | ScaledDot
+Problem = Matmul | Mlp | Dgrad | Quantize | Dequantize | ScaledDot

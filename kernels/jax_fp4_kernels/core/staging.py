@@ -53,12 +53,21 @@ def quantized_operand(p: Matmul, layout: str) -> Operand:
 
 
 def quantized(
-    p: Matmul, layout: str, scratch: Scratch, quantize: Callable[[Quantize, Buffers], Steps]
+    p: Matmul,
+    layout: str,
+    scratch: Scratch,
+    quantize: Callable[[Quantize, Buffers], Steps],
+    dense: Staged | None = None,
 ) -> Staged:
-    """Operand `a`, quantised into `layout` if the problem has `quantize_a`."""
-    a, q = given(p, "a"), quantized_operand(p, layout)
+    """Operand `a`, quantised into `layout` if the problem has `quantize_a`.
+
+    Args:
+        dense: the values of `a`, if earlier steps have computed them.
+    """
+    a, q = dense or given(p, "a"), quantized_operand(p, layout)
     if p.quantize_a is None:
         return a
+    is_given = p.quantize_a.global_scale is not None
     problem = Quantize(
         p.a_matrices,
         p.m,
@@ -66,11 +75,11 @@ def quantized(
         p.a.dtype,
         replace(q, batched=True),
         p.quantize_a.rule,
-        global_given=a.global_scale != NULL,
+        global_given=is_given,
     )
-    at = {"x": a.data, "q_scales": NULL, "q_global": a.global_scale}
+    at = {"x": a.data, "q_scales": NULL, "q_global": Pointer("a_global") if is_given else NULL}
     at |= {buffer.name: scratch.take(buffer.nbytes) for buffer in problem.outputs}
-    steps = quantize(problem, at)
+    steps = a.steps + quantize(problem, at)
     return Staged(q, _stored_k(q, p.k), at["q"], at["q_scales"], at["q_global"], steps)
 
 

@@ -1,6 +1,6 @@
 """The "ampere" family: the `mma.sync` matmul kernels, for every NVIDIA GPU from sm_80 on."""
 
-from jax_fp4_kernels.core.problem import GatedMlp, Matmul
+from jax_fp4_kernels.core.problem import Matmul, Mlp
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cuda import family
 from jax_fp4_kernels.cuda.gemm_sm80.plan import PLANNER as GEMM
@@ -22,17 +22,16 @@ def _why_not_gpu(target: Target) -> str | None:
     return None
 
 
-def _is_default(p: Matmul | GatedMlp, target: Target) -> bool:
+def _is_default(p: Matmul | Mlp, target: Target) -> bool:
     """Whether these kernels may serve without being named.
 
     On Blackwell they leave problems with many rows to the kernels that use its FP4 tensor cores. A
     dense layer runs as separate products, so that each can choose any kernel.
     """
-    if isinstance(p, GatedMlp):
+    if isinstance(p, Mlp):
         if p.routing is None:
             return False
-        rows = p.m * p.routing.choices // p.routing.experts
-        return rows <= _FEW_EXPERT_ROWS or not target.has(Feature.TCGEN05)
+        return _is_default(p.up, target) and _is_default(p.down, target)
     rows, dtype = p.m // p.batch if p.grouped else p.m, p.a_values
     if target.has(Feature.SCALED_MMA) and dtype == p.b.dtype:
         return rows <= _FEW_ROWS and p.grouped

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.problem import GatedMlp, Matmul, Problem
+from jax_fp4_kernels.core.problem import Matmul, Mlp, Problem
 from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.cuda.common import activations
 from jax_fp4_kernels.cuda.common.planner import Planner
 from jax_fp4_kernels.cuda.moe.layer import Layer
 
@@ -28,7 +29,8 @@ def kernel(
 
     @functools.lru_cache(1024)
     def why_not(p: Problem, target: Target) -> str | None:
-        return why_not_gpu(target) or planner.why_not(p, target)
+        staging = activations.why_not(p) if isinstance(p, Matmul) else None
+        return why_not_gpu(target) or staging or planner.why_not(p, target)
 
     @functools.lru_cache(1024)
     def configs(p: Problem, target: Target) -> Sequence[Any]:
@@ -50,7 +52,7 @@ def kernels(
     """A matmul kernel for each planner, and a kernel for whole layers that is made of them."""
     traits = {
         "ran_on": ran_on,
-        "fuses": frozenset({"bias", "activation"}),
+        "fuses": frozenset({"bias", "function", "prologue", "parts"}),
         "is_default": is_default,
     }
     products = [
@@ -60,7 +62,7 @@ def kernels(
     whole = Kernel(
         f"{family}_layer",
         family,
-        GatedMlp,
+        Mlp,
         lambda p, target: why_not_gpu(target) or layer.why_not(p, target),
         layer.configs,
         layer.plan,

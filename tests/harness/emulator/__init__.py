@@ -53,7 +53,7 @@ def as_gpu(name="sm_90", sm_count=2):
     import jax
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    from jax_fp4._backend import devices, gpu
+    from jax_fp4._backend import devices, dispatch, gpu
     from jax_fp4._primitive import partitioning
 
     launched, lower = [], partitioning.lower
@@ -71,6 +71,7 @@ def as_gpu(name="sm_90", sm_count=2):
         compiling(),
         jax.default_device(jax.devices("cpu")[0]),
         mock.patch.object(devices, "target_for", lambda platform: target(name, sm_count)),
+        mock.patch.object(dispatch, "target_of", lambda platform: devices.target_for("cuda")),
         mock.patch.object(partitioning, "lower", lower_for_cuda),
         mock.patch.object(gpu, "launch", launch),
     ):

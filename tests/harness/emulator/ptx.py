@@ -23,6 +23,7 @@ INSTRUCTIONS = {
     r"mov\.[bufs](\d+)": r"move(\1, {$0}, {$1})",
     r"selp\.[bufs]\d+": "$0 = $3 ? $1 : $2",
     r"dp2a\.lo\.u32\.u32": "$0 = $3 + ($1 & 0xFFFF) * ($2 & 0xFF) + ($1 >> 16) * ($2 >> 8 & 0xFF)",
+    r"div\.full\.f32": "$0 = read_operand(float(decode(Type::f32, $1) / decode(Type::f32, $2)))",
     r"prmt\.b32": "$0 = permute($1...)",
     r"lop3\.b32": "$0 = logic($1...)",
     **{rf"setp\.{name}\.[bu]\d+": f"$0 = $1 {sign} $2" for name, sign in _COMPARISONS.items()},

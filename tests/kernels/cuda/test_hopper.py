@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 
 from harness import sass
+from harness.layers import gated_mlp
 from jax_fp4._backend import dispatch
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.encoding import encode
 from jax_fp4_kernels.core.problem import (
     Epilogue,
-    GatedMlp,
     Matmul,
     Operand,
     Quantization,
@@ -129,7 +129,7 @@ def test_machine_code(p, instruction):
 def test_a_layer_has_no_launch_between_its_products(m, f, routing, launches):
     pytest.importorskip("nvidia.cu13")
     w = Operand("mxfp4", batched=routing is not None)
-    p = GatedMlp(m, 4096, f, 4096, "bfloat16", w, w, "bfloat16", "silu", routing=routing)
+    p = gated_mlp(m, 4096, f, w, routing)
     kernel, config = chosen(p)
     plan = kernel.plan(p, HOPPER, config)
     encode(plan, p.inputs, p.outputs)

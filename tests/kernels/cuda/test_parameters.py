@@ -6,15 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from harness.layers import gated_mlp
 from jax_fp4_kernels import cuda, select
 from jax_fp4_kernels.core import nvrtc
 from jax_fp4_kernels.core.plan import NULL, Binary
 from jax_fp4_kernels.core.problem import (
     Dequantize,
     Dgrad,
-    GatedMlp,
     Matmul,
     Operand,
+    Quantization,
     Quantize,
     Routing,
 )
@@ -28,10 +29,8 @@ MXFP4, NVFP4 = Operand("mxfp4", batched=True), Operand("nvfp4", "plain", True, "
 PROBLEMS = [
     Matmul(1, 64, 512, 512, Operand("float32"), NVFP4, "float32"),
     Matmul(1, 512, 4096, 4096, MXFP4, MXFP4, "bfloat16"),
-    GatedMlp(
-        64, 512, 512, 512, "bfloat16", MXFP4, MXFP4, "bfloat16", "silu",
-        routing=Routing(8, 2, "float32"),
-    ),
+    gated_mlp(64, 512, 512, MXFP4, Routing(8, 2, "float32")),
+    Matmul(1, 64, 512, 512, Operand("float16"), MXFP4, "float32", quantize_a=Quantization("fp8")),
     Dgrad(1, 64, 512, 512, "bfloat16", NVFP4, "bfloat16"),
     Quantize(1, 64, 512, "bfloat16", NVFP4, "nearest"),
     Quantize(1, 64, 512, "bfloat16", MXFP4, "floor", transposed=True),

@@ -19,6 +19,7 @@ from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, i32, i64
 from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.cuda.common import prologue
 from jax_fp4_kernels.cuda.common.compiler import compile_kernel
 from jax_fp4_kernels.cuda.common.variant import variant
 from jax_fp4_kernels.cuda.quantize.dequantize import dequantize_steps
@@ -47,32 +48,56 @@ def term_bytes(p: Matmul, a: Staged) -> int:
     return 2 * rows(p) * a.k
 
 
+def why_not(p: Matmul) -> str | None:
+    """Why the activations cannot be staged."""
+    return prologue.why_not(p) if _must_run_prologue(p) else None
+
+
+def _must_run_prologue(p: Matmul) -> bool:
+    """Only prologue.cu evaluates a prologue, and only it finds a token's row for a quantiser."""
+    reads_tokens = variant(p).routing in ("gathered", "repeated")
+    return p.prologue is not None or (reads_tokens and p.quantize_a is not None)
+
+
+def _runs_prologue(p: Matmul) -> bool:
+    """Whether prologue.cu runs. It is also the fastest quantiser for FP8."""
+    return _must_run_prologue(p) or (p.a_values == "fp8" and prologue.why_not(p) is None)
+
+
 def conversions(p: Matmul, form: str) -> tuple[str, ...]:
-    """Which of "dequantize" and "widen" must run, after any quantiser, to reach `form`."""
+    """Which of "prologue", "dequantize" and "widen" run beside a quantiser to reach `form`."""
     dtype, v = p.a_values, variant(p)
     if dtype not in FORMATS:
+        if _runs_prologue(p):  # It writes any form, and for FP8 it counts as the quantiser.
+            return () if p.quantize_a else ("prologue",)
         is_ready = dtype == _mma_dtype(p) and p.k % 8 == 0
         is_copied = form == "permuted" or (form == "ordered" and v.routing == "gathered")
         return () if v.permuted_a or (is_ready and not is_copied) else ("widen",)
+    first = ("prologue",) if _runs_prologue(p) else ()
     is_aligned = p.a.layout == "plain" and round_up(p.k, FORMATS[dtype].block_size) % 32 == 0
     if form == "packed" and is_aligned:
-        return ()
-    return ("dequantize", "widen") if form == "permuted" else ("dequantize",)
+        return first
+    return (*first, "dequantize", "widen") if form == "permuted" else (*first, "dequantize")
 
 
 def quantized(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Staged:
     """The activations, quantised into `layout` if the problem has `quantize_a`."""
+    if p.a_values == "fp8" and _runs_prologue(p) and target.has(Feature.MMA_SYNC):
+        return prologue.stage(p, target, scratch, "fp8", reordered=layout == "interleaved")
+    dense = prologue.stage(p, target, scratch, p.a.dtype) if _must_run_prologue(p) else None
     return staging.quantized(
-        p, layout, scratch, lambda q, at: quantize_steps(q, target, at, scratch)
+        p, layout, scratch, lambda q, at: quantize_steps(q, target, at, scratch), dense
     )
 
 
 def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
     """The activations, quantised if the problem asks for that, and converted to `form`."""
+    needed, permuted = conversions(p, form), form == "permuted"
+    if _runs_prologue(p) and p.a_values not in FORMATS:
+        return prologue.stage(p, target, scratch, _mma_dtype(p), reordered=permuted)
     a = quantized(p, "plain", target, scratch)
     if variant(p).permuted_a:
         return replace(a, k=round_up(a.k, PERMUTED_RUN))
-    needed, permuted = conversions(p, form), form == "permuted"
     if "dequantize" in needed:
         a = staging.dequantized(
             a, p, scratch, lambda q, at: dequantize_steps(q, target, at, scratch)
@@ -90,7 +115,7 @@ def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
 
 
 def _widen(p: Matmul, target: Target, source: Staged, result: Staged, permuted: bool) -> Launch:
-    gathered = variant(p).routing == "gathered"
+    gathered = variant(p).routing == "gathered" and not source.steps
     macros = {
         "IN_DTYPE": source.operand.dtype,
         "OUT_DTYPE": result.operand.dtype,

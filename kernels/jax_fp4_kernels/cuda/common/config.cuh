@@ -33,9 +33,9 @@
 // The result:
 //   OUT_DTYPE           The `Dtype` of `out`.
 //   BIAS_DTYPE          The `Dtype` of the bias, or `none`.
-//   ACTIVATION          The gated `Activation` that the epilogue applies, or `linear`.
+//   PAIRING             Which two columns make one column of the result, if the epilogue is gated.
 //   EVEN_N              Whether N is even, so that a pair of columns can be stored at once.
-//   PERMUTED_OUT        Whether gated results are stored in the order of `permuted_index`, for a
+//   PERMUTED_OUT        Whether results are stored in the order of `permuted_index`, for a
 //                       second product that reads them so.
 //   OUT_PADDING         The zeros that pad a row of permuted results to a multiple of 128.
 //
@@ -44,10 +44,10 @@
 //   TOP_K               The experts of each token if ROUTING is `repeated` or `combined`, or 1.
 //   ROUTER_DTYPE        The `Dtype` of the router's weights, if ROUTING is `combined`.
 #pragma once
-#include "cuda/common/types.cuh"
+#include "cuda/common/generated.cuh"
 
-// `Epilogue.activation` in core/problem.py.
-enum Activation { linear, silu, gelu, gpt_oss };
+// `Function.pairing` in core/expression.py. `alternate` is its "interleaved".
+enum Pairing { unpaired, halves, alternate };
 
 // `Variant.routing` in variant.py, which explains the values.
 enum Routing { unrouted, sorted, gathered, repeated, combined };
@@ -59,6 +59,11 @@ constexpr bool kDenseA = A_DTYPE == bfloat16 || A_DTYPE == float16;
 // The type in which the 16-bit tensor cores multiply.
 constexpr Dtype kMmaType = A_DTYPE == float16 ? float16 : bfloat16;
 
-constexpr bool kGated = ACTIVATION != linear;
-// Whether all gates are stored before all up projections. Otherwise they alternate.
-constexpr bool kGateFirst = ACTIVATION == silu || ACTIVATION == gelu;
+constexpr bool kGated = PAIRING != unpaired;
+
+// The weights may lie in several arrays. Either each is a part with a result of its own, such as
+// the queries, keys and values, or there are two, which are the halves of a gated product.
+#define COUNT_ONE(i) +1
+constexpr int kArrays = 1 EACH_FURTHER_ARRAY(COUNT_ONE), kParts = 1 EACH_FURTHER_RESULT(COUNT_ONE);
+#undef COUNT_ONE
+constexpr bool kHalvesApart = kArrays > kParts;

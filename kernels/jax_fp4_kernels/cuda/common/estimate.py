@@ -7,7 +7,7 @@ four warp schedulers decodes one word in every lane.
 import math
 
 from jax_fp4_kernels.core.estimate import OF_PEAK_FMA, Counts
-from jax_fp4_kernels.core.problem import Matmul, ceil_div
+from jax_fp4_kernels.core.problem import Matmul
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cuda.common import activations, product
 from jax_fp4_kernels.cuda.common.schedule import TileScheduler, Workload
@@ -32,7 +32,7 @@ def busy_m_tiles(p: Matmul, block_m: int) -> float:
 
 def busy_tiles(p: Matmul, tile: product.Tile) -> int:
     """The expected tiles that have any rows."""
-    return ceil_div(p.n, tile.block_n) * max(1, round(busy_m_tiles(p, tile.block_m)))
+    return product.n_tiles(p, tile.block_n) * max(1, round(busy_m_tiles(p, tile.block_m)))
 
 
 def start(p: Matmul, target: Target) -> float:

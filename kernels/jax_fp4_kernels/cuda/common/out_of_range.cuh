@@ -53,7 +53,7 @@ __device__ inline void add_skipped_blocks(float* acc, const Product& product, co
     u32 scales[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u8* at = product.scales_of(rows) + product.scale_row_at(product.stored_row(column + i));
+      const u8* at = product.column_scales(rows, column + i);
       scales[i] = block < end_block && is_mine(block) ? at[Product::scale_block_at(block)] : 0;
       if (!is_out_of_range(scales[i])) scales[i] = 0;
     }
@@ -70,8 +70,7 @@ __device__ inline void add_skipped_blocks(float* acc, const Product& product, co
         u32 b[2][4], terms[2][4];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const u8* codes =
-              product.codes_of(rows) + u64(product.stored_row(column + i)) * product.b_pitch();
+          const u8* codes = product.column_codes(rows, column + i);
           const u32 eight = scales[i] ? reinterpret_cast<const u32*>(codes)[k / 8] : 0;
           decode_scaled<mxfp4, bfloat16, true>(eight, scales[i], 0, b[i]);
         }

@@ -3,10 +3,11 @@
 import math
 from typing import Protocol
 
+from jax_fp4_kernels.core.expression import Expression
 from jax_fp4_kernels.core.plan import NULL, Argument, Pointer, i32, i64
 from jax_fp4_kernels.core.problem import Dgrad, Matmul, ceil_div, most_group_tiles
 from jax_fp4_kernels.core.staging import Staged
-from jax_fp4_kernels.cuda.common import activations
+from jax_fp4_kernels.cuda.common import activations, printer
 from jax_fp4_kernels.cuda.common.variant import variant
 
 
@@ -26,6 +27,25 @@ class Tile(Protocol):
 def stored_shape(p: Matmul) -> tuple[int, int]:
     """The stored rows in a matrix of weights, and their length, along which the blocks run."""
     return (p.k, p.n) if variant(p).b_transposed else (p.n, p.k)
+
+
+def matrix_rows(p: Matmul) -> int:
+    """The stored rows in a matrix of the first array of weights."""
+    return p.parts[0] if p.parts else stored_shape(p)[0]
+
+
+def pairing(p: Matmul) -> str | None:
+    return p.epilogue.function.pairing if p.epilogue.function else None
+
+
+def _result_parts(p: Matmul) -> tuple[int, ...]:
+    """The product's columns that go to each of its results."""
+    return p.parts if p.parts and not p.epilogue.is_gated else (p.n,)
+
+
+def n_tiles(p: Matmul, block_n: int) -> int:
+    """The tiles along N. Each result begins a new one."""
+    return sum(ceil_div(n, block_n) for n in _result_parts(p))
 
 
 def scale_blocks(p: Matmul) -> int:
@@ -57,7 +77,7 @@ def m_tiles(p: Matmul, block_m: int) -> int:
 
 def tiles(p: Matmul, tile: Tile) -> int:
     """The tiles that cover the whole result, whatever the group sizes."""
-    return ceil_div(p.n, tile.block_n) * m_tiles(p, tile.block_m) * (1 if p.grouped else p.batch)
+    return n_tiles(p, tile.block_n) * m_tiles(p, tile.block_m) * (1 if p.grouped else p.batch)
 
 
 def rows_per_matrix(p: Matmul) -> int:
@@ -108,11 +128,12 @@ def why_not_dgrad(p: Dgrad) -> str | None:
     return None
 
 
-def macros(name: str, p: Matmul, a: Staged, tile: Tile, form: str) -> dict[str, object]:
-    """The parameters in config.cuh, for activations `a` that were staged into `form`."""
+def macros(name: str, p: Matmul, a: Staged, tile: Tile) -> dict[str, object]:
+    """The parameters in config.cuh, for the staged activations `a`."""
     v = variant(p)
-    # A launch that converts the activations gathers them too.
-    is_gathered_already = v.routing == "gathered" and activations.conversions(p, form)
+    # A launch that converts the activations also gives each row of the product its own copy.
+    is_gathered_already = v.routing == "gathered" and a.steps
+    is_repeated_already = v.routing == "repeated" and a.steps
     return {
         "KERNEL_NAME": name,
         "BLOCK_M": tile.block_m,
@@ -131,21 +152,35 @@ def macros(name: str, p: Matmul, a: Staged, tile: Tile, form: str) -> dict[str, 
         "B_GLOBAL_ALONG_SUM": has_global_along_sum(p),
         "OUT_DTYPE": p.out_dtype,
         "BIAS_DTYPE": p.epilogue.bias or "none",
-        "ACTIVATION": p.epilogue.activation or "linear",
-        "EVEN_N": p.n % 2 == 0,
+        "PAIRING": {None: "unpaired", "halves": "halves", "interleaved": "alternate"}[pairing(p)],
+        "EVEN_N": all(n % 2 == 0 for n in _result_parts(p)),
         "PERMUTED_OUT": v.permuted_out,
-        "OUT_PADDING": -(p.n // 2) % activations.PERMUTED_RUN if v.permuted_out else 0,
+        "OUT_PADDING": -p.out_columns % activations.PERMUTED_RUN if v.permuted_out else 0,
         "ROUTING": "sorted" if is_gathered_already else v.routing,
-        "TOP_K": v.top_k if v.reads_expert_ids else 1,
+        "TOP_K": v.top_k if v.reads_expert_ids and not is_repeated_already else 1,
         "ROUTER_DTYPE": v.router_dtype,
     }
+
+
+def generated(
+    p: Matmul, prologue: Expression | None = None, row_factor: int | None = None
+) -> dict[str, str]:
+    """The kernel's generated.cuh. `prologue` is for a kernel that evaluates one itself."""
+    function, results = p.epilogue.function, _result_parts(p)
+    return printer.header(
+        arrays=len(p.part_columns),
+        parts=results if len(results) > 1 else (),
+        epilogue=function.expression if function else None,
+        prologue=prologue,
+        row_factor=row_factor,
+    )
 
 
 def arguments(p: Matmul, a: Staged, tile: Tile) -> tuple[Argument, ...]:
     """The values of PRODUCT_PARAMETERS in product.cuh."""
     numbers = (
         *a.operand.global_strides(p.m),
-        *p.b.global_strides(stored_shape(p)[0]),
+        *p.b.global_strides(matrix_rows(p)),
         a.operand.batched,
         p.b.batched,
         p.batch,
@@ -154,17 +189,26 @@ def arguments(p: Matmul, a: Staged, tile: Tile) -> tuple[Argument, ...]:
         scale_blocks(p),
         m_tiles(p, tile.block_m),
     )
+    first, *further = (
+        (
+            Pointer(f"b{part}"),
+            Pointer(f"b{part}_scales"),
+            Pointer(f"b{part}_global") if p.b.global_scale else NULL,
+            Pointer(f"bias{part}") if p.epilogue.bias else NULL,
+        )
+        for part in p.part_columns
+    )
+    scales = p.b.buffers("b", p.batch, matrix_rows(p), stored_shape(p)[1])[1]
     return (
-        Pointer("b"),
-        Pointer("b_scales"),
-        Pointer("b_global") if p.b.global_scale else NULL,
-        Pointer("bias") if p.epilogue.bias else NULL,
+        *first,
         Pointer("out"),
         a.scales,
         a.global_scale,
         Pointer("group_sizes") if p.grouped else NULL,
-        i64(matrix_bytes(p)[1]),
+        i64(math.prod(scales.shape[1:])),
         *map(i32, numbers),
         Pointer("routes") if variant(p).routing in ("gathered", "combined") else NULL,
         i32(stored_shape(p)[0]),
+        *(pointer for array in further for pointer in array),
+        *(Pointer(buffer.name) for buffer in (*p.outputs[1:], *p.epilogue_inputs)),
     )

@@ -6,12 +6,7 @@
 
 constexpr bool kUnalignedScales = B_LAYOUT == plain && SCALE_ALIGNMENT < 4;
 
-// The address of a column's first scale.
-__device__ inline const u8* column_scales(const Product& product, const RowTile& rows, int column) {
-  return product.scales_of(rows) + product.scale_row_at(product.stored_row(column));
-}
-
 // The bytes that precede a column's first scale in its row of a stage.
 __device__ inline u32 scale_misalignment(const Product& product, const RowTile& rows, int column) {
-  return kUnalignedScales ? reinterpret_cast<u64>(column_scales(product, rows, column)) % 4 : 0;
+  return kUnalignedScales ? reinterpret_cast<u64>(product.column_scales(rows, column)) % 4 : 0;
 }

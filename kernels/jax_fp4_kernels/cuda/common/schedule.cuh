@@ -21,7 +21,7 @@
 // A CTA's part of one tile.
 struct Work {
   RowTile rows;
-  int first_column;
+  int part, first_column;
   int first_stage, end_stage;
 };
 
@@ -62,13 +62,23 @@ struct GroupTable {
     return group;
   }
 
-  // Writes zeros to the rows beyond the groups. The first `threads` of every CTA must call this.
-  __device__ void clear_rest(const Product& product, u32 threads) const {
+  // Writes the rows beyond the groups, where the product is zero. The first `threads` of every CTA
+  // must call this.
+  __device__ void write_rest(const Product& all, u32 threads) const {
     if (!GROUPED || ROUTING != unrouted) return;
-    const u64 pitch = u64(product.width()) * kOutBytes / 2;
-    for (u64 i = row_ends[32 * kLaneGroups] * pitch + (blockIdx.x * threads + threadIdx.x);
-         i < product.m * pitch; i += u64(gridDim.x) * threads)
-      static_cast<u16*>(product.out)[i] = 0;
+#pragma unroll 1
+    for (int part = 0; part < kParts; ++part) {
+      const Product product = all.part(part);
+      const u32 pairs = (u32(product.n) + 1) / 2;
+      for (u64 i = u64(row_ends[32 * kLaneGroups]) * pairs + (blockIdx.x * threads + threadIdx.x);
+           i < u64(product.m) * pairs; i += u64(gridDim.x) * threads) {
+        const RowTile row{-1, int(i / pairs), 1};
+        const int column = 2 * (i - u64(row.first) * pairs);
+        const float2 y = apply_epilogue({}, product.column_pair(row, column).inputs,
+                                        product.row_inputs(row, 0, column));
+        product.store(product.result_at(row, 0, column), true, column, y);
+      }
+    }
   }
 };
 
@@ -80,7 +90,7 @@ struct Tiles {
   const Product& product;
   const GroupTable& groups;
 
-  __device__ u32 n_tiles() const { return (u32(product.n) + BLOCK_N - 1) / BLOCK_N; }
+  __device__ u32 n_tiles() const { return product.n_tiles(); }
   __device__ u32 count() const {
     return n_tiles() *
            (GROUPED ? groups.m_tiles() : product.m_tiles * (BATCHED ? product.batch : 1));
@@ -108,8 +118,14 @@ struct Tiles {
       tile = within / band_size, first += (band + within - tile * band_size) * height;
     }
     work.rows = {int(matrix), int(first), int(min(end - first, height))};
-    work.first_column = tile * BLOCK_N;
-    return m_tiles == 1 && tile + 1 < n_tiles();
+    const TileColumn column = Product::tile_column(tile);
+    work.part = column.part, work.first_column = column.first;
+    return m_tiles == 1 && has_next_columns(work);
+  }
+
+  // Whether the tile's part has columns after the tile.
+  __device__ bool has_next_columns(const Work& work) const {
+    return work.first_column + BLOCK_N < product.part(work.part).n;
   }
 };
 
@@ -145,7 +161,7 @@ class TileScheduler {
     const bool is_whole = SCHEDULE != stream_k && wave_tile < whole_tiles;
     if (!is_whole && (SCHEDULE == data_parallel || left == 0)) return false;
     if (SCHEDULE == stream_k && same_rows) {
-      work.first_column += BLOCK_N, same_rows = work.first_column + BLOCK_N < tiles.product.n;
+      work.first_column += BLOCK_N, same_rows = tiles.has_next_columns(work);
     } else {
       same_rows = tiles.locate(is_whole ? wave_tile : tile, work);
     }

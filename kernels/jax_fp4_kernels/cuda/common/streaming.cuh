@@ -5,7 +5,7 @@
 // matters. They are therefore compiled for the shape of the weights, though not for M.
 // `launch_plan` in streaming.py defines these parameters:
 //
-//   SHAPE_N                 N.
+//   SHAPE_N                 N, which counts the columns of all parts.
 //   A_PITCH                 The elements in a row of `a`, which is K with any padding.
 //   A_BATCHED               Whether `a` has a matrix for each batch entry.
 //   B_SCALE_BLOCKS          The scale blocks in a column of `b`.
@@ -21,7 +21,7 @@
 // Replaces arguments by the compile-time constants that equal them.
 __device__ inline Product with_known_shape(Product product) {
   product.n = SHAPE_N, product.scale_blocks = B_SCALE_BLOCKS,
-  product.b_scales_stride = scales_per_matrix<B_LAYOUT>(SHAPE_N, B_SCALE_BLOCKS);
+  product.b_scales_stride = scales_per_matrix<B_LAYOUT>(product.matrix_rows(), B_SCALE_BLOCKS);
   product.b_global_batch_stride = B_GLOBAL_BATCH_STRIDE,
   product.b_global_column_stride = B_GLOBAL_COLUMN_STRIDE;
   product.a_batched = A_BATCHED, product.b_batched = B_BATCHED;
@@ -29,11 +29,6 @@ __device__ inline Product with_known_shape(Product product) {
 }
 
 constexpr int kAScaleBlock = block_of(A_DTYPE);
-
-// The bytes of codes in one matrix of weights.
-constexpr i64 kBMatrixBytes = B_LAYOUT == aiter
-                                  ? i64((SHAPE_N + 15) / 16) * ((B_SCALE_BLOCKS + 1) / 2) * 512
-                                  : i64(SHAPE_N) * B_SCALE_BLOCKS * (kScaleBlock / 2);
 
 // Loads 16 bytes of weights. They are read only once, so L1 is told to evict them first, which
 // keeps the activations and the scales there.

@@ -13,7 +13,7 @@
 //              of each value, where TF32 keeps 11.
 //   PERMUTED   Whether to write each row in the order of `permuted_index` in product.cuh.
 //   GATHERED   Whether row i of the result comes from row `source_rows[i]`.
-#include "cuda/common/numbers.cuh"
+#include "cuda/common/staged_rows.cuh"
 
 constexpr int kBytes = IN_DTYPE == float32 ? 4 : IN_DTYPE == fp8 ? 1 : 2;
 
@@ -25,17 +25,6 @@ __device__ inline float value_at(const u8* bytes) {
   return IN_DTYPE == fp8 ? half_to_float(e4m3_to_halves(*bytes)) : load_float<IN_DTYPE>(bytes, 0);
 }
 
-// Word j of lane t of a quad becomes word t of lane j, so that stores fill whole sectors.
-__device__ inline void transpose_quad(u32 (&words)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int bit = 1 + i / 2, low = i % 2 * (3 - bit);
-    const bool upper = threadIdx.x & bit;
-    const u32 got = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
-    words[low] = upper ? got : words[low], words[low + bit] = upper ? words[low + bit] : got;
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(256)
     cuda_widen(const u8* a, const int* source_rows, uint4* out, i64 rows, int k) {
   wait_for_earlier_kernels();
@@ -44,8 +33,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const u64 index = u64(blockIdx.x) * 256 + threadIdx.x;
   const u32 inside = index < rows * row_chunks ? k : 0;
   const u64 row = index / row_chunks;
-  const u32 chunk = index - row * row_chunks, t = chunk % 4;
-  const u32 first = PERMUTED ? chunk / 16 * 128 + 32 * t + chunk / 4 % 4 * 8 : 8 * chunk;
+  const u32 first = first_element<PERMUTED>(index - row * row_chunks);
   a += ((GATHERED && inside ? source_rows[row] : row) * k + first) * kBytes;
 
   float values[8] = {};
@@ -59,17 +47,5 @@ extern "C" __global__ void __launch_bounds__(256)
       if (first + i < k) values[i] = value_at(a + i * kBytes);
   }
 
-  if (!inside) return;
-
-#pragma unroll
-  for (int term = 0; term < A_TERMS; ++term) {
-    u32 pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float &low = values[PERMUTED ? i : 2 * i], &high = values[PERMUTED ? i + 4 : 2 * i + 1];
-      pairs[i] = OUT_DTYPE == float16 ? round_pair<float16>(low, high) : take_term(term, low, high);
-    }
-    if (PERMUTED) transpose_quad(pairs);
-    out[term * rows * row_chunks + index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-  }
+  store_chunk<OUT_DTYPE, A_TERMS, PERMUTED>(out + index, rows * row_chunks, values, inside);
 }

@@ -233,15 +233,27 @@ struct Epilogue {
 
   __device__ void store(const Product& product, const Work& work, const Warp& warp,
                         const float* totals) const {
+    const auto row_of = [&](int i) {
+      return fragment(warp, i / 2) / kNTiles * 8 + 2 * warp.t + i % 2;
+    };
+    // A batch's inputs are all loaded before any of its results is stored, so that the loads
+    // overlap.
+    constexpr int kBatch = row_input_words() > 2 ? 2 : 8;
+    RowInputs inputs[kBatch];
 #pragma unroll
     for (int i = 0; i < 2 * kOwnedFragments; ++i) {
+#pragma unroll
+      for (int j = i; i % kBatch == 0 && j < min(i + kBatch, 2 * kOwnedFragments); ++j)
+        inputs[j - i] =
+            product.row_inputs(work.rows, row_of(j), columns[j / 2 % column_period()].first);
       const ColumnPair& pair = columns[i / 2 % column_period()];
-      const int row = fragment(warp, i / 2) / kNTiles * 8 + 2 * warp.t + i % 2;
+      const int row = row_of(i);
       const float* total = totals + i / 2 * 4 + i % 2;
+      const float2 y = Product::finish(product.row_scale(work.rows, row), pair, total[0] * kRescale,
+                                       total[2] * kRescale);
       product.store(product.result_at(work.rows, row, pair.first),
                     row < work.rows.count && pair.first < product.n, pair.first,
-                    Product::finish(product.row_scale(work.rows, row), pair, total[0] * kRescale,
-                                    total[2] * kRescale));
+                    apply_epilogue(y, pair.inputs, inputs[i % kBatch]));
     }
   }
 };
@@ -258,21 +270,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& shared =
       *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
-  const Product product = PRODUCT;
+  const Product all = PRODUCT;
   const Warp warp;
   shared.pipeline.init();
   wait_for_earlier_kernels();
   if (HAS_SUCCESSOR) start_next_kernel();
-  if (GROUPED && threadIdx.x < 32) shared.groups.build(product.groups());
+  if (GROUPED && threadIdx.x < 32) shared.groups.build(all.groups());
   __syncthreads();
 
-  const Tiles<> tiles{product, shared.groups};
-  TileScheduler<Tiles<>> scheduler(tiles, (product.scale_blocks + kStageScales - 1u) / kStageScales,
+  const Tiles<> tiles{all, shared.groups};
+  TileScheduler<Tiles<>> scheduler(tiles, (all.scale_blocks + kStageScales - 1u) / kStageScales,
                                    fixup_stages);
-  Producer producer(shared.pipeline, product, scheduler, a, a_pitch, term_stride);
-  shared.groups.clear_rest(product, kThreads);
+  Producer producer(shared.pipeline, all, scheduler, a, a_pitch, term_stride);
+  shared.groups.write_rest(all, kThreads);
 
   for (Work work; scheduler.next(work);) {
+    const Product product = all.part(work.part);
     const u32 column = warp.column(work, 0);
     const Offsets offsets(warp, {scale_misalignment(product, work.rows, column),
                                  scale_misalignment(product, work.rows, column + 1)});

@@ -147,18 +147,21 @@ class Producer {
 
   __device__ void begin_tile() {
     stages_left = work.end_stage - work.first_stage, k = work.first_stage * BLOCK_K;
-    codes = product.codes_of(work.rows) + (u32(k) / 2 + threadIdx.x % kBChunks * 16);
+    const Product part = product.part(work.part);
+    static_assert(!kHalvesApart || kPassColumns % 16 == 0, "a thread must copy from one array");
+    codes = part.matrix_codes(work.rows, tile_column(threadIdx.x / kBChunks)) +
+            (u32(k) / 2 + threadIdx.x % kBChunks * 16);
     activations = a + u64(product.a_matrix(work.rows)) * product.m * a_pitch * 2 +
                   (2 * u32(k) + threadIdx.x % kAChunks * 16);
 #pragma unroll
     for (int i = 0; i < kCodePasses; ++i)
-      b_rows[i] = product.stored_row(work.first_column +
-                                     tile_column(threadIdx.x / kBChunks + i * kPassColumns));
+      b_rows[i] = part.stored_row(work.first_column +
+                                  tile_column(threadIdx.x / kBChunks + i * kPassColumns));
 #pragma unroll
     for (int i = 0; i < kScalePasses; ++i) {
       const u32 item = threadIdx.x + i * kThreads;
       scales[i] =
-          column_scales(product, work.rows, work.first_column + tile_column(item / kScalePieces)) +
+          part.column_scales(work.rows, work.first_column + tile_column(item / kScalePieces)) +
           Product::scale_block_at(u32(k) / kScaleBlock + item % kScalePieces * kPieceBytes);
     }
     const int row = threadIdx.x / kAChunks;
@@ -168,7 +171,7 @@ class Producer {
     for (int i = 0; ROUTING == gathered && i < kAPasses; ++i)
       if (i * kPassRows < rows_left)
         a_rows[i] = product.a_row(work.rows.first + row + i * kPassRows);
-    product.prefetch_column(work.rows, work.first_column + threadIdx.x % BLOCK_N);
+    part.prefetch_column(work.rows, work.first_column + threadIdx.x % BLOCK_N);
   }
 
   __device__ void copy_codes(int i) const {

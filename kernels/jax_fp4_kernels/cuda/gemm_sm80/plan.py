@@ -15,7 +15,7 @@ def _plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     scratch = Scratch()
     a = activations.stage(p, target, scratch, FORM)
     scheduler = config.tile_scheduler(target, c)
-    macros = product.macros(name, p, a, c, FORM) | scheduler.macros(p) | config.macros(p, target, c)
+    macros = product.macros(name, p, a, c) | scheduler.macros(p) | config.macros(p, target, c)
     arguments = (
         a.data,
         *product.arguments(p, a, c),
@@ -28,7 +28,7 @@ def _plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
     # several busy ones would then be placed on the SMs that they left.
     work = scheduler.busiest(product.tiles(p, c), ceil_div(p.k, c.block_k))
     launch = Launch(
-        compile_kernel("cuda/gemm_sm80/gemm.cu", target, macros),
+        compile_kernel("cuda/gemm_sm80/gemm.cu", target, macros, product.generated(p)),
         name,
         (scheduler.ctas if p.grouped else work.ctas, 1, 1),
         c.threads,

@@ -43,35 +43,24 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
 
 // Starts a TMA copy of a box to shared memory. With kEvictFirst, L2 evicts its lines before any
 // others. Other copies get no cache hint at all, because even the neutral hint slows them down.
-#define COPY_BOX(axes, coordinates, ...)                                              \
-  if constexpr (kEvictFirst) {                                                        \
-    asm volatile(                                                                     \
-        "{ .reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;\n"     \
-        "cp.async.bulk.tensor." axes                                                  \
-        ".shared::cluster.global.mbarrier::complete_tx::bytes"                        \
-        ".L2::cache_hint [%0], [%1, {" coordinates "}], [%2], first; }" ::__VA_ARGS__ \
-        : "memory");                                                                  \
-  } else {                                                                            \
-    asm volatile("cp.async.bulk.tensor." axes                                         \
-                 ".shared::cluster.global.mbarrier::complete_tx::bytes"               \
-                 " [%0], [%1, {" coordinates "}], [%2];" ::__VA_ARGS__                \
-                 : "memory");                                                         \
-  }
-
 template <bool kEvictFirst = false>
 __device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z,
                                 Barrier& done) {
-  COPY_BOX("3d", "%3, %4, %5", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
-           "r"(x), "r"(y), "r"(z));
+  if constexpr (kEvictFirst) {
+    asm volatile(
+        "{ .reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;\n"
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], first; }" ::"r"(shared_address(to)),
+        "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z)
+        : "memory");
+  }
 }
-
-template <bool kEvictFirst>
-__device__ inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, int w,
-                                Barrier& done) {
-  COPY_BOX("4d", "%3, %4, %5, %6", "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)),
-           "r"(x), "r"(y), "r"(z), "r"(w));
-}
-#undef COPY_BOX
 
 // Starts a TMA copy of a box to global memory. The part that lies outside the tensor is not
 // written.

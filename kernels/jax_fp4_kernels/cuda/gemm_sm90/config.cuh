@@ -20,6 +20,7 @@
 //                     group sizes are then ready, and can be read without waiting for it.
 //
 // Global memory:
+//   HALVES_IN_TWO_BOXES  Whether PAIRING is `halves`, for the preprocessor.
 //   TMA_STORE         Whether results leave through shared memory and TMA.
 //   B_EVICT_FIRST     Whether each line of codes is read once, so that L2 should evict it first.
 //   SCALES_BYPASS_L1  Whether a tile's lines of scales would overflow L1, and should bypass it.

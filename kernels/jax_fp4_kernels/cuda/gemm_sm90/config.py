@@ -140,7 +140,8 @@ def uses_tma_store(p: Matmul, target: Target, c: Config) -> bool:
     Grouped products cannot use it, because a box would overwrite the next group's rows.
     """
     is_possible = c.k_parts == 1 and c.block_n == 128 and ITEMSIZE[p.out_dtype] == 2
-    is_possible &= p.n % 8 == 0 and not (p.grouped or p.epilogue.activation)
+    is_possible &= all(out.shape[-1] % 8 == 0 for out in p.outputs)
+    is_possible &= not (p.grouped or variant(p).permuted_out)
     return is_possible and product.tiles(p, c) > target.sm_count
 
 
@@ -208,6 +209,7 @@ def macros(p: Matmul, target: Target, c: Config, a: Staged) -> dict[str, object]
         "B_STAGES": b_stages,
         "SHARED_BYTES": shared_bytes(p, target, c),
         "HAS_PREDECESSOR": bool(a.steps) or variant(p).has_predecessor,
+        "HALVES_IN_TWO_BOXES": product.pairing(p) == "halves",
         "TMA_STORE": uses_tma_store(p, target, c),
         "B_EVICT_FIRST": _reads_codes_once(p, c),
         "SCALES_BYPASS_L1": _scales_overflow_l1(p, c),

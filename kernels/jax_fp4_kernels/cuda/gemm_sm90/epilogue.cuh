@@ -8,25 +8,51 @@ __device__ inline u32 part_of(u32 warp) {
   return blockIdx.x % K_SPLITS * K_SLICES + warp / kSliceWarps;
 }
 
-// A thread's scales, biases and address for one tile. Fragments are counted from the first one that
-// the warp owns.
+// Whether there are registers to hold the epilogue's operands through the main loop.
+constexpr bool kLoadsEarly = M_SUBTILES == 1 && !(kChained && kConsumerWarps == 16);
+
+// Inputs that vary by row, such as a residual, are loaded for a batch of fragments at a time, so
+// that the loads overlap. If the warp's fragments make one small batch, it is loaded with the
+// scales.
+constexpr int kFragmentWords = 2 * row_input_words();
+constexpr bool kLoadsInputsEarly =
+    kFragmentWords * kOwnedFragments <= (kConsumerWarps == 8 ? 24 : 8);
+constexpr int kBatchWords = kConsumerWarps == 8 ? 32 : 12;
+constexpr int kBatch = kLoadsInputsEarly ? kOwnedFragments
+                       : kFragmentWords > kBatchWords
+                           ? 1
+                           : kBatchWords / (kFragmentWords + !kFragmentWords);
+
+// A thread's scales, biases, inputs and address for one tile. Fragments are counted from the first
+// one that the warp owns, and must be finished in order.
 struct Epilogue {
   const Product& product;
+  const RowTile& rows;
   ColumnPair columns;
   float row_scales[(kOwnedFragments + 3) / 4];  // Each lane holds those of every 32nd row.
+  RowInputs inputs[kBatch][2];
   u8* first_result;
-  int rows_left;
+  int first_row, rows_left;
   u32 lane;
 
   __device__ void load(const Work& work, int warp) {
     lane = read_lane_id();
     const int first = kPersistent ? 0 : part_of(warp) * kOwnedFragments * 8;
-    columns = product.column_pair(work.rows, work.first_column + consumer_column(warp, lane));
+    columns = product.column_pair(rows, work.first_column + consumer_column(warp, lane));
 #pragma unroll
     for (int i = 0; 4 * i < kOwnedFragments; ++i)
-      row_scales[i] = product.row_scale(work.rows, first + 32 * i + lane);
-    first_result = product.result_at(work.rows, first + lane % 4 * 2, columns.first);
-    rows_left = columns.first < product.n ? work.rows.count - first - lane % 4 * 2 : 0;
+      row_scales[i] = product.row_scale(rows, first + 32 * i + lane);
+    first_row = first + lane % 4 * 2;
+    first_result = product.result_at(rows, first_row, columns.first);
+    rows_left = columns.first < product.n ? rows.count - first_row : 0;
+    if (kLoadsInputsEarly) load_inputs(0);
+  }
+
+  __device__ void load_inputs(int fragment) {
+#pragma unroll
+    for (int i = 0; i < 2 * min(kBatch, kOwnedFragments - fragment); ++i)
+      inputs[i / 2][i % 2] =
+          product.row_inputs(rows, first_row + 8 * (fragment + i / 2) + i % 2, columns.first);
   }
 
   __device__ float row_scale(int fragment, int i) const {
@@ -35,12 +61,15 @@ struct Epilogue {
                : 1.f;
   }
 
-  __device__ float2 finish(int fragment, int i, const float* acc) const {
-    return Product::finish(row_scale(fragment, i), columns, acc[i] * kRescale,
-                           acc[2 + i] * kRescale);
+  // The results for row `i` of a fragment.
+  __device__ float2 finish(int fragment, int i, const float* acc) {
+    if (!kLoadsInputsEarly && fragment % kBatch == 0 && i == 0) load_inputs(fragment);
+    const float2 y =
+        Product::finish(row_scale(fragment, i), columns, acc[i] * kRescale, acc[2 + i] * kRescale);
+    return apply_epilogue(y, columns.inputs, inputs[fragment % kBatch][i]);
   }
 
-  __device__ void store(int fragment, const float* acc) const {
+  __device__ void store(int fragment, const float* acc) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * fragment + i;
@@ -51,26 +80,24 @@ struct Epilogue {
 };
 
 // Storing a tall tile directly takes thousands of clocks. This instead writes it to stages of the
-// activations' pipeline, as one swizzled box for each warpgroup. `ActivationLoader` lends those
+// activations' pipeline, as one swizzled box for every 64 columns. `ActivationLoader` lends those
 // stages and later copies them out with TMA, while the consumers begin the next tile.
 __device__ inline void store_through_tma(Pipeline& pipeline, PipelineState<A_STAGES>& state,
-                                         int warp, const Epilogue& epilogue,
-                                         const Accumulators& acc) {
+                                         int warp, Epilogue& epilogue, const Accumulators& acc) {
   static_assert(!TMA_STORE || (kOutBytes == 2 && kKParts == 1 && kNWarpgroups <= A_TERMS * kBoxes));
-  const u32 lane = epilogue.lane, column = consumer_column(warp, lane);
+  const u32 lane = epilogue.lane, column = consumer_column(warp, lane) / (kGated ? 2 : 1);
 #pragma unroll
   for (int subtile = 0; subtile < M_SUBTILES; ++subtile, state.advance()) {
     pipeline.acquire_a(state);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const u32 row = lane % 4 * 2 + i;
-      u8* first = pipeline.a[state.index][column / 64] + 128 * row + (column % 64 * 2 ^ 16 * row);
-#pragma unroll
-      for (int within = 0; within < kSubtileRows / 8; ++within) {
-        const int fragment = subtile * kSubtileRows / 8 + within;
-        const float2 y = epilogue.finish(fragment, i, acc + 4 * fragment);
-        *reinterpret_cast<u32*>(first + 1024 * within) = round_pair<OUT_DTYPE>(y.x, y.y);
-      }
+    for (int i = 0; i < kSubtileRows / 4; ++i) {
+      const u32 row = lane % 4 * 2 + i % 2;
+      u8* to = pipeline.a[state.index][column / 64] + 128 * row + (column % 64 * 2 ^ 16 * row) +
+               1024 * (i / 2);
+      const int fragment = subtile * kSubtileRows / 8 + i / 2;
+      const float2 y = epilogue.finish(fragment, i % 2, acc + 4 * fragment);
+      const u32 pair = round_pair<OUT_DTYPE>(y.x, y.y);
+      kGated ? void(*reinterpret_cast<u16*>(to) = pair) : void(*reinterpret_cast<u32*>(to) = pair);
     }
     fence_for_tma();
     pipeline.release_a(state.index);

@@ -23,9 +23,6 @@
 #include "cuda/gemm_sm90/epilogue.cuh"
 #include "cuda/gemm_sm90/producer.cuh"
 
-// Whether there are registers to hold the epilogue's operands through the main loop.
-constexpr bool kLoadsEarly = M_SUBTILES == 1 && !(kChained && kConsumerWarps == 16);
-
 constexpr int kHeights[] = {TILE_HEIGHTS};
 constexpr bool kHasHeights = kHeights[0] < BLOCK_M;
 using CtaTiles = Tiles<kHasHeights>;
@@ -69,42 +66,62 @@ __device__ inline void produce(const CtaTiles& tiles, u32 fixup_stages, Visit vi
   });
 }
 
+// The kernel takes the tensor maps that `_tensor_maps` in plan.py lists. Some exist only for some
+// problems, and `a_map` stands in for those that do not.
+#define MAP(name) const __grid_constant__ TensorMap name,
+#define FURTHER_B_MAP(i) MAP(b_map##i)
+#define FURTHER_OUT_MAP(i) MAP(out_map##i)
+#define B_MAP_ADDRESS(i) , &b_map##i
+#define OUT_MAP_ADDRESS(i) , &out_map##i
+#if HALVES_IN_TWO_BOXES
+#define EACH_FURTHER_B_MAP(X) X(1)
+#else
+#define EACH_FURTHER_B_MAP EACH_FURTHER_RESULT
+#endif
+
+// clang-format off
 extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
-    KERNEL_NAME(const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
+    KERNEL_NAME(MAP(a_map) MAP(b_map) EACH_FURTHER_B_MAP(FURTHER_B_MAP)
 #if !GROUPED
-                const __grid_constant__ TensorMap last_a_map,
+                MAP(last_a_map)
 #endif
 #if TMA_STORE
-                const __grid_constant__ TensorMap out_map,
+                MAP(out_map) EACH_FURTHER_RESULT(FURTHER_OUT_MAP)
 #endif
                 PRODUCT_PARAMETERS, const u8* a, u64* flags, u32 a_pitch, u32 fixup_stages) {
+  // clang-format on
+  const WeightMaps b_maps{{&b_map EACH_FURTHER_B_MAP(B_MAP_ADDRESS)}};
 #if GROUPED
-  const TensorMap& last_a_map = a_map;  // A placeholder that is never used.
+  const TensorMap& last_a_map = a_map;
 #endif
-#if !TMA_STORE
-  const TensorMap& out_map = a_map;  // A placeholder that is never used.
+#if TMA_STORE
+  const Maps<kParts> out_maps{{&out_map EACH_FURTHER_RESULT(OUT_MAP_ADDRESS)}};
+#else
+  const Maps<kParts> out_maps{{&a_map}};
 #endif
   extern __shared__ __align__(1024) u8 memory[];
   static_assert(sizeof(Pipeline) <= SHARED_BYTES);
   Pipeline& pipeline = *static_cast<Pipeline*>(
       __cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)));
-  const Product product = PRODUCT;
-  const CtaTiles tiles{product, pipeline.groups};
+  const Product all = PRODUCT;
+  const CtaTiles tiles{all, pipeline.groups};
   const Fixup<32 * kSliceWarps, kFragments, kScaleThreads == 0> fixup{flags};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
   if (!GROUPED && warp < kConsumerWarps)
     each_tile<true>(tiles, fixup_stages,
-                    [&](const Work& work, u32) { fetch_first_weights(product, work); });
+                    [&](const Work& work, u32) { fetch_first_weights(all.part(work.part), work); });
   if (elect_one()) {
     if (warp < kConsumerWarps) pipeline.init(warp);
-    if (warp == kConsumerWarps) prefetch_descriptor(b_map);
+#pragma unroll
+    for (int i = 0; i < kWeightMaps; ++i)
+      if (warp == kConsumerWarps) prefetch_descriptor(b_maps[i]);
     if (warp == kConsumerWarps + 1) prefetch_descriptor(a_map);
     if (!GROUPED && warp == kConsumerWarps + 2) prefetch_descriptor(last_a_map);
   }
   if (GROUPED && warp == kConsumerWarps + 2) {
     if (!HAS_PREDECESSOR) wait_for_earlier_kernels();
-    pipeline.groups.build(product.groups());
+    pipeline.groups.build(all.groups());
   }
 #if MAINLOOP == MAINLOOP_FP8
   if (B_FORMAT == nvfp4) build_e4m3_tables(pipeline);
@@ -121,12 +138,13 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     PipelineState<B_STAGES> state;
     if (warp == kConsumerWarps) {
-      produce(tiles, fixup_stages,
-              [&](const Work& work) { load_weights(pipeline, state, product, work, b_map); });
-    } else if (warp == kConsumerWarps + 1) {
-      ActivationLoader loader{pipeline, a_map, last_a_map, out_map};
       produce(tiles, fixup_stages, [&](const Work& work) {
-        if (elect_one()) loader.load(product, work);
+        load_weights(pipeline, state, all.part(work.part), work, b_maps);
+      });
+    } else if (warp == kConsumerWarps + 1) {
+      ActivationLoader loader{pipeline, a_map, last_a_map, out_maps};
+      produce(tiles, fixup_stages, [&](const Work& work) {
+        if (elect_one()) loader.load(all, work);
         __syncwarp();
       });
       if (elect_one()) loader.finish();
@@ -135,8 +153,9 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
         each_tile(tiles, fixup_stages,
                   [&](const Work& work, u32 count) { fixup.handle_flags(work, count); });
     } else {
-      produce(tiles, fixup_stages,
-              [&](const Work& work) { prepare_weights(pipeline, state, product, work); });
+      produce(tiles, fixup_stages, [&](const Work& work) {
+        prepare_weights(pipeline, state, all.part(work.part), work);
+      });
     }
     return;
   }
@@ -149,12 +168,13 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   ConsumerState state;
   state.advance(slice);
   PingPong ping_pong(pipeline, warp / 4);
-  pipeline.groups.clear_rest(product, 32 * kConsumerWarps);
+  pipeline.groups.write_rest(all, 32 * kConsumerWarps);
   each_tile(tiles, fixup_stages, [&](const Work& work, u32 contributors) {
+    const Product product = all.part(work.part);
     const int first = work.first_stage + turn;
     turn = (turn + work.first_stage - work.end_stage) % K_SLICES;
     const bool finishes = !kChained || turn == K_SLICES - 1;
-    Epilogue epilogue{product};
+    Epilogue epilogue{product, work.rows};
     if (kLoadsEarly && finishes) epilogue.load(work, warp);
     if (kChained && !kLoadsEarly && finishes)
       product.prefetch_column(work.rows, work.first_column + column);

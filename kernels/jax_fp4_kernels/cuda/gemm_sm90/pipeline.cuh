@@ -22,8 +22,10 @@ struct alignas(1024) Stage {
   alignas(16) u32 prepared[BLOCK_N * kPreparedWords];
 #endif
 
-  // The 16 bytes that hold a stored row's codes from 32 * chunk onwards, after TMA's swizzle.
+  // The 16 bytes that hold a stored row's codes from 32 * chunk onwards, after TMA's swizzle. The
+  // halves of a gated product are copied as two boxes, so the gates lie before the up projections.
   __device__ const u8* codes(u32 b_row, u32 chunk) const {
+    if (PAIRING == halves) b_row = b_row / 2 + b_row % 2 * (BLOCK_N / 2);
     return b + b_row * kStagePitch + 16 * (chunk ^ b_row * kStagePitch / 128 % (kStagePitch / 16));
   }
 
@@ -208,8 +210,12 @@ __device__ inline void read_scales(u32 (&words)[kStageScales / 4], const Stage& 
 
 // The first of a consumer thread's two columns. wgmma numbers them 8 apart, but here they are
 // adjacent, so that their results can be stored together. Neighbouring quads are 4 columns apart,
-// which the swizzle puts in different banks.
+// which the swizzle puts in different banks. Gated halves need twice that distance, or with the
+// shorter stages, stored rows that are adjacent.
 __device__ inline int consumer_column(u32 warp, u32 lane) {
+  if (PAIRING == halves)
+    return warp % kSliceWarps * 16 +
+           (BLOCK_K == 256 ? (lane & 4) * 2 + (lane & 24) / 4 : lane / 4 * 2);
   if (B_TRANSPOSED) return warp % kSliceWarps / 2 * 32 + lane / 4 * 4 + warp % 2 * 2;
   return warp % kSliceWarps * 16 + (lane & 4) + (lane & 8) / 4 + (lane & 16) / 2;
 }

@@ -21,36 +21,36 @@ def _a_map(p: Matmul, c: Config, a: Staged) -> TensorMap:
     return TensorMap(a.data, itemsize, shape, strides, box, 128)
 
 
-def _b_map(p: Matmul, c: Config) -> TensorMap:
-    stored_rows = product.stored_shape(p)[0]
+def _b_maps(p: Matmul, c: Config) -> list[TensorMap]:
+    """A map for each array of weights, or for each half of a gated product."""
     pitch = product.scale_blocks(p) * p.b.format.block_size // 2
     box_rows, box_bytes = c.stored_shape[0], c.stored_shape[1] // 2
     matrices = p.batch if p.b.batched else 1
-    if p.epilogue.activation in ("silu", "gelu"):
-        # All gates are stored before all up projections. An axis of length 2 makes them alternate.
-        shape, strides = (pitch, 2, p.n // 2, matrices), (pitch * p.n // 2, pitch, pitch * p.n)
-        box = (box_bytes, 2, box_rows // 2, 1)
-        return TensorMap(Pointer("b"), 1, shape, strides, box, box_bytes)
-    return TensorMap(
-        Pointer("b"),
-        1,
-        (pitch, stored_rows, matrices),
-        (pitch, pitch * stored_rows),
-        (box_bytes, box_rows, 1),
-        box_bytes,
-    )
+
+    def tensor_map(start: Pointer, rows: int, matrix_rows: int, box_rows: int) -> TensorMap:
+        shape, strides = (pitch, rows, matrices), (pitch, pitch * matrix_rows)
+        return TensorMap(start, 1, shape, strides, (box_bytes, box_rows, 1), box_bytes)
+
+    if product.pairing(p) == "halves":
+        gate, half = Pointer("b"), p.n // 2
+        up = Pointer("b1") if p.parts else gate + half * pitch
+        return [tensor_map(at, half, product.matrix_rows(p), box_rows // 2) for at in (gate, up)]
+    arrays = p.part_columns if p.parts else {"": product.matrix_rows(p)}
+    return [tensor_map(Pointer(f"b{part}"), n, n, box_rows) for part, n in arrays.items()]
 
 
 def _tensor_maps(p: Matmul, target: Target, c: Config, a: Staged) -> list[TensorMap]:
-    """The kernel's `a_map` and `b_map`, and its `last_a_map` and `out_map` where it has them."""
+    """The maps of `a` and `b`, then those of the last rows of `a` and of the results, if needed."""
     a_map = _a_map(p, c, a)
     box_k, box_m, _ = a_map.box
-    maps = [a_map, _b_map(p, c)]
+    maps = [a_map, *_b_maps(p, c)]
     if not p.grouped:
         maps.append(replace(a_map, box=(box_k, (p.m - 1) % box_m + 1, 1)))
     if config.uses_tma_store(p, target, c):
-        shape, strides = (p.n, p.m, p.batch), (2 * p.n, 2 * p.n * p.m)
-        maps.append(TensorMap(Pointer("out"), 2, shape, strides, (64, box_m, 1), 128))
+        for out in p.outputs:
+            n = out.shape[-1]
+            shape, strides = (n, p.m, p.batch), (2 * n, 2 * n * p.m)
+            maps.append(TensorMap(Pointer(out.name), 2, shape, strides, (64, box_m, 1), 128))
     return maps
 
 
@@ -68,7 +68,7 @@ def _plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         a = activations.stage(p, target, scratch, c.a_form)
     scheduler = config.tile_scheduler(target, c)
     macros = {
-        **product.macros(name, p, a, c, c.a_form),
+        **product.macros(name, p, a, c),
         **scheduler.macros(p),
         **config.macros(p, target, c, a),
     }
@@ -81,7 +81,7 @@ def _plan(name: str, p: Matmul, target: Target, c: Config) -> LaunchPlan:
         i32(scheduler.fixup_stages),
     )
     launch = Launch(
-        compile_kernel("cuda/gemm_sm90/gemm.cu", target, macros),
+        compile_kernel("cuda/gemm_sm90/gemm.cu", target, macros, product.generated(p)),
         name,
         (_clusters(p, target, c) * c.k_splits, 1, 1),
         128 * (c.consumer_warpgroups + 1),

@@ -4,6 +4,23 @@
 #pragma once
 #include "cuda/gemm_sm90/pipeline.cuh"
 
+// The tensor maps of the weights, or of the results: one for each part. The halves of a gated
+// product have a map each, even if they lie in one array.
+template <int kCount>
+struct Maps {
+  const TensorMap* maps[kCount];
+
+  // An index that is not known when compiling would move the array to local memory.
+  __device__ const TensorMap& operator[](int i) const {
+    const TensorMap* chosen = maps[0];
+#pragma unroll
+    for (int j = 1; j < kCount; ++j) chosen = i == j ? maps[j] : chosen;
+    return *chosen;
+  }
+};
+constexpr int kWeightMaps = PAIRING == halves ? 2 : kParts;
+using WeightMaps = Maps<kWeightMaps>;
+
 // Copies a stage's scales for one stored row. It uses cp.async, because rows of scales are not
 // aligned enough for TMA. Scales past the end of the row become zero.
 template <bool kNearEnd>
@@ -26,23 +43,21 @@ __device__ inline void fetch_first_weights(const Product& product, const Work& w
   if (threadIdx.x >= 2 * kStoredRows) return;
   const StageOrigin at(work, work.first_stage);
   const u32 b_row = at.b_row + threadIdx.x % kStoredRows;
-  const u8* codes =
-      product.codes_of(work.rows) + u64(product.stored_row(b_row)) * product.b_pitch();
   fetch_into_l2(threadIdx.x < kStoredRows
-                    ? codes + at.block * (kScaleBlock / 2)
-                    : column_scales(product, work.rows, b_row) + Product::scale_block_at(at.block));
+                    ? product.column_codes(work.rows, b_row) + at.block * (kScaleBlock / 2)
+                    : product.column_scales(work.rows, b_row) + Product::scale_block_at(at.block));
 }
 
 // Fills the weights' pipeline for one tile. The whole warp must call this together.
 __device__ inline void load_weights(Pipeline& pipeline, PipelineState<B_STAGES>& state,
                                     const Product& product, const Work& work,
-                                    const TensorMap& b_map) {
+                                    const WeightMaps& maps) {
   const int lane = threadIdx.x % 32;
   const u8* scales[kStoredRows / 32];
   const auto find_scales = [&](const StageOrigin& at) {
 #pragma unroll
     for (int i = 0; i < kStoredRows / 32; ++i)
-      scales[i] = column_scales(product, work.rows, at.b_row + 32 * i + lane) +
+      scales[i] = product.column_scales(work.rows, at.b_row + 32 * i + lane) +
                   Product::scale_block_at(at.block);
   };
   if (!B_TRANSPOSED) find_scales({work, work.first_stage});
@@ -55,13 +70,14 @@ __device__ inline void load_weights(Pipeline& pipeline, PipelineState<B_STAGES>&
     pipeline.b_empty[state.index].wait(state.phase ^ 1);
     if (elect_one()) {
       full.arrive_expecting(sizeof stage.b);
-      const int matrix = product.b_matrix(work.rows);
-      if (kGateFirst) {  // The map's extra axis makes gates and up projections alternate.
-        copy_box<B_EVICT_FIRST>(stage.b, b_map, at.block * (kScaleBlock / 2), 0, at.b_row / 2,
-                                matrix, full);
+      const int byte = at.block * (kScaleBlock / 2), matrix = product.b_matrix(work.rows);
+      if (PAIRING == halves) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          copy_box<B_EVICT_FIRST>(stage.b + half * (sizeof stage.b / 2), maps[half], byte,
+                                  at.b_row / 2, matrix, full);
       } else {
-        copy_box<B_EVICT_FIRST>(stage.b, b_map, at.block * (kScaleBlock / 2), at.b_row, matrix,
-                                full);
+        copy_box<B_EVICT_FIRST>(stage.b, maps[work.part], byte, at.b_row, matrix, full);
       }
     }
     __syncwarp();
@@ -104,7 +120,8 @@ static_assert(ROUTING == unrouted || ROUTING == sorted, "TMA cannot gather rows"
 // consumers at the end of each tile, and copies the results out of a stage when it next needs it.
 struct ActivationLoader {
   Pipeline& pipeline;
-  const TensorMap &a_map, &last_a_map, &out_map;
+  const TensorMap &a_map, &last_a_map;
+  const Maps<kParts> out_maps;
   PipelineState<A_STAGES> state;
 
   __device__ void load(const Product& product, const Work& work) {
@@ -129,8 +146,9 @@ struct ActivationLoader {
     for (int subtile = 0; TMA_STORE && work.first_stage == 0 && subtile < M_SUBTILES;
          ++subtile, state.advance()) {
       claim().arrive();
-      pipeline.results_at[state.index] = {
-          work.first_column, work.rows.first + subtile * kSubtileRows, work.rows.matrix};
+      pipeline.results_at[state.index] = {kGated ? work.first_column / 2 : work.first_column,
+                                          work.rows.first + subtile * kSubtileRows,
+                                          work.rows.matrix, work.part};
     }
   }
 
@@ -145,8 +163,8 @@ struct ActivationLoader {
     pipeline.a_empty[state.index].wait(state.phase ^ 1);
     if (int4& at = pipeline.results_at[state.index]; TMA_STORE && at.x >= 0) {
 #pragma unroll
-      for (int i = 0; i < kNWarpgroups; ++i)
-        store_box(pipeline.a[state.index][i], out_map, at.x + 64 * i, at.y, at.z);
+      for (int i = 0; i < (kGated ? BLOCK_N / 2 : BLOCK_N) / 64; ++i)
+        store_box(pipeline.a[state.index][i], out_maps[at.w], at.x + 64 * i, at.y, at.z);
       at.x = -1;
       wait_until_boxes_are_read();
     }

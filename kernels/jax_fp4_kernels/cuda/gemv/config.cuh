@@ -1,10 +1,14 @@
 // The GEMV's compile-time parameters, beyond those in cuda/common/config.cuh.
 //
-// `_macros` in plan.py defines these two. The GEMV is also compiled for the shape of its weights,
+// `_macros` in plan.py defines these. The GEMV is also compiled for the shape of its weights,
 // with the parameters that cuda/common/streaming.cuh lists.
 //
 //   WARPS        The warps of a CTA, which divide K among them.
 //   CTAS_PER_SM  How many CTAs should fit on an SM, which caps a thread's registers.
+//
+// Two parts of an RMSNorm in bfloat16 take fewer instructions than their generated code would:
+//   SQUARED_INPUT      The input of the prologue whose squares its first sum adds up, or -1.
+//   MULTIPLIES_INPUTS  Whether the activations are the product of the prologue's first two inputs.
 #pragma once
 #include "cuda/common/config.cuh"
 

@@ -9,8 +9,11 @@
 //   given one of the eight to itself, with zeros elsewhere. The tensor cores then return every
 //   block's sum separately, and a scale is applied once for each block. The kernel uses so few
 //   registers that 32 warps fit on an SM and hide the latency of memory.
+// Prologue: a CTA may evaluate one on the activations as it loads them. It adds up the prologue's
+//   sums on the way, and applies the factor that depends on them to its results.
 // Limits: K is a multiple of 64, and the weights are in the plain or blocked layout. Every further
 //   row reads the weights again.
+#include "cuda/common/prologue.cuh"
 #include "cuda/common/streaming.cuh"
 #include "cuda/gemv/config.cuh"
 
@@ -36,6 +39,7 @@ struct Step {
   u32 b_scales[2];
   Pairs a;
   u32 a_scale;
+  Chunk prologue_inputs;
 };
 
 // A warp's activations in shared memory, indexed by term, word and chunk, and as many zeros.
@@ -136,6 +140,8 @@ struct Pointers {
   i64 next_column, next_column_scales;
   i64 term_stride;
   int left;  // The elements from the start of this step to the end of K.
+  PrologueRow prologue;
+  u32 element;  // The first of this lane's eight activations.
 
   // In a partial step, what lies past the end of K reads as zero.
   __device__ void load(Step& step, bool partial) const {
@@ -150,6 +156,7 @@ struct Pointers {
       if (!partial || lane % 4 * 64 < left)
         step.b_scales[i] = load_bytes<2 * kChunkBlocks>(b_scales + i * next_column_scales);
     if (partial && 8 * lane >= left) return;
+    if (kPrologueInputs) return prologue.load(step.prologue_inputs, element);
 #pragma unroll
     for (int term = 0; kDenseA && term < A_TERMS; ++term)
       load16(step.a[term], a + term * term_stride);
@@ -161,15 +168,47 @@ struct Pointers {
         b_scales += steps * u32(Product::scale_block_at(BLOCK_K / kScaleBlock));
     a += steps * (kDenseA ? 2 * BLOCK_K : BLOCK_K / 2),
         a_scales += steps * (BLOCK_K / kAScaleBlock);
-    left -= steps * BLOCK_K;
+    left -= steps * BLOCK_K, element += steps * BLOCK_K;
   }
 };
 
-__device__ inline void run_pass(float (&acc)[2], Pointers pointers, int pass,
+// The lane's share of the sum of the squares of the warp's bfloat16 values. Each quad multiplies
+// its values by themselves, so the sums lie on the diagonal. That takes a third of the
+// instructions.
+__device__ inline float sum_of_squares(const u32* eight) {
+  const u32 lane = threadIdx.x % 32;
+  float products[4] = {};
+  mma<bfloat16>(products, eight, eight, eight);
+  mma<bfloat16>(products, eight + 2, eight + 2, eight + 2);
+  return lane % 4 != lane / 8 ? 0.f : lane & 4 ? products[1] : products[0];
+}
+
+// Computes the step's activations, and adds its terms to `sums`. A lane that is not `inside` K has
+// loaded zeros, and must give zeros.
+__device__ inline void evaluate_prologue(Step& step, Sums& sums, const PrologueRow& row,
+                                         bool inside) {
+  const Chunk& chunk = step.prologue_inputs;
+  if constexpr (SQUARED_INPUT >= 0) sums[0] += sum_of_squares(chunk.words[SQUARED_INPUT]);
+#pragma unroll
+  for (int i = SQUARED_INPUT >= 0; i < kSums; ++i)
+    if (inside) row.add_terms(sums[i], i, chunk, {});
+  float values[8];
+  row.evaluate(values, chunk, {});
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    step.a[0][i] = inside ? round_pair<bfloat16>(values[2 * i], values[2 * i + 1]) : 0;
+    if (MULTIPLIES_INPUTS)
+      step.a[0][i] = multiply(chunk.words[0][i], chunk.words[kPrologueInputs > 0][i]);
+  }
+}
+
+__device__ inline void run_pass(float (&acc)[2], Sums& sums, Pointers pointers, int pass,
                                 const SharedAddresses& addresses) {
   const auto take_step = [&](bool partial) {
     Step step;
     pointers.load(step, partial);
+    if (kPrologueInputs)
+      evaluate_prologue(step, sums, pointers.prologue, !partial || pointers.element < A_PITCH);
     Pairs a;
     select_activations(a, step, pass);
     accumulate(acc, step, a, (pass == large ? 0x1p126f : kPrescaledRescale) / kRescale, addresses);
@@ -180,12 +219,14 @@ __device__ inline void run_pass(float (&acc)[2], Pointers pointers, int pass,
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
-    KERNEL_NAME(STREAMING_PARAMETERS) {
+    KERNEL_NAME(STREAMING_PARAMETERS EACH_PROLOGUE_INPUT(PROLOGUE_PARAMETER)) {
   __shared__ SharedActivations shared[WARPS];
   __shared__ float2 partial[WARPS][8];
-  const Product product = with_known_shape(PRODUCT);
+  __shared__ Sums partial_sums[WARPS];
+  const TileColumn tile = Product::tile_column(blockIdx.x);
+  const Product product = with_known_shape(PRODUCT).part(tile.part);
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const auto first_column_of = [](u32 lane) { return int(BLOCK_N * blockIdx.x + lane / 4 * 2); };
+  const auto first_column_of = [&](u32 lane) { return int(tile.first + lane / 4 * 2); };
   wait_for_earlier_kernels();
   if (HAS_SUCCESSOR) start_next_kernel();
   const RowTile out_row{int(blockIdx.z), int(blockIdx.y), 1};
@@ -194,27 +235,31 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
               : out_row;
   if (GROUPED && rows.count == 0) return;
 
+  PrologueRow prologue{{EACH_PROLOGUE_INPUT(PROLOGUE_POINTER)}};
+  prologue.seek(rows.first, A_PITCH);
+
   // Columns past the end repeat the last ones, and their sums are never stored.
   const auto pointers = [&] {
     const u32 lane = read_lane_id(), t = lane % 4;
     const int first_column = first_column_of(lane);
     Pointers s;
-    const u32 pair = min(first_column, (SHAPE_N - 1) & ~1), b_pitch = u32(A_PITCH) / 2;
-    const u32 b_row = kGateFirst ? pair / 2 : pair;
-    const u32 apart = kGateFirst ? SHAPE_N / 2 : EVEN_N || pair + 1 < SHAPE_N;
-    s.b = b + u32(product.b_matrix(rows)) * i64(kBMatrixBytes) + u64(b_row) * b_pitch + 16 * t;
-    s.b_scales = product.scales_of(rows) + product.scale_row_at(b_row) +
-                 Product::scale_block_at(64 * t / kScaleBlock);
-    s.next_column = u64(apart) * b_pitch;
-    s.next_column_scales = kGateFirst && B_LAYOUT == blocked
-                               ? product.scale_row_at(b_row + apart) - product.scale_row_at(b_row)
-                               : apart * product.scale_row_at(1);
+    const u32 column = min(first_column, (product.n - 1) & ~1);
+    const u8* scales = product.column_scales(rows, column);
+    s.b = product.column_codes(rows, column) + 16 * t;
+    s.b_scales = scales + Product::scale_block_at(64 * t / kScaleBlock);
+    // The distance to the second column is the same for all lanes wherever the layout allows it.
+    const u32 origin =
+        EVEN_N && (PAIRING != halves || kHalvesApart || B_LAYOUT == plain) ? 0 : column;
+    s.next_column = product.column_codes(rows, origin + 1) - product.column_codes(rows, origin);
+    s.next_column_scales =
+        product.column_scales(rows, origin + 1) - product.column_scales(rows, origin);
     const u64 element =
         (u64(u32(product.a_matrix(rows))) * u32(m) + product.a_row(rows.first)) * u32(A_PITCH) +
         8 * lane;
     s.a = a + (kDenseA ? 2 * element : element / 2);
     s.a_scales = a_scales + element / kAScaleBlock;
     s.term_stride = term_stride, s.left = GROUPED && rows.matrix < 0 ? 0 : A_PITCH;
+    s.prologue = prologue, s.element = 8 * lane;
     s.advance(kExperts > 1 ? warp % kKWarps : warp);
     return s;
   };
@@ -223,17 +268,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   // shuffle.
   ColumnPair columns =
       product.column_pair(rows, first_column_of(threadIdx.x % 32) + threadIdx.x % 2);
-  const float row_scale = ROUTING == combined ? load_float<ROUTER_DTYPE>(routes, rows.first)
-                                              : product.row_scale(rows, 0);
+  const RowInputs row_inputs = product.row_inputs(rows, 0, columns.first);
+  const float row_scale = product.row_scale(rows, 0);
+  const float router_weight =
+      ROUTING == combined ? load_float<ROUTER_DTYPE>(routes, rows.first) : 1.f;
 
   const SharedAddresses addresses(shared[warp]);
   float acc[2] = {};
-  run_pass(acc, pointers(), whole, addresses);
+  Sums sums = {};
+  run_pass(acc, sums, pointers(), whole, addresses);
   // A sum that is not finite may come from an activation that overflowed when it was prescaled.
   if (kPrescales && __any_sync(~0u, !isfinite(acc[0] + acc[1]))) {
     acc[0] = acc[1] = 0;
+    Sums unused = {};
 #pragma unroll 1
-    for (int pass = small; pass <= large; ++pass) run_pass(acc, pointers(), pass, addresses);
+    for (int pass = small; pass <= large; ++pass)
+      run_pass(acc, unused, pointers(), pass, addresses);
   }
 
   const u32 lane = read_lane_id(), t = lane % 4;
@@ -251,16 +301,34 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   if (ROUTING == combined) {
     if (warp % kKWarps) columns.bias[0] = 0;
     const float2 y = finish();
-    acc[0] = rows.matrix < 0 ? 0 : y.x * row_scale;
-    acc[1] = rows.matrix < 0 ? 0 : y.y * row_scale;
+    acc[0] = rows.matrix < 0 ? 0 : y.x * router_weight;
+    acc[1] = rows.matrix < 0 ? 0 : y.y * router_weight;
   }
   if (t == 0) partial[warp][lane / 4] = make_float2(acc[0], acc[1]);
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) {
+    const float sum = warp_sum(sums[i]);
+    if (lane == 0) partial_sums[warp][i] = sum;
+  }
   __syncthreads();
   if (warp > 0) return;
 #pragma unroll
   for (int i = 1; i < WARPS; ++i)
     acc[0] += partial[i][lane / 4].x, acc[1] += partial[i][lane / 4].y;
+  if (kSums) {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      sums[i] = 0;
+#pragma unroll
+      for (const Sums& of_warp : partial_sums) sums[i] += of_warp[i];
+    }
+    PrologueValues values;
+    prologue.read(values, {}, 0);
+    const float factor = row_factor(values, sums);
+    acc[0] *= factor, acc[1] *= factor;
+  }
+  const float2 y = ROUTING == combined ? make_float2(acc[0], acc[1]) : finish();
   product.store(product.result_at(ROUTING == combined ? out_row : rows, 0, first_column),
-                t == 0 && first_column < SHAPE_N, first_column,
-                ROUTING == combined ? make_float2(acc[0], acc[1]) : finish());
+                t == 0 && first_column < product.n, first_column,
+                apply_epilogue(y, columns.inputs, row_inputs));
 }

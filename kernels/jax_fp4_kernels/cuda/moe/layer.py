@@ -1,4 +1,4 @@
-"""A whole gated layer as one plan, made of a family's matmul kernels.
+"""A whole MLP or expert layer as one plan, made of a family's matmul kernels.
 
 A dense layer is two launches, because the first product's epilogue applies the activation. An
 expert layer with few tokens is also two: its GEMVs read the experts' ids, and the second adds up
@@ -13,14 +13,13 @@ from typing import Any
 
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import LaunchPlan, Pointer, Scratch, Step
-from jax_fp4_kernels.core.problem import Epilogue, GatedMlp, Operand, round_up
+from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, Mlp, round_up
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.cuda.common.activations import PERMUTED_RUN
 from jax_fp4_kernels.cuda.common.variant import Variant, VariantMatmul
 from jax_fp4_kernels.cuda.moe import routing
 
 _ROUTING_CLOCKS = 6000  # The predicted time of route.cu and combine.cu together.
-_GATED_ITEMSIZE = 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Config:
 
     Attributes:
         unsorted: whether an expert layer's products read the ids, so that nothing is sorted.
-        permuted: whether the first product writes the gated values permuted along K, as the
+        permuted: whether the first product writes the hidden values permuted along K, as the
             second one's main loop reads them.
         first, second: the name and the configuration of each product's kernel.
     """
@@ -40,50 +39,41 @@ class Config:
     second: tuple[str, Any]
 
 
-def _products(p: GatedMlp, unsorted: bool, permuted: bool) -> tuple[VariantMatmul, VariantMatmul]:
+def _products(p: Mlp, unsorted: bool, permuted: bool) -> tuple[VariantMatmul, VariantMatmul]:
     first = Variant(permuted_out=permuted, has_successor=True)
     second = Variant(permuted_a=permuted, has_predecessor=True)
-    batch, m, out_dtype = 1, p.m, p.out_dtype
+    down = p.down
     if p.routing is not None:
-        batch, choices = p.routing.experts, p.routing.choices
-        m *= choices
+        choices = p.routing.choices
         first = replace(first, routing="repeated" if unsorted else "gathered", top_k=choices)
         if unsorted:
             second = replace(
                 second, routing="combined", top_k=choices, router_dtype=p.routing.dtype
             )
         else:
-            second, out_dtype = replace(second, routing="sorted", has_successor=True), "float32"
-    a, grouped = Operand(p.dtype), p.routing is not None
-    gated, biased = Epilogue(p.gate_up_bias, p.activation), Epilogue(p.down_bias)
-    return (
-        VariantMatmul(
-            batch, m, 2 * p.f, p.k, a, p.gate_up, p.dtype, gated, None, grouped, variant=first
-        ),
-        VariantMatmul(
-            batch, m, p.d, p.f, a, p.down, out_dtype, biased, None, grouped, variant=second
-        ),
-    )
+            second = replace(second, routing="sorted", has_successor=True)
+            down = replace(down, out_dtype="float32")
+    return VariantMatmul(**vars(p.up), variant=first), VariantMatmul(**vars(down), variant=second)
 
 
-def _weights(name: str) -> dict[str, Pointer]:
-    """Maps a product's buffers of weights and bias to the layer's buffers called `name`."""
-    parts = {"b": name, "b_scales": f"{name}_scales", "b_global": f"{name}_global"}
-    return {part: Pointer(given) for part, given in (parts | {"bias": f"{name}_bias"}).items()}
+def _buffers(product: Matmul, prefix: str) -> dict[str, Pointer]:
+    """Maps the inputs of a product to the layer's buffers."""
+    return {buffer.name: Pointer(f"{prefix}_{buffer.name}") for buffer in product.inputs}
 
 
 class Layer:
-    """The functions of a `Kernel` that solves `GatedMlp` with these matmul kernels."""
+    """The functions of a `Kernel` that solves `Mlp` with these matmul kernels."""
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self._kernels = {kernel.name: kernel for kernel in kernels}
         self._ranked = functools.lru_cache(256)(self._rank)
 
-    def why_not(self, p: GatedMlp, target: Target) -> str | None:
-        if p.dtype == "float32" or p.k % 8 or p.f % 8:
+    def why_not(self, p: Mlp, target: Target) -> str | None:
+        dtype, k, f = p.up.a.dtype, p.up.k, p.down.k
+        if "float32" in (dtype, p.down.a.dtype) or k % 8 or f % 8:
             return (
-                f"needs 16-bit activations, and K and F that are multiples of 8, got {p.dtype}, "
-                f"K={p.k}, F={p.f}"
+                f"needs 16-bit activations, and K and F that are multiples of 8, got {dtype}, "
+                f"K={k}, F={f}"
             )
         if p.routing is not None:
             experts, choices = p.routing.experts, p.routing.choices
@@ -92,25 +82,26 @@ class Layer:
                     f"takes at most {routing.MOST_EXPERTS} experts and {routing.MOST_CHOICES} "
                     f"choices for each token, got {experts} and {choices}"
                 )
-            if p.m * max(choices, p.d // 128) >= 2**30:
-                return f"cannot index the results of {p.m} tokens with 32 bits"
+            if p.tokens * max(choices, p.down.n // 128) >= 2**30:
+                return f"cannot index the results of {p.tokens} tokens with 32 bits"
+            requests = (q.quantize_a for q in (p.up, p.down) if q.quantize_a)
+            if any(request.global_scale not in (None, "tensor") for request in requests):
+                return "cannot sort the global scales of the activations by expert"
         if self._ranked(p, target):
             return None
         kernels, products = self._kernels.values(), _products(p, False, False)
         return [reason for q in products for k in kernels if (reason := k.why_not(q, target))][-1]
 
-    def configs(self, p: GatedMlp, target: Target) -> list[Config]:
+    def configs(self, p: Mlp, target: Target) -> list[Config]:
         return list(self._ranked(p, target))
 
-    def plan(self, p: GatedMlp, target: Target, c: Config) -> LaunchPlan:
+    def plan(self, p: Mlp, target: Target, c: Config) -> LaunchPlan:
         scratch = Scratch()
         products = _products(p, c.unsorted, c.permuted)
-        rows = products[0].m
-        gated = scratch.take(
-            rows * round_up(p.f, PERMUTED_RUN if c.permuted else 1) * _GATED_ITEMSIZE
-        )
-        first = {**_weights("gate_up"), "a": Pointer("x"), "out": gated}
-        second = {**_weights("down"), "a": gated}
+        rows, f = p.up.m, round_up(p.down.k, PERMUTED_RUN if c.permuted else 1)
+        hidden = scratch.take(rows * f * ITEMSIZE[p.up.out_dtype])
+        first = _buffers(p.up, "up") | {"out": hidden}
+        second = _buffers(p.down, "down") | {"a": hidden, "group_sizes": Pointer("up_group_sizes")}
         before, after = [], []
         if c.unsorted:
             first["group_sizes"] = second["group_sizes"] = Pointer("experts")
@@ -120,8 +111,10 @@ class Layer:
                 4 * p.routing.experts
             )
             first["routes"], sorted_rows = scratch.take(4 * rows), scratch.take(4 * rows)
-            second["out"] = scratch.take(4 * rows * p.d)
-            before = [routing.route(p.m, p.routing, target, sizes, first["routes"], sorted_rows)]
+            second["out"] = scratch.take(4 * rows * p.down.n)
+            before = [
+                routing.route(p.tokens, p.routing, target, sizes, first["routes"], sorted_rows)
+            ]
             after = [routing.combine(p, p.routing, target, second["out"], sorted_rows)]
         steps: list[Step] = []
         for q, (name, config), to in zip(
@@ -131,12 +124,12 @@ class Layer:
             steps += plan.moved({**to, "scratch": scratch.take(plan.scratch_bytes)}).steps
         return LaunchPlan((*before, *steps, *after), scratch.nbytes)
 
-    def _rank(self, p: GatedMlp, target: Target) -> dict[Config, float]:
+    def _rank(self, p: Mlp, target: Target) -> dict[Config, float]:
         """The predicted clocks of each feasible way to join the products, the fastest first."""
         ways = [(False, False)]
-        # The thread that stores a gated value also stores a zero of the padding, so there must be
+        # The thread that stores a hidden value also stores a zero of the padding, so there must be
         # at least as many values as zeros.
-        if 2 * p.f >= PERMUTED_RUN:
+        if 2 * p.down.k >= PERMUTED_RUN and p.down.quantize_a is None:
             ways.append((False, True))
         if p.routing is not None:
             ways.append((True, False))

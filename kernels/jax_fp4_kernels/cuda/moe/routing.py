@@ -1,7 +1,7 @@
 """Plans route.cu and combine.cu, which run before and after an expert layer's products."""
 
 from jax_fp4_kernels.core.plan import Launch, Pointer, i32
-from jax_fp4_kernels.core.problem import GatedMlp, Routing, ceil_div, round_up
+from jax_fp4_kernels.core.problem import Mlp, Routing, ceil_div, round_up
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cuda.common.compiler import compile_kernel
 
@@ -36,22 +36,22 @@ def route(
 
 
 def combine(
-    p: GatedMlp, routing: Routing, target: Target, results: Pointer, sorted_rows: Pointer
+    p: Mlp, routing: Routing, target: Target, results: Pointer, sorted_rows: Pointer
 ) -> Launch:
     """Adds up, for every token, its rows of `results` times the router's weights."""
-    vector_size = 1 if p.d % 4 else 4
-    row_vectors = p.d // vector_size
+    vector_size = 1 if p.down.n % 4 else 4
+    row_vectors = p.down.n // vector_size
     row_ctas = ceil_div(row_vectors, 256)
     macros = {
         "VECTOR_SIZE": vector_size,
         "TOP_K": routing.choices,
         "ROUTER_DTYPE": routing.dtype,
-        "OUT_DTYPE": p.out_dtype,
+        "OUT_DTYPE": p.down.out_dtype,
     }
     return Launch(
         compile_kernel("cuda/moe/combine.cu", target, macros),
         "cuda_combine",
-        (p.m * row_ctas, 1, 1),
+        (p.tokens * row_ctas, 1, 1),
         round_up(ceil_div(row_vectors, row_ctas), 32),
         (results, sorted_rows, Pointer("weights"), Pointer("out"), i32(row_vectors), i32(row_ctas)),
         dependent=target.has(Feature.PDL),

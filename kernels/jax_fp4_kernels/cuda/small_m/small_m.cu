@@ -12,6 +12,14 @@
 #include "cuda/common/streaming.cuh"
 #include "cuda/small_m/config.cuh"
 
+// The address of a column's first codes, in any layout.
+__device__ inline const u8* first_codes(const Product& product, const RowTile& rows, u32 column) {
+  if (B_LAYOUT != aiter) return product.column_codes(rows, column);
+  const u32 b_row = product.stored_row(column);
+  const i64 band = i64(product.b_matrix(rows)) * ((product.matrix_rows() + 15) / 16) + b_row / 16;
+  return product.array_of(column).codes + band * ((B_SCALE_BLOCKS + 1) / 2) * 512 + b_row % 16 * 16;
+}
+
 // Whether loads must check for the end of K, and whether a column ends halfway through 16 bytes.
 constexpr bool kRagged =
     B_SCALE_BLOCKS * kScaleBlock % BLOCK_K || A_PITCH != B_SCALE_BLOCKS * kScaleBlock;
@@ -140,10 +148,11 @@ __device__ inline bool needs_slow_path(const Step& step) {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     KERNEL_NAME(STREAMING_PARAMETERS) {
-  const Product product = with_known_shape(PRODUCT);
+  const Product all = with_known_shape(PRODUCT);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const u32 n_tiles = (SHAPE_N + BLOCK_N - 1) / BLOCK_N;
-  const int first_column = blockIdx.x % n_tiles * BLOCK_N;
+  const u32 n_tiles = all.n_tiles();
+  const auto [part, first_column] = Product::tile_column(blockIdx.x % n_tiles);
+  const Product product = all.part(part);
   wait_for_earlier_kernels();
   if (HAS_SUCCESSOR) start_next_kernel();
   const RowTile rows = product.row_tile(blockIdx.x / n_tiles);
@@ -155,12 +164,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   pointers.a_left = A_PITCH;
 #pragma unroll
   for (int i = 0; i < 2 * kNTiles; ++i) {
-    const int b_row = product.stored_row(first_column + i / 2 * 16 + lane / 4 * 2 + i % 2);
-    pointers.b[i] =
-        b + product.b_matrix(rows) * i64(kBMatrixBytes) +
-        (B_LAYOUT == aiter ? i64(b_row / 16) * ((B_SCALE_BLOCKS + 1) / 2) * 512 + b_row % 16 * 16
-                           : i64(b_row) * B_SCALE_BLOCKS * (kScaleBlock / 2));
-    pointers.b_scales[i] = product.scales_of(rows) + product.scale_row_at(b_row);
+    const u32 column = first_column + i / 2 * 16 + lane / 4 * 2 + i % 2;
+    pointers.b[i] = first_codes(product, rows, column);
+    pointers.b_scales[i] = product.column_scales(rows, column);
   }
 #pragma unroll
   for (int i = 0; i < kMTiles; ++i) {
@@ -182,6 +188,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
   const int pair = threadIdx.x % kPairs, first_row = threadIdx.x / kPairs;
   const ColumnPair columns = product.column_pair(rows, first_column + 2 * pair);
   const float first_row_scale = product.row_scale(rows, first_row);
+  const RowInputs first_row_inputs = product.row_inputs(rows, first_row, columns.first);
 
   Accumulators acc = {};
 #pragma unroll 1
@@ -212,8 +219,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     for (int i = 1; i < WARPS; ++i)
       total.x += partial[i][row][pair].x, total.y += partial[i][row][pair].y;
     const float scale = row == first_row ? first_row_scale : product.row_scale(rows, row);
-    product.store(product.result_at(rows, row, columns.first), columns.first < SHAPE_N,
-                  columns.first,
-                  Product::finish(scale, columns, total.x * kRescale, total.y * kRescale));
+    const RowInputs inputs =
+        row == first_row ? first_row_inputs : product.row_inputs(rows, row, columns.first);
+    const float2 y = Product::finish(scale, columns, total.x * kRescale, total.y * kRescale);
+    product.store(product.result_at(rows, row, columns.first), columns.first < product.n,
+                  columns.first, apply_epilogue(y, columns.inputs, inputs));
   }
 }
