@@ -22,6 +22,9 @@
 // Global memory:
 //   HALVES_IN_TWO_BOXES  Whether PAIRING is `halves`, for the preprocessor.
 //   TMA_STORE         Whether results leave through shared memory and TMA.
+//   TMA_INPUT         The epilogue's input that arrives through TMA where the results leave, such
+//   as
+//                     a residual, or -1.
 //   B_EVICT_FIRST     Whether each line of codes is read once, so that L2 should evict it first.
 //   SCALES_BYPASS_L1  Whether a tile's lines of scales would overflow L1, and should bypass it.
 //   SCALE_ALIGNMENT   The alignment in bytes, up to 16, of each stored row of plain scales.

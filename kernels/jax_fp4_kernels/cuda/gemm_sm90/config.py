@@ -145,6 +145,15 @@ def uses_tma_store(p: Matmul, target: Target, c: Config) -> bool:
     return is_possible and product.tiles(p, c) > target.sm_count
 
 
+def tma_input(p: Matmul, target: Target, c: Config) -> int:
+    """The first input of the epilogue that is laid out like a result that TMA stores, or -1."""
+    function = p.epilogue.function
+    if function is None or function.pairing or not uses_tma_store(p, target, c):
+        return -1
+    inputs = enumerate(function.expression.inputs)
+    return next((i for i, x in inputs if x.extent == "matrix" and ITEMSIZE[x.dtype] == 2), -1)
+
+
 def _reads_codes_once(p: Matmul, c: Config) -> bool:
     """Whether each cache line of codes serves one stage of one tile, so L2 need not keep it."""
     whole_lines = c.stored_shape[1] == 256 and product.stored_shape(p)[1] % 256 == 0
@@ -211,6 +220,7 @@ def macros(p: Matmul, target: Target, c: Config, a: Staged) -> dict[str, object]
         "HAS_PREDECESSOR": bool(a.steps) or variant(p).has_predecessor,
         "HALVES_IN_TWO_BOXES": product.pairing(p) == "halves",
         "TMA_STORE": uses_tma_store(p, target, c),
+        "TMA_INPUT": tma_input(p, target, c),
         "B_EVICT_FIRST": _reads_codes_once(p, c),
         "SCALES_BYPASS_L1": _scales_overflow_l1(p, c),
         "SCALE_ALIGNMENT": product.scale_alignment(p),

@@ -14,10 +14,10 @@ constexpr bool kLoadsEarly = M_SUBTILES == 1 && !(kChained && kConsumerWarps == 
 // Inputs that vary by row, such as a residual, are loaded for a batch of fragments at a time, so
 // that the loads overlap. If the warp's fragments make one small batch, it is loaded with the
 // scales.
-constexpr int kFragmentWords = 2 * row_input_words();
+constexpr int kFragmentWords = 2 * (row_input_words() - (TMA_INPUT >= 0));
 constexpr bool kLoadsInputsEarly =
     kFragmentWords * kOwnedFragments <= (kConsumerWarps == 8 ? 24 : 8);
-constexpr int kBatchWords = kConsumerWarps == 8 ? 32 : 12;
+constexpr int kBatchWords = kConsumerWarps == 8 && BLOCK_M < 192 ? 32 : 12;
 constexpr int kBatch = kLoadsInputsEarly ? kOwnedFragments
                        : kFragmentWords > kBatchWords
                            ? 1
@@ -61,12 +61,15 @@ struct Epilogue {
                : 1.f;
   }
 
-  // The results for row `i` of a fragment.
-  __device__ float2 finish(int fragment, int i, const float* acc) {
+  // The results for row `i` of a fragment. `tma_input` holds that input's two elements, whose load
+  // from global memory the compiler then drops.
+  __device__ float2 finish(int fragment, int i, const float* acc, const u8* tma_input = nullptr) {
     if (!kLoadsInputsEarly && fragment % kBatch == 0 && i == 0) load_inputs(fragment);
     const float2 y =
         Product::finish(row_scale(fragment, i), columns, acc[i] * kRescale, acc[2 + i] * kRescale);
-    return apply_epilogue(y, columns.inputs, inputs[fragment % kBatch][i]);
+    RowInputs row = inputs[fragment % kBatch][i];
+    if constexpr (TMA_INPUT >= 0) row.bits[TMA_INPUT][0] = *reinterpret_cast<const u32*>(tma_input);
+    return apply_epilogue(y, columns.inputs, row);
   }
 
   __device__ void store(int fragment, const float* acc) {
@@ -95,7 +98,7 @@ __device__ inline void store_through_tma(Pipeline& pipeline, PipelineState<A_STA
       u8* to = pipeline.a[state.index][column / 64] + 128 * row + (column % 64 * 2 ^ 16 * row) +
                1024 * (i / 2);
       const int fragment = subtile * kSubtileRows / 8 + i / 2;
-      const float2 y = epilogue.finish(fragment, i % 2, acc + 4 * fragment);
+      const float2 y = epilogue.finish(fragment, i % 2, acc + 4 * fragment, to);
       const u32 pair = round_pair<OUT_DTYPE>(y.x, y.y);
       kGated ? void(*reinterpret_cast<u16*>(to) = pair) : void(*reinterpret_cast<u32*>(to) = pair);
     }

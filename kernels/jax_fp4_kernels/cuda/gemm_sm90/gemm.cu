@@ -88,6 +88,9 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
 #if TMA_STORE
                 MAP(out_map) EACH_FURTHER_RESULT(FURTHER_OUT_MAP)
 #endif
+#if TMA_INPUT >= 0
+                MAP(input_map)
+#endif
                 PRODUCT_PARAMETERS, const u8* a, u64* flags, u32 a_pitch, u32 fixup_stages) {
   // clang-format on
   const WeightMaps b_maps{{&b_map EACH_FURTHER_B_MAP(B_MAP_ADDRESS)}};
@@ -98,6 +101,9 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   const Maps<kParts> out_maps{{&out_map EACH_FURTHER_RESULT(OUT_MAP_ADDRESS)}};
 #else
   const Maps<kParts> out_maps{{&a_map}};
+#endif
+#if TMA_INPUT < 0
+  const TensorMap& input_map = a_map;
 #endif
   extern __shared__ __align__(1024) u8 memory[];
   static_assert(sizeof(Pipeline) <= SHARED_BYTES);
@@ -142,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
         load_weights(pipeline, state, all.part(work.part), work, b_maps);
       });
     } else if (warp == kConsumerWarps + 1) {
-      ActivationLoader loader{pipeline, a_map, last_a_map, out_maps};
+      ActivationLoader loader{pipeline, a_map, last_a_map, input_map, out_maps};
       produce(tiles, fixup_stages, [&](const Work& work) {
         if (elect_one()) loader.load(all, work);
         __syncwarp();

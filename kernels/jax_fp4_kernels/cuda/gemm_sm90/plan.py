@@ -40,7 +40,7 @@ def _b_maps(p: Matmul, c: Config) -> list[TensorMap]:
 
 
 def _tensor_maps(p: Matmul, target: Target, c: Config, a: Staged) -> list[TensorMap]:
-    """The maps of `a` and `b`, then those of the last rows of `a` and of the results, if needed."""
+    """The maps of `a` and `b`, then those of the last rows of `a`, the results and an input."""
     a_map = _a_map(p, c, a)
     box_k, box_m, _ = a_map.box
     maps = [a_map, *_b_maps(p, c)]
@@ -51,6 +51,8 @@ def _tensor_maps(p: Matmul, target: Target, c: Config, a: Staged) -> list[Tensor
             n = out.shape[-1]
             shape, strides = (n, p.m, p.batch), (2 * n, 2 * n * p.m)
             maps.append(TensorMap(Pointer(out.name), 2, shape, strides, (64, box_m, 1), 128))
+    if (number := config.tma_input(p, target, c)) >= 0:
+        maps.append(replace(maps[-1], base=Pointer(p.epilogue_inputs[number].name)))
     return maps
 
 

@@ -118,9 +118,10 @@ static_assert(ROUTING == unrouted || ROUTING == sorted, "TMA cannot gather rows"
 
 // Fills the activations' pipeline, from one thread. With TMA_STORE it also lends stages to the
 // consumers at the end of each tile, and copies the results out of a stage when it next needs it.
+// It first fills a lent stage with the tile's part of TMA_INPUT, if there is one.
 struct ActivationLoader {
   Pipeline& pipeline;
-  const TensorMap &a_map, &last_a_map;
+  const TensorMap &a_map, &last_a_map, &input_map;
   const Maps<kParts> out_maps;
   PipelineState<A_STAGES> state;
 
@@ -145,7 +146,7 @@ struct ActivationLoader {
 #pragma unroll 1
     for (int subtile = 0; TMA_STORE && work.first_stage == 0 && subtile < M_SUBTILES;
          ++subtile, state.advance()) {
-      claim().arrive();
+      lend(work, subtile);
       pipeline.results_at[state.index] = {kGated ? work.first_column / 2 : work.first_column,
                                           work.rows.first + subtile * kSubtileRows,
                                           work.rows.matrix, work.part};
@@ -158,6 +159,16 @@ struct ActivationLoader {
   }
 
  private:
+  __device__ void lend(const Work& work, int subtile) {
+    Barrier& full = claim();
+    if (TMA_INPUT < 0) return full.arrive();
+    full.arrive_expecting(kNWarpgroups * kBoxBytes);
+#pragma unroll
+    for (int i = 0; i < kNWarpgroups; ++i)
+      copy_box(pipeline.a[state.index][i], input_map, work.first_column + 64 * i,
+               work.rows.first + subtile * kSubtileRows, work.rows.matrix, full);
+  }
+
   // Waits until the stage is empty, stores any results that it holds, and returns its full barrier.
   __device__ Barrier& claim() {
     pipeline.a_empty[state.index].wait(state.phase ^ 1);

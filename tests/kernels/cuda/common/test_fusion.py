@@ -233,7 +233,7 @@ CASES = [
 def test_program(device, monkeypatch, kernel, program, variation, turn):
     forced, rows = KERNELS[kernel]
     if device.is_emulated and (
-        turn or (rows > 99 and program not in (attention_inputs, gate_and_up_apart))
+        turn or (rows > 99 and program not in (attention_inputs, gate_and_up_apart, residual))
     ):
         pytest.skip("only a sample runs in the emulator")
     options = dict(VARIATIONS[variation])
