@@ -32,7 +32,7 @@ Cache = list[Entries]
 
 AXIS = "model"
 PROMPT_CHUNK = 512  # Tokens of each prompt that are read at once.
-DECODE_CHUNK = 32  # Tokens decoded between two looks for the end of the text.
+DECODE_CHUNK = 32  # Tokens that are decoded between two checks for the end of the text.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Config:
                 f"`devices` must divide {shared} and be {jax.device_count()} or less; got {devices}"
             )
 
-        # YaRN slows the waves that turn only a few times in the original context.
+        # YaRN lowers the frequencies that turn only a few times in the original context.
         size, theta = config["head_dim"], rope.get("rope_theta") or config["rope_theta"]
         turns = np.array([rope.get("beta_fast", 32), rope.get("beta_slow", 1)])
         periods = rope["original_max_position_embeddings"] / (2 * np.pi * turns)
@@ -188,7 +188,7 @@ def attend(
     free = start + tokens
     span = min(-(-((window or context) + tokens) // 16) * 16, context)
     first = jnp.maximum(free + 1 - span, 0) if span < context else 0
-    # Left free, XLA stores the cache transposed and then turns the keys back at every step.
+    # Without this constraint, XLA stores the cache transposed and transposes it at every step.
     held = with_layout_constraint(cache, Layout((0, 1, 2, 3)))
     keys, values = (
         jax.lax.dynamic_slice_in_dim(part, first, span, 2, allow_negative_indices=False)
@@ -271,7 +271,7 @@ def forward(
     angles = slots[:, None] * np.tile(np.float32(config.frequencies), 2)
     signs = np.repeat(np.float32([-1, 1]), config.head_size // 2)
     turn = config.rotary_gain * jnp.cos(angles), config.rotary_gain * signs * jnp.sin(angles)
-    turn = jax.lax.optimization_barrier(turn)  # Or every layer works these out again.
+    turn = jax.lax.optimization_barrier(turn)  # Otherwise every layer computes these again.
     x = params["embedding"][tokens].astype(jnp.float32)
     updated = []
     for window, layer, entries in zip(config.windows, params["layers"], cache, strict=True):

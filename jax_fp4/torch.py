@@ -1,7 +1,15 @@
-"""Exchange with PyTorch and torchao over DLPack.
+"""Exchanges FP4 arrays with PyTorch and torchao, over DLPack.
 
-Both sides share one buffer wherever the layout allows, so do not write to a tensor after passing
-it in, or to one that was handed out: JAX arrays are immutable.
+Each function copies the bytes on their device, so that a later write to a tensor cannot change a
+JAX array. With `copy=False` the two sides share one buffer wherever the layout allows. Neither may
+then be written to or donated.
+
+Example:
+    >>> import jax.numpy as jnp, jax_fp4.torch
+    >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
+    >>> data, scales, global_scale = jax_fp4.torch.to_torch(w)
+    >>> jax_fp4.torch.from_torch(data, scales, global_scale)
+    FP4Array(nvfp4[8, 64], axis=-1)
 """
 
 import math
@@ -20,7 +28,7 @@ except ImportError as error:
 
 __all__ = ["from_torch", "from_torchao", "to_torch", "to_torchao"]
 
-_SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
+_SCALE_DTYPES = {name: getattr(torch, format.scale_dtype) for name, format in FORMATS.items()}
 
 
 def from_torch(
@@ -29,6 +37,7 @@ def from_torch(
     global_scale: torch.Tensor | float | None = None,
     *,
     layout: str = "plain",
+    copy: bool = True,
 ) -> FP4Array:
     """`FP4Array.from_parts` for torch tensors: an array of shape `[..., rows, K]`.
 
@@ -37,6 +46,7 @@ def from_torch(
         scales: `float8_e8m0fnu` for MXFP4 or `float8_e4m3fn` for NVFP4.
         global_scale: for NVFP4, a factor that multiplies.
         layout: as for `FP4Array.from_parts`.
+        copy: if False, the result may share the tensors' memory.
     """
     if getattr(data, "dtype", None) not in (torch.float4_e2m1fn_x2, torch.uint8):
         raise TypeError(
@@ -51,13 +61,14 @@ def from_torch(
         )
     factor: Any = global_scale
     if isinstance(global_scale, torch.Tensor):
-        factor = _import(global_scale.float())
-    return FP4Array.from_parts(
-        _import_bytes(data), _import_bytes(scales), formats[0], global_scale=factor, layout=layout
-    )
+        factor = _import(global_scale.float(), copy)
+    parts = _import_bytes(data, copy), _import_bytes(scales, copy)
+    return FP4Array.from_parts(*parts, formats[0], global_scale=factor, layout=layout)
 
 
-def to_torch(w: FP4Array) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+def to_torch(
+    w: FP4Array, *, copy: bool = True
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The inverse of `from_torch`, for `w [..., rows, K]` with blocks along its last axis.
 
     Returns:
@@ -66,16 +77,16 @@ def to_torch(w: FP4Array) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | No
     _check_exportable("to_torch", w, (-1,))
     w = with_layout(w, "plain")
     return (
-        torch.from_dlpack(w.data).view(torch.float4_e2m1fn_x2),
-        torch.from_dlpack(w.scales).view(_SCALE_DTYPES[w.format]),
-        None if w.global_scale is None else torch.from_dlpack(w.global_scale),
+        _export(w.data, copy).view(torch.float4_e2m1fn_x2),
+        _export(w.scales, copy).view(_SCALE_DTYPES[w.format]),
+        None if w.global_scale is None else _export(w.global_scale, copy),
     )
 
 
-def from_torchao(tensor: torch.Tensor) -> FP4Array:
+def from_torchao(tensor: torch.Tensor, *, copy: bool = True) -> FP4Array:
     """An FP4 `MXTensor` or an `NVFP4Tensor`, transposed or swizzled or not, with the same shape.
 
-    Its settings for quantising activations are left behind: see `quantize_a` of `matmul`.
+    Its settings for quantising activations are not carried over: see `matmul`'s `quantize_a`.
     """
     mx_tensor, nvfp4_tensor = _torchao_classes()
     source: Any = tensor
@@ -95,7 +106,7 @@ def from_torchao(tensor: torch.Tensor) -> FP4Array:
     transposed = data.shape[-1] == source.shape[-1]  # Only the block axis is halved by packing.
     if transposed:
         data, scales = data.mT, scales.mT
-    data, scales = _import_bytes(data), _import_bytes(scales)
+    data, scales = _import_bytes(data, copy), _import_bytes(scales, copy)
     *batch, half = data.shape
     plain_shape = (*batch, 2 * half // FORMATS[format].block_size)
 
@@ -110,12 +121,14 @@ def from_torchao(tensor: torch.Tensor) -> FP4Array:
 
     factor = getattr(source, "per_tensor_scale", None)
     if factor is not None:
-        factor = _import(factor.float().reshape(() if factor.numel() == 1 else -1))
+        factor = _import(factor.float().reshape(() if factor.numel() == 1 else -1), copy)
     w = FP4Array.from_parts(data, scales, format, global_scale=factor, layout=layout)
     return w.mT if transposed else w
 
 
-def to_torchao(w: FP4Array, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+def to_torchao(
+    w: FP4Array, dtype: torch.dtype = torch.bfloat16, *, copy: bool = True
+) -> torch.Tensor:
     """An `MXTensor` or an `NVFP4Tensor` of `w`'s shape that stands for a tensor of `dtype`.
 
     `w` has two or three axes, blocks along one of the last two, and no global scale per row.
@@ -126,7 +139,7 @@ def to_torchao(w: FP4Array, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor
     _check_exportable("to_torchao", w, (-1, -2))
     if w.ndim not in (2, 3):
         raise ValueError(f"to_torchao: torchao's tensors have two or three axes; `w` is {w}.")
-    data, scales, factor = to_torch(w if w.axis == -1 else w.mT)
+    data, scales, factor = to_torch(w if w.axis == -1 else w.mT, copy=copy)
     data = data.view(torch.uint8)
     if factor is not None and factor.ndim == w.ndim - 1:
         raise ValueError(
@@ -158,12 +171,18 @@ def _kind(value: Any) -> str:
     return str(value.dtype) if isinstance(value, torch.Tensor) else type(value).__name__
 
 
-def _import(tensor: torch.Tensor) -> jax.Array:
-    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+def _import(tensor: torch.Tensor, copy: bool) -> jax.Array:
+    own = tensor.detach().clone() if copy else tensor.detach()
+    return jax.dlpack.from_dlpack(own.contiguous())
 
 
-def _import_bytes(tensor: torch.Tensor) -> jax.Array:
-    return _import(tensor.view(torch.uint8))
+def _import_bytes(tensor: torch.Tensor, copy: bool) -> jax.Array:
+    return _import(tensor.view(torch.uint8), copy)
+
+
+def _export(array: jax.Array, copy: bool) -> torch.Tensor:
+    tensor = torch.from_dlpack(array)
+    return tensor.clone() if copy else tensor
 
 
 def _check_exportable(caller: str, w: FP4Array, axes: tuple[int, ...]) -> None:

@@ -20,15 +20,25 @@ def as_bytes(tensor):
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_tensors_go_both_ways_without_a_copy(format):
     w, values = oracle.random_fp4(0, (2, 8, 64), format, "row")
-    data, scales, g = to_torch(w)
+    data, scales, g = to_torch(w, copy=False)
     assert (data.dtype, scales.dtype) == (torch.float4_e2m1fn_x2, SCALE_DTYPES[format])
     factor = None if g is None else g.cpu().numpy()
     decoded = oracle.decode(as_bytes(data), as_bytes(scales), format, factor)
     np.testing.assert_array_equal(decoded, values)
-    back = from_torch(data, scales, g)
+    back = from_torch(data, scales, g, copy=False)
     np.testing.assert_array_equal(oracle.values(back), values)
     for tensor, *leaves in (data, w.data, back.data), (scales, w.scales, back.scales):
         assert {leaf.unsafe_buffer_pointer() for leaf in leaves} == {tensor.data_ptr()}
+
+
+def test_by_default_a_write_to_a_tensor_changes_no_array():
+    w, values = oracle.random_fp4(0, (8, 64), "nvfp4")
+    data, scales, g = to_torch(w)
+    back = from_torch(data, scales, g)
+    for tensor in data.view(torch.uint8), scales.view(torch.uint8), g:
+        tensor.zero_()
+    for array in w, back:
+        np.testing.assert_array_equal(oracle.values(array), values)
 
 
 def test_strided_and_unaligned_tensors_and_tiled_arrays_are_copied():
@@ -71,7 +81,7 @@ def torchao_tensor(format, shape, swizzled):
 def test_from_torchao(format, shape, swizzled):
     tensor = torchao_tensor(format, shape, swizzled)
     want = tensor.dequantize(torch.float32).numpy()
-    w = from_torchao(tensor)
+    w = from_torchao(tensor, copy=False)
     np.testing.assert_allclose(w.dequantize(), want, rtol=3e-7)
     assert w.data.unsafe_buffer_pointer() == tensor.qdata.data_ptr()
     if len(shape) == 2:
@@ -83,7 +93,7 @@ def test_from_torchao(format, shape, swizzled):
 def test_to_torchao(format, shape):
     pytest.importorskip("torchao")
     w, values = oracle.random_fp4(0, shape, format)
-    tensor = to_torchao(w, torch.float32)
+    tensor = to_torchao(w, torch.float32, copy=False)
     np.testing.assert_allclose(tensor.dequantize().cpu(), values, rtol=3e-7)
     assert tensor.qdata.data_ptr() == w.data.unsafe_buffer_pointer()
     if shape == (8, 64):
