@@ -1,44 +1,30 @@
-"""LoRA adapters in the files of Hugging Face's PEFT.
+"""`lora.save` and `lora.load`: between a model's adapters and the modules of a PEFT folder."""
 
-A folder holds `adapter_config.json` and `adapter_model.safetensors`. For a module whose weight is
-`[N, K]`, the tensors are `base_model.model.MODULE.lora_A.weight [rank, K]` and `...lora_B.weight
-[N, rank]`. Each layer or expert of a stack is a module of its own.
-"""
-
-import collections
-import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.adapted import Adapted, factor_axes
-from jax_fp4._arrays.array import FP4Array, outer_axes
-from jax_fp4._checkpoints import files
-from jax_fp4._checkpoints.load import load as load_arrays
-from jax_fp4._checkpoints.save import save as save_arrays
+from jax_fp4._arrays.adapted import Adapted, DenseWeight, factor_axes
+from jax_fp4._arrays.methods import as_axis, block_axes, outer_axes
+from jax_fp4._arrays.weights import WEIGHTS
+from jax_fp4._checkpoints import peft_folder
+from jax_fp4._checkpoints.peft_folder import Pair
 from jax_fp4._models.names import Names, Source, listing, source, unboxed
-from jax_fp4._models.weights import Layer, kernel_path, map_weights, named_weights
-from jax_fp4_kernels.core.atomic import staged
+from jax_fp4._models.tree import is_float
+from jax_fp4._models.weights import Layer, kernel_path, map_weights, named_weights, with_stand_ins
 
-_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
-# Under these options, the update is not `scale * B @ A` on the published weights.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "target_parameters",
-)
-_CHANGED_BASE = ("pissa", "olora", "corda", "lora_ga")
+# transformers keeps a layer's experts in one parameter with such a name, and no ".weight".
+_EXPERT_PARAMETER = re.compile(rf"(.*\.)?experts\.({'|'.join(peft_folder.EXPERT_PARAMETERS)})")
 
 
 def save(
@@ -50,54 +36,58 @@ def save(
 ) -> None:
     """Writes the adapters of a pytree or an NNX model as PEFT does, with their rank and alpha.
 
+    If the adapters are sharded over several processes, call it in all of them. Each writes the same
+    files, so they may share the folder.
+
     Args:
         folder: made if it does not exist. Other files in it are left alone.
+        params: the model, or only its adapters, as `partition(params, include="lora_")` gives them.
         names: the checkpoint's name for each weight, as in `jax_fp4.assign`. Without its last
             ".weight" or ".kernel", that is PEFT's module. By default the index of a stack follows
-            "layers" or "experts". Transforms are not applied.
+            "layers" or "experts". A stack named "experts.gate_up_proj" or "experts.down_proj", as
+            in transformers, is written for `target_parameters`. The functions that `names` may hold
+            are not applied.
         base_model: the Hugging Face id to record.
+
+    Example:
+        >>> import tempfile, jax, jax.numpy as jnp, jax_fp4
+        >>> base = {"up.weight": jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")}
+        >>> tuned = jax_fp4.lora.add(base, rank=4, alpha=8, key=jax.random.key(0))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jax_fp4.lora.save(folder, tuned)
+        ...     jax_fp4.lora.load(folder, base)["up.weight"].scale
+        2.0
     """
-    tensors: dict[str, np.ndarray] = {}
-    ranks: dict[str, float] = {}
-    alphas: dict[str, float] = {}
+    pairs: dict[str, Pair] = {}
     weights = named_weights(params)
     for path, w in zip(unboxed(weights).values(), weights.values(), strict=True):
-        found = isinstance(w, Adapted) and _source("lora.save", names, path, w.batch_rank)
-        if not found:
+        named = isinstance(w, Adapted) and source("lora.save", names, path)
+        if not named:
             continue
-        if found.stack_rank != w.batch_rank:
+        if w.lora_a is None or w.lora_b is None:
+            raise ValueError(f"lora.save: {path!r} lacks a factor. Pass `combine`'s result.")
+        is_parameter = w.batch_rank > 0 and _EXPERT_PARAMETER.fullmatch(named.name) is not None
+        stack_rank = w.batch_rank - is_parameter
+        found = _modules(named, path, stack_rank)
+        if found.stack_rank != stack_rank:
             raise ValueError(
-                f"lora.save: {path!r} has factors for each index of {w.batch_rank} axes, so "
+                f"lora.save: {path!r} has factors for each index of {stack_rank} axes, so "
                 f"its name needs as many `{{}}`; got {found.name!r}. For one pair of factors, pass "
                 "`batch_rank` to lora.add."
             )
         modules, rank = found.each(w.lora_a.shape), w.lora_a.shape[-1]
-        a = np.asarray(w.lora_a).reshape(len(modules), -1, rank)
-        b = np.asarray(w.lora_b).reshape(len(modules), rank, -1)
-        for module, down, up in zip(modules, a, b, strict=True):
-            if module in ranks:
+        leading = len(modules), *w.lora_a.shape[stack_rank : w.batch_rank]
+        a = _on_this_host(w.lora_a).reshape(*leading, -1, rank).mT
+        b = _on_this_host(w.lora_b).reshape(*leading, rank, -1).mT
+        for module, own_a, own_b in zip(modules, a, b, strict=True):
+            if module in pairs:
                 raise ValueError(f"lora.save: `names` gives {module!r} for two weights.")
-            tensors |= dict(zip(_keys(module), (down.T.copy(), up.T.copy()), strict=True))
-            alpha = float(f"{w.scale * rank:.12g}")
-            ranks[module], alphas[module] = rank, int(alpha) if alpha.is_integer() else alpha
-    if not tensors:
+            pairs[module] = Pair(own_a, own_b, w.scale)
+    if not pairs:
         raise ValueError(
             "lora.save: `params` has no adapters. Add them with lora.add or nnx.add_lora."
         )
-    config: dict[str, Any] = {"peft_type": "LORA", "base_model_name_or_path": base_model}
-    for key, pattern, values in (
-        ("r", "rank_pattern", ranks),
-        ("lora_alpha", "alpha_pattern", alphas),
-    ):
-        ((config[key], _),) = collections.Counter(values.values()).most_common(1)
-        config[pattern] = {f"^{re.escape(m)}": v for m, v in values.items() if v != config[key]}
-    config["target_modules"] = list(ranks)
-
-    home = Path(folder).expanduser()
-    home.mkdir(parents=True, exist_ok=True)
-    with staged(home / _CONFIG) as stage:
-        stage.write_text(json.dumps(config, indent=2) + "\n")
-        save_arrays(home / _TENSORS, tensors)
+    peft_folder.write(Path(folder).expanduser(), pairs, base_model)
 
 
 def load(
@@ -107,56 +97,65 @@ def load(
     *,
     dtype: DTypeLike = jnp.float32,
 ) -> Any:
-    """A copy of a pytree or an NNX model whose FP4 weights have the adapters of a PEFT folder.
+    """A copy of a pytree or an NNX model whose weights have the adapters of a PEFT folder.
 
-    Rank and alpha come from the folder, with `rank_pattern`, `alpha_pattern` and `use_rslora`. An
-    adapter that was there before is replaced.
+    The weights may be FP4 or dense. Rank and alpha come from the folder, with `rank_pattern`,
+    `alpha_pattern` and `use_rslora`. An adapter that was there before is replaced. `save` has an
+    example.
 
     Args:
         names: as in `save`.
         dtype: of the adapters.
 
     Raises:
-        ValueError: if a tensor fits no FP4 weight, or the folder holds a variant such as DoRA.
+        ValueError: if a pair of factors fits no weight, or if the folder holds anything but plain
+            LoRA, such as DoRA or an adapter whose initialisation changed the base weights.
     """
     home = Path(folder).expanduser()
-    for file in _CONFIG, _TENSORS:
-        if not (home / file).is_file():
-            raise FileNotFoundError(
-                f"lora.load: {home / file} does not exist. Pass a folder that lora.save or PEFT's "
-                "save_pretrained wrote, with safetensors."
-            )
-    config, tensors = _checked(home / _CONFIG), dict(load_arrays(home / _TENSORS, progress=False))
-    used: set[str] = set()
-    plain = unboxed(named_weights(params))
+    pairs, config = peft_folder.read(home)
+    weights = named_weights(params)
+    plain, used = unboxed(weights), set()
 
     def loaded(path: str, x: Any) -> Any:
         path, w = (kernel_path(path), x._weight()) if isinstance(x, Layer) else (path, x)
-        if not isinstance(w, FP4Array | Adapted):
-            return x
         base = w.base if isinstance(w, Adapted) else w
-        # Its leading axes may count layers or experts, or be heads that share one pair of factors.
-        for batch_rank in range(len(outer_axes(base))):
-            found = _source("lora.load", names, plain[path], batch_rank)
-            modules = found.each([base.shape[axis] for axis in outer_axes(base)]) if found else []
-            if found and (keys := {key for m in modules for key in _keys(m)} & tensors.keys()):
-                used.update(keys)
+        is_dense = not isinstance(w, WEIGHTS)
+        named = (not is_dense or is_float(w)) and source("lora.load", names, plain[path])
+        if not named:
+            return _with_adapter(x, w)
+        sizes = w.shape[:-1] if is_dense else [base.shape[axis] for axis in outer_axes(base)]
+        # The leading axes may count layers or experts, or be heads that share one pair of factors.
+        for stack_rank in range(len(sizes)):
+            found = _modules(named, plain[path], stack_rank)
+            modules = found.each(sizes)
+            if own := [pairs[module] for module in modules if module in pairs]:
+                used.update(modules)
+                batch_rank = found.stack_rank + own[0].a.ndim - 2
                 with paths.naming("lora.load", path):
-                    w = _adapted(base, found.stack_rank, modules, tensors, config, dtype)
-                return _with_adapter(x, w)
+                    if is_dense:
+                        first = _inputs_come_first(path, weights, config)
+                        base = _dense_base(w, batch_rank, own[0], first)
+                    w = _adapted(base, batch_rank, {m: pairs.get(m) for m in modules}, dtype)
+                break
         return _with_adapter(x, w)
 
     result = map_weights(loaded, params)
-    if spare := [key for key in tensors if key not in used]:
+    if spare := [module for module in pairs if module not in used]:
         raise ValueError(
-            f"lora.load: some tensors in {home} belong to no FP4 weight of `params`. Give `names` "
-            "if the model's paths differ from the checkpoint's, and quantise every weight that has "
-            "an adapter." + listing("Left over", spare)
+            f"lora.load: some adapters in {home} belong to no weight of `params`. Give `names` if "
+            "the model's paths differ from the checkpoint's. An adapter on `gate_up_proj` needs "
+            "the gate and up weights joined under that name." + listing("Left over", spare)
         )
-    return result
+    return with_stand_ins(result)
 
 
-def _with_adapter(old: Any, w: FP4Array | Adapted) -> Any:
+def _on_this_host(x: Any) -> np.ndarray:
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        return multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
+
+
+def _with_adapter(old: Any, w: Any) -> Any:
     """`w`, or if `old` is a layer, a copy of it that has `w`'s adapter."""
     if not isinstance(old, Layer):
         return w
@@ -166,82 +165,78 @@ def _with_adapter(old: Any, w: FP4Array | Adapted) -> Any:
     return layer
 
 
-def _source(caller: str, names: Names, path: str, batch_rank: int) -> Source | None:
-    """The module of the weight at `path`. A default name gets `batch_rank` places for indices."""
-    found = source(caller, names, path)
-    if found is None:
-        return None
-    module = re.sub(r"\.(weight|kernel)$", "", found.name)
-    if batch_rank and found.name == path.replace("/", "."):
-        module, count = re.subn(r"\b(layers|experts)\b(?!\.\d)", r"\1.{}", module, count=batch_rank)
-        module += ".{}" * (batch_rank - count)
+def _modules(named: Source, path: str, stack_rank: int) -> Source:
+    """The modules of the weight at `path`. A default name gets `stack_rank` places for indices."""
+    module = re.sub(r"\.(weight|kernel)$", "", named.name)
+    if stack_rank and named.name == path.replace("/", "."):
+        module, count = re.subn(r"\b(layers|experts)\b(?!\.\d)", r"\1.{}", module, count=stack_rank)
+        module += ".{}" * (stack_rank - count)
     return Source(module)
 
 
-def _keys(module: str) -> tuple[str, str]:
-    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+def _inputs_come_first(
+    path: str, weights: Mapping[str, Any], config: Mapping[str, Any]
+) -> bool | None:
+    """Whether the dense weight at `path` is `[K, N]`, going by the rest of the model, or None."""
+
+    def last_key(path: str) -> str:
+        return re.split("[/.]", path.removesuffix("/value"))[-1]
+
+    sides = {
+        other: block_axes(w)[-1] != -1 for other, w in weights.items() if isinstance(w, WEIGHTS)
+    }
+    alike = {side for other, side in sides.items() if last_key(other) == last_key(path)}
+    if len(alike) == 1:
+        return alike.pop()
+    if last_key(path) in ("kernel", "weight"):  # Flax's convention, and PyTorch's.
+        return last_key(path) == "kernel" or bool(config.get("fan_in_fan_out"))
+    everywhere = set(sides.values())
+    return everywhere.pop() if len(everywhere) == 1 and "experts" not in path else None
 
 
-def _checked(file: Path) -> dict[str, Any]:
-    config = files.read_json(file)
-    variants = [key for key in _VARIANTS if config.get(key)]
-    variants += ["init_lora_weights"] * str(config.get("init_lora_weights")).startswith(
-        _CHANGED_BASE
-    )
-    variants += ["peft_type"] * (config.get("peft_type") != "LORA")
-    if variants:
+def _dense_base(w: Any, batch_rank: int, pair: Pair, inputs_first: bool | None) -> DenseWeight:
+    """`w`, with the axes that its layer sums over. Unless it is square, its shape shows them."""
+    k, n, own = pair.a.shape[-1], pair.b.shape[-2], w.shape[batch_rank:]
+    possible = {}
+    for cut in range(1, len(own)):
+        sizes = math.prod(own[:cut]), math.prod(own[cut:])
+        if sizes == (k, n):
+            possible[True] = range(-len(own), cut - len(own))
+        if sizes == (n, k):
+            possible[False] = range(cut - len(own), 0)
+    if not possible:
+        raise ValueError(f"an adapter from {k} inputs to {n} outputs does not fit {w.shape}.")
+    if len(possible) == 2 and inputs_first is None:
         raise ValueError(
-            f"lora.load: {file} has {variants[0]}={config.get(variants[0])!r}, and only plain LoRA "
-            "on linear modules can be read. Merge the adapter with PEFT, and quantise the result."
+            "the dense weight is square, and nothing shows which axis is its input. Name it "
+            "'kernel' if it is [K, N], or 'weight' if it is [N, K], or quantise it."
         )
-    if not isinstance(config.get("lora_alpha"), int | float):
-        raise ValueError(
-            f"lora.load: {file} must give `lora_alpha`; got {config.get('lora_alpha')!r}."
-        )
-    return config
-
-
-def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    special = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next(special, config["lora_alpha"]) / (
-        math.sqrt(rank) if config.get("use_rslora") else rank
-    )
+    (axes,) = possible.values() if len(possible) == 1 else [possible[bool(inputs_first)]]
+    return DenseWeight(w, as_axis(tuple(axes)))
 
 
 def _adapted(
-    base: FP4Array,
-    batch_rank: int,
-    modules: list[str],
-    tensors: Mapping[str, Any],
-    config: Mapping[str, Any],
-    dtype: DTypeLike,
+    base: Any, batch_rank: int, pairs: Mapping[str, Pair | None], dtype: DTypeLike
 ) -> Adapted:
-    """Within a stack, a smaller or absent adapter is padded with zeros."""
-    k, n = (
-        math.prod(shape) // len(modules) for shape in factor_axes(base, base.shape, 1, batch_rank)
-    )
-    pairs = {}
-    for i, module in enumerate(modules):
-        down, up = (tensors.get(key) for key in _keys(module))
-        if down is None and up is None:
-            continue
-        shapes = [getattr(x, "shape", None) for x in (down, up)]
-        if down is None or up is None or shapes != [(len(down), k), (n, len(down))]:
+    """`base` with a pair for each module. Smaller or absent ones are padded with zeros."""
+    shapes: Sequence[Any] = factor_axes(base, base.shape, 1, batch_rank)
+    count = math.prod(shapes[0][:batch_rank])
+    k, n = (math.prod(shape) // count for shape in shapes)
+    present = {i: (m, pair) for i, (m, pair) in enumerate(pairs.items()) if pair is not None}
+    rank = max(pair.a.shape[-2] for _, pair in present.values())
+    scale = max((pair.scale for _, pair in present.values()), key=abs) or 1.0
+    experts = count // len(pairs)
+    a = np.zeros((len(pairs), experts, k, rank), np.float32)
+    b = np.zeros((len(pairs), experts, rank, n), np.float32)
+    for i, (module, pair) in present.items():
+        own = pair.a.shape[-2]
+        if (pair.a.shape[-1], pair.b.shape[-2], math.prod(pair.a.shape[:-2])) != (k, n, experts):
+            stack = f"{experts} times " if pair.a.ndim == 3 else ""
             raise ValueError(
-                f"the factors of {module!r} must have shapes [rank, {k}] and [{n}, rank] for "
-                f"{base}; got {shapes[0]} and {shapes[1]}."
+                f"the factors of {module!r} must be {stack}[rank, {k}] and [{n}, rank] for {base}; "
+                f"got {list(pair.a.shape)} and {list(pair.b.shape)}."
             )
-        pairs[i] = np.asarray(down, np.float32).T, np.asarray(up, np.float32).T
-    rank = max(len(up) for _, up in pairs.values())
-    scales = {i: _scale(config, modules[i], len(up)) for i, (_, up) in pairs.items()}
-    scale = max(scales.values(), key=abs) or 1.0
-    a, b = (
-        np.zeros((len(modules), k, rank), np.float32),
-        np.zeros((len(modules), rank, n), np.float32),
-    )
-    for i, (down, up) in pairs.items():
-        a[i, :, : len(up)], b[i, : len(up)] = down, scales[i] / scale * up
+        a[i, :, :, :own], b[i, :, :own] = pair.a.mT, pair.scale / scale * pair.b.mT
     a_shape, b_shape = factor_axes(base, base.shape, rank, batch_rank)
     return Adapted(
         base, jnp.asarray(a.reshape(a_shape), dtype), jnp.asarray(b.reshape(b_shape), dtype), scale
