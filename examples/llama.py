@@ -29,7 +29,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 import jax_fp4
 
-Weight = jax.Array | jax_fp4.FP4Array  # [outputs, inputs]
+PACKED = jax_fp4.FP4Array | jax_fp4.Transformed
+Weight = jax.Array | PACKED  # [outputs, inputs]
 Params = dict[str, Any]
 Cache = list[jax.Array]  # Per layer, [key heads then value heads, context, head size].
 
@@ -81,9 +82,9 @@ def gather_params(config: Config, arrays: dict[str, Weight], dtype: Any) -> Para
 
     def take(*names: str) -> Weight:
         parts = [arrays.pop(f"{name}.weight") for name in names]
-        if all(isinstance(w, jax_fp4.FP4Array) for w in parts):
+        if all(isinstance(w, PACKED) for w in parts):
             return jax_fp4.concatenate(parts, axis=0)
-        dense = [w.dequantize() if isinstance(w, jax_fp4.FP4Array) else w for w in parts]
+        dense = [w.dequantize() if isinstance(w, PACKED) else w for w in parts]
         return jnp.concatenate(dense).astype(dtype)
 
     def layer(at: str) -> Params:
@@ -118,7 +119,7 @@ def normed_product(x: jax.Array, gain: jax.Array, w: Weight, eps: float) -> jax.
 
 def add_product(residual: jax.Array, x: jax.Array, w: Weight) -> jax.Array:
     """`residual + x @ w.T`. One token's residual is a bias, which the FP4 kernel adds itself."""
-    if isinstance(w, jax_fp4.FP4Array) and len(x) == 1:
+    if isinstance(w, PACKED) and len(x) == 1:
         return jax_fp4.matmul(x, w.T, bias=residual[0])
     return residual + x @ w.T
 

@@ -3,13 +3,6 @@
 Each function copies the bytes on their device, so that a later write to a tensor cannot change a
 JAX array. With `copy=False` the two sides share one buffer wherever the layout allows. Neither may
 then be written to or donated.
-
-Example:
-    >>> import jax.numpy as jnp, jax_fp4.torch
-    >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
-    >>> data, scales, global_scale = jax_fp4.torch.to_torch(w)
-    >>> jax_fp4.torch.from_torch(data, scales, global_scale)
-    FP4Array(nvfp4[8, 64], axis=-1)
 """
 
 import math
@@ -47,6 +40,12 @@ def from_torch(
         global_scale: for NVFP4, a factor that multiplies.
         layout: as for `FP4Array.from_parts`.
         copy: if False, the result may share the tensors' memory.
+
+    Example:
+        >>> import torch, jax.numpy as jnp, jax_fp4.torch
+        >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
+        >>> jax_fp4.torch.from_torch(*jax_fp4.torch.to_torch(w))
+        FP4Array(nvfp4[8, 64], axis=-1)
     """
     if getattr(data, "dtype", None) not in (torch.float4_e2m1fn_x2, torch.uint8):
         raise TypeError(
@@ -73,6 +72,12 @@ def to_torch(
 
     Returns:
         `float4_e2m1fn_x2` data, float8 scales in the plain layout, and the global scale or None.
+
+    Example:
+        >>> import torch, jax.numpy as jnp, jax_fp4.torch
+        >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
+        >>> [tuple(tensor.shape) for tensor in jax_fp4.torch.to_torch(w)]
+        [(8, 32), (8, 4), ()]
     """
     _check_exportable("to_torch", w, (-1,))
     w = with_layout(w, "plain")
@@ -87,6 +92,12 @@ def from_torchao(tensor: torch.Tensor, *, copy: bool = True) -> FP4Array:
     """An FP4 `MXTensor` or an `NVFP4Tensor`, transposed or swizzled or not, with the same shape.
 
     Its settings for quantising activations are not carried over: see `matmul`'s `quantize_a`.
+
+    Example:
+        >>> import torch, jax.numpy as jnp, jax_fp4.torch
+        >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
+        >>> jax_fp4.torch.from_torchao(jax_fp4.torch.to_torchao(w).t())
+        FP4Array(nvfp4[64, 8], axis=-2)
     """
     mx_tensor, nvfp4_tensor = _torchao_classes()
     source: Any = tensor
@@ -132,6 +143,13 @@ def to_torchao(
     """An `MXTensor` or an `NVFP4Tensor` of `w`'s shape that stands for a tensor of `dtype`.
 
     `w` has two or three axes, blocks along one of the last two, and no global scale per row.
+
+    Example:
+        >>> import torch, jax.numpy as jnp, jax_fp4.torch
+        >>> w = jax_fp4.quantize(jnp.ones((8, 64)), "nvfp4")
+        >>> tensor = jax_fp4.torch.to_torchao(w)
+        >>> type(tensor).__name__, tuple(tensor.shape)
+        ('NVFP4Tensor', (8, 64))
     """
     from torchao.quantization.quantize_.common import KernelPreference
 

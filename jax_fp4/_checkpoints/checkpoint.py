@@ -26,15 +26,18 @@ class Checkpoint:
     Attributes:
         metadata: the metadata of the shards' headers, merged.
         layout: `load`'s argument.
+        is_one_shard: whether the checkpoint has other shards, which were not read.
         model_config: the contents of config.json, which are empty if there is none.
         config: the quantisation settings, which are empty if there are none.
         source: the files that they come from, for messages.
     """
 
     def __init__(
-        self, tensors: dict[str, Stored], metadata: dict[str, Any], folder: Path, layout: str | None
+        self, tensors: dict[str, Stored], metadata: dict[str, Any], path: Path, layout: str | None
     ) -> None:
+        folder = files.folder_of(path)
         self.tensors, self.metadata, self.folder, self.layout = tensors, metadata, folder, layout
+        self.is_one_shard = files.is_one_of_several(path)
         self.model_config = files.read_config(folder)
         self.source, self.config = quantization_config(folder)
         if not self.config and "quantization_config" in metadata:

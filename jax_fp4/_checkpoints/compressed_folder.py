@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,15 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._checkpoints import companions, compressed_config, files, fp4_weight, safetensors_file
+from jax_fp4._checkpoints import (
+    companions,
+    compressed_config,
+    engines,
+    files,
+    fp4_weight,
+    safetensors_file,
+    torchao_form,
+)
 from jax_fp4_kernels.core.atomic import remove_abandoned_stages, staged_folder
 from jax_fp4_kernels.core.format import FORMATS
 
@@ -25,12 +33,14 @@ class Item:
         kind: its FP4 format, or its dtype.
         make: computes it. An FP4 weight is in the plain layout, with NumPy leaves and at most one
             global scale. It is a linear layer's `[N, K]`, or gpt-oss's experts, `[E, N, K]`.
+        as_torchao: whether an FP4 weight is stored as torchao does, and not as compressed-tensors.
     """
 
     name: str
     shape: tuple[int, ...]
     kind: str | np.dtype[Any]
     make: Callable[[], Any]
+    as_torchao: bool = False
 
     @property
     def format(self) -> str | None:
@@ -48,6 +58,9 @@ class Item:
             data = ShapeDtypeStruct((*blocks, format.block_size // 2), np.uint8)
             return {f"{self.name}_blocks": data, f"{self.name}_scales": scales}
         data = ShapeDtypeStruct((*rows, k // 2), np.uint8)
+        if self.as_torchao:
+            parts = data, scales, ShapeDtypeStruct((), np.float32)
+            return dict(zip(torchao_form.tensor_names(self.name), parts, strict=True))
         likes = {f"{self.name}_packed": data, f"{self.name}_scale": scales}
         if format.has_global_scale:
             likes[f"{self.name}_global_scale"] = ShapeDtypeStruct((1,), np.float32)
@@ -61,8 +74,12 @@ class Item:
         array = self.make()
         if not isinstance(array, FP4Array):
             return [(self.name, array)]
-        divisor = [] if array.global_scale is None else [np.float32(1) / array.global_scale]
-        return list(zip(self.likes, [array.data, array.scales, *divisor], strict=True))
+        parts: list[Any] = [array.data, array.scales]
+        if array.global_scale is not None:  # compressed-tensors divides by its global scale.
+            parts.append(
+                array.global_scale if self.as_torchao else np.float32(1) / array.global_scale
+            )
+        return list(zip(self.likes, parts, strict=True))
 
 
 def new_folder(path: str | os.PathLike[str]) -> Path:
@@ -82,6 +99,7 @@ def write(
     shards: Sequence[Sequence[Item]],
     config: dict[str, Any],
     source: Path | None,
+    engine: str | None,
     inspect: Callable[[Path], None] = lambda stage: None,
 ) -> None:
     """Writes `folder`, whole or not at all.
@@ -91,6 +109,8 @@ def write(
             as private as it is.
         inspect: called with the finished files, just before they are moved to `folder`.
     """
+    as_torchao = engines.is_for_diffusers(config, engine)
+    shards = [[replace(item, as_torchao=as_torchao) for item in shard] for shard in shards]
     items = [item for shard in shards for item in shard]
     stem = "diffusion_pytorch_model" if "_class_name" in config else "model"  # As diffusers does.
     numbers = [f"-{i:05}-of-{len(shards):05}" for i in range(1, len(shards) + 1)]
@@ -103,9 +123,11 @@ def write(
             places[tensor] = name
     shapes = {item.name: item.shape for item in items}
     formats = {item.name: item.format for item in items if item.format}
-    texts = {
-        files.CONFIG: json.dumps(compressed_config.describe(config, shapes, formats), indent=2)
-    }
+    described, metadata = compressed_config.describe(config, shapes, formats), {"format": "pt"}
+    if as_torchao:
+        described["quantization_config"] = torchao_form.SETTINGS
+        metadata |= torchao_form.metadata(shapes, formats)
+    texts = {files.CONFIG: json.dumps(described, indent=2)}
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(i.nbytes for i in items)}, "weight_map": places}
         texts[f"{stem}.safetensors.index.json"] = json.dumps(index, indent=2, sort_keys=True)
@@ -121,7 +143,7 @@ def write(
             likes = {tensor: like for item in shard for tensor, like in item.likes.items()}
             tensors = (pair for item in shard for pair in item.tensors())
             with companions.create_like(stage / name, *originals).open("wb") as stream:
-                safetensors_file.write(stream, likes, tensors, {"format": "pt"})
+                safetensors_file.write(stream, likes, tensors, metadata)
         for name, text in texts.items():
             companions.create_like(stage / name, *originals).write_text(text + "\n")
         inspect(stage)

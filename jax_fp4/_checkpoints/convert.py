@@ -15,10 +15,11 @@ import numpy as np
 
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._checkpoints import companions, compressed_folder, engines, files, layer_names
+from jax_fp4._checkpoints.calibration import Calibration, Quality
 from jax_fp4._checkpoints.checkpoint import quantization_config
 from jax_fp4._checkpoints.compressed_folder import Item
 from jax_fp4._checkpoints.fp4_weight import LARGEST_NVFP4, host_array
-from jax_fp4._checkpoints.linear_layers import Part, choose
+from jax_fp4._checkpoints.linear_layers import Part, Plan, choose
 from jax_fp4._checkpoints.load import list_entries, progress_bar
 from jax_fp4._checkpoints.stored import Entry, Stored
 from jax_fp4._ops.quantize.quantize import quantize
@@ -26,6 +27,7 @@ from jax_fp4_kernels.core.format import FORMATS
 
 # These store `[K, N]` in a module that compressed-tensors does not quantise.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_SMALLEST_FLOAT32 = np.finfo(np.float32).tiny
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,13 @@ class Converted:
     Attributes:
         copied: the model's other files, such as its tokeniser.
         links: such files that were not copied, because they link to some other place.
+        quality: that of the written model, if it was calibrated.
     """
 
     format: str
     copied: list[str]
     links: list[str]
+    quality: Quality | None
 
 
 def convert(
@@ -65,6 +69,7 @@ def convert(
     engine: str | None = None,
     scale_rule: str = "mse",
     skip: Sequence[str] = (),
+    calibration: Calibration | None = None,
     revision: str | None = None,
     report: Callable[[Layer], None] = lambda layer: None,
 ) -> Converted:
@@ -74,6 +79,7 @@ def convert(
         format: by default NVFP4, or MXFP4 where the engine reads only that.
         engine: the reader that the files are for. If None, they must suit every reader.
         skip: shell patterns of the layers to leave dense, besides tables, routers and heads.
+        calibration: if given, it rounds the weights, and `scale_rule` is not used.
         report: called for each layer when it is done.
     """
     output = compressed_folder.new_folder(output)
@@ -93,38 +99,62 @@ def convert(
     _check_rule(format, scale_rule)
     plan = choose(path, tensors, config, format, skip, gpt_oss_form)
     engines.check(plan.output(format, config), engine, "--engine")
-    reasons, parts, weights = plan.reasons, plan.parts, plan.weights
-    groups = layer_names.joined(weights)
-    largest = functools.cache(lambda name: _largest(weights[name]))
+    largest = functools.cache(lambda name: _largest(plan.weights[name]))
+    groups = layer_names.joined(plan.weights)
+    rounded = {}
+    if calibration:
+        for name in plan.weights:  # Refuses a NaN before the slow part.
+            largest(name)
+        rounded = calibration.round_weights(folder, plan, format)
+
+    def in_fp4(part: Part) -> tuple[FP4Array, np.ndarray]:
+        shared = max(map(largest, groups[part.name]))
+        if (w := rounded.pop(part.name, None)) is not None:
+            return w, _squares_of_change(w, part.read(), shared)
+        return _quantized(part, format, scale_rule, shared)
+
+    qualities = []
+
+    def measure(written: Path) -> None:
+        qualities.append(calibration.measure(written, plan) if calibration else None)
 
     with progress_bar("Converting", entries, None) as bar:
 
-        def items(tensor: Stored) -> Iterator[Item]:
-            squares = np.zeros(2)  # Of the change and of the weight, over all the tensor's parts.
-
-            def make(part: Part) -> np.ndarray | FP4Array:
-                if part.name in weights:
-                    shared = max(map(largest, groups[part.name]))
-                    array, sums = _quantized(part, format, scale_rule, shared)
-                    squares[:] += sums
-                if part is parts[tensor.name][-1]:
-                    bar.update(tensor.nbytes)
-                    if tensor.name in reasons:
-                        error = math.sqrt(squares[0] / (squares[1] or 1))
-                        layer = tensor.name.removesuffix(".weight")
-                        report(Layer(layer, tensor.shape, error, reasons[tensor.name]))
-                return array if part.name in weights else part.read()
-
-            for part in parts[tensor.name]:
-                kind = format if part.name in weights else tensor.dtype
-                yield Item(part.name, part.shape, kind, functools.partial(make, part))
+        def finished(tensor: Stored, error: float) -> None:
+            bar.update(tensor.nbytes)
+            if tensor.name in plan.reasons:
+                name = tensor.name.removesuffix(".weight")
+                report(Layer(name, tensor.shape, error, plan.reasons[tensor.name]))
 
         shards = [
-            [item for tensor in shard for item in items(tensor)]
+            [item for tensor in shard for item in _items(tensor, plan, format, in_fp4, finished)]
             for _, shard in itertools.groupby(tensors, lambda tensor: tensor.file)
         ]
-        compressed_folder.write(output, shards, config, folder)
-    return Converted(format, *companions.find(folder))
+        compressed_folder.write(output, shards, config, folder, engine, measure)
+    return Converted(format, *companions.find(folder), qualities[0])
+
+
+def _items(
+    tensor: Stored,
+    plan: Plan,
+    format: str,
+    in_fp4: Callable[[Part], tuple[FP4Array, np.ndarray]],
+    finished: Callable[[Stored, float], None],
+) -> Iterator[Item]:
+    """The arrays that `tensor` becomes. Making the last calls `finished` with their error."""
+    parts = plan.parts[tensor.name]
+    squares = np.zeros(2)  # Of the change and of the weight, summed over the parts.
+
+    def make(part: Part) -> np.ndarray | FP4Array:
+        array, sums = in_fp4(part) if part.name in plan.weights else (part.read(), 0)
+        squares[:] += sums
+        if part is parts[-1]:
+            finished(tensor, math.sqrt(squares[0] / (squares[1] or 1)))
+        return array
+
+    for part in parts:
+        kind = format if part.name in plan.weights else tensor.dtype
+        yield Item(part.name, part.shape, kind, functools.partial(make, part))
 
 
 def _check_rule(format: str, rule: str) -> None:
@@ -179,19 +209,24 @@ def _squares(q: FP4Array, w: jax.Array, unit: jax.Array) -> jax.Array:
     return jnp.stack([jnp.square(x / unit).sum() for x in (q.dequantize() - w, w)])
 
 
+def _squares_of_change(q: FP4Array, w: Any, largest: np.float32) -> np.ndarray:
+    """The sums of the squares of `q - w` and of `w`."""
+    unit = largest or np.float32(1)  # Dividing by this keeps the squares within float32's range.
+    return np.asarray(_squares(q, w, unit), np.float64) * float(unit) ** 2
+
+
 def _quantized(
-    part: Part, format: str, rule: str | None, largest: np.float32
+    part: Part, format: str, rule: str, largest: np.float32
 ) -> tuple[FP4Array, np.ndarray]:
     """The weight, and the sums of the squares of its change and of its values."""
-    unit = largest or np.float32(LARGEST_NVFP4)  # Keeps the squares within float32's range.
     factor = None
     if FORMATS[format].has_global_scale:
-        factor = max(unit / LARGEST_NVFP4, np.finfo(np.float32).tiny)
-    runs = []
+        factor = max(largest / LARGEST_NVFP4 if largest else np.float32(1), _SMALLEST_FLOAT32)
+    runs, sums = [], np.zeros(2)
     for run in map(jnp.asarray, part.runs()):
         q = _quantize(run, format, rule, factor)
-        runs.append(jax.device_get((q, _squares(q, run, unit))))
-    data = np.concatenate([q.data for q, _ in runs]).reshape(*part.shape[:-1], -1)
-    scales = np.concatenate([q.scales for q, _ in runs]).reshape(*part.shape[:-1], -1)
-    w = host_array(data, scales, format, factor)
-    return w, np.array([sums for _, sums in runs], np.float64).sum(0) * float(unit) ** 2
+        sums += _squares_of_change(q, run, largest)
+        runs.append(jax.device_get(q))
+    data = np.concatenate([q.data for q in runs]).reshape(*part.shape[:-1], -1)
+    scales = np.concatenate([q.scales for q in runs]).reshape(*part.shape[:-1], -1)
+    return host_array(data, scales, format, factor), sums

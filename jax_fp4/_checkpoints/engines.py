@@ -2,10 +2,11 @@
 
 Engines do not report the tensors that they skip or the scales that they ignore. So the writers
 check their output against these rules first, and refuse what the chosen engine would misread. When
-no engine is chosen, the output must suit all of them.
+no engine is chosen, the output must suit all of them, except that a diffusers model is written for
+diffusers.
 
-The rules for transformers come from running version 5.27. Those for vLLM 0.36 and SGLang 1.0.1 come
-from reading their source.
+The rules for transformers 5.27 and diffusers 0.44 come from running them. Those for vLLM 0.36 and
+SGLang 1.0.1 come from reading their source.
 """
 
 import re
@@ -15,7 +16,7 @@ from typing import Any
 
 from jax_fp4._checkpoints import layer_names
 
-ENGINES = ("jax", "vllm", "sglang", "transformers")
+ENGINES = ("jax", "vllm", "sglang", "transformers", "diffusers")
 
 # Where a checkpoint stacks its experts, transformers 5.27 takes them as separate layers only for
 # these model types.
@@ -72,6 +73,10 @@ def takes_gpt_oss_form(config: dict[str, Any], engine: str | None, format: str |
     return "gpt_oss" in model_types(config) and (engine != "jax" or format in (None, "mxfp4"))
 
 
+def is_for_diffusers(config: dict[str, Any], engine: str | None) -> bool:
+    return engine == "diffusers" or (engine is None and "_diffusers_version" in config)
+
+
 def default_format(names: Collection[str], config: dict[str, Any], engine: str | None) -> str:
     """NVFP4, which is the more accurate, unless the engine cannot read it for this model."""
     has_experts = any(map(layer_names.experts_module, names))
@@ -81,7 +86,7 @@ def default_format(names: Collection[str], config: dict[str, Any], engine: str |
 
 def joins_layers(engine: str | None) -> bool:
     """Whether the engine may decode q, k and v, or gate and up, with one global scale."""
-    return engine not in ("jax", "transformers")
+    return engine in (None, "vllm", "sglang")
 
 
 def check(output: Output, engine: str | None, option: str) -> None:
@@ -90,7 +95,8 @@ def check(output: Output, engine: str | None, option: str) -> None:
     Args:
         option: how the user names an engine, such as "--engine".
     """
-    for reader in [engine] if engine else ENGINES:
+    usual = ["diffusers"] if is_for_diffusers(output.config, engine) else ENGINES[:-1]
+    for reader in [engine] if engine else usual:
         if problem := next(_problems(output, reader), None):
             advice = f"Change that, or choose another reader with {option}"
             if engine is None:
@@ -102,6 +108,12 @@ def check(output: Output, engine: str | None, option: str) -> None:
 
 def _problems(output: Output, engine: str) -> Iterator[str]:
     if engine == "jax":
+        return
+    if engine == "diffusers":
+        if "_class_name" not in output.config:
+            yield "diffusers reads only its own models, whose config.json has a `_class_name`."
+        if "mxfp4" in output.formats.values() or output.splits_stacks:
+            yield "diffusers reads FP4 only as the NVFP4 weights of plain linear layers."
         return
     experts = {name: format for name, format in output.formats.items() if _is_one_expert(name)}
     if any(experts.values()) and "gpt_oss" in model_types(output.config):

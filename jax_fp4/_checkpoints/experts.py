@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Sharding
 
-from jax_fp4._arrays.array import FP4Array
+from jax_fp4._arrays.joining import stack as stack_weights
 from jax_fp4._checkpoints.stored import Entry, aligned_empty, fault
+from jax_fp4_kernels.core.format import FORMATS
 
 EXPERT = re.compile(r"(?P<layer>(.*\.)?experts)\.(?P<number>0|[1-9][0-9]{0,5})\.(?P<rest>.+)")
 
@@ -79,7 +79,7 @@ def _stack(layer: str, rest: str, group: dict[int, Entry], count: int) -> Entry:
     )
 
 
-def read_local(entry: Entry, sharding: Sharding) -> np.ndarray | FP4Array:
+def read_local(entry: Entry, sharding: Sharding) -> Any:
     """The stack, with only those FP4 experts filled in that this process's devices hold."""
     everything = range(len(entry.experts))
     try:
@@ -87,10 +87,13 @@ def read_local(entry: Entry, sharding: Sharding) -> np.ndarray | FP4Array:
     except (ValueError, AssertionError, IndexError):  # Placing the array reports the misfit.
         return entry.read()
     local = {number for index in indices if index for number in everything[index[0]]}
-    return _read(entry.experts, local if local and entry.kind.endswith("fp4") else everything)
+    return _read(entry.experts, local if local and entry.kind in FORMATS else everything)
 
 
-def _read(experts: Sequence[Entry], numbers: Collection[int]) -> np.ndarray | FP4Array:
+def _read(experts: Sequence[Entry], numbers: Collection[int]) -> Any:
+    if experts[0].kind in FORMATS and len({len(expert.parts) for expert in experts}) > 1:
+        # Only some have an input transform or a global scale. The others get neutral ones.
+        return jax.device_get(stack_weights([expert.read() for expert in experts]))
     stack: Any = None
     for number in sorted(numbers):
         expert = experts[number].read()

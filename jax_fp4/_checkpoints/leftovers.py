@@ -55,9 +55,12 @@ def account_for(
         for i, entry in enumerate(entries)
         if i < len(weights) or entry.name.endswith(".weight")
     }
+    quantized = {layer for layer, i in layers.items() if i < len(weights)}
     for i, tensor in enumerate(left, len(weights)):
         layer = _layer_of(tensor.name, layers)
         owner = i if layer is None else layers[layer]
+        if owner >= len(weights) and (parent := _layer_of(tensor.name, quantized)):
+            owner = layers[parent]  # It belongs to a module inside a quantised layer.
         is_harmless = tensor.name.endswith("bias") or BOOKKEEPING.search(tensor.name)
         if context and _is_part(tensor, tensors, declared):
             error = tensor.fault(

@@ -1,6 +1,7 @@
 """Which tensors of a dense checkpoint `convert` quantises, and the linear layers that they hold."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -41,16 +42,24 @@ class Part:
         return shape if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
 
     def read(self) -> np.ndarray:
-        values = self.tensor.read().mT if self.transposed else self.tensor.read()
+        return self.select(self.tensor.read())
+
+    def select(self, values: np.ndarray) -> np.ndarray:
+        """A view of this part within `values`, which has `tensor`'s shape."""
+        values = values.mT if self.transposed else values
         return values if self.rows is None else values[self.rows]
+
+    def experts(self) -> list["Part"]:
+        """The matrices of a stack."""
+        return [replace(self, tensor=self.tensor.at(i)) for i in range(self.shape[0])]
 
     def runs(self) -> Iterator[np.ndarray]:
         """The rows of a matrix, or of a stack of them, a few at a time."""
         if self.rows is None and not self.transposed:
             yield from (run for _, run in self.tensor.chunks(_ELEMENTS_AT_ONCE))
         elif len(self.shape) == 3:
-            for i in range(self.shape[0]):
-                yield from replace(self, tensor=self.tensor.at(i)).runs()
+            for expert in self.experts():
+                yield from expert.runs()
         else:
             values, step = self.read(), max(_ELEMENTS_AT_ONCE // self.shape[1], 1)
             yield from (values[start : start + step] for start in range(0, len(values), step))
@@ -58,17 +67,18 @@ class Part:
 
 @dataclass(frozen=True)
 class Plan:
-    """What `convert` will do with each tensor of the source, by its name.
+    """What `convert` will do with each of the source's `tensors`, by its name.
 
     Attributes:
         reasons: for each tensor of two axes or more, why it stays dense, or None if it does not.
         parts: the arrays that each tensor becomes.
     """
 
+    tensors: list[Stored]
     reasons: dict[str, str | None]
     parts: dict[str, list[Part]]
 
-    @property
+    @functools.cached_property
     def weights(self) -> dict[str, Part]:
         """The arrays to quantise, by their names in the output."""
         chosen = (name for name, why in self.reasons.items() if why is None)
@@ -139,11 +149,11 @@ def choose(
             )
         for name, first in stacks.items():
             parts[name] = [replace(parts[name][0], transposed=first.transposed)]
-        return Plan(reasons, parts)
+        return Plan(tensors, reasons, parts)
     # If any stack of a module's experts is split into linear layers, all are, and their biases too.
     modules = {name.rpartition("experts.")[0] for name in split if reasons[name] is None}
     split = {n: found for n, found in split.items() if n.rpartition("experts.")[0] in modules}
-    return Plan(reasons, parts | split)
+    return Plan(tensors, reasons, parts | split)
 
 
 def _experts(

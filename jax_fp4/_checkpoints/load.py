@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from tqdm.auto import tqdm
 
-from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.paths import Filter, choose, matching
 from jax_fp4._arrays.shardings import shardings
+from jax_fp4._arrays.weights import WEIGHTS
 from jax_fp4._checkpoints import (
     counts,
     dialects,
@@ -40,13 +40,14 @@ def load(
     layout: str | None = None,
     revision: str | None = None,
     progress: bool | None = None,
-) -> dict[str, FP4Array | jax.Array]:
+) -> dict[str, Any]:
     """Reads a checkpoint as a flat dict of `FP4Array` and dense arrays.
 
     It reads what `save` writes, dense safetensors, and the FP4 checkpoints of ModelOpt,
     compressed-tensors, AutoRound, Quark, gpt-oss, DeepSeek, Inkling, MLX, torchao, ComfyUI and
     GGUF. Another tool's FP4 weight has shape `[..., N, K]` and the dense weight's name, so a layer
-    is `x @ w.T`. Scaled 8-bit weights are decoded to bfloat16. Other tensors, such as activation
+    is `x @ w.T`. That holds for a layer that scales or rotates its input too, whose weight is a
+    `Transformed`. Scaled 8-bit weights are decoded to bfloat16. Other tensors, such as activation
     scales, come as they are stored. Every header is checked before any weight is read.
 
     Args:
@@ -175,11 +176,11 @@ def _safetensors_entries(path: Path, layout: str | None) -> list[Entry]:
     if path.is_dir() and not homes:
         counts.check_series(shards, [entry.parts[0] for entry in entries] + [*foreign.values()])
     if foreign:
-        entries += dialects.entries(Checkpoint(foreign, headers, files.folder_of(path), layout))
+        entries += dialects.entries(Checkpoint(foreign, headers, path, layout))
     return entries
 
 
-def _place(entry: Entry, sharding: Any) -> FP4Array | jax.Array:
+def _place(entry: Entry, sharding: Any) -> Any:
     """Reads one array and moves it. Its host copy is free once this returns."""
     if callable(sharding):
         sharding = sharding(entry.name, entry.shape)
@@ -190,7 +191,7 @@ def _place(entry: Entry, sharding: Any) -> FP4Array | jax.Array:
     try:
         if isinstance(sharding, NamedSharding) and len(sharding.spec) > array.ndim:
             raise ValueError("it has too few axes.")
-        targets = shardings(array, sharding) if isinstance(array, FP4Array) else sharding
+        targets = shardings(array, sharding) if isinstance(array, WEIGHTS) else sharding
         # Unlike device_put, this needs no exchange between the processes of a mesh.
         placed = jax.tree.map(
             lambda leaf, target: jax.make_array_from_callback(leaf.shape, target, leaf.__getitem__),
@@ -218,9 +219,9 @@ def _as_sharding(placement: Any) -> Sharding:
     )
 
 
-def _fitting(entry: Entry, array: np.ndarray | FP4Array) -> np.ndarray | FP4Array:
+def _fitting(entry: Entry, array: Any) -> Any:
     """JAX narrows 64-bit types by default, which would silently wrap large integers."""
-    if isinstance(array, FP4Array):
+    if isinstance(array, WEIGHTS):
         return array
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)
     if narrow != array.dtype and array.dtype.kind in "iu" and array.size:

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from jax_fp4._arrays import paths
-from jax_fp4._arrays.adapted import Adapted
-from jax_fp4._arrays.array import FP4Array, with_layout
+from jax_fp4._arrays.weights import WEIGHTS
 from jax_fp4._checkpoints import safetensors_file, saved
 from jax_fp4._models.names import unboxed
 from jax_fp4_kernels.core.atomic import staged
@@ -24,9 +23,10 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
 
     Args:
         path: the file to write, in a folder that exists.
-        arrays: a mapping from names to `FP4Array`, JAX or NumPy arrays, or any pytree of them. A
-            nested array is named by its keys joined with dots, so `assign(tree, load(path))`
-            restores the tree.
+        arrays: a mapping from names to arrays, or any pytree of them. An array may be an
+            `FP4Array`, a `Transformed` or `lora.Adapted` weight, or a JAX or NumPy array. A nested
+            one is named by its keys joined with dots, so `assign(tree, load(path))` restores the
+            tree.
 
     Example:
         >>> import tempfile, jax.numpy as jnp, jax_fp4
@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
         ...     jax_fp4.load(f"{folder}/w.safetensors")
         {'w': FP4Array(nvfp4[64, 8], axis=-2)}
     """
-    if not isinstance(path, str | os.PathLike) or hasattr(arrays, "shape"):
+    if not isinstance(path, str | os.PathLike) or _is_array(arrays):
         raise TypeError(
             f"save takes a path and a mapping; got {type(path).__name__} and "
             f"{type(arrays).__name__}. Call it as save('model.safetensors', {{'w': w}})."
@@ -47,31 +47,23 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
     if not file.parent.is_dir():
         raise FileNotFoundError(f"save: the folder {file.parent} does not exist. Create it first.")
 
-    tensors: dict[str, Any] = {}
-    arrays = _flattened(arrays)
-    for name, array in arrays.items():
-        parts = {name: array}
-        if isinstance(array, FP4Array):
-            parts = saved.leaves(name, with_layout(array, "plain"))
-        for part, tensor in parts.items():
-            if part in tensors:
-                raise ValueError(
-                    f"save: `arrays` has {part!r}, which is also where the FP4Array "
-                    f"{part.rpartition('.')[0]!r} stores a leaf. Rename one of them."
-                )
-            tensors[part] = storable("save", name, tensor)
-
-    quantized = {name: w for name, w in arrays.items() if isinstance(w, FP4Array)}
+    tensors, metadata = saved.describe(_flattened(arrays))
+    for name, tensor in tensors.items():
+        storable("save", name, tensor)
     with staged(file) as stage, stage.open("wb") as stream:
-        safetensors_file.write(stream, tensors, tensors.items(), saved.metadata(quantized))
+        safetensors_file.write(stream, tensors, tensors.items(), metadata)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, WEIGHTS) or hasattr(x, "shape")
 
 
 def _flattened(tree: Any) -> dict[str, Any]:
     """Each array of `tree`, under the name that `assign` looks for by default."""
-    if isinstance(tree, Mapping) and all(hasattr(array, "shape") for array in tree.values()):
+    if isinstance(tree, Mapping) and all(map(_is_array, tree.values())):
         names, leaves = list(tree), list(tree.values())
     else:
-        own, leaves, _ = paths.flatten(tree, FP4Array, Adapted)
+        own, leaves, _ = paths.flatten(tree, *WEIGHTS)
         plain = unboxed(own)
         names = [plain[path].replace("/", ".") for path in own]
     arrays = {}

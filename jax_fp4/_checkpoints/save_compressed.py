@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array, with_layout
+from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._checkpoints import (
     companions,
     compressed_folder,
@@ -43,7 +45,8 @@ def save_compressed_tensors(
 ) -> None:
     """Writes a compressed-tensors checkpoint, whole or not at all. No value is changed.
 
-    gpt-oss is written in its published form instead, which is the one that engines read.
+    gpt-oss is written in its published form instead, and a diffusers model in torchao's, since
+    those are the forms that their readers take.
 
     Args:
         path: the folder to write, which must be new or empty.
@@ -54,8 +57,8 @@ def save_compressed_tensors(
         config: the folder or Hugging Face id of the original model. Its config.json, tokeniser and
             licence are copied, and `arrays` must have its names and shapes. Or only the contents of
             its config.json.
-        engine: "jax", "vllm", "sglang" or "transformers". It is needed only where these readers
-            need the model written in different ways, as they do for experts.
+        engine: "jax", "vllm", "sglang", "transformers" or "diffusers". It is needed only where
+            these readers need the model written in different ways, as they do for experts.
         revision: the branch, tag or commit of a Hugging Face id.
 
     Raises:
@@ -108,7 +111,7 @@ def save_compressed_tensors(
             room = _SHARD_BYTES
         shards[-1].append(item)
         room -= item.nbytes
-    compressed_folder.write(folder, shards, settings, source)
+    compressed_folder.write(folder, shards, settings, source, engine)
 
 
 def _items(parts: Mapping[str, _Part], engine: str | None) -> list[Item]:
@@ -165,6 +168,16 @@ def _checked(name: str, array: Any) -> Any:
     where = f"{_CALLER}: `arrays[{name!r}]`"
     if leftovers.TRANSFORM.search(name):
         raise ValueError(f"{where} would be ignored by engines. Fold it into the weights first.")
+    if isinstance(array, Adapted):
+        raise ValueError(
+            f"{where} has an adapter. Write that with lora.save and export its base, or quantise "
+            "the result of lora.merge."
+        )
+    if isinstance(array, Transformed):
+        raise ValueError(
+            f"{where} scales or rotates its input, which these files cannot tell an engine. "
+            "Calibrate without `quantize_a`, or store it with jax_fp4.save."
+        )
     if not isinstance(array, FP4Array):
         return storable(_CALLER, name, array)
     storable(_CALLER, name, array.data)

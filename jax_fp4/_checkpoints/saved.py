@@ -6,42 +6,77 @@ It is a safetensors file whose metadata has the key "jax_fp4", holding JSON such
 
 Each array listed has the tensors `w.data`, `w.scales` and, if the record has
 `"global_scale": true`, `w.global_scale`: its leaves in the plain layout. Other tensors are dense.
+
+Version 2 adds "wrappers", and is written only for a file that has some. Each record there makes the
+array `w` from the array `w.base` and the dense tensors `w.PART`. Inner wrappers come first.
+
+    {"w": {"kind": "transformed", "parts": ["input_scale", "rotation"]}}
+    {"w": {"kind": "adapted", "parts": ["lora_a", "lora_b"], "scale": 2.0}}
+
+An adapter on a dense base also has "axis", the list of the axes that its products sum over.
 """
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jax_fp4._arrays.array import FP4Array, assemble, block_axes
+from jax_fp4._arrays.adapted import Adapted, DenseWeight
+from jax_fp4._arrays.array import FP4Array, assemble, with_layout
+from jax_fp4._arrays.methods import as_axis, block_axes
+from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._checkpoints.safetensors_file import are_sizes
 from jax_fp4._checkpoints.stored import Entry, Stored, fault
 from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import ceil_div
 
 KEY = "jax_fp4"
-VERSION = 1
+VERSION = 2  # The newest that is read.
 
 
-def metadata(arrays: dict[str, FP4Array]) -> dict[str, str]:
-    records = {
-        name: {
-            "format": w.format,
-            "shape": w.shape,
-            "axis": block_axes(w),
-            "global_scale": w.global_scale is not None,
-        }
-        for name, w in sorted(arrays.items())
-    }
-    return {KEY: json.dumps({"version": VERSION, "arrays": records}, separators=(",", ":"))}
+def describe(arrays: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The tensors and the metadata that store `arrays`."""
+    tensors: dict[str, Any] = {}
+    records: dict[str, Any] = {}
+    wrappers: dict[str, Any] = {}
+    names = set()
 
+    def add(name: str, w: Any) -> None:
+        if name in names:
+            raise ValueError(
+                f"save: `arrays` has {name!r}, which is also where the weight "
+                f"{name.rpartition('.')[0]!r} stores one of its parts. Rename one of them."
+            )
+        names.add(name)
+        if isinstance(w, FP4Array):
+            w, is_scaled = with_layout(w, "plain"), w.global_scale is not None
+            records[name] = {"format": w.format, "shape": w.shape, "axis": block_axes(w)}
+            records[name]["global_scale"] = is_scaled
+            for leaf in ("data", "scales", "global_scale")[: 2 + is_scaled]:
+                add(f"{name}.{leaf}", getattr(w, leaf))
+        elif isinstance(w, Transformed | Adapted):
+            if w.base is None:
+                raise ValueError(f"save: {name!r} is an adapter without its base. Use lora.save.")
+            record: dict[str, Any] = {"kind": type(w).__name__.lower(), "parts": list(w.parts())}
+            if isinstance(w, Adapted):
+                record["scale"] = float(w.scale)
+            if is_dense := isinstance(w.base, DenseWeight):
+                record["axis"] = block_axes(w)
+            for part, x in {"base": w.base.values if is_dense else w.base, **w.parts()}.items():
+                add(f"{name}.{part}", x)
+            wrappers[name] = record
+        else:
+            tensors[name] = w
 
-def leaves(name: str, w: FP4Array) -> dict[str, Any]:
-    """The tensors that store `w`, which is in the plain layout."""
-    found = {f"{name}.data": w.data, f"{name}.scales": w.scales}
-    return found if w.global_scale is None else found | {f"{name}.global_scale": w.global_scale}
+    for name, array in sorted(arrays.items()):
+        add(name, array)
+    described = {"version": 1, "arrays": records}
+    if wrappers:
+        described |= {"version": 2, "wrappers": wrappers}
+    return tensors, {KEY: json.dumps(described, separators=(",", ":"))}
 
 
 def entries(file: Path, tensors: dict[str, Stored], description: Any) -> list[Entry]:
@@ -57,10 +92,18 @@ def entries(file: Path, tensors: dict[str, Stored], description: Any) -> list[En
                 f"{file}: its tensors{first} are in version {version} of the format, and this "
                 f"jax_fp4 reads up to version {VERSION}. Upgrade jax_fp4."
             )
-        case {"version": 1, "arrays": dict(records)}:
+        case {"version": 1 | 2, "arrays": dict(records)} if isinstance(
+            wrappers := described.get("wrappers", {}), dict
+        ):
             left = dict(tensors)
             found = [_array(file, name, record, left) for name, record in records.items()]
-            return found + [Entry.dense(tensor) for tensor in left.values()]
+            if twice := next((name for name in records if name in left), None):
+                raise fault(file, twice, "is both a dense and an FP4 array.")
+            found += map(Entry.dense, left.values())
+            arrays = {entry.name: entry for entry in found}
+            for name, record in wrappers.items():
+                arrays[name] = _wrapper(file, name, record, arrays)
+            return list(arrays.values())
     raise ValueError(f"{file} has damaged {KEY!r} metadata: {description!r:.200}")
 
 
@@ -68,6 +111,47 @@ def _are_rising_axes(axes: list[Any], rank: int) -> bool:
     if not axes or any(type(axis) is not int or not -rank <= axis < 0 for axis in axes):
         return False
     return axes == sorted(set(axes))
+
+
+def _wrapper(file: Path, name: str, record: Any, arrays: dict[str, Entry]) -> Entry:
+    """Checks one record of "wrappers", and takes its base and parts out of `arrays`."""
+    match record:
+        case {"kind": "transformed", "parts": list(names)} if names and all(
+            part in ("input_scale", "rotation") for part in names
+        ):
+            pass
+        case {"kind": "adapted", "parts": ["lora_a", "lora_b"] as names, "scale": float()}:
+            pass
+        case _:
+            raise fault(file, name, f"has a damaged description: {record!r:.200}")
+    if name in arrays:
+        raise fault(file, name, "is described twice.")
+    parts = {}
+    for part in "base", *names:
+        if f"{name}.{part}" not in arrays:
+            raise fault(file, f"{name}.{part}", "is missing.")
+        parts[part] = arrays.pop(f"{name}.{part}")
+
+    def read() -> Any:
+        fields = {part: entry.read() for part, entry in parts.items()}
+        try:
+            if record["kind"] == "transformed":
+                return Transformed(**fields)
+            return _adapted(record, **fields)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise fault(file, name, f"has parts that do not fit together: {error}") from None
+
+    stored = tuple(tensor for entry in parts.values() for tensor in entry.parts)
+    return Entry(name, stored, parts["base"].shape, parts["base"].kind, read)
+
+
+def _adapted(record: dict[str, Any], base: Any, lora_a: Any, lora_b: Any) -> Adapted:
+    if "axis" in record and _are_rising_axes(record["axis"], base.ndim):
+        base = DenseWeight(base, as_axis(tuple(record["axis"])))
+    w = Adapted(base, lora_a, lora_b, record["scale"])
+    if (lora_a.shape, lora_b.shape) != w.factor_axes(w.shape, lora_a.shape[-1]):
+        raise ValueError(f"factors of shapes {lora_a.shape} and {lora_b.shape} for {w.shape}.")
+    return w
 
 
 def _array(file: Path, name: str, record: Any, left: dict[str, Stored]) -> Entry:

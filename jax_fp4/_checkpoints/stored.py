@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from jax_fp4._arrays.array import FP4Array
-
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer aligned like this, and copies any other.
 CHUNK = 1 << 18  # Elements worked on at once, so that temporaries are small and stay in cache.
 
@@ -84,7 +82,7 @@ class Entry:
         name: its key in the result.
         parts: the stored tensors that it is made of, the largest first.
         kind: its FP4 format, or the name of its dtype.
-        read: reads it from the disk, with NumPy leaves.
+        read: reads it from the disk, as a NumPy array or a weight with NumPy leaves.
         unapplied: the names of its layer's other tensors, which may change the layer's result.
             It loads only if the user excludes them.
         error: why it cannot be loaded. This is raised only if the array is asked for.
@@ -95,7 +93,7 @@ class Entry:
     parts: tuple[Stored, ...]
     shape: tuple[int, ...]
     kind: str
-    read: Callable[[], np.ndarray | FP4Array]
+    read: Callable[[], Any]
     unapplied: tuple[str, ...] = ()
     error: ValueError | None = None
     experts: tuple["Entry", ...] = ()

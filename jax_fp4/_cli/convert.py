@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import statistics
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 
 from tqdm.auto import tqdm
 
+from jax_fp4._checkpoints.calibration import DEFAULT_TOKENS, Calibration
 from jax_fp4._checkpoints.convert import Layer, convert
 from jax_fp4._checkpoints.engines import ENGINES
 from jax_fp4_kernels.core.format import FORMATS
@@ -26,6 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--engine",
         choices=ENGINES,
         help="the reader that the files are for; needed only where readers differ, as for experts",
+    )
+    parser.add_argument(
+        "--calibrate",
+        metavar="FILE",
+        help="round the weights to suit this text, and report quality on a held-out part of it",
+    )
+    parser.add_argument(
+        "--calibration-tokens",
+        type=int,
+        metavar="N",
+        help=f"calibrate on at most this many of the text's tokens (default: {DEFAULT_TOKENS})",
     )
     parser.add_argument(
         "--scale-rule",
@@ -55,6 +68,19 @@ def _unwinding_on(number: signal.Signals) -> Iterator[None]:
         signal.signal(number, before)
 
 
+def _calibration(args: argparse.Namespace) -> Calibration | None:
+    if args.calibrate is None:
+        if args.calibration_tokens is not None:
+            raise ValueError("--calibration-tokens needs --calibrate FILE.")
+        return None
+    if args.scale_rule != "mse":
+        raise ValueError("--calibrate chooses the scales itself. Leave out --scale-rule.")
+    # JAX would otherwise reserve most of a GPU's memory, which torch needs for the model.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    tokens = DEFAULT_TOKENS if args.calibration_tokens is None else args.calibration_tokens
+    return Calibration(args.calibrate, tokens)
+
+
 def run(args: argparse.Namespace) -> int:
     errors: dict[str, float] = {}
 
@@ -73,6 +99,7 @@ def run(args: argparse.Namespace) -> int:
             engine=args.engine,
             scale_rule=args.scale_rule,
             skip=args.skip,
+            calibration=_calibration(args),
             revision=args.revision,
             report=report,
         )
@@ -84,4 +111,14 @@ def run(args: argparse.Namespace) -> int:
         f"Wrote {args.output}: {len(errors)} {done.format} layers, mean error "
         f"{statistics.fmean(errors.values()):.2%}, largest {errors[worst]:.2%} in {worst}."
     )
+    if quality := done.quality:
+        if quality.unreached:
+            print(
+                f"The text reached none of {len(quality.unreached)} layers, such as "
+                f"{quality.unreached[0]}, so they were rounded without calibration."
+            )
+        print(
+            f"On {quality.tokens} held-out tokens: KL {quality.kl:.4f} from the dense model, "
+            f"perplexity {quality.perplexity:.2f} (dense {quality.dense_perplexity:.2f})."
+        )
     return 0

@@ -114,6 +114,27 @@ def test_stacked_experts_become_linear_layers(tmp_path, model_type):
     assert not arrays
 
 
+def test_a_diffusers_model_is_written_as_torchao_reads_it(source, tmp_path):
+    torchao = pytest.importorskip("torchao.prototype.safetensors.safetensors_support")
+    from safetensors import safe_open
+
+    (folder, tensors), out = source, tmp_path / "out"
+    (folder / "config.json").write_text('{"_class_name": "Model", "_diffusers_version": "0.44"}')
+    assert convert(folder, out, "--format=mxfp4") == 2
+    assert convert(folder, out, "--scale-rule=nearest") == 0
+    stored = {}
+    for file in out.glob("diffusion_pytorch_model-*.safetensors"):
+        with safe_open(file, "pt") as opened:
+            stored |= opened.get_tensors()
+            metadata = opened.metadata()
+    theirs, ours = torchao.unflatten_tensor_state_dict(stored, metadata)[0], jax_fp4.load(out)
+    assert set(theirs) == set(ours) == set(tensors)
+    for name in (f"{layer}.weight" for layer in LINEAR):
+        want = oracle.quantized(tensors[name].astype(np.float64), "nvfp4")
+        np.testing.assert_allclose(theirs[name].dequantize().float(), want, rtol=2**-6)  # bfloat16.
+        np.testing.assert_allclose(oracle.values(ours[name]), want, rtol=3e-7)
+
+
 def test_the_default_scale_rule_is_mse(source, tmp_path):
     assert convert(source[0], tmp_path / "out") == 0
     name = f"{LINEAR[0]}.weight"

@@ -209,7 +209,7 @@ def test_a_layout_that_contradicts_the_file_is_refused(load, tmp_path):
         jax_fp4.load(tmp_path / "own", layout="comfyui")
 
 
-@pytest.mark.parametrize("part", ["smooth", "weight_gain"])
+@pytest.mark.parametrize("part", ["smooth", "weight_gain", "u_input.weight"])
 def test_a_layers_unknown_tensor_must_be_excluded_by_name(load, part):
     tensors, values = nvfp4()
     tensors |= {f"a.{part}": np.ones(64, "f4"), "a.bias": np.ones(8, "f4")}
@@ -255,32 +255,6 @@ def test_fp8_tiles_that_restart_for_each_key_head(tmp_path, rows):
     (tmp_path / "config.json").write_text(json.dumps(config))
     want = np.repeat(scales, [128, rows - 128] * 2, axis=0) * np.ones(128)
     assert_values(jax_fp4.load(tmp_path)["qkv_proj.weight"], want)
-
-
-def test_only_an_online_rotation_is_refused(load):
-    data, scales, _ = oracle.random_parts(0, (8, 64), "mxfp4")
-    tensors = {"a.weight": data, "a.weight_scale": scales}
-    offline = {"name": "rotation", "online_config": None}
-    online = offline | {"online_config": {"online_rotation_layers": ["a"]}}
-    load(tensors, QUARK | {"algo_config": [offline]})
-    with pytest.raises(ValueError, match="online rotation"):
-        load(tensors, QUARK | {"algo_config": [online]})
-    for name in "a.input_rotation", "shared_input_rotation_32":
-        with pytest.raises(ValueError, match=f"online rotation.*{name}"):
-            load(tensors | {name: np.ones((32, 32), np.int8)}, QUARK)
-
-
-def test_only_an_online_transform_is_refused(load):
-    tensors = {"b.weight": np.ones((8, 8), E4M3), "b.weight_scale": np.full(1, 3, "f4")}
-
-    def rotated(*places):
-        group = {"type": "hadamard", "apply": [{"location": place} for place in places]}
-        return compressed() | {"transform_config": {"config_groups": {"R": group}}}
-
-    assert_values(load(tensors, rotated("weight_output", "weight_input"))["b.weight"], 3)
-    for place in "input", "output", "k_cache":
-        with pytest.raises(ValueError, match="'R' rotates activations at run time"):
-            load(tensors, rotated(place, "weight_input"))
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "u4", "i4"])

@@ -11,6 +11,7 @@ import pytest
 import jax_fp4
 
 ROUNDS = 200
+WRITTEN = Path(__file__).with_name("written")
 VALUES = [None, True, -1, 0, 1, 2, 16, 2**63, 1.5, "", "U8", "F32", "nvfp4", "mxfp4", "\0"]
 VALUES += [[], {}, [0], [-1], [[]], [2**62, 0], [1] * 70, {"weights": 1}]
 
@@ -74,16 +75,17 @@ def test_sharded_checkpoints(checkpoint, scheme):
     fuzz(folder, folder)
 
 
-@pytest.mark.parametrize("writer", ["comfyui", "mlx", "modelopt", "quark", "torchao"])
+@pytest.mark.parametrize("writer", sorted(p.parent.name for p in WRITTEN.glob("*/values.npz")))
 def test_other_dialects(tmp_path, writer):
-    for file in (Path(__file__).with_name("written") / writer).iterdir():
+    for file in (WRITTEN / writer).iterdir():
         if file.suffix != ".npz":
             (tmp_path / file.name).write_bytes(file.read_bytes())
     fuzz(tmp_path, tmp_path, ROUNDS // 4)
 
 
-def test_saved_files(tmp_path):
-    (tmp_path / "f").write_bytes(Path(__file__).with_name("version1.safetensors").read_bytes())
+@pytest.mark.parametrize("version", [1, 2])
+def test_saved_files(tmp_path, version):
+    (tmp_path / "f").write_bytes(WRITTEN.with_name(f"version{version}.safetensors").read_bytes())
     fuzz(tmp_path / "f", tmp_path)
 
 

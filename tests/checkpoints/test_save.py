@@ -92,11 +92,36 @@ def test_a_stored_version_1_file_opens():
     assert (arrays["bias"].dtype, arrays["bias"].tolist()) == (jnp.bfloat16, [1.5, -2])
 
 
-def test_a_newer_version_is_refused(tmp_path, monkeypatch):
-    with monkeypatch.context() as future:
-        future.setattr(saved, "VERSION", saved.VERSION + 1)
-        jax_fp4.save(tmp_path / "next.safetensors", {"w": np.ones(1)})
-    with pytest.raises(ValueError, match=r"next.safetensors: .*'w'.*version 2.*Upgrade"):
+def test_a_stored_version_2_file_opens():
+    """Never regenerate the file. Its bases and factors are ones, and its first input scale is 3."""
+    arrays = jax_fp4.load(VERSION_1.with_name("version2.safetensors"))
+    assert {name: w.dequantize()[0, :2].tolist() for name, w in arrays.items()} == {
+        "dense": [1 + 0.5 * 2] * 2,
+        "tuned": [3 * (1 + 2) + 0.25 * 2, 1 + 2 + 0.25 * 2],
+    }
+
+
+def test_transformed_and_adapted_weights_come_back_whole(tmp_path):
+    base, rng = oracle.random_fp4(0, (2, 8, 32), "nvfp4")[0].mT, np.random.default_rng(0)
+    shapes = (2, 32), (2, 16, 16), (2, 32, 3), (2, 3, 8)
+    scale, rotation, a, b = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+    adapted = jax_fp4.lora.Adapted
+    arrays = {
+        "rotated": jax_fp4.Transformed(base, rotation=rotation),
+        "all": adapted(jax_fp4.Transformed(adapted(base, a, b), scale, rotation), a, -b, 0.3),
+    }
+    jax_fp4.save(tmp_path / "f", arrays)
+    back = jax_fp4.load(tmp_path / "f")
+    assert jax.tree.structure(back) == jax.tree.structure(arrays)
+    jax.tree.map(np.testing.assert_array_equal, back, arrays)
+
+
+def test_the_oldest_possible_version_is_written_and_a_newer_one_is_refused(tmp_path):
+    jax_fp4.save(file := tmp_path / "next.safetensors", {"w": np.ones(1)})
+    old = file.read_bytes()
+    assert rb"version\":1" in old
+    file.write_bytes(old.replace(rb"version\":1", rb"version\":%d" % (saved.VERSION + 1)))
+    with pytest.raises(ValueError, match=r"next.safetensors: .*'w'.*version 3.*Upgrade"):
         jax_fp4.load(tmp_path)
 
 

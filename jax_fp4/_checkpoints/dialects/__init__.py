@@ -1,11 +1,12 @@
 """How other tools store quantised weights in safetensors: one module for each.
 
-A dialect's module defines three names:
+A dialect's module defines these names:
 
 - `TITLE`, for messages.
 - `matches(checkpoint)` says whether the checkpoint's settings name this dialect or, where there are
   no settings, whether it has tensor names that only this dialect uses. Several dialects may match.
 - `reader(checkpoint)` returns a `Reader`, or raises `UnknownScheme` for an unsupported setting.
+- `rotation_finder(checkpoint)`, only if its layers may rotate their inputs.
 
 A layer's scheme is known by its dtypes and sibling tensors. The layer names in the settings are not
 used for that, because they overlap, name parent modules and have other prefixes than the tensors.
@@ -16,7 +17,7 @@ import fnmatch
 import functools
 import re
 
-from jax_fp4._checkpoints import layout, leftovers
+from jax_fp4._checkpoints import layout, leftovers, transforms
 from jax_fp4._checkpoints.checkpoint import Checkpoint, Reader, UnknownScheme
 from jax_fp4._checkpoints.dialects import (
     auto_round,
@@ -49,6 +50,8 @@ def entries(checkpoint: Checkpoint) -> list[Entry]:
             raise UnknownScheme(f"quant_method is {checkpoint.method!r:.100}")
         layout.resolve(checkpoint)
         readers = [dialect.reader(checkpoint) for dialect in dialects]
+        rotating = [dialect for dialect in dialects if hasattr(dialect, "rotation_finder")]
+        find_rotation = rotating[0].rotation_finder(checkpoint) if rotating else None
     except UnknownScheme as setting:
         raise ValueError(
             f"{checkpoint.source}: {setting}, so {_example(checkpoint, setting.layer)} cannot be "
@@ -59,6 +62,7 @@ def entries(checkpoint: Checkpoint) -> list[Entry]:
         readers.append(functools.partial(deepseek.inherited, checkpoint))
     readers.append(functools.partial(deepseek.table_shard, checkpoint))
     weights = [w for tensor in checkpoint.tensors.values() if (w := _weight(tensor, readers))]
+    weights = transforms.attach(checkpoint, weights, find_rotation)
     context = f"no quantization_config in {checkpoint.folder / 'config.json'} says how to read it"
     if checkpoint.config:
         context = f"{checkpoint.source} declares the scheme of {dialects[-1].TITLE}"

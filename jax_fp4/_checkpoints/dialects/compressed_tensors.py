@@ -6,12 +6,12 @@ from jax_fp4._checkpoints import fp4_weight, scaled_weight
 from jax_fp4._checkpoints.checkpoint import (
     Checkpoint,
     Reader,
-    UnknownScheme,
     dig,
     expect,
     sections,
     tile,
 )
+from jax_fp4._checkpoints.dialects import compressed_rotations
 from jax_fp4._checkpoints.stored import Entry, Stored
 from jax_fp4_kernels.core.format import FORMATS
 
@@ -19,6 +19,8 @@ TITLE = "compressed-tensors"
 STORED_FORMATS = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized"}
 
 _FP8_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized")
+
+rotation_finder = compressed_rotations.finder
 
 
 def matches(checkpoint: Checkpoint) -> bool:
@@ -55,19 +57,8 @@ def tensor_reader(
     return read
 
 
-def _refuse_online_transforms(config: dict[str, Any]) -> None:
-    """A transform of a weight is folded into it, and leaves nothing to do at run time."""
-    transforms = sections(config, "transform_config")
-    for name, group in (sections(transforms, "config_groups") or transforms).items():
-        uses = dig(group, "apply")
-        places = [dig(use, "location") for use in uses] if isinstance(uses, list) else [None]
-        if any(place not in ("weight_input", "weight_output") for place in places):
-            raise UnknownScheme(f"transform_config's {name!r:.100} rotates activations at run time")
-
-
 def _check_settings(config: dict[str, Any]) -> tuple[list[str], list[tuple[int, int]]]:
     """The FP4 formats that are declared, and the tiles that FP8 layers may have."""
-    _refuse_online_transforms(config)
     expect(config.get("sparsity_config"), format=("dense", None))
     groups = [
         group for group in sections(config, "config_groups").values() if dig(group, "weights")

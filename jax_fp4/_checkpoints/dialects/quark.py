@@ -15,11 +15,13 @@ from jax_fp4._checkpoints.checkpoint import (
     tile,
 )
 from jax_fp4._checkpoints.stored import Entry, Stored
+from jax_fp4._checkpoints.transforms import Rotation, RotationFinder
 from jax_fp4_kernels.core.format import FORMATS
 
 TITLE = "Quark"
 
 _FP8 = ("fp8_e4m3", "fp8_e5m2")
+_SHARED_ROTATION = "shared_input_rotation_"  # It is followed by the matrix's size.
 
 
 def matches(checkpoint: Checkpoint) -> bool:
@@ -27,7 +29,6 @@ def matches(checkpoint: Checkpoint) -> bool:
 
 
 def reader(checkpoint: Checkpoint) -> Reader:
-    _refuse_online_rotation(checkpoint)
     formats, tiles = _check_settings(checkpoint.config)
 
     def read(data: Stored) -> Entry | None:
@@ -46,17 +47,40 @@ def reader(checkpoint: Checkpoint) -> Reader:
     return read
 
 
-def _refuse_online_rotation(checkpoint: Checkpoint) -> None:
-    """An offline rotation is folded into the weights, and leaves neither tensors nor layers."""
-    setting = "an online rotation turns the inputs of layers"
-    for name in checkpoint.tensors:
-        layer, _, part = name.rpartition(".")
-        if "input_rotation" in part:
-            raise UnknownScheme(f"{setting} by {name!r}", layer)
+def rotation_finder(checkpoint: Checkpoint) -> RotationFinder:
+    """Finds online rotations. An offline one is folded into the weights, and needs nothing."""
+    shared = {
+        name.rpartition("_")[2]: name for name in checkpoint.tensors if _SHARED_ROTATION in name
+    }
+    sizes = _rotation_sizes(checkpoint)
+    if shared and not sizes:
+        raise UnknownScheme(
+            f"online_rotation_layers does not say which layers use {_SHARED_ROTATION}*"
+        )
+
+    def find(weight: Entry) -> Rotation | None:
+        layer = weight.name.removesuffix(".weight")
+        names = [f"{layer}.input_rotation"]
+        if layer not in sizes and checkpoint.find(*names) is None:
+            return None
+        names.append(shared.get(str(sizes.get(layer) or weight.shape[-1]), names[0]))
+        matrix = checkpoint.companion(weight.parts[0], *names)
+        return Rotation(matrix, is_signs=matrix.dtype == np.int8)  # A trained one is float64.
+
+    return find
+
+
+def _rotation_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The layers that the settings give an online rotation, with its size, or None for all of K."""
+    sizes = {}
     algorithms = checkpoint.config.get("algo_config")
     for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
-        if layers := dig(algorithm, "online_config", "online_rotation_layers"):
-            raise UnknownScheme(f"{setting} {layers!r:.100}")
+        layers = dig(algorithm, "online_config", "online_rotation_layers") or []
+        for layer in layers if isinstance(layers, list) else [layers]:
+            if f"{layer}.weight" not in checkpoint.tensors and not checkpoint.is_one_shard:
+                raise UnknownScheme(f"online_rotation_layers names {layer!r:.100}, which is absent")
+            sizes[str(layer)] = dig(algorithm, "rotation_size")
+    return sizes
 
 
 def _check_settings(config: dict[str, Any]) -> tuple[list[str], list[tuple[int, int]]]:

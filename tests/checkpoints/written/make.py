@@ -1,10 +1,12 @@
 """Remakes the checkpoints beside this file with their own writers, from random weights.
 
     pip install torchao transformers accelerate comfy-kitchen 'mlx[cpu]' nvidia-modelopt amd-quark
+    pip install compressed-tensors
     python tests/checkpoints/written/make.py [NAME ...]
 
 Each folder gets `values.npz`, its weights as that writer decodes them. These were made with
-comfy-kitchen 0.2.44, mlx 0.32.5, nvidia-modelopt 0.49, amd-quark 0.13 and torchao 0.18.
+comfy-kitchen 0.2.44, mlx 0.32.5, nvidia-modelopt 0.49, amd-quark 0.13, torchao 0.18 and
+compressed-tensors 0.21.
 """
 
 import copy
@@ -24,14 +26,19 @@ def weight(*shape):
     return torch.randn(shape) * torch.rand(*shape[:-1], 1) * (torch.rand(shape[-1]) + 0.1) / 20
 
 
-def llama():
+def llama(inner=64, family="Llama"):
     import transformers
 
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 8}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=1, architectures=["LlamaForCausalLM"], **sizes
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": inner,
+        "num_attention_heads": 2,
+        "vocab_size": 8,
+    }
+    config = getattr(transformers, f"{family}Config")(
+        num_hidden_layers=1, architectures=[f"{family}ForCausalLM"], **sizes
     )
-    return transformers.LlamaForCausalLM(config).eval()
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def mlx(folder):
@@ -128,8 +135,115 @@ def quark(folder):
     return values
 
 
+def responses(model, names=(*LAYERS, "model.layers.0.mlp.up_proj.weight")):
+    """Each layer's weight with its transform folded in: what the layer gives for unit inputs."""
+    layers = {name: model.get_submodule(name.removesuffix(".weight")) for name in names}
+    return {name: layer(torch.eye(layer.in_features)).T for name, layer in layers.items()}
+
+
+def modelopt_awq(folder, recipe="NVFP4_AWQ_LITE_CFG"):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.nn import TensorQuantizer
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    def rounded(quantizer, x):
+        """Its own rounding needs CUDA, so this rounds as its export does, and only weights."""
+        if not any(quantizer is getattr(m, "weight_quantizer", None) for m in model.modules()):
+            return x
+        amax = x.abs().max() if quantizer.amax is None else quantizer.amax
+        packed, scale, factor = NVFP4QTensor.quantize(x, 16, None, amax.float() / (6 * 448))
+        return packed.dequantize(block_sizes={-1: 16}, scale=scale, double_scale=factor)
+
+    TensorQuantizer._fake_quantize = rounded
+    # For Llama itself, the export would fold each input scale into the layer before.
+    recipe, model = copy.deepcopy(getattr(mtq, recipe)), llama(family="Arcee")
+    if "lowrank" in recipe["algorithm"]:
+        recipe["algorithm"]["lowrank"] = 4
+    mtq.quantize(model, recipe, lambda model: model(torch.arange(8)[None]))
+    values = responses(model, LAYERS)  # The export smooths the other layers again.
+    export_hf_checkpoint(model, export_dir=folder)
+    return values
+
+
+def modelopt_svdquant(folder):
+    return modelopt_awq(folder, "NVFP4_SVDQUANT_DEFAULT_CFG")
+
+
+def quark_rotation(folder):
+    sys.modules["aiter"] = None
+    from quark.torch import ModelQuantizer, export_safetensors
+    from quark.torch.quantization.config import config as quark
+
+    at = "model.layers.layer_id"
+    norms = {
+        "input_layernorm": [f"self_attn.{part}_proj" for part in "qkv"],
+        "post_attention_layernorm": ["mlp.up_proj", "mlp.gate_proj"],
+    }
+    layers = [
+        {
+            "prev_modules": [f"{at}.self_attn.o_proj"],
+            "norm_module": f"{at}.{norm}",
+            "next_modules": [f"{at}.{name}" for name in names],
+        }
+        for norm, names in norms.items()
+    ]
+    rotation = quark.RotationConfig(
+        scaling_layers={"first_layer": layers, "middle_layers": layers, "last_layer": []},
+        model_decoder_layers="model.layers",
+        online_r1_rotation=True,
+        r4=True,
+    )
+    weights = quark.OCP_MXFP4Spec(ch_axis=-1, is_dynamic=False).to_quantization_spec()
+    recipe = quark.QConfig(
+        quark.QLayerConfig(weight=weights), exclude=["lm_head"], algo_config=[rotation]
+    )
+    quantizer = ModelQuantizer(recipe)
+    # A Hadamard matrix of size 96 is not symmetric, so a transposed one would be noticed.
+    model = quantizer.quantize_model(llama(96), torch.utils.data.DataLoader(torch.arange(8)[None]))
+    values = responses(model)
+    export_safetensors(quantizer.freeze(model), str(folder))
+    return values
+
+
+def compressed_hadamard(folder):
+    from compressed_tensors import ModelCompressor, quantization, transform
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    def group(targets, inverse, **options):
+        uses = [
+            transform.TransformArgs(targets=targets, location=place, inverse=flip, ignore="lm_head")
+            for place, flip in (("input", inverse), ("weight_input", not inverse))
+        ]
+        return transform.TransformScheme(apply=uses, **options)
+
+    model = llama()
+    groups = {
+        "u": group(["re:.*attn.*proj"], True, type="random-hadamard", head_dim=16, randomize=True),
+        "v": group(["re:.*mlp.*proj"], False, type="hadamard", head_dim=32),
+    }
+    transform.apply_transform_config(model, transform.TransformConfig(config_groups=groups))
+    scheme = quantization.preset_name_to_scheme("MXFP4A16", ["Linear"])
+    recipe = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, recipe)
+    for layer in model.modules():
+        if hasattr(layer, "weight_scale"):
+            blocks = layer.weight.unflatten(1, (-1, 32))
+            scales, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights)
+            layer.weight_scale.data = scales
+    values = responses(model)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return values
+
+
+WRITERS = [comfyui, mlx, modelopt, quark, torchao]
+WRITERS += [modelopt_awq, modelopt_svdquant, quark_rotation, compressed_hadamard]
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["comfyui", "mlx", "modelopt", "quark", "torchao"]:
+    for name in sys.argv[1:] or [writer.__name__ for writer in WRITERS]:
         folder = Path(__file__).parent / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
