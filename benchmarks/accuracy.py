@@ -1,7 +1,7 @@
 """The KL divergence from the float32 model under each way of rounding the linear layers' weights.
 
     python benchmarks/accuracy.py openai-community/gpt2
-    python benchmarks/accuracy.py HuggingFaceTB/SmolLM2-135M-Instruct
+    python benchmarks/accuracy.py HuggingFaceTB/SmolLM2-135M-Instruct --quantize-a
 
 The models are those of `examples/`, and need the same extra. Calibration reads Python's own help
 topics, and the KL is over consecutive windows of another text.
@@ -11,6 +11,7 @@ import argparse
 import json
 import pydoc_data.topics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,21 +51,14 @@ def load(name: str) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
     return llama_logits, llama.gather_params(config, jax_fp4.load(name), jnp.float32)
 
 
-def dequantized(params: Any) -> Any:
-    """The same values, dense, so that one compiled program scores every recipe."""
-
-    def is_packed(x: Any) -> bool:
-        return isinstance(x, jax_fp4.FP4Array)
-
-    return jax.tree.map(lambda x: x.dequantize() if is_packed(x) else x, params, is_leaf=is_packed)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="GPT-2 or a Llama, as a hub name or a folder")
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--window", type=int, default=512, help="tokens")
+    parser.add_argument("--formats", nargs="+", default=["mxfp4", "nvfp4"])
+    parser.add_argument("--quantize-a", action="store_true", help="quantise the activations too")
     options = parser.parse_args()
 
     tokenizer = Tokenizer.from_str(llama.read_text(options.model, "tokenizer.json"))
@@ -79,33 +73,36 @@ def main() -> None:
     windows = windows_of(options.text.read_text("utf-8"), options.windows, options.window)
     batches = [(x,) for x in windows_of("\n".join(pydoc_data.topics.topics.values()), *CALIBRATION)]
     model, params = load(options.model)
-    predict = jax.jit(lambda params, tokens: jax.nn.log_softmax(model(params, tokens)))
+
+    def predict(params: Any, tokens: jax.Array) -> jax.Array:
+        return jax.nn.log_softmax(model(params, tokens))
+
     divergence = jax.jit(lambda p, q: (jnp.exp(p) * (p - q)).sum(-1).mean())
-    reference = [predict(params, tokens) for tokens in windows]
-    # The table and the head stay dense, tied or not.
-    linear = {"include": r"^h\.|^layers"}
+    reference = [jax.jit(predict)(params, tokens) for tokens in windows]
+    linear = r"^h\.|^layers"  # The table and the head stay dense, tied or not.
 
     rows = []
-    for format in "mxfp4", "nvfp4":
-        for recipe in "default", "mse", "calibrate":
+    for format in options.formats:
+        quantize_a = format if options.quantize_a else None
+        run = jax.jit(jax_fp4.intercept(predict, quantize_a=quantize_a))
+        chosen = {"format": format, "include": linear}
+        for recipe in "standard", "mse", "calibrate":
+            start = time.perf_counter()
             if recipe == "calibrate":
-                small = jax_fp4.calibrate(
-                    model, params, batches, format=format, max_bytes=1 << 30, **linear
-                )
+                small = jax_fp4.calibrate(model, params, batches, quantize_a=quantize_a, **chosen)
             else:
-                rule = None if recipe == "default" else recipe
-                small = jax_fp4.quantize_for(
-                    model, params, windows[0], format=format, scale_rule=rule, **linear
-                )
-            small = dequantized(small)
+                rule = None if recipe == "standard" else recipe
+                small = jax_fp4.quantize_for(model, params, windows[0], scale_rule=rule, **chosen)
+            seconds = time.perf_counter() - start
             pairs = zip(reference, windows, strict=True)
-            kl = np.array([divergence(p, predict(small, tokens)) for p, tokens in pairs])
+            kl = np.array([divergence(p, run(small, tokens)) for p, tokens in pairs])
             print(format, recipe, kl, flush=True)
-            if recipe == "default":
-                default = kl
-            rows.append((format, recipe, kl.mean(), kl.sum() / default.sum(), (kl / default).max()))
-    headers = ("format", "rounding", "mean KL", "share of the default's", "in the worst window")
-    print("", tabulate(rows, headers, floatfmt=("", "", ".3f", ".2f", ".2f")), sep="\n")
+            if recipe == "standard":
+                plain = kl
+            shares = kl.sum() / plain.sum(), (kl / plain).max()
+            rows.append((format, recipe, kl.mean(), *shares, seconds))
+    headers = "format", "rounding", "mean KL", "share of standard", "worst window's", "seconds"
+    print("", tabulate(rows, headers, floatfmt=("", "", ".3f", ".2f", ".2f", ".0f")), sep="\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ Example:
     FP4Array(nvfp4[64, 8], axis=-2)
 """
 
+import re
 import warnings
 from typing import Any, TypeVar
 
@@ -58,29 +59,33 @@ def quantize_model(
     """Swaps the `Linear`, `LinearGeneral` and `Einsum` layers of `model` for FP4 ones, in place.
 
     Kernels are blocked along the axes that they contract, and keep their sharding and its
-    annotations. Biases and a layer's other variables are kept. After an error the model is as
-    it was.
+    annotations. Biases and a layer's other variables are kept. After an error the model is
+    unchanged.
 
     Args:
         format, scale_rule, global_scale: as in `jax_fp4.quantize`.
         include, exclude: as in `jax_fp4.quantize_tree`, on paths such as "blocks/0/attention/out".
+            A router stays dense unless `include` names it. That is a layer called "router", or one
+            called "gate" or "gating" that has fewer outputs than inputs.
         quantize_a: how each layer quantises its input, as in `jax_fp4.matmul`.
 
     Returns:
         `model`, or its replacement if it is such a layer itself.
 
     Warns:
-        UserWarning: that lists what stays dense: the weights outside such layers and `nnx.Embed`,
-            and the layers inside an `nnx.WeightNorm` or `nnx.SpectralNorm`.
+        UserWarning: with a list of the weights that no swap can reach: those outside such layers
+            and `nnx.Embed`, and the layers inside an `nnx.WeightNorm` or `nnx.SpectralNorm`.
     """
     caller = "quantize_model"
     check_format(caller, format)
     if quantize_a is not None and not isinstance(quantize_a, Quantizer):
-        Quantizer(quantize_a)  # Refuses an unknown name now, while the model is whole.
+        Quantizer(quantize_a)  # Refuses an unknown name before the model is changed.
     layers = nnx_graph.dense_layers(_checked(caller, model))
     others = [path for path in nnx_graph.nodes(model, DENSE) if path not in layers]
     others += _other_weights(model)
     chosen = paths.choose(caller, "layers or other weights", [*layers, *others], include, exclude)
+    special = {path for path, dense in layers.items() if _is_router(path, dense)}
+    chosen -= special - paths.named(list(layers), special, include)
     if not chosen & layers.keys():
         raise ValueError(
             f"{caller}: found no Linear, LinearGeneral or Einsum layers to swap. {_ANY_MODEL}"
@@ -152,6 +157,14 @@ def _checked(caller: str, model: Any) -> nnx.Module:
             "parameters, use jax_fp4.quantize_tree and jax_fp4.lora."
         )
     return model
+
+
+def _is_router(path: str, dense: Any) -> bool:
+    """Judged by name, as the model is not traced. An MLP's gate is wider than its input."""
+    is_narrow = isinstance(dense, nnx.Linear) and dense.out_features < dense.in_features
+    return bool(
+        re.search(r"router(/|$)", path) or (is_narrow and re.search(r"\bgat(e|ing)$", path))
+    )
 
 
 def _other_weights(model: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -38,10 +38,15 @@ def choose(
     return chosen
 
 
+def patterns(given: Any) -> Sequence[Any]:
+    """A filter as a list of regular expressions and functions."""
+    return given if isinstance(given, list | tuple) else [given]
+
+
 def matching(caller: str, argument: str, what: str, paths: Sequence[str], given: Any) -> set[str]:
     """The `paths` that any pattern in `given` matches. Each pattern must match at least one."""
     found: set[str] = set()
-    for pattern in given if isinstance(given, list | tuple) else [given]:
+    for pattern in patterns(given):
         try:
             matches = pattern if callable(pattern) else re.compile(pattern).search
         except (TypeError, re.error) as error:
@@ -56,6 +61,23 @@ def matching(caller: str, argument: str, what: str, paths: Sequence[str], given:
                 f"{caller}: `{argument}` {pattern!r} matches none of the {what}: {examples}."
             )
         found |= hits
+    return found
+
+
+def named(paths: Sequence[str], special: Collection[str], include: Filter) -> set[str]:
+    """Those of the `special` paths that `include` names, and does not merely cover.
+
+    "layers" covers "layers/router" along with "layers/up", since it matches the same text in both.
+    "router" and "up|router" name it, and so do a function and a pattern for any path, such as ".".
+    """
+    found: set[str] = set()
+    for pattern in () if include is None else patterns(include):
+        if callable(pattern) or re.search(pattern, "\0"):
+            found |= {path for path in special if not callable(pattern) or pattern(path)}
+            continue
+        texts = {path: match[0] for path in paths if (match := re.search(pattern, path))}
+        broad = {text for path, text in texts.items() if path not in special}
+        found |= {path for path, text in texts.items() if text not in broad}
     return found
 
 

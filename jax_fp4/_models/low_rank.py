@@ -37,7 +37,7 @@ def chosen(
     if include is None:
         return paths.choose(caller, what, packed, None, exclude)
     found: set[str] = set()
-    for pattern in include if isinstance(include, list | tuple) else [include]:
+    for pattern in paths.patterns(include):
         matches = paths.matching(caller, "include", what, [*packed, *dense], pattern)
         found |= matches.intersection(packed) or matches
     return paths.choose(caller, what, [*packed, *dense], found.__contains__, exclude)

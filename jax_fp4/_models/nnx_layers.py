@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from opt_einsum.parser import parse_einsum_input
@@ -139,6 +140,7 @@ class FP4Layer(nnx.Module, Layer):
             bias=jnp.reshape(bias, [sizes[axis] for axis in features]) if fused else None,
             quantize_a=self.quantize_a,
             out_dtype=self.preferred_element_type or dtype,
+            precision=self.precision,
             out_sharding=out_sharding,
         )
         if bias is not None and not fused:
@@ -184,6 +186,8 @@ def why_not_swapped(dense: Any) -> str | None:
     hooks = [getattr(dense, name, None) for name in ("dot_general", "dot_general_cls", "einsum_op")]
     if own_call or any(hook not in (None, jax.lax.dot_general, jnp.einsum) for hook in hooks):
         return f"this {kind} has its own `__call__` or product, which a swap would lose"
+    if getattr(dense, "promote_dtype", promote_dtype) is not promote_dtype:
+        return f"this {kind} has its own `promote_dtype`, which a swap would lose"
     for name, value in _attributes(dense).items():
         # Another library's adapter hooks into the dense product, which a stand-in never makes.
         if (

@@ -53,7 +53,8 @@ def quantize_for(
             that an engine can join them without changing a value.
         include, exclude: as in `quantize_tree`. These stay dense unless `include` names them:
             routers, tables that are looked up, weights that are summed along different axes in
-            different places, and weights whose summed axes are shorter than a block.
+            different places, and weights whose summed axes are shorter than a block. A pattern such
+            as "layers", which matches the same text in other weights' paths, does not name them.
 
     Returns:
         A copy of `params` with `FP4Array`s in place of those weights.
@@ -113,11 +114,15 @@ def choose_weights(
     chosen = uses.choose(caller, ordinary, list(call.params), include, exclude)
     what = "weights to quantise (routers and tables count only if `include` names them)"
     formats = paths.by_pattern(caller, "format", what, [n for n in found if n in chosen], format)
+    blockings = {name: found[name].blocking(call.params[name].shape) for name in formats}
+    # The padding of a weight that is narrower than a block can take more memory than FP4 saves.
+    narrow = {name for name, own in formats.items() if blockings[name].k < FORMATS[own].block_size}
+    skipped = narrow - paths.named(list(formats), narrow, include)
     groups: dict[Any, Group] = {}
-    for name, own in formats.items():
-        blocking = found[name].blocking(call.params[name].shape)
-        if include is None and blocking.k < FORMATS[own].block_size:
-            continue  # Its padding would take more memory than FP4 saves.
+    for name, blocking in blockings.items():
+        if name in skipped:
+            continue
+        own = formats[name]
         key = tuple(found[name].inputs) or name, own, blocking.k, blocking.stack_shape
         groups.setdefault(key, Group(own, {})).blockings[name] = blocking
     if not groups:

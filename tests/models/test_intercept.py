@@ -257,6 +257,7 @@ def test_the_choice_of_weights():
     assert chosen() == {"up": -2, "experts": -2}
     assert chosen(exclude=["up", "norms"]) == {"experts": -2}
     assert chosen(include=["tied", "router"]) == {"tied": -1, "router": -2}
+    assert chosen(include="e") == {"experts": -2}  # It covers "tied" and "router" too.
     with pytest.raises(ValueError, match="'norms' matches none of the weights that `f` multiplies"):
         chosen(include="norms")
     with pytest.raises(ValueError, match="no weight is chosen"):

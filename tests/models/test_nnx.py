@@ -228,3 +228,20 @@ def test_a_transformed_kernel_and_an_adapter_on_a_layer_that_stayed_dense():
         for each in model, jax_fp4.lora.merge(model):
             np.testing.assert_allclose(each(x), want, atol=1e-3 * np.abs(want).max())
     assert first.lora_a is None and type(jax_fp4.lora.merge(model).layers[1]) is nnx.Linear
+
+
+def test_routers_stay_dense_and_a_layers_own_options_are_kept_or_refused():
+    def make(**options):
+        sizes = {"router": 4, "gate": 4, "mlp_gate": 64}
+        layers = {name: nnx.Linear(32, n, **INIT, **options) for name, n in sizes.items()}
+        return nnx.Dict(block=nnx.Dict(layers))
+
+    def dense(model):
+        return {name for name, layer in model["block"].items() if type(layer) is nnx.Linear}
+
+    assert dense(quantize_model(make(), "mxfp4", include="block")) == {"router", "gate"}
+    assert dense(quantize_model(make(), "mxfp4", include="mlp|router")) == {"gate"}
+    layer = quantize_model(make(precision="highest"), "mxfp4")["block"]["mlp_gate"]
+    assert "exact=True" in str(jax.make_jaxpr(layer.__call__)(jnp.ones((2, 32))))
+    with pytest.raises(ValueError, match="its own `promote_dtype`"):
+        quantize_model(make(promote_dtype=lambda xs, **_: xs), "mxfp4")

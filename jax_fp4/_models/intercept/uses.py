@@ -128,7 +128,7 @@ def choose(
     include: Filter,
     exclude: Filter,
 ) -> set[str]:
-    """The weights that pass the filters. Without `include`, only `ordinary` ones do."""
+    """The weights that pass the filters. One that is not `ordinary` must be named by `include`."""
     what = "weights that `f` multiplies or looks up"
     if not ordinary:
         raise ValueError(
@@ -137,8 +137,8 @@ def choose(
             "scaled, repeated or concatenated."
         )
     chosen = paths.choose(caller, what, list(ordinary), include, None)
-    if include is None:
-        chosen = {name for name in chosen if ordinary[name]}
+    special = {name for name in ordinary if not ordinary[name]}
+    chosen -= special - paths.named(list(ordinary), special, include)
     if exclude is not None:
         chosen -= paths.matching(caller, "exclude", "parameters", names, exclude)
     if not chosen:
