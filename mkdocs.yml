@@ -46,6 +46,7 @@ nav:
       - guides/flax.md
       - guides/layers.md
       - guides/training.md
+      - guides/sharding.md
       - guides/transforms.md
   - Reference:
       - api.md

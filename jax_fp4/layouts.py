@@ -26,7 +26,13 @@ __all__ = [
 
 
 def to_blocked(s: ArrayLike) -> jax.Array:
-    """Scales `[..., R, C]` as NVIDIA's 128 by 4 tiles, zero-padded, flat for each matrix."""
+    """Scales `[..., R, C]` as NVIDIA's 128 by 4 tiles, zero-padded, flat for each matrix.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> jax_fp4.layouts.to_blocked(jnp.ones((100, 6), jnp.uint8)).shape
+        (1024,)
+    """
     s = _one_byte("to_blocked", "s", s)
     _matrix_shape("to_blocked", "s", s.shape)
     tiled = tiles.tile_blocked(s.view(jnp.uint8))
@@ -34,7 +40,13 @@ def to_blocked(s: ArrayLike) -> jax.Array:
 
 
 def from_blocked(s: ArrayLike, shape: Sequence[int]) -> jax.Array:
-    """Undoes `to_blocked`, given the scales' `shape`. Also reads GPU MODE's 6-D view."""
+    """Undoes `to_blocked`, given the scales' `shape`. Also reads GPU MODE's 6-D view.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> jax_fp4.layouts.from_blocked(jnp.ones(1024, jnp.uint8), (100, 6)).shape
+        (100, 6)
+    """
     s = _one_byte("from_blocked", "s", s)
     *batch, rows, columns = _matrix_shape("from_blocked", "shape", shape)
     grid = (ceil_div(rows, 128), ceil_div(columns, 4), 512)
@@ -43,7 +55,13 @@ def from_blocked(s: ArrayLike, shape: Sequence[int]) -> jax.Array:
 
 
 def shuffle_scales(s: ArrayLike) -> jax.Array:
-    """aiter's `e8m0_shuffle` of `[..., R, C]`, padded with 127 to multiples of 256 by 8."""
+    """aiter's `e8m0_shuffle` of `[..., R, C]`, padded with 127 to multiples of 256 by 8.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> jax_fp4.layouts.shuffle_scales(jnp.ones((100, 6), jnp.uint8)).shape
+        (256, 8)
+    """
     s = _one_byte("shuffle_scales", "s", s)
     *batch, rows, columns = _matrix_shape("shuffle_scales", "s", s.shape)
     tiled = tiles.tile_aiter_scales(s.view(jnp.uint8))
@@ -51,7 +69,13 @@ def shuffle_scales(s: ArrayLike) -> jax.Array:
 
 
 def unshuffle_scales(s: ArrayLike, shape: Sequence[int]) -> jax.Array:
-    """Undoes `shuffle_scales`, given the scales' `shape`."""
+    """Undoes `shuffle_scales`, given the scales' `shape`.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> jax_fp4.layouts.unshuffle_scales(jnp.ones((256, 8), jnp.uint8), (100, 6)).shape
+        (100, 6)
+    """
     s = _one_byte("unshuffle_scales", "s", s)
     *batch, rows, columns = _matrix_shape("unshuffle_scales", "shape", shape)
     grid = (round_up(rows, 256) // 32, ceil_div(columns, 8), 256)
@@ -60,13 +84,27 @@ def unshuffle_scales(s: ArrayLike, shape: Sequence[int]) -> jax.Array:
 
 
 def shuffle_weights(d: ArrayLike) -> jax.Array:
-    """aiter's `shuffle_weight(layout=(16, 16))` of packed data `[..., N, K/2]`."""
+    """aiter's `shuffle_weight(layout=(16, 16))` of packed data `[..., N, K/2]`.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> data = jnp.indices((16, 32), jnp.uint8)[0]  # Each byte holds its row.
+        >>> jax_fp4.layouts.shuffle_weights(data)[0, ::16].tolist()
+        [0, 1]
+    """
     d = _whole_tiles("shuffle_weights", d)
     return tiles.tile_aiter_data(d).reshape(d.shape)
 
 
 def unshuffle_weights(d: ArrayLike) -> jax.Array:
-    """Undoes `shuffle_weights`."""
+    """Undoes `shuffle_weights`.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> shuffled = jax_fp4.layouts.shuffle_weights(jnp.indices((16, 32), jnp.uint8)[0])
+        >>> jax_fp4.layouts.unshuffle_weights(shuffled)[0, ::16].tolist()
+        [0, 0]
+    """
     d = _whole_tiles("unshuffle_weights", d)
     *batch, rows, columns = d.shape
     return tiles.untile_aiter_data(d.reshape(*batch, rows // 16, columns // 16, 256), rows, columns)

@@ -75,6 +75,12 @@ def quantize_model(
     Warns:
         UserWarning: with a list of the weights that no swap can reach: those outside such layers
             and `nnx.Embed`, and the layers inside an `nnx.WeightNorm` or `nnx.SpectralNorm`.
+
+    Example:
+        >>> import jax_fp4.nnx
+        >>> from flax import nnx
+        >>> jax_fp4.nnx.quantize_model(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), "nvfp4").kernel
+        FP4Array(nvfp4[64, 8], axis=-2)
     """
     caller = "quantize_model"
     check_format(caller, format)

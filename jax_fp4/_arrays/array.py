@@ -78,6 +78,12 @@ class FP4Array(WeightMethods):
             global_scale: for NVFP4, a factor for the whole array, each matrix or each row.
             layout: "plain"; "blocked" for scales in NVIDIA's tiles (flat, a matrix per batch
                 entry, or GPU MODE's 6-D view); "aiter" for shuffled data and scales.
+
+        Example:
+            >>> import jax.numpy as jnp, jax_fp4
+            >>> data, scales = jnp.zeros((8, 32), jnp.uint8), jnp.full((8, 2), 127, jnp.uint8)
+            >>> jax_fp4.FP4Array.from_parts(data, scales, "mxfp4")
+            FP4Array(mxfp4[8, 64], axis=-1)
         """
         data, scales, stored = parts.leaves_from_parts(data, scales, format, layout)
         if global_scale is not None:

@@ -27,7 +27,15 @@ _PACKED = ("data", "scales", "global_scale")
 
 
 class FP4Param(nnx.Variable):
-    """A leaf of a frozen FP4 kernel. It is not an `nnx.Param`, so that optimisers skip it."""
+    """A leaf of a frozen FP4 kernel. It is not an `nnx.Param`, so that optimisers skip it.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4.nnx
+        >>> from flax import nnx
+        >>> dense = nnx.Linear(64, 8, rngs=nnx.Rngs(0))
+        >>> len(nnx.state(jax_fp4.nnx.quantize_model(dense, "nvfp4"), jax_fp4.nnx.FP4Param))
+        3
+    """
 
 
 class FP4Layer(nnx.Module, Layer):
@@ -149,7 +157,15 @@ class FP4Layer(nnx.Module, Layer):
 
 
 class FP4Linear(FP4Layer):
-    """What `quantize_model` makes of an `nnx.Linear` or `nnx.LinearGeneral`."""
+    """What `quantize_model` makes of an `nnx.Linear` or `nnx.LinearGeneral`.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4.nnx
+        >>> from flax import nnx
+        >>> dense = nnx.Linear(64, 8, rngs=nnx.Rngs(0))
+        >>> jax_fp4.nnx.quantize_model(dense, "nvfp4")(jnp.ones((2, 64))).shape
+        (2, 8)
+    """
 
     axis: tuple[int, ...] = (-1,)  # A `LinearGeneral` has its own.
 
@@ -167,7 +183,15 @@ class FP4Linear(FP4Layer):
 
 
 class FP4Einsum(FP4Layer):
-    """What `quantize_model` makes of an `nnx.Einsum`."""
+    """What `quantize_model` makes of an `nnx.Einsum`.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4.nnx
+        >>> from flax import nnx
+        >>> dense = nnx.Einsum("td,dhk->thk", (64, 2, 4), rngs=nnx.Rngs(0))
+        >>> jax_fp4.nnx.quantize_model(dense, "nvfp4")(jnp.ones((3, 64))).shape
+        (3, 2, 4)
+    """
 
     def __call__(
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None

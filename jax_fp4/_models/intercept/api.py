@@ -12,6 +12,7 @@ from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import dense_dtype
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.weights import base_of
+from jax_fp4._fusion.rewrite import fuse
 from jax_fp4._models.intercept import options, uses
 from jax_fp4._models.intercept.call import Call, check_callable, is_dense_weight
 from jax_fp4._models.intercept.interpreter import Interpreter
@@ -89,7 +90,14 @@ def intercept(
         if quantizers:
             context, chosen = options.resolve(quantizers, call.params, found, include, exclude)
         arguments = call.arguments([x for _, x in call.inputs], chosen)
-        return call.finish(list(map(result, interpreter.run(call.program, arguments, context))))
+
+        def run() -> list[Any]:
+            return list(map(result, interpreter.run(call.program, arguments, context)))
+
+        # Fusing pays only in a compiled program, so an eager call runs operation by operation.
+        arrays = jax.tree.leaves((arguments, call.program.consts))
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        return call.finish(fuse(run)() if is_traced else run())
 
     return intercepted
 
