@@ -3,10 +3,16 @@
 from typing import Any
 
 def cpu_matmul() -> object:
-    """The CPU handler, as a capsule."""
+    """The CPU's handler for products, as a capsule."""
+
+def cpu_dgrad() -> object:
+    """The CPU's handler for the backward pass of a product, as a capsule."""
+
+def cpu_quantize() -> object:
+    """The CPU's handler for quantising, as a capsule."""
 
 def cpu_variants() -> list[str]:
-    """The instruction sets that the CPU handler can use on this processor, fastest first."""
+    """The instruction sets that the CPU's handlers can use on this processor, fastest first."""
 
 def launcher(platform: str) -> tuple[Any, dict[str, object]]:
     """The state type and the handlers by stage of the "cuda" or "rocm" launcher."""

@@ -3,7 +3,7 @@
 // An FP4 value times its block scale has at most six significant bits, so it is a bfloat16, and
 // so is an FP8 value. Float16 and float32 activations are not, and stay on the vector unit.
 
-// Linux lends a process the tile registers only on request.
+// Linux lets a process use the tile registers only after it has asked for permission.
 bool HasAmx() {
   constexpr unsigned kBfloat16Tiles = 1 << 22 | 1 << 24;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -90,9 +90,8 @@ struct alignas(64) TileConfig {
 };
 
 void ComputeWithAmx(const Problem& p, const Tile& tile, Workspace& space) {
-  if (p.a.type == Type::kFloat16 || p.a.type == Type::kFloat32 || IsFewRows(p, tile)) {
-    return Compute(p, tile, space);
-  }
+  const bool fits_bfloat16 = p.a.type != Type::kFloat16 && p.a.type != Type::kFloat32;
+  if (!fits_bfloat16 || p.transposed || IsFewRows(p, tile)) return Compute(p, tile, space);
   static constexpr TileConfig kConfig;
   _tile_loadconfig(&kConfig);
   if (p.b.type == Type::kMxfp4) {

@@ -84,7 +84,7 @@ JAX_FP4_END_TARGET
 
 }  // namespace
 
-const Variant kAvx2 = {"avx2", HasAvx2, Compute};
+const Variant kAvx2 = {"avx2", HasAvx2, Compute, Quantize, FindMaxima};
 
 }  // namespace jax_fp4::cpu
 

@@ -2,7 +2,7 @@
 
 #if defined(__x86_64__)
 
-// GCC 12 warns of its own intrinsics, which leave vectors undefined on purpose.
+// GCC 12 warns about its own intrinsics, which leave vectors undefined on purpose.
 #pragma GCC diagnostic push
 #if !defined(__clang__)
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -68,7 +68,7 @@ inline Floats SpreadScales(const float* scales) {
   return _mm512_permutexvar_ps(__m512i(kLane / kCopies), loaded);
 }
 
-// Four perfect shuffles.
+// Transposes 16 x 16 words by four rounds of perfect shuffles.
 inline void Transpose(Words* rows) {
   const Words low = kLane / 2 + kLane % 2 * 16, high = low + 8;
   JAX_FP4_UNROLL
@@ -95,9 +95,9 @@ JAX_FP4_END_TARGET
 
 }  // namespace
 
-const Variant kAvx512 = {"avx512", HasAvx512, Compute};
+const Variant kAvx512 = {"avx512", HasAvx512, Compute, Quantize, FindMaxima};
 #if JAX_FP4_AMX
-const Variant kAmx = {"amx", HasAmx, ComputeWithAmx};
+const Variant kAmx = {"amx", HasAmx, ComputeWithAmx, Quantize, FindMaxima};
 #endif
 
 }  // namespace jax_fp4::cpu

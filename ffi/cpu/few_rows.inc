@@ -15,8 +15,8 @@ inline bool IsFewRows(const Problem& p, const Tile& tile) {
   return tile.rows <= kFewRows && tile.rows * RoundUp(p.k, kChunk) <= Workspace::kActivations;
 }
 
-// Whether any is finite and so large that 48 times it, or so small that half its last bit, is not
-// a normal float32.
+// Whether a sum of eight unscaled products could overflow or lose bits. That is so if an activation
+// is finite and 48 times it, or half of its last bit, is not a normal float32.
 inline bool HasExtreme(const float* chunk) {
   uint32_t found = 0;
   for (int i = 0; i < kChunk; ++i) {
@@ -63,7 +63,7 @@ inline void DotRows(const Problem& p, const PackedMatrix& b, int64_t column, con
   constexpr int kBlock = BlockSize(kFormat);
   Floats totals[kRows][kColumns] = {};
   for (int64_t first = 0, count; first < p.k; first += count) {
-    // A ragged end is a stretch of its own, so that only it is copied to be padded.
+    // A last partial chunk gets a stretch of its own, so that only it is copied for padding.
     count = std::min<int64_t>(kStretch, std::max<int64_t>((p.k - first) / kChunk, 1) * kChunk);
     const int64_t blocks = std::max<int64_t>(count / kBlock, kLanes);
     const uint8_t* codes[kColumns];

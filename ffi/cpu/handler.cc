@@ -15,7 +15,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// Of the attributes and buffers below. Exported programs carry it.
+// The version of the attributes and buffers below. Exported programs carry it.
 constexpr int64_t kVersion = 1;
 // No array may span more elements, so that no offset, with any padding, overflows 64 bits.
 constexpr double kMaxElements = 0x1p48;
@@ -34,6 +34,11 @@ constexpr Names<Coverage> kCoverages[] = {{"none", Coverage::kNone},
                                           {"tensor", Coverage::kTensor},
                                           {"matrix", Coverage::kMatrix},
                                           {"row", Coverage::kRow}};
+constexpr Names<Rule> kRules[] = {{"floor", Rule::kFloor},
+                                  {"rceil", Rule::kRceil},
+                                  {"even", Rule::kEven},
+                                  {"nearest", Rule::kNearest},
+                                  {"mse", Rule::kMse}};
 
 [[noreturn]] void Refuse(const std::string& why) { throw std::invalid_argument(why); }
 
@@ -60,11 +65,11 @@ void* Checked(const ffi::AnyBuffer& buffer, const std::string& name, ffi::DataTy
   return buffer.untyped_data();
 }
 
-// Reads a call's attributes, and its inputs in the order of `Matmul.inputs`, trusting none.
+// Reads and checks a call's attributes, and its buffers in the order of the problem's.
 class Call {
  public:
-  Call(ffi::RemainingArgs inputs, ffi::Dictionary attributes)
-      : inputs_(inputs), attributes_(attributes) {
+  Call(ffi::RemainingArgs inputs, ffi::RemainingRets outputs, ffi::Dictionary attributes)
+      : inputs_(inputs), outputs_(outputs), attributes_(attributes) {
     if (const int64_t version = Attribute<int64_t>("version"); version != kVersion) {
       Refuse("the call has version " + std::to_string(version) + " but this build reads version " +
              std::to_string(kVersion) + "; lower or export the program again");
@@ -79,12 +84,13 @@ class Call {
     Refuse("this processor cannot run '" + std::string(name) + "'; unset JAX_FP4_CPU_ISA");
   }
 
-  Problem ReadProblem(const ffi::AnyBuffer& out) {
+  Problem ReadProduct(bool transposed) {
     Problem p;
+    p.transposed = transposed;
     p.batch = Size("batch"), p.m = Size("m"), p.n = Size("n"), p.k = Size("k");
     const bool grouped = Attribute<bool>("grouped");
     p.a = ReadOperand("a", p.batch, p.m, p.k);
-    p.b = ReadOperand("b", p.batch, p.n, p.k);
+    p.b = ReadOperand("b", p.batch, transposed ? p.k : p.n, transposed ? p.n : p.k);
     if (!IsFp4(p.b.type)) Refuse("`b` must be mxfp4 or nvfp4");
     if (grouped && p.a.batched) Refuse("`a` must be a single matrix in a grouped product");
     if (Attribute<bool>("has_bias")) {
@@ -93,13 +99,51 @@ class Call {
       p.bias = Checked(bias, "bias", bias.element_type(), Volume(grouped ? p.batch : 1, 1, p.n));
     }
     if (grouped) p.group_sizes = Take<int32_t>("group_sizes", ffi::DataType::S32, p.batch);
+    const ffi::AnyBuffer out = NextOutput("out");
+    p.out_type = DenseTypeOf(out, "out");
+    p.out = Checked(out, "out", out.element_type(), Volume(grouped ? 1 : p.batch, p.m, p.n));
+    return p;
+  }
+
+  // Quantising takes two calls if it computes global scales, since all threads must finish the
+  // first before any starts the second. The first has "finds_global", and those as its output.
+  Quantization ReadQuantization() {
+    Quantization q;
+    q.batch = Size("batch"), q.rows = Size("rows"), q.k = Size("k");
+    q.format = Choice("format", kTypes), q.rule = Choice("rule", kRules);
+    q.transposed = Attribute<bool>("transposed"), q.hadamard = Attribute<bool>("hadamard");
+    if (!IsFp4(q.format) && q.format != Type::kFp8) Refuse("`format` must be FP4 or FP8");
+    const ffi::AnyBuffer x = Next("x");
+    q.x_type = DenseTypeOf(x, "x");
+    q.x = Checked(x, "x", x.element_type(), Volume(q.batch, q.rows, q.k));
+
+    const bool finds_global = Attribute<bool>("finds_global");
+    if (q.format != Type::kMxfp4 || finds_global) {
+      if (q.format == Type::kMxfp4) Refuse("mxfp4 has no global scale");
+      const int64_t count = SetGlobalStrides(q, Choice("global", kCoverages), q.batch, q.rows);
+      const ffi::AnyBuffer global = finds_global ? NextOutput("q_global") : Next("q_global");
+      q.global = static_cast<float*>(Checked(global, "q_global", ffi::DataType::F32, count));
+    }
+    if (finds_global) return q;
+    if (Attribute<bool>("stochastic")) {
+      q.seeds = Take<uint32_t>("seeds", ffi::DataType::S32, q.batch * q.rows);
+    }
+    const auto bytes = [&](const std::string& name, int64_t each) {
+      return static_cast<uint8_t*>(
+          Checked(NextOutput(name), name, ffi::DataType::U8, q.batch * each));
+    };
+    const PackedMatrix packed(q.format, Layout::kPlain, q.rows, q.k);
+    q.codes = bytes("q", IsFp4(q.format) ? packed.code_bytes() : q.rows * q.k);
+    if (IsFp4(q.format)) q.scales = bytes("q_scales", packed.scale_bytes());
+    return q;
+  }
+
+  void CheckAllBuffersAreRead() const {
     if (next_ != inputs_.size()) {
       Refuse("expected " + std::to_string(next_) + " input buffers, got " +
              std::to_string(inputs_.size()));
     }
-    p.out_type = DenseTypeOf(out, "out");
-    p.out = Checked(out, "out", out.element_type(), Volume(grouped ? 1 : p.batch, p.m, p.n));
-    return p;
+    if (next_output_ != outputs_.size()) Refuse("there are too many output buffers");
   }
 
  private:
@@ -138,6 +182,22 @@ class Call {
     return *buffer;
   }
 
+  ffi::AnyBuffer NextOutput(const std::string& name) {
+    auto buffer = outputs_.get<ffi::AnyBuffer>(next_output_++);
+    if (!buffer.has_value()) Refuse("buffer `" + name + "` is missing");
+    return **buffer;
+  }
+
+  // Returns how many global scales there are.
+  template <typename T>
+  static int64_t SetGlobalStrides(T& x, Coverage covers, int64_t count, int64_t rows) {
+    const int64_t matrices = covers == Coverage::kTensor ? 1 : count;
+    const int64_t per_matrix = covers == Coverage::kRow ? rows : 1;
+    x.global_matrix_stride = matrices > 1 ? per_matrix : 0;
+    x.global_row_stride = covers == Coverage::kRow;
+    return matrices * per_matrix;
+  }
+
   template <typename T>
   const T* Take(const std::string& name, ffi::DataType type, int64_t elements) {
     return static_cast<const T*>(Checked(Next(name), name, type, elements));
@@ -158,36 +218,47 @@ class Call {
       x.data = Take<void>(name, StorageOf(x.type), elements);
     }
     if (const Coverage covers = Choice(name + "_global", kCoverages); covers != Coverage::kNone) {
-      const int64_t matrices = covers == Coverage::kTensor ? 1 : count;
-      const int64_t per_matrix = covers == Coverage::kRow ? rows : 1;
-      x.global = Take<float>(name + "_global", ffi::DataType::F32, matrices * per_matrix);
-      x.global_matrix_stride = matrices > 1 ? per_matrix : 0;
-      x.global_row_stride = covers == Coverage::kRow;
+      const int64_t scales = SetGlobalStrides(x, covers, count, rows);
+      x.global = Take<float>(name + "_global", ffi::DataType::F32, scales);
     }
     return x;
   }
 
   ffi::RemainingArgs inputs_;
+  ffi::RemainingRets outputs_;
   ffi::Dictionary attributes_;
-  size_t next_ = 0;
+  size_t next_ = 0, next_output_ = 0;
 };
 
 ffi::Error OutOfMemory() {
-  return {ffi::ErrorCode::kResourceExhausted, "jax_fp4 CPU matmul: out of memory"};
+  return {ffi::ErrorCode::kResourceExhausted, "jax_fp4 CPU kernel: out of memory"};
 }
 
-// The caller works too, and never waits for the pool: it may be one of the pool's own threads.
-ffi::Future Matmul(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Result<ffi::AnyBuffer> out,
-                   ffi::Dictionary attributes) {
+enum class Operation { kMatmul, kDgrad, kQuantize };
+
+std::shared_ptr<Job> MakeJob(Operation operation, Call call, int64_t threads) {
+  if (operation == Operation::kQuantize) {
+    const Quantization problem = call.ReadQuantization();
+    call.CheckAllBuffersAreRead();
+    return std::make_shared<QuantizeJob>(problem, call.ReadVariant(), threads);
+  }
+  const Problem problem = call.ReadProduct(operation == Operation::kDgrad);
+  call.CheckAllBuffersAreRead();
+  return std::make_shared<ProductJob>(problem, call.ReadVariant(), threads);
+}
+
+// The caller takes tasks too. It never waits for the pool, since it may be one of its threads.
+template <Operation kOperation>
+ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+                ffi::Dictionary attributes) {
   ffi::Promise promise;
   ffi::Future future(promise);
   std::shared_ptr<Job> job;
   try {
-    Call call(inputs, attributes);
-    job = std::make_shared<Job>(call.ReadProblem(*out), call.ReadVariant(), pool.num_threads());
+    job = MakeJob(kOperation, Call(inputs, outputs, attributes), pool.num_threads());
   } catch (const std::invalid_argument& error) {
     promise.SetError(
-        ffi::Error::InvalidArgument(std::string("jax_fp4 CPU matmul: ") + error.what()));
+        ffi::Error::InvalidArgument(std::string("jax_fp4 CPU kernel: ") + error.what()));
     return future;
   } catch (const std::bad_alloc&) {
     promise.SetError(OutOfMemory());
@@ -214,9 +285,11 @@ std::vector<std::string> VariantNames() {
 
 }  // namespace jax_fp4::cpu
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxFp4CpuMatmul, jax_fp4::cpu::Matmul,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .RemainingArgs()
-                                  .Ret<xla::ffi::AnyBuffer>()
-                                  .Attrs());
+#define DEFINE_HANDLER(name, operation)                            \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                   \
+      name, jax_fp4::cpu::Run<jax_fp4::cpu::Operation::operation>, \
+      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
+
+DEFINE_HANDLER(JaxFp4CpuMatmul, kMatmul);
+DEFINE_HANDLER(JaxFp4CpuDgrad, kDgrad);
+DEFINE_HANDLER(JaxFp4CpuQuantize, kQuantize);

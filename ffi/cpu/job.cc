@@ -5,6 +5,8 @@
 #include <memory>
 #include <new>
 
+#include "ffi/cpu/formats.h"
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -14,10 +16,16 @@ namespace {
 
 // Decoding a weight takes about as long as this many multiply-adds.
 constexpr double kDecodeCost = 2;
-// Waking a thread pays from about this many multiply-adds, some 25 microseconds' worth.
+// Waking a thread is worthwhile from about this many multiply-adds, which take 25 microseconds.
 constexpr double kWorkPerThread = 1.5e6;
-// Enough that a thread which starts late, or is interrupted, holds up little.
+// With this many tiles each, a thread that starts late or is interrupted delays the others little.
 constexpr int64_t kTilesPerThread = 8;
+// A transposed product reads its weights in runs as long as a tile is wide, so it takes fewer
+// tiles.
+constexpr int64_t kTransposedTilesPerThread = 2;
+// Quantising an element takes about as long as this many multiply-adds.
+constexpr double kQuantizeCost = 32;
+constexpr int64_t kPatchBlocks = 256;
 
 // Rounds to nearest and flushes subnormals, as XLA does, whichever thread takes a tile.
 class FloatingPointMode {
@@ -40,7 +48,7 @@ class FloatingPointMode {
 #endif
 };
 
-// Kept for the thread's life: fresh pages would cost a small product more than its arithmetic.
+// A thread keeps its workspace, because page faults would cost a small product more than its sums.
 Workspace* ThreadWorkspace() {
   thread_local std::unique_ptr<Workspace> space;
   if (!space) space.reset(new (std::nothrow) Workspace);
@@ -49,7 +57,36 @@ Workspace* ThreadWorkspace() {
 
 }  // namespace
 
-Job::Job(const Problem& problem, const Variant& variant, int64_t threads)
+int64_t Job::WorkersFor(double work, int64_t threads) {
+  return std::max<int64_t>(1, std::min<double>(threads, work / kWorkPerThread));
+}
+
+void Job::SetTasks(int64_t tasks, int64_t workers) {
+  tasks_ = tasks;
+  workers_ = std::clamp<int64_t>(tasks, 1, workers);
+}
+
+bool Job::Work() {
+  int64_t task = taken_++;
+  if (task >= tasks_) return tasks_ == 0;
+
+  [[maybe_unused]] const FloatingPointMode mode;
+  Workspace* space = ThreadWorkspace();
+  if (space) {
+    space->held_row = -1;
+  } else {
+    out_of_memory_ = true;
+  }
+  int64_t count = 0;
+  for (; task < tasks_; task = taken_++, ++count) {
+    if (space) Run(task, *space);
+  }
+  if ((finished_ += count) < tasks_) return false;
+  Complete();
+  return true;
+}
+
+ProductJob::ProductJob(const Problem& problem, const Variant& variant, int64_t threads)
     : problem_(problem), variant_(variant) {
   const Problem& p = problem_;
   if (p.group_sizes) {
@@ -69,18 +106,17 @@ Job::Job(const Problem& problem, const Variant& variant, int64_t threads)
 
   double work = 0;
   for (const Band& band : bands_) work += (band.rows + kDecodeCost) * p.n * p.k;
-  workers_ = std::max<int64_t>(1, std::min<double>(threads, work / kWorkPerThread));
-
-  const int64_t bands = bands_.size();
-  const int64_t wanted = workers_ == 1 ? 1 : CeilDiv(workers_ * kTilesPerThread, bands);
-  tile_columns_ =
-      RoundUp(CeilDiv(p.n, std::max(wanted, CeilDiv(p.n, Tile::kMaxColumns))), Tile::kColumnStep);
+  const int64_t workers = WorkersFor(work, threads), bands = bands_.size();
+  const int64_t each = p.transposed ? kTransposedTilesPerThread : kTilesPerThread;
+  const int64_t wanted = workers == 1 ? 1 : CeilDiv(workers * each, bands);
+  // A transposed tile must start at a multiple of four scales: see `PackedMatrix::Scales`.
+  const int64_t step = p.transposed ? 4 * BlockSize(Type::kMxfp4) : Tile::kColumnStep;
+  tile_columns_ = RoundUp(CeilDiv(p.n, std::max(wanted, CeilDiv(p.n, Tile::kMaxColumns))), step);
   tiles_per_band_ = CeilDiv(p.n, tile_columns_);
-  tiles_ = bands * tiles_per_band_;
-  workers_ = std::clamp<int64_t>(tiles_, 1, workers_);
+  SetTasks(bands * tiles_per_band_, workers);
 }
 
-void Job::AddBands(int64_t matrix, int64_t row, int64_t rows) {
+void ProductJob::AddBands(int64_t matrix, int64_t row, int64_t rows) {
   for (int64_t left = CeilDiv(rows, Tile::kMaxRows); left > 0; --left) {
     const int64_t share = CeilDiv(rows, left);
     bands_.push_back({matrix, row, share});
@@ -89,26 +125,44 @@ void Job::AddBands(int64_t matrix, int64_t row, int64_t rows) {
   }
 }
 
-bool Job::Work() {
-  int64_t index = taken_++;
-  if (index >= tiles_) return tiles_ == 0;
+void ProductJob::Run(int64_t task, Workspace& space) {
+  const Band& band = bands_[task / tiles_per_band_];
+  const int64_t column = task % tiles_per_band_ * tile_columns_;
+  const int64_t columns = std::min(tile_columns_, problem_.n - column);
+  variant_.compute(problem_, {band.matrix, band.row, band.rows, column, columns}, space);
+}
 
-  [[maybe_unused]] const FloatingPointMode mode;
-  Workspace* space = ThreadWorkspace();
-  if (space) {
-    space->held_row = -1;
-  } else {
-    out_of_memory_ = true;
+QuantizeJob::QuantizeJob(const Quantization& q, const Variant& variant, int64_t threads)
+    : problem_(q),
+      variant_(variant),
+      patch_rows_(q.transposed ? 128 : 16),  // Either way, the input is read in long runs.
+      maxima_(q.codes ? 0
+                      : 1 + (q.batch - 1) * q.global_matrix_stride +
+                            (q.rows - 1) * q.global_row_stride) {
+  const int64_t across = CeilDiv(q.k, kPatchBlocks * BlockSize(q.format));
+  SetTasks(q.batch * CeilDiv(q.rows, patch_rows_) * across,
+           WorkersFor(kQuantizeCost * q.batch * q.rows * q.k, threads));
+}
+
+void QuantizeJob::Run(int64_t task, Workspace&) {
+  const Quantization& q = problem_;
+  const int64_t blocks = CeilDiv(q.k, BlockSize(q.format));
+  const int64_t across = CeilDiv(blocks, kPatchBlocks), down = CeilDiv(q.rows, patch_rows_);
+  const int64_t row = task / across % down * patch_rows_, block = task % across * kPatchBlocks;
+  const Patch patch = {task / across / down, row, std::min(row + patch_rows_, q.rows), block,
+                       std::min(block + kPatchBlocks, blocks)};
+  q.codes ? variant_.quantize(q, patch) : variant_.find_maxima(q, patch, maxima_.data());
+}
+
+void QuantizeJob::Complete() {
+  // The lower limits keep the quantiser's reciprocals finite.
+  const bool is_fp8 = problem_.format == Type::kFp8;
+  const float top = is_fp8 ? 448 : 6 * 448, least = is_fp8 ? 0x1p-126f : 0x1p-120f;
+  for (size_t i = 0; i < maxima_.size(); ++i) {
+    const uint32_t bits = maxima_[i];
+    const float scale = bits == 0 ? 1 : std::max(FloatOf(bits) / top, least);
+    problem_.global[i] = bits < 0x7F800000 ? scale : FloatOf(0x7FC00000);
   }
-  int64_t count = 0;
-  for (; index < tiles_; index = taken_++, ++count) {
-    const Band& band = bands_[index / tiles_per_band_];
-    const int64_t column = index % tiles_per_band_ * tile_columns_;
-    const Tile tile = {band.matrix, band.row, band.rows, column,
-                       std::min(tile_columns_, problem_.n - column)};
-    if (space) variant_.compute(problem_, tile, *space);
-  }
-  return (finished_ += count) == tiles_;
 }
 
 }  // namespace jax_fp4::cpu

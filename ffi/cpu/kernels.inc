@@ -3,7 +3,8 @@
 //
 //   kLanes; Floats, Words, Ints   vectors of kLanes float, uint32_t and int32_t
 //   kBlockRows, kBlockVectors     the register block of the general kernel
-//   kFewRows, FewRowsColumns(m)   the most rows of the few-rows kernel; its weight rows at a time
+//   kFewRows, FewRowsColumns(m)   the most rows for the few-rows kernel, and how many rows of
+//                                 weights it takes at a time
 //   Broadcast(x), Fma(a, b, c)
 //   DecodeCodes(words)            the E2M1 value of each lane's low four bits, ignoring the rest
 //   SpreadNibbles(bytes)          nibble i in the low four bits of lane i
@@ -17,8 +18,13 @@
 
 #include "ffi/cpu/few_rows.inc"
 
+#include "ffi/cpu/dgrad.inc"
+
+#include "ffi/cpu/quantize.inc"
+
 template <Type kFormat>
 void ComputeFormat(const Problem& p, const Tile& tile, Workspace& space) {
+  if (p.transposed) return ComputeTransposed<kFormat>(p, tile, space);
   if (IsFewRows(p, tile)) return ComputeFewRows<kFormat>(p, tile, space);
   ComputeManyRows<kFormat>(p, tile, space);
 }

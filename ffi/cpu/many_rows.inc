@@ -40,8 +40,8 @@ inline void DecodeTransposed(const PackedMatrix& b, int64_t row, int64_t n, int6
   }
 }
 
-// Asks for the next panel's weights, a share with each chunk of this one. It goes row by row, the
-// order of memory, which the processor's own prefetcher then follows.
+// Prefetches a share of the next panel's weights with each chunk of this panel. It goes row by row,
+// which is the order in memory, so that the processor's own prefetcher follows it.
 template <Type kFormat>
 inline void PrefetchWeights(const PackedMatrix& b, int64_t row, int width, int64_t first,
                             int64_t begin, int64_t end) {

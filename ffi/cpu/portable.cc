@@ -76,6 +76,6 @@ inline void Transpose(Words* rows) {
 
 }  // namespace
 
-const Variant kPortable = {"portable", [] { return true; }, Compute};
+const Variant kPortable = {"portable", [] { return true; }, Compute, Quantize, FindMaxima};
 
 }  // namespace jax_fp4::cpu

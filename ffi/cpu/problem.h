@@ -1,4 +1,4 @@
-// A product and its buffers, as `jax_fp4_kernels.core.problem.Matmul` defines them. Knows no XLA.
+// Problems and their buffers, as jax_fp4_kernels/core/problem.py defines them.
 
 #ifndef JAX_FP4_FFI_CPU_PROBLEM_H_
 #define JAX_FP4_FFI_CPU_PROBLEM_H_
@@ -36,7 +36,7 @@ class PackedMatrix {
     return codes_ + row * row_bytes_ + first;
   }
 
-  // Likewise for a row's scale bytes; `first` is a multiple of 4.
+  // The same for a row's scale bytes. Here `first` is a multiple of 4.
   const uint8_t* Scales(int64_t row, int64_t first, int64_t count, uint8_t* spare) const {
     if (layout_ != Layout::kPlain || first + count > blocks_) {
       return GatherScales(row, first, count, spare);
@@ -81,6 +81,7 @@ struct Operand {
 
 // `out[l] = a[l] @ b[l].T * global scales + bias`, for `a [m, k]` and FP4 `b [n, k]`.
 //
+// If `transposed`, it is the backward pass: `b` is stored as `[k, n]`, with its blocks along n.
 // Kernels number the rows of `out` straight through its batch entries.
 struct Problem {
   int64_t batch = 1, m = 0, n = 0, k = 0;
@@ -90,14 +91,32 @@ struct Problem {
   const int32_t* group_sizes = nullptr;  // If given, the rows of one `a` go to `batch` experts.
   void* out = nullptr;
   Type out_type = Type::kFloat32;
+  bool transposed = false;
 
   // Where in `a` an output row has its activations.
   int64_t MatrixOfA(int64_t out_row) const { return a.batched ? out_row / m : 0; }
   int64_t RowOfA(int64_t out_row) const { return out_row % m; }
 
   PackedMatrix Weights(int64_t matrix) const {
-    return PackedMatrix(b.type, b.layout, n, k).At(b.data, b.scales, b.batched ? matrix : 0);
+    const PackedMatrix shape(b.type, b.layout, transposed ? k : n, transposed ? n : k);
+    return shape.At(b.data, b.scales, b.batched ? matrix : 0);
   }
+};
+
+enum class Rule { kFloor, kRceil, kEven, kNearest, kMse };
+
+// Dense `x [batch, rows, k]`, or `[batch, k, rows]` if `transposed`, to FP4 or FP8 in plain layout.
+struct Quantization {
+  int64_t batch = 1, rows = 0, k = 0;
+  Type x_type = Type::kFloat32, format = Type::kMxfp4;
+  Rule rule = Rule::kFloor;
+  bool transposed = false, hadamard = false;
+  const void* x = nullptr;
+  const uint32_t* seeds = nullptr;  // One for each row, if rounding is stochastic.
+  float* global = nullptr;          // Indexed as in `Operand`. MXFP4 has none.
+  int64_t global_matrix_stride = 0, global_row_stride = 0;
+  uint8_t* codes = nullptr;
+  uint8_t* scales = nullptr;
 };
 
 }  // namespace jax_fp4::cpu

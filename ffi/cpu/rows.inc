@@ -13,10 +13,10 @@ inline void Store(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
-// Into the second-level cache.
+// Prefetches a line into the second-level cache.
 inline void Prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  asm volatile("");  // Or GCC drops calls to a function that only prefetches.
+  asm volatile("");  // Without this, GCC drops calls to a function that only prefetches.
 }
 
 // The scales of lanes that each hold one byte. An E4M3 scale's sign bit is ignored.
@@ -101,7 +101,10 @@ class ActivationRow {
 inline void Finish(const Problem& p, const Tile& tile, Workspace& space) {
   const int64_t columns = tile.columns;
   float global[Tile::kMaxColumns], bias[Tile::kMaxColumns];
-  for (int64_t j = 0; j < columns; ++j) global[j] = p.b.Global(tile.matrix, tile.column + j);
+  const bool is_applied = p.transposed && p.b.global_row_stride;  // See dgrad.inc.
+  for (int64_t j = 0; j < columns; ++j) {
+    global[j] = is_applied ? 1.0f : p.b.Global(tile.matrix, tile.column + j);
+  }
   if (p.bias) {
     const int64_t first = (p.group_sizes ? tile.matrix * p.n : 0) + tile.column;
     ReadDense(p.bias_type, p.bias, first, columns, bias);

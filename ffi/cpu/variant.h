@@ -3,6 +3,7 @@
 #ifndef JAX_FP4_FFI_CPU_VARIANT_H_
 #define JAX_FP4_FFI_CPU_VARIANT_H_
 
+#include <atomic>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,11 @@ struct Tile {
   int64_t row, rows, column, columns;
 };
 
+// A rectangle of one matrix's rows and blocks, which one thread quantises.
+struct Patch {
+  int64_t matrix, row, end_row, block, end_block;
+};
+
 // One thread's memory. Its size is fixed, and fits a second-level cache.
 struct Workspace {
   static constexpr int64_t kActivations = 128 * 1024;
@@ -45,6 +51,9 @@ struct Variant {
   std::string_view name;
   bool (*is_supported)();
   void (*compute)(const Problem&, const Tile&, Workspace&);
+  void (*quantize)(const Quantization&, const Patch&);
+  // Raises each global scale's entry to the bits of the largest magnitude that it covers.
+  void (*find_maxima)(const Quantization&, const Patch&, std::atomic<uint32_t>* maxima);
 };
 
 // Each is defined only where it can be compiled.
@@ -56,7 +65,8 @@ const std::vector<const Variant*>& SupportedVariants();
 }  // namespace jax_fp4::cpu
 
 // Functions defined between these two may use the given x86 features, whatever the compiler's
-// flags. Include headers before, or their inline functions could reach processors that lack them.
+// flags. Include all headers first, or their inline functions could use those features on
+// processors that lack them.
 #define JAX_FP4_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
 #define JAX_FP4_BEGIN_TARGET(features) \

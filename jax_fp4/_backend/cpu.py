@@ -1,32 +1,48 @@
-"""Calls the CPU handler in `ffi/cpu`."""
+"""Calls the CPU's handlers in `ffi/cpu`: products, their backward pass, and quantising."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_fp4._arrays.tiles import LAYOUTS
-from jax_fp4._backend import native
-from jax_fp4_kernels.core.problem import Matmul
+from jax_fp4._backend import native, private_jax
+from jax_fp4_kernels.core.problem import Buffer, Dgrad, Matmul, Operand, Problem, Quantize
 
 FUSES = frozenset({"bias"})
+DGRAD, QUANTIZE = "jax_fp4_cpu_dgrad", "jax_fp4_cpu_quantize"
 
-_VERSION = 1  # Of the attributes and buffers; `ffi/cpu/handler.cc` refuses any other.
+# The version of the calls' attributes and buffers. Exported programs carry it, so if it is ever
+# raised, `ffi/cpu/handler.cc` must go on reading this one.
+_VERSION = 1
+
+jax.ffi.register_ffi_target(DGRAD, native.module.cpu_dgrad(), platform="cpu")
+jax.ffi.register_ffi_target(QUANTIZE, native.module.cpu_quantize(), platform="cpu")
+private_jax.allow_export((DGRAD, QUANTIZE))
 
 
-def why_not(problem: Matmul) -> str | None:
-    if problem.quantize_a is not None:
+def why_not(problem: Problem) -> str | None:
+    """Why no handler computes `problem`, or None if one does."""
+    if not isinstance(problem, Matmul | Dgrad | Quantize):
+        return f"has no handler for a {type(problem).__name__}"
+    if not all(isinstance(n, int) and n > 0 for buffer in problem.inputs for n in buffer.shape):
+        return "needs sizes that are concrete and not zero"
+    if isinstance(problem, Quantize):
+        is_supported = problem.q.layout == "plain" and not problem.square_blocks
+        return None if is_supported else "writes only the plain layout, without square blocks"
+    if isinstance(problem, Matmul) and problem.quantize_a is not None:
         return "needs `a` to be quantised beforehand"
-    for operand in problem.a, problem.b:
+    for operand in (problem.a, problem.b) if isinstance(problem, Matmul) else (problem.b,):
         if operand.layout not in LAYOUTS:
             return f"cannot read the layout {operand.layout!r}"
     return None
 
 
 def requested_isa() -> str:
-    """The instruction set that JAX_FP4_CPU_ISA names, or "auto": the best where the call runs."""
+    """The instruction set that JAX_FP4_CPU_ISA names, or "auto" for the best where it runs."""
     name = os.environ.get("JAX_FP4_CPU_ISA") or "auto"
     known = ["auto", *native.module.cpu_variants()]
     if name not in known:
@@ -37,28 +53,72 @@ def requested_isa() -> str:
     return name
 
 
-def attributes(problem: Matmul) -> dict[str, object]:
-    sizes = {"batch": problem.batch, "m": problem.m, "n": problem.n, "k": problem.k}
-    found: dict[str, object] = {name: np.int64(size) for name, size in sizes.items()}
-    for name, operand in ("a", problem.a), ("b", problem.b):
-        found[f"{name}_dtype"] = operand.dtype
-        found[f"{name}_layout"] = operand.layout
-        found[f"{name}_batched"] = operand.batched
-        found[f"{name}_global"] = operand.global_scale or "none"
-    return found | {
-        "version": np.int64(_VERSION),
-        "isa": requested_isa(),
-        "has_bias": problem.epilogue.bias is not None,
-        "grouped": problem.grouped,
-    }
+def attributes(problem: Matmul | Dgrad | Quantize) -> dict[str, Any]:
+    """The attributes of the call for `problem`."""
+    found: dict[str, Any]
+    if isinstance(problem, Quantize):
+        sizes = {"batch": problem.batch, "rows": problem.rows, "k": problem.k}
+        found = {
+            "format": problem.q.dtype,
+            "rule": problem.rule or "floor",  # Only MXFP4 and "mse" tell rules apart.
+            "global": problem.q.global_scale or "tensor",
+            "transposed": problem.transposed,
+            "hadamard": problem.hadamard,
+            "stochastic": problem.stochastic,
+            "finds_global": False,
+        }
+    else:
+        sizes = {"batch": problem.batch, "m": problem.m, "n": problem.n, "k": problem.k}
+        found = {"grouped": problem.grouped, "has_bias": False}
+        if isinstance(problem, Matmul):
+            a, found["has_bias"] = problem.a, problem.epilogue.bias is not None
+        else:  # To the handler it is a product whose `a` is the cotangent, so N and K swap.
+            a = Operand(problem.dtype, batched=not problem.grouped)
+            sizes |= {"n": problem.k, "k": problem.n}
+        for name, operand in ("a", a), ("b", problem.b):
+            found[f"{name}_dtype"] = operand.dtype
+            found[f"{name}_layout"] = operand.layout
+            found[f"{name}_batched"] = operand.batched
+            found[f"{name}_global"] = operand.global_scale or "none"
+    found |= {name: np.int64(size) for name, size in sizes.items()}
+    return found | {"version": np.int64(_VERSION), "isa": requested_isa()}
 
 
-def matmul(problem: Matmul, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """Emits one custom call. Arrays are keyed and shaped as `problem.inputs` and `.outputs`."""
+def matmul(problem: Matmul | Dgrad, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Emits the call. Arrays are keyed and shaped as `problem.inputs` and `.outputs`."""
     if refusal := why_not(problem):
         raise ValueError(f"The CPU kernel {refusal}.")
-    (out,) = problem.outputs
-    call = jax.ffi.ffi_call(
-        native.CPU_MATMUL, jax.ShapeDtypeStruct(out.shape, jnp.dtype(out.dtype))
-    )
-    return {out.name: call(*(inputs[each.name] for each in problem.inputs), **attributes(problem))}
+    target = native.CPU_MATMUL if isinstance(problem, Matmul) else DGRAD
+    operands = [inputs[buffer.name] for buffer in problem.inputs]
+    return _call(target, problem.outputs, operands, attributes(problem))
+
+
+def quantize(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """As `matmul`. A global scale that is not given takes a call of its own."""
+    if refusal := why_not(problem):
+        raise ValueError(f"The CPU kernel {refusal}.")
+    q, options, operands, found = problem.q, attributes(problem), [inputs["x"]], {}
+    if q.global_scale and not problem.global_given:
+        found = _call(QUANTIZE, problem.outputs[-1:], operands, options | {"finds_global": True})
+    if not q.is_fp4 or q.format.has_global_scale:
+        operands.append({**inputs, **found}["q_global"] if q.global_scale else jnp.float32(1))
+    if problem.stochastic:
+        operands.append(inputs["seeds"])
+    outputs = [buffer for buffer in problem.outputs if buffer.name not in found]
+    return _call(QUANTIZE, outputs, operands, options) | found
+
+
+def run(problem: Any, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """The outputs of any problem that `why_not` does not refuse."""
+    return quantize(problem, inputs) if isinstance(problem, Quantize) else matmul(problem, inputs)
+
+
+def _call(
+    target: str,
+    outputs: Sequence[Buffer],
+    operands: Sequence[jax.Array],
+    options: Mapping[str, Any],
+) -> dict[str, jax.Array]:
+    types = [jax.ShapeDtypeStruct(buffer.shape, jnp.dtype(buffer.dtype)) for buffer in outputs]
+    results = jax.ffi.ffi_call(target, types)(*operands, **options)
+    return {buffer.name: result for buffer, result in zip(outputs, results, strict=True)}

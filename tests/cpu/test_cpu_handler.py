@@ -11,22 +11,11 @@ import pytest
 
 import oracle
 from jax_fp4._backend import cpu, native
-from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand, Quantization
+from jax_fp4_kernels.core.problem import Dgrad, Epilogue, Matmul, Operand, Quantization
 
 DENSE = ("bfloat16", "float16", "float32")
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
 each_kernel = pytest.mark.parametrize("m", [1, 20])
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
-@pytest.fixture(params=native.module.cpu_variants())
-def isa(request, monkeypatch):
-    monkeypatch.setenv("JAX_FP4_CPU_ISA", request.param)
 
 
 def run(problem, inputs):
@@ -128,6 +117,34 @@ def test_groups(isa, sizes):
         oracle.assert_product(got[rows], a[0, rows], b[expert], 2e-6, bias[expert])
         start = rows.stop
     assert not got[start:].any()
+
+
+@pytest.mark.parametrize(
+    "m, n, k, dtype, b",
+    [
+        (1, 300, 1100, "float32", Operand("nvfp4", "plain", True, "row")),
+        (7, 131, 200, "bfloat16", Operand("nvfp4", "blocked", False, "tensor")),
+        (260, 40, 700, "float16", Operand("mxfp4", "aiter", True)),
+        (20, 129, 530, "bfloat16", Operand("mxfp4", "blocked", True)),
+    ],
+)
+def test_the_backward_pass(isa, m, n, k, dtype, b):
+    rng = np.random.default_rng(0)
+    inputs, weights = random_operand(rng, "b", b, 2, n, k)
+    inputs["cotangent"], cotangent = oracle.random_dense(rng, (2, m, n), jnp.dtype(dtype))
+    got = run(Dgrad(2, m, n, k, dtype, b, "float32"), inputs)
+    oracle.assert_product(got, cotangent, weights, 2e-6)
+
+
+def test_the_backward_pass_of_groups(isa):
+    rng, b = np.random.default_rng(0), Operand("nvfp4", "plain", True, "matrix")
+    inputs, weights = random_operand(rng, "b", b, 3, 70, 96)
+    inputs["cotangent"], (cotangent,) = oracle.random_dense(rng, (1, 12, 70))
+    inputs["group_sizes"] = np.int32([2, -1, 8])
+    (got,) = run(Dgrad(3, 12, 70, 96, "bfloat16", b, "float32", grouped=True), inputs)
+    oracle.assert_product(got[:2], cotangent[:2], weights[0], 2e-6)
+    oracle.assert_product(got[2:10], cotangent[2:10], weights[2], 2e-6)
+    assert not got[10:].any()
 
 
 @each_format

@@ -1,11 +1,12 @@
-// Random products on every instruction set, for the sanitizers. Each buffer is a heap block of
-// exactly its size, so that any access beyond one is caught.
+// Random products and quantisations on every instruction set, for the sanitizers. Each buffer is a
+// heap block of exactly its size, so that any access beyond one is caught.
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <initializer_list>
 #include <random>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -107,17 +108,49 @@ struct RandomOperand {
   }
 };
 
-// Empty unless exactly one thread is told that it completed the job.
-std::vector<float> Run(Problem p, size_t size, const Variant& variant, int threads) {
-  std::vector<float> out(size, NAN);
-  p.out = out.data();
-  Job job(p, variant, threads);
+// Whether exactly one thread is told that it completed the job.
+bool RunOnThreads(Job&& job) {
   std::atomic<int> completions = 0;
   std::vector<std::thread> pool;
   for (int i = 1; i < job.workers(); ++i) pool.emplace_back([&] { completions += job.Work(); });
   completions += job.Work();
   for (std::thread& thread : pool) thread.join();
-  return completions == 1 ? out : std::vector<float>();
+  return completions == 1;
+}
+
+std::vector<float> Run(Problem p, size_t size, const Variant& variant, int threads) {
+  std::vector<float> out(size, NAN);
+  p.out = out.data();
+  return RunOnThreads(ProductJob(p, variant, threads)) ? out : std::vector<float>();
+}
+
+// Every instruction set and number of threads must give the same bytes, for any bits as input.
+// tests/cpu compares those bytes with the reference.
+bool CheckQuantization(int64_t batch, int64_t rows, int64_t k) {
+  Quantization q = {batch, rows, k, Pick({Type::kBfloat16, Type::kFloat16, Type::kFloat32})};
+  q.format = Pick({Type::kMxfp4, Type::kNvfp4, Type::kFp8});
+  q.rule = Pick({Rule::kFloor, Rule::kRceil, Rule::kEven, Rule::kMse});
+  q.transposed = rng() % 2;
+  std::vector<uint8_t> x(batch * rows * k * (q.x_type == Type::kFloat32 ? 4 : 2));
+  std::vector<uint32_t> seeds(batch * rows);
+  for (uint8_t& byte : x) byte = rng();
+  for (uint32_t& seed : seeds) seed = rng();
+  q.x = x.data(), q.seeds = rng() % 2 ? seeds.data() : nullptr;
+  q.global_row_stride = rng() % 2, q.global_matrix_stride = q.global_row_stride ? rows : 1;
+
+  const PackedMatrix sizes(q.format, Layout::kPlain, rows, k);
+  std::set<std::pair<std::vector<uint8_t>, std::vector<uint8_t>>> results;
+  for (const Variant* variant : SupportedVariants()) {
+    std::vector<float> global(batch * q.global_matrix_stride);
+    std::vector<uint8_t> codes(batch * (IsFp4(q.format) ? sizes.code_bytes() : rows * k));
+    std::vector<uint8_t> scales(batch * sizes.scale_bytes());
+    q.global = q.format == Type::kMxfp4 ? nullptr : global.data(), q.codes = nullptr;
+    if (q.global && !RunOnThreads(QuantizeJob(q, *variant, Pick({1, 5})))) return false;
+    q.codes = codes.data(), q.scales = scales.data();
+    if (!RunOnThreads(QuantizeJob(q, *variant, Pick({1, 5})))) return false;
+    results.emplace(codes, scales);
+  }
+  return results.size() == 1;
 }
 
 bool Check(int64_t batch, int64_t m, int64_t n, int64_t k) {
@@ -125,8 +158,11 @@ bool Check(int64_t batch, int64_t m, int64_t n, int64_t k) {
   const Type a_type = Pick(
       {Type::kBfloat16, Type::kFloat16, Type::kFloat32, Type::kFp8, Type::kMxfp4, Type::kNvfp4});
   const RandomOperand a(a_type, !grouped && rng() % 2, batch, m, k);
-  const RandomOperand b(Pick({Type::kMxfp4, Type::kNvfp4}), grouped || rng() % 2, batch, n, k);
+  const bool transposed = rng() % 3 == 0;
+  const RandomOperand b(Pick({Type::kMxfp4, Type::kNvfp4}), grouped || rng() % 2, batch,
+                        transposed ? k : n, transposed ? n : k);
   Problem p = {batch, m, n, k, a.operand, b.operand};
+  p.transposed = transposed;
 
   std::vector<float> bias((grouped ? batch : 1) * n);
   if (rng() % 2) {
@@ -146,9 +182,13 @@ bool Check(int64_t batch, int64_t m, int64_t n, int64_t k) {
   for (size_t at = 0; at < matrices.size() * n; ++at) {
     const int64_t row = at / n, column = at % n, matrix = matrices[row];
     const double* x = &a.values[(a.operand.batched ? row : row % m) * k];
-    const double* w = &b.values[((b.operand.batched ? matrix * n : 0) + column) * k];
+    const double* w =
+        &b.values[(b.operand.batched ? matrix * n * k : 0) + column * (transposed ? 1 : k)];
     double sum = bias[(grouped ? matrix * n : 0) + column], size = sum;
-    for (int64_t i = 0; i < k; ++i) sum += x[i] * w[i], size += std::abs(x[i] * w[i]);
+    for (int64_t i = 0; i < k; ++i) {
+      const double term = x[i] * w[i * (transposed ? n : 1)];
+      sum += term, size += std::abs(term);
+    }
     want[at] = sum, bound[at] = 2e-6 * size;
   }
 
@@ -182,6 +222,10 @@ int main() {
   check(2, 9, 1100, 200);
   check(3, 1, 200, 8500);
   check(1, 2, 3, 70000);
+  for (int i = 0; i < 100; ++i) {
+    const int rows = 1 + rng() % 150, k = 1 + rng() % (i % 25 ? 100 : 9000);
+    ++(CheckQuantization(Pick({1, 2}), rows, k) ? passed : failed);
+  }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
 }
