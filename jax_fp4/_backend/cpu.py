@@ -9,19 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fp4._arrays.tiles import LAYOUTS
-from jax_fp4._backend import native, private_jax
+from jax_fp4._backend import native
 from jax_fp4_kernels.core.problem import Buffer, Dgrad, Matmul, Operand, Problem, Quantize
 
 FUSES = frozenset({"bias"})
-DGRAD, QUANTIZE = "jax_fp4_cpu_dgrad", "jax_fp4_cpu_quantize"
 
 # The version of the calls' attributes and buffers. Exported programs carry it, so if it is ever
 # raised, `ffi/cpu/handler.cc` must go on reading this one.
 _VERSION = 1
-
-jax.ffi.register_ffi_target(DGRAD, native.module.cpu_dgrad(), platform="cpu")
-jax.ffi.register_ffi_target(QUANTIZE, native.module.cpu_quantize(), platform="cpu")
-private_jax.allow_export((DGRAD, QUANTIZE))
 
 
 def why_not(problem: Problem) -> str | None:
@@ -88,7 +83,7 @@ def matmul(problem: Matmul | Dgrad, inputs: Mapping[str, jax.Array]) -> dict[str
     """Emits the call. Arrays are keyed and shaped as `problem.inputs` and `.outputs`."""
     if refusal := why_not(problem):
         raise ValueError(f"The CPU kernel {refusal}.")
-    target = native.CPU_MATMUL if isinstance(problem, Matmul) else DGRAD
+    target = native.CPU_MATMUL if isinstance(problem, Matmul) else native.CPU_DGRAD
     operands = [inputs[buffer.name] for buffer in problem.inputs]
     return _call(target, problem.outputs, operands, attributes(problem))
 
@@ -99,13 +94,15 @@ def quantize(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, ja
         raise ValueError(f"The CPU kernel {refusal}.")
     q, options, operands, found = problem.q, attributes(problem), [inputs["x"]], {}
     if q.global_scale and not problem.global_given:
-        found = _call(QUANTIZE, problem.outputs[-1:], operands, options | {"finds_global": True})
+        found = _call(
+            native.CPU_QUANTIZE, problem.outputs[-1:], operands, options | {"finds_global": True}
+        )
     if not q.is_fp4 or q.format.has_global_scale:
         operands.append({**inputs, **found}["q_global"] if q.global_scale else jnp.float32(1))
     if problem.stochastic:
         operands.append(inputs["seeds"])
     outputs = [buffer for buffer in problem.outputs if buffer.name not in found]
-    return _call(QUANTIZE, outputs, operands, options) | found
+    return _call(native.CPU_QUANTIZE, outputs, operands, options) | found
 
 
 def run(problem: Any, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

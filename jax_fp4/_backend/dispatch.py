@@ -69,7 +69,7 @@ def launch(choice: Choice, inputs: Arrays, reference: Reference) -> dict[str, ja
     if choice.kernel is not None and choice.plan is not None:
         return gpu.launch(choice.plan, choice.problem, inputs, choice.kernel.name)
     if choice.family == "cpu":
-        return cpu.matmul(choice.problem, inputs)
+        return cpu.run(choice.problem, inputs)
     return dict(reference(choice.problem, inputs))
 
 
@@ -86,6 +86,9 @@ def choose(
     last = tiers[-1][-1]
     if kernel == "reference":
         return Choice(last, "reference", "it was asked for")
+    if platform == "cpu" and kernel in (None, "cpu") and not isinstance(last, Matmul):
+        for problem in (p for tier in tiers for p in tier if cpu.why_not(p) is None):
+            return Choice(problem, "cpu", "it is the SIMD kernel of the CPU")
     if platform not in GPU_PLATFORMS and (platform != "cpu" or not isinstance(last, Matmul)):
         why = f"plain XLA serves this on {platform}"
         return _unserved(last, kernel, [], why) if kernel else Choice(last, "reference", why)

@@ -7,7 +7,10 @@ import jax
 import jaxlib.version
 
 CPU_MATMUL = "jax_fp4_cpu_matmul"
+CPU_DGRAD = "jax_fp4_cpu_dgrad"
+CPU_QUANTIZE = "jax_fp4_cpu_quantize"
 GPU_LAUNCH = "jax_fp4_launch"
+CUSTOM_CALLS = (CPU_MATMUL, CPU_DGRAD, CPU_QUANTIZE, GPU_LAUNCH)
 
 _OLDEST = (0, 10, 2)
 _FIRST_UNSUPPORTED = (0, 13)
@@ -40,6 +43,8 @@ def _import_module() -> ModuleType:
 def _register_handlers() -> None:
     # JAX holds each of these back until its platform starts, and then registers types first.
     jax.ffi.register_ffi_target(CPU_MATMUL, module.cpu_matmul(), platform="cpu")
+    jax.ffi.register_ffi_target(CPU_DGRAD, module.cpu_dgrad(), platform="cpu")
+    jax.ffi.register_ffi_target(CPU_QUANTIZE, module.cpu_quantize(), platform="cpu")
     for platform in ("cuda", "rocm"):
         state, stages = module.launcher(platform)
         jax.ffi.register_ffi_type(f"{GPU_LAUNCH}_{platform}", state, platform=platform.upper())

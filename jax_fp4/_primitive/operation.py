@@ -25,7 +25,7 @@ from jax_fp4._backend.fingerprint import fingerprint
 from jax_fp4._primitive import partitioning
 from jax_fp4._primitive.signature import Signature, Split, spec_of
 
-private_jax.allow_export((native.CPU_MATMUL, native.GPU_LAUNCH))
+private_jax.allow_export(native.CUSTOM_CALLS)
 
 
 class Operation(abc.ABC):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oracle
-from jax_fp4._backend import cpu
+from jax_fp4._backend import cpu, native
 from jax_fp4._reference.quantize import reference
 from jax_fp4_kernels.core.problem import Operand, Quantize
 
@@ -85,6 +85,6 @@ def test_many_threads_give_the_bits_of_the_oracle(format, covers):
 )
 def test_a_malformed_call_is_refused(changes, message):
     attributes = cpu.attributes(problem("mxfp4", None, "floor", shape=(1, 1, 32))) | changes
-    call = jax.ffi.ffi_call(cpu.QUANTIZE, jax.ShapeDtypeStruct((16,), jnp.uint8))
+    call = jax.ffi.ffi_call(native.CPU_QUANTIZE, jax.ShapeDtypeStruct((16,), jnp.uint8))
     with pytest.raises(Exception, match=message):
         np.asarray(call(np.ones(32, np.float32), **attributes))
