@@ -75,10 +75,16 @@ class Node:
 
 @dataclass(frozen=True)
 class Expression:
-    """A list of nodes, of which the last is the result."""
+    """A list of nodes, of which the last is the result.
+
+    Attributes:
+        saved: in a prologue, the nodes that are also written to memory, each with its dtype. They
+            are values that something else needs too, such as the residual stream.
+    """
 
     nodes: tuple[Node, ...]
     inputs: tuple[Input, ...] = ()
+    saved: tuple[tuple[int, str], ...] = ()
 
     @property
     def result(self) -> int:
@@ -140,7 +146,11 @@ class Expression:
             return combine(node.op, left[0], right[0]), combine(node.op, left[1], right[1])
 
         found = split(self.result)
-        if found is None or any(needs_sums(self.nodes[i].operands[0]) for i in self.sums):
+        if (
+            found is None
+            or self.saved
+            or any(needs_sums(self.nodes[i].operands[0]) for i in self.sums)
+        ):
             return None
         append(nodes[found[0]])
         return Expression(tuple(nodes), self.inputs), found[1]

@@ -237,7 +237,18 @@ class Matmul:
         return (*found, *self.epilogue_inputs)
 
     @property
+    def saved(self) -> tuple[Buffer, ...]:
+        """The values of the prologue that are outputs too."""
+        saved = () if self.prologue is None else self.prologue.saved
+        shape = self.a_matrices * self.m, self.k
+        return tuple(Buffer(f"saved{i}", dtype, shape) for i, (_, dtype) in enumerate(saved))
+
+    @property
     def outputs(self) -> tuple[Buffer, ...]:
+        return self.results + self.saved
+
+    @property
+    def results(self) -> tuple[Buffer, ...]:
         widths = {"": self.out_columns} if self.epilogue.is_gated else self.part_columns
         return tuple(
             Buffer(f"out{part}", self.out_dtype, (self.out_matrices, self.m, width))
@@ -273,6 +284,7 @@ class Mlp:
     """Two products, of which the second takes the result of the first as its `a`.
 
     The buffers are those of the two products, with "up_" and "down_" before their names, and `out`.
+    What the prologue of `up` saves keeps its name.
     `down` has no prologue and no parts. If both are grouped, they share `up_group_sizes`.
 
     With `routing`, both products are grouped and have a row for each choice of each token, but
@@ -306,7 +318,10 @@ class Mlp:
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
-        return (Buffer("out", self.down.out_dtype, (self.tokens, self.down.out_columns)),)
+        return (
+            Buffer("out", self.down.out_dtype, (self.tokens, self.down.out_columns)),
+            *self.up.saved,
+        )
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,11 @@ __device__ inline float summand(int i, const float* input, const float* sums) { 
 // One element of the activations.
 __device__ inline float prologue(const float* input, const float* sums) { return input[0]; }
 
+// The values that the prologue also writes to memory: the list of them, their types and an element.
+#define EACH_SAVED_VALUE(X)
+__device__ constexpr Dtype saved_dtype(int i) { return {}; }
+__device__ inline float saved_value(int i, const float* input, const float* sums) { return 0.f; }
+
 // A kernel that multiplies before it knows the sums gets a `prologue` that needs none of them, and
 // multiplies its results by this.
 __device__ inline float row_factor(const float* input, const float* sums) { return 1.f; }

@@ -1,6 +1,6 @@
 """Prints a problem's fused steps as CUDA C++. generated.cuh explains each name that is defined."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jax_fp4_kernels.core.expression import Expression, Input, Node
 
@@ -42,7 +42,7 @@ def header(
     epilogue = epilogue or Expression((Node("product"),))
     prologue = prologue or Expression((Node("input"),))
     terms = (prologue.nodes[i].operands[0] for i in prologue.sums)
-    summands = "".join(f"if (i == {i}) {_block(prologue, node)}\n" for i, node in enumerate(terms))
+    saved, saved_dtypes = zip(*prologue.saved, strict=True) if prologue.saved else ((), ())
     factor = "{ return 1.f; }" if row_factor is None else _block(prologue, row_factor)
     with_sums = "const float* input, const float* sums"
     text = f"""\
@@ -58,9 +58,10 @@ __device__ constexpr Input prologue_input(int i) {_table(list(map(_input, prolog
 __device__ inline float epilogue(const float* product, const float* input)
 {_block(epilogue, epilogue.result)}
 constexpr int kSums = {len(prologue.sums)};
-__device__ inline float summand(int i, {with_sums}) {{
-{summands}return 0.f;
-}}
+__device__ inline float summand(int i, {with_sums}) {_cases(prologue, terms)}
+#define EACH_SAVED_VALUE(X) {_each(range(len(saved)))}
+__device__ constexpr Dtype saved_dtype(int i) {_table(saved_dtypes)}
+__device__ inline float saved_value(int i, {with_sums}) {_cases(prologue, saved)}
 __device__ inline float prologue({with_sums}) {_block(prologue, prologue.result)}
 __device__ inline float row_factor({with_sums}) {factor}
 """
@@ -75,6 +76,12 @@ def _table(entries: Sequence[str]) -> str:
     """The body of a function that returns entry `i`."""
     cases = "".join(f"if (i == {i}) return {entry}; " for i, entry in enumerate(entries))
     return f"{{ {cases}return {{}}; }}"
+
+
+def _cases(expression: Expression, indices: Iterable[int]) -> str:
+    """The body of a function that returns the `i`th of these nodes."""
+    cases = "".join(f"if (i == {i}) {_block(expression, at)}\n" for i, at in enumerate(indices))
+    return f"{{\n{cases}return 0.f;\n}}"
 
 
 def _input(x: Input) -> str:

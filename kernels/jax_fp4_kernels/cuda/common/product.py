@@ -210,5 +210,5 @@ def arguments(p: Matmul, a: Staged, tile: Tile) -> tuple[Argument, ...]:
         Pointer("routes") if variant(p).routing in ("gathered", "combined") else NULL,
         i32(stored_shape(p)[0]),
         *(pointer for array in further for pointer in array),
-        *(Pointer(buffer.name) for buffer in (*p.outputs[1:], *p.epilogue_inputs)),
+        *(Pointer(buffer.name) for buffer in (*p.results[1:], *p.epilogue_inputs)),
     )

@@ -1,5 +1,6 @@
 // cuda_prologue: computes the activations with a generated prologue, such as a norm, quantises each
-// row to FP8 if that is asked for, and writes the form that a matmul kernel reads.
+// row to FP8 if that is asked for, and writes the form that a matmul kernel reads. It also writes
+// the prologue's saved values.
 //
 // Ownership: a CTA owns one row. Each thread takes CHUNKS chunks of eight elements.
 // Why fast: the row is read once and stays in registers, through every sum and through the search
@@ -44,12 +45,57 @@ __device__ inline T reduce_row(T value, T (&shared)[kWarps], Combine combine) {
   return value;
 }
 
-__device__ inline void round_to_a_dtype(float (&values)[8]) {
+// A chunk that has been rounded to kType. Two 16-bit values share a register.
+template <Dtype kType>
+struct Rounded {
+  static constexpr int kWords = kType == float32 ? 8 : 4;
+  u32 words[kWords] = {};
+
+  __device__ void set(const float (&values)[8]) {
 #pragma unroll
-  for (int j = 0; A_DTYPE != float32 && j < 8; j += 2) {
-    const u32 pair = round_pair<A_DTYPE>(values[j], values[j + 1]);
-    values[j] = Input{A_DTYPE}.value(pair, 0), values[j + 1] = Input{A_DTYPE}.value(pair, 1);
+    for (int i = 0; i < kWords; ++i)
+      words[i] = kType == float32 ? __float_as_uint(values[i])
+                                  : round_pair<kType>(values[2 * i % 8], values[(2 * i + 1) % 8]);
   }
+
+  __device__ float operator[](int j) const {
+    return kType == float32 ? __uint_as_float(words[j % kWords])
+                            : Input{kType}.value(words[j / 2], j % 2);
+  }
+
+  // The float32 bits of the largest magnitude. Magnitudes compare as their bits do, with NaN above
+  // infinity.
+  __device__ u32 largest() const {
+    u32 most = 0;
+#pragma unroll
+    for (u32 word : words)
+      most = kType == float32 ? max(most, word & 0x7FFFFFFF) : __vmaxu2(most, word & 0x7FFF7FFF);
+    return kType == float32 ? most
+                            : __float_as_uint(Input{kType}.value(max(most & 0xFFFF, most >> 16)));
+  }
+
+  // `element` is the index of the chunk's first in the whole matrix.
+  __device__ void store(u8* matrix, u64 element) const {
+    uint4* to = reinterpret_cast<uint4*>(matrix + element * (kWords / 2));
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4)
+      to[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+  }
+};
+
+template <int kNumber>
+__device__ inline void save(u8* matrix, u64 element, const PrologueRow& row, const Chunk& chunk,
+                            const Sums& sums) {
+  float values[8];
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    PrologueValues inputs;
+    row.read(inputs, chunk, j);
+    values[j] = saved_value(kNumber, inputs, sums);
+  }
+  Rounded<saved_dtype(kNumber)> rounded;
+  rounded.set(values);
+  rounded.store(matrix, element);
 }
 
 // Stores a chunk of E4M3 values. In the interleaved layout its two words lie 16 bytes apart.
@@ -63,9 +109,12 @@ __device__ inline void store_fp8(u8* row, u32 chunk, const u32 (&pairs)[4]) {
   to[0] = words.x, to[4] = words.y;
 }
 
+#define SAVED_PARAMETER(i) , u8* saved##i
+#define SAVE(i) save<i>(saved##i, u64(blockIdx.x) * k + first(c), row, chunks[c], sums);
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     cuda_prologue(u8* out, float* row_scales, const int* source_rows,
-                  u32 k EACH_PROLOGUE_INPUT(PROLOGUE_PARAMETER)) {
+                  u32 k EACH_PROLOGUE_INPUT(PROLOGUE_PARAMETER) EACH_SAVED_VALUE(SAVED_PARAMETER)) {
   wait_for_earlier_kernels();
   start_next_kernel();
   PrologueRow row{{EACH_PROLOGUE_INPUT(PROLOGUE_POINTER)}};
@@ -88,14 +137,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     sums[i] = reduce_row(total, warp_sums[i], [](float a, float b) { return a + b; });
   }
 
-  float values[CHUNKS][8] = {};
-  u32 largest = 0;  // Magnitudes compare as their bits do, with NaN above infinity.
+  Rounded<A_DTYPE> values[CHUNKS];
+  u32 largest = 0;
 #pragma unroll
   for (int c = 0; c < CHUNKS; ++c) {
-    if (first(c) < k) row.evaluate(values[c], chunks[c], sums);
-    if (QUANTIZED) round_to_a_dtype(values[c]);
-#pragma unroll
-    for (float value : values[c]) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
+    if (first(c) >= k) continue;
+    float eight[8];
+    row.evaluate(eight, chunks[c], sums);
+    values[c].set(eight);
+    largest = max(largest, values[c].largest());
+    EACH_SAVED_VALUE(SAVE)
   }
   float scale = 1.f;
   if (QUANTIZED) {
@@ -111,7 +162,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int c = 0; c < CHUNKS; ++c) {
     const u32 chunk = threadIdx.x + THREADS * c;
-    float (&eight)[8] = values[c];
+    float eight[8];
+#pragma unroll
+    for (int j = 0; j < 8; ++j) eight[j] = values[c][j];
     u32 pairs[4];
 #pragma unroll
     for (int j = 0; QUANTIZED && j < 4; ++j) {
@@ -123,10 +176,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     if constexpr (OUT_DTYPE == fp8) {
       if (chunk < row_chunks) store_fp8(out + 8 * row_start, chunk, pairs);
-    } else if constexpr (OUT_DTYPE == float32) {
-      float4* to = reinterpret_cast<float4*>(out) + 2 * (row_start + chunk);
-      if (chunk < row_chunks) to[0] = {eight[0], eight[1], eight[2], eight[3]};
-      if (chunk < row_chunks) to[1] = {eight[4], eight[5], eight[6], eight[7]};
+    } else if constexpr (OUT_DTYPE == A_DTYPE && !QUANTIZED && !REORDERED) {
+      if (chunk < row_chunks) values[c].store(out, 8 * (row_start + chunk));
     } else {
       store_chunk<OUT_DTYPE, A_TERMS, REORDERED>(reinterpret_cast<uint4*>(out) + row_start + chunk,
                                                  i64(gridDim.x) * row_chunks, eight,

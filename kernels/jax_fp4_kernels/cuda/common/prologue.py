@@ -13,6 +13,8 @@ from jax_fp4_kernels.cuda.common.compiler import compile_kernel
 from jax_fp4_kernels.cuda.common.variant import variant
 
 _MOST_THREADS = 1024
+_FEW_THREADS = 128
+_MOST_THREAD_BYTES = 128  # Of inputs, if the row leaves a choice.
 # Of an SM's 256 KiB of registers, a row's inputs or its float32 values may take this much.
 _MOST_ROW_BYTES = 128 << 10
 
@@ -22,13 +24,22 @@ def expression_of(p: Matmul) -> Expression:
     return p.prologue or Expression((Node("input"),), (Input("matrix", p.a.dtype),))
 
 
+def _element_bytes(p: Matmul) -> int:
+    """The bytes of all the inputs for one element."""
+    return sum(ITEMSIZE[x.dtype] for x in expression_of(p).inputs if x.varies_by_column)
+
+
 def why_not(p: Matmul) -> str | None:
     """Why this kernel cannot hold a row of the dense activations."""
-    inputs = [x for x in expression_of(p).inputs if x.varies_by_column]
-    most = _MOST_ROW_BYTES // max(sum(ITEMSIZE[x.dtype] for x in inputs), 4)
+    most = _MOST_ROW_BYTES // max(_element_bytes(p), 4)
     if p.k % 8 or p.k > most:
         return f"fuses this prologue only if K is a multiple of 8 up to {most}, got {p.k}"
     return None
+
+
+def _chunks_for_many_rows(p: Matmul) -> int:
+    """Small CTAs let several rows share an SM, so that one loads while another is summed."""
+    return min(ceil_div(p.k // 8, _FEW_THREADS), _MOST_THREAD_BYTES // (8 * _element_bytes(p)))
 
 
 def stage(
@@ -44,8 +55,10 @@ def stage(
     terms = 1 if quantized or dtype == p.a.dtype else staging.terms(p.a.dtype, dtype)
     out = scratch.take(terms * rows * k * ITEMSIZE.get(dtype, 1))
     row_scales = scratch.take(4 * rows) if quantized else NULL
-    # With few rows, latency matters most. With many, fewer and busier threads sum in fewer steps.
-    chunks = max(ceil_div(k // 8, _MOST_THREADS), 1 if rows <= 2 * target.sm_count else 2)
+    chunks = max(
+        ceil_div(k // 8, _MOST_THREADS),
+        1 if rows <= 2 * target.sm_count else _chunks_for_many_rows(p),
+    )
     threads = round_up(ceil_div(k // 8, chunks), 32)
     macros = {
         "THREADS": threads,
@@ -66,7 +79,7 @@ def stage(
         "cuda_prologue",
         (rows, 1, 1),
         threads,
-        (out, row_scales, source_rows, i32(p.k), *inputs),
+        (out, row_scales, source_rows, i32(p.k), *inputs, *(Pointer(b.name) for b in p.saved)),
         dependent=target.has(Feature.PDL),
     )
     layout = "interleaved" if reordered and dtype == "fp8" else "plain"

@@ -140,7 +140,7 @@ def uses_tma_store(p: Matmul, target: Target, c: Config) -> bool:
     Grouped products cannot use it, because a box would overwrite the next group's rows.
     """
     is_possible = c.k_parts == 1 and c.block_n == 128 and ITEMSIZE[p.out_dtype] == 2
-    is_possible &= all(out.shape[-1] % 8 == 0 for out in p.outputs)
+    is_possible &= all(out.shape[-1] % 8 == 0 for out in p.results)
     is_possible &= not (p.grouped or variant(p).permuted_out)
     return is_possible and product.tiles(p, c) > target.sm_count
 

@@ -47,7 +47,7 @@ def _tensor_maps(p: Matmul, target: Target, c: Config, a: Staged) -> list[Tensor
     if not p.grouped:
         maps.append(replace(a_map, box=(box_k, (p.m - 1) % box_m + 1, 1)))
     if config.uses_tma_store(p, target, c):
-        for out in p.outputs:
+        for out in p.results:
             n = out.shape[-1]
             shape, strides = (n, p.m, p.batch), (2 * n, 2 * n * p.m)
             maps.append(TensorMap(Pointer(out.name), 2, shape, strides, (64, box_m, 1), 128))
