@@ -19,14 +19,12 @@ from jax_fp4._checkpoints.calibration import Calibration, Quality
 from jax_fp4._checkpoints.checkpoint import quantization_config
 from jax_fp4._checkpoints.compressed_folder import Item
 from jax_fp4._checkpoints.fp4_weight import LARGEST_NVFP4, host_array
-from jax_fp4._checkpoints.linear_layers import Part, Plan, choose
+from jax_fp4._checkpoints.linear_layers import CONV1D_MODELS, Part, Plan, choose
 from jax_fp4._checkpoints.load import list_entries, progress_bar
 from jax_fp4._checkpoints.stored import Entry, Stored
 from jax_fp4._ops.quantize.quantize import quantize
 from jax_fp4_kernels.core.format import FORMATS
 
-# These store `[K, N]` in a module that compressed-tensors does not quantise.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _SMALLEST_FLOAT32 = np.finfo(np.float32).tiny
 
 
@@ -89,7 +87,7 @@ def convert(
 
     path = files.locate(source, revision, companions.DOWNLOAD_PATTERNS)
     folder = files.folder_of(path)
-    config = _dense_config(folder)
+    config = _dense_config(folder, engine)
     if files.is_one_of_several(path):
         raise ValueError(f"{path} is one of several shards. Convert their folder.")
     entries = list_entries(path)
@@ -161,7 +159,7 @@ def _check_rule(format: str, rule: str) -> None:
     jax.eval_shape(lambda: quantize(jnp.ones((1, 32)), format, scale_rule=rule))
 
 
-def _dense_config(folder: Path) -> dict[str, Any]:
+def _dense_config(folder: Path, engine: str | None) -> dict[str, Any]:
     file = folder / files.CONFIG
     if not file.is_file() and (folder / "model_index.json").is_file():
         raise FileNotFoundError(
@@ -174,10 +172,10 @@ def _dense_config(folder: Path) -> dict[str, Any]:
     if declared:
         raise ValueError(f"{source} describes a quantised model. Convert its dense original.")
     config = files.read_json(file)
-    if config.get("model_type") in _CONV1D_MODELS:
+    if config.get("model_type") in CONV1D_MODELS and engine != "jax":
         raise ValueError(
-            f"{file}: {config['model_type']!r} models use Conv1D layers, and compressed-tensors "
-            "quantises only Linear ones. Use jax_fp4.quantize_tree and jax_fp4.save instead."
+            f"{file}: {config['model_type']!r} models use Conv1D layers, and other engines read "
+            "FP4 only in Linear ones. For files that only jax_fp4 reads, pass --engine jax."
         )
     return config
 

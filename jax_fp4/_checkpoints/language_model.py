@@ -23,7 +23,7 @@ except ImportError as error:
 
 _FLOAT32_BYTES = 4 << 30  # On a CPU, smaller checkpoints run in float32, which is faster there.
 _PROBE_TOKENS = 16
-_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm")
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "addmm")
 
 Observer = Callable[[bytes, Any], None]  # Takes a weight's fingerprint and its input, `[..., K]`.
 
@@ -200,8 +200,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _PRODUCTS and len(args) >= 2 and args[1].numel():
-            x, w = args[:2]
+        operands = args[1:3] if name == "addmm" else args[:2]  # The bias of `addmm` comes first.
+        if name in _PRODUCTS and len(operands) == 2 and operands[1].numel():
+            x, w = operands
             if w.ndim == 2:
                 self.observer(fingerprint(w[0] if name == "linear" else w[:, 0]), x)
             elif w.ndim == x.ndim == 3 and len(w) == len(x):

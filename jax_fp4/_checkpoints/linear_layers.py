@@ -18,6 +18,9 @@ from jax_fp4_kernels.core.format import FORMATS
 # A checkpoint does not record its modules' classes, so linear layers are known by their names.
 _TABLE_OR_ROUTER = re.compile(r"embed|relative_attention_bias|(^|[._])router(\.|$)|[._]gate$")
 _DRAFT_HEAD = re.compile(r"(shared_head\.head|eh_proj)$")  # vLLM takes these only dense.
+# The linear layers of these models are Conv1D modules, whose weights are `[K, N]`.
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _ELEMENTS_AT_ONCE = 1 << 20  # Bounds the float32 temporaries of quantising.
 
 
@@ -131,6 +134,12 @@ def choose(
         return None
 
     parts = {tensor.name: [Part(tensor.name, tensor)] for tensor in tensors}
+    has_conv1d = config.get("model_type") in CONV1D_MODELS
+    parts |= {  # These are written as `[N, K]`, whether or not they are quantised.
+        t.name: [Part(t.name, t, transposed=True)]
+        for t in tensors
+        if has_conv1d and len(t.shape) == 2 and _CONV1D.search(t.name)
+    }
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     split = {t.name: found for t in matrices.values() if (found := _experts(t, shapes, config))}
     reasons = {

@@ -63,6 +63,16 @@ def test_calibration_lowers_the_kl_that_it_reports(tmp_path, capsys, model_type,
     assert [*map(float, reported.groups())] == pytest.approx([kl, *perplexities], 0.03, 1e-4)
 
 
+def test_gpt2s_conv1d_layers_become_linear_ones_for_jax(tmp_path, capsys):
+    model, command = prepare(tmp_path, "gpt2", num_hidden_layers=1, n_inner=64)
+    assert main([*command, "--engine=jax", f"--calibrate={tmp_path / 'text'}"]) == 0
+    printed, dense = capsys.readouterr().out, held_out(model)[0]
+    for name, w in jax_fp4.load(tmp_path / "out", include=r"\.c_\w+\.weight").items():
+        model.get_parameter(name).data = torch.tensor(np.array(w.T.dequantize()))
+    kl = float((dense.exp() * (dense - held_out(model)[0])).sum(-1).mean())
+    assert f"KL {kl:.4f}" in printed and "reached none" not in printed and kl < 0.01
+
+
 @pytest.mark.parametrize("blocks_share_state", [False, True])
 def test_a_block_at_a_time_gives_the_same_weights(tmp_path, monkeypatch, blocks_share_state):
     command = [*prepare(tmp_path)[1][:2], f"--calibrate={tmp_path / 'text'}"]
