@@ -171,7 +171,7 @@ def _dense_config(folder: Path, engine: str | None) -> dict[str, Any]:
     source, declared = quantization_config(folder)
     if declared:
         raise ValueError(f"{source} describes a quantised model. Convert its dense original.")
-    config = files.read_json(file)
+    config = files.read_json(file, as_written=True)
     if config.get("model_type") in CONV1D_MODELS and engine != "jax":
         raise ValueError(
             f"{file}: {config['model_type']!r} models use Conv1D layers, and other engines read "

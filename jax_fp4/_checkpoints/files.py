@@ -19,16 +19,25 @@ _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<part>\d{1,6})-of-(?P<count>\d{1,6})(?P
 _ANY_INDEX = "[!.]*.safetensors.index.json"  # Diffusers and Mistral give theirs other names.
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """A JSON object, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+def read_json(file: Path, as_written: bool = False) -> dict[str, Any]:
+    """A JSON object, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    Args:
+        as_written: whether a number such as 4.0 stays a float, for a file that is to be written
+            again. Otherwise it is read as the count 4.
+    """
     text = file.read_bytes()
     try:
-        found = json.loads(text)
+        found = json.loads(text, parse_float=float if as_written else _number)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}. It starts {text[:40]!r}.") from None
     if not isinstance(found, dict):
         raise ValueError(f"{file} must hold a JSON object; got {found!r:.60}")
     return found
+
+
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def read_config(folder: Path) -> dict[str, Any]:

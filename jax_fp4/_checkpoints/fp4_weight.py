@@ -1,4 +1,4 @@
-"""An FP4 weight from the tensors that another tool stores it in."""
+"""Builds an FP4 weight from the tensors that another tool stores it in."""
 
 import dataclasses
 import math
@@ -40,7 +40,7 @@ def entry(
     high_first: bool = False,
     transposed: bool = False,
 ) -> Entry:
-    """Checks the tensors of a weight `[..., N, K]`.
+    """Checks the tensors of a weight `[..., N, K]`, and gives its entry.
 
     Args:
         data: uint8 `[..., N, K/2]`.
@@ -94,7 +94,7 @@ def as_e4m3(tensor: Stored) -> Stored:
 def host_array(
     data: np.ndarray, scales: np.ndarray, format: str, global_scale: Any = None
 ) -> FP4Array:
-    """`[..., N, K]` from NumPy leaves, which `FP4Array.from_parts` would move to a device."""
+    """A weight `[..., N, K]` that keeps its NumPy leaves. `from_parts` would move them."""
     shape = (*data.shape[:-1], 2 * data.shape[-1])
     return assemble(data, scales, global_scale, format, shape)  # type: ignore[arg-type]
 
@@ -123,7 +123,7 @@ def check_global_scale(factor: Stored, weight: str, shape: tuple[int, ...]) -> N
 def with_global_scale(
     w: FP4Array, factor: Stored, *, divides: bool = False, unit: float = 1
 ) -> FP4Array:
-    """`w` with a scale for each matrix, even where they are equal, so that `scan` can slice it."""
+    """`w` with a global scale for each matrix, even if all are equal, so `scan` can slice it."""
     stored = np.resize(factor.read().astype(np.float32), w.shape[:-2])
     with np.errstate(all="ignore"):
         scale = np.asarray((1 / stored if divides else stored) / np.float32(unit))

@@ -1,7 +1,7 @@
 """The safetensors container: eight bytes of length, a JSON header, then the tensors' bytes.
 
-The `safetensors` package cannot give float8 tensors to NumPy, does not say which tensor is at
-fault, and writes only when every tensor is in host memory at once.
+The `safetensors` package is not used, because it cannot give float8 tensors to NumPy, does not say
+which tensor is at fault, and writes only when every tensor is in host memory at once.
 """
 
 import json
@@ -86,7 +86,8 @@ def _locate(file: Path, name: str, record: Any, base: int) -> Stored:
             are_sizes(shape)
             and are_sizes([start, end])
             and len(shape) <= _MOST_AXES
-            and math.prod(filter(None, shape)) < 2**56  # Empty tensors have no size to bound them.
+            and math.prod(filter(None, shape))
+            < 2**56  # The file's size does not limit an empty one.
         ):
             if dtype not in DTYPES:
                 raise fault(file, name, f"has dtype {dtype!r}; those read are {', '.join(DTYPES)}.")
@@ -128,6 +129,6 @@ def write(
 
 
 def to_host(tensor: Any) -> np.ndarray:
-    # An array keeps its host copy for as long as it lives, so ask a short-lived one.
+    # A JAX array caches its host copy for as long as it lives, so convert a temporary copy instead.
     copy = jax.device_put(tensor, may_alias=False) if isinstance(tensor, jax.Array) else tensor
     return np.asarray(copy)

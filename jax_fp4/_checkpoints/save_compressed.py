@@ -89,7 +89,7 @@ def save_compressed_tensors(
     source = None if isinstance(config, Mapping) else _source(config, revision)
     settings = dict(config) if isinstance(config, Mapping) else {}
     if source is not None:
-        settings = files.read_config(source)
+        settings = files.read_json(source / files.CONFIG, as_written=True)
 
     if engine != "jax" and "gpt_oss" in engines.model_types(settings):
         _require_gpt_oss_form(checked)

@@ -1,4 +1,4 @@
-"""An 8-bit weight times its scales, decoded to bfloat16: the layers that are not FP4."""
+"""Decodes the layers that are not FP4: an 8-bit weight times its scales, as bfloat16."""
 
 import math
 from collections.abc import Iterable
@@ -26,11 +26,11 @@ def entry(
     *,
     swizzled: bool = False,
 ) -> Entry:
-    """Checks the tensors of a weight `[..., N, K]`.
+    """Checks the tensors of a weight `[..., N, K]`, and gives its entry.
 
     Args:
-        scales: floats that multiply, or E8M0 as uint8: one for the tensor, or for each matrix, row
-            or tile.
+        scales: factors, as floats or as E8M0's bits. There is one for the tensor, or one for each
+            matrix, row or tile.
         tiles: the sizes that a tile may have. The last tiles may be partial, so the number of
             scales alone would not tell.
         swizzled: whether `scales` is MXFP8's, in cuBLAS's tiles.
@@ -74,7 +74,7 @@ def _fits(scales: Stored, shape: tuple[int, ...], swizzled: bool) -> bool:
     if math.prod(scales.shape) == 1:
         return shape[-2:] == (1, 1)
     *batch, down, across = shape
-    # Writers drop trailing axes of one, and ModelOpt gives a tile's own axes as ones.
+    # Some writers drop trailing axes of size one, and ModelOpt adds one after each tile axis.
     spellings = [shape, (*batch, down, 1, across, 1)]
     spellings += [shape[:-drop] for drop in (1, 2) if set(shape[-drop:]) == {1}]
     return scales.shape in spellings

@@ -65,7 +65,7 @@ class Stored:
             yield slice(start, start + count), chunk.read()
 
     def read(self) -> np.ndarray:
-        # Not a memory map: its pages would stay resident, and a file that shrinks would be a crash.
+        # A memory map's pages would stay resident, and it would crash if the file shrank.
         buffer = aligned_empty((self.nbytes,))
         with self.file.open("rb") as stream:
             stream.seek(self.offset)

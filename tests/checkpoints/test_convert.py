@@ -37,7 +37,7 @@ def source(tmp_path):
     folder.mkdir()
     for i in 0, 1:
         safetensors.save_file(dict(tensors[i::2]), folder / f"m-0000{i + 1}-of-00002.safetensors")
-    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "config.json").write_text('{"model_type": "llama", "rope_theta": 1e4}')
     (folder / "tokenizer.json").write_text("{}")
     (folder / "adapter_config.json").write_text("{}")
     (folder / "pytorch_model.bin").write_text("another copy")
@@ -64,6 +64,7 @@ def test_linear_layers_are_quantised_and_reported(source, tmp_path, capsys, form
         np.testing.assert_array_equal(arrays[f"{layer}.weight"], tensors[f"{layer}.weight"])
     assert re.search(r"narrow .* dense: K is not a multiple", printed)
     config = json.loads((out / "config.json").read_text())
+    assert repr(config["rope_theta"]) == "10000.0"
     names = {name for name in config["quantization_config"]["ignore"] if name[:3] != "re:"}
     assert names == {*DENSE, "lm_head"} - {"model.norm"}
     others = {file.name for file in out.iterdir() if ".safetensors" not in file.name}

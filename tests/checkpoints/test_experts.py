@@ -62,7 +62,7 @@ def test_the_experts_of_one_shard_are_not_taken_for_all(tmp_path):
     jax_fp4.save(shard, {f"mlp.experts.{i}.w": np.ones(2, np.float32) for i in range(2)})
     with pytest.raises(ValueError, match="one of several shards"):
         jax_fp4.load(shard, stack_experts=True)
-    (tmp_path / "config.json").write_text('{"text_config": {"n_routed_experts": 3}}')
+    (tmp_path / "config.json").write_text('{"text_config": {"n_routed_experts": 3.0}}')
     with pytest.raises(ValueError, match=r"'mlp.experts.2.w' is missing"):
         jax_fp4.load(shard, stack_experts=True)
     (tmp_path / "config.json").write_text('{"num_local_experts": 2}')

@@ -117,6 +117,20 @@ def test_a_square_dense_weight_gets_its_adapter_the_right_way_round(
         lora.load(tmp_path, {"q": dense})
 
 
+def test_an_nnx_model_takes_an_adapter_on_its_dense_layer(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    layers = (nnx.Linear(32, 32, use_bias=False, rngs=nnx.Rngs(i)) for i in range(2))
+    model, x = nnx.Sequential(*layers), normal(3, 32)
+    first = np.asarray(model.layers[0].kernel[...])
+    jax_fp4.nnx.quantize_model(model, "nvfp4", include="layers/1")
+    (update,) = write_peft(tmp_path, {"layers.0": 4}, outputs=32, r=4.0).values()
+    want = model.layers[1](np.float32(x @ (first + 1.5 * update.T)))
+    tuned = lora.load(tmp_path, model)
+    assert_close(tuned(x), want)
+    lora.save(tmp_path / "again", tuned)
+    assert_close(lora.load(tmp_path / "again", model)(x), want)
+
+
 def test_adapters_alone_save_as_the_whole_model_does(tmp_path):
     params = {"layers.0.q.weight": W0, "layers.0.experts.up.weight": EXPERTS}
     tuned = lora.add(params, rank=2, alpha=6, key=jax.random.key(0))

@@ -1,4 +1,4 @@
-"""gpt-oss: MXFP4 experts as `X_blocks [E, N, K/32, 16]` and `X_scales`, or with dots for those."""
+"""gpt-oss: MXFP4 experts as `X_blocks [E, N, K/32, 16]` and `X_scales`, or `X.blocks` and so on."""
 
 import dataclasses
 

@@ -46,7 +46,7 @@ def reader(checkpoint: Checkpoint) -> Reader:
         factor = None
         if mode == "nvfp4":
             scales = fp4_weight.as_e4m3(scales)
-            factor = checkpoint.find(f"{layer}.global_scale")  # A matrix's largest value.
+            factor = checkpoint.find(f"{layer}.global_scale")  # It is the largest magnitude.
         return fp4_weight.entry(
             data.name, mode, data.as_bytes(), scales, factor, unit=fp4_weight.LARGEST_NVFP4
         )
