@@ -1,0 +1,32 @@
+"""The benchmark of the public functions leaves none out, and runs."""
+
+import importlib
+import inspect
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[2] / "benchmarks" / "api"
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+
+
+@pytest.mark.parametrize("submodule", ["", "layouts", "lora", "nnx", "torch"])
+def test_every_public_function_has_a_call(submodule):
+    module = pytest.importorskip(f"jax_fp4.{submodule}".strip("."), exc_type=ImportError)
+    calls = importlib.import_module("calls").CALLS
+    covered = {*calls, *(name for call in calls.values() for name in call.covers)}
+    names = [name for name in module.__all__ if inspect.isfunction(getattr(module, name))]
+    assert {f"{submodule}.{name}".strip(".") for name in names} - covered == set()
+
+
+def test_it_compares_a_call_with_its_twin(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["run.py", "--sizes", "small", "--only", "^(stack|load)$"])
+    runpy.run_path(str(FOLDER / "run.py"), run_name="__main__")
+    assert re.search(r"\| +[\d.]+ \| stack +\| small +\| jit", capsys.readouterr().out)
