@@ -80,11 +80,14 @@ class Expression:
     Attributes:
         saved: in a prologue, the nodes that are also written to memory, each with its dtype. They
             are values that something else needs too, such as the residual stream.
+        rotation: in a prologue, the size R of a float32 matrix by which each run of R elements of
+            the result is then multiplied, or 0. The matrix is the buffer after the inputs.
     """
 
     nodes: tuple[Node, ...]
     inputs: tuple[Input, ...] = ()
     saved: tuple[tuple[int, str], ...] = ()
+    rotation: int = 0
 
     @property
     def result(self) -> int:
@@ -149,6 +152,7 @@ class Expression:
         if (
             found is None
             or self.saved
+            or self.rotation
             or any(needs_sums(self.nodes[i].operands[0]) for i in self.sums)
         ):
             return None

@@ -57,7 +57,9 @@ class Kernel:
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         """Why it cannot compute `self.share(problem)`, or None if it can."""
-        for step in ("prologue", "saved", "parts") if isinstance(problem, Matmul) else ():
+        for step in (
+            ("prologue", "saved", "rotation", "parts") if isinstance(problem, Matmul) else ()
+        ):
             if getattr(problem, step) and step not in self.fuses:
                 return f"does not fuse a problem's `{step}`"
         share = self.share(problem)

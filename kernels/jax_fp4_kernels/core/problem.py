@@ -213,7 +213,14 @@ class Matmul:
 
     @property
     def prologue_inputs(self) -> tuple[Buffer, ...]:
-        return _expression_buffers("prologue", self.prologue, self.a_matrices * self.m, self.k)
+        found = _expression_buffers("prologue", self.prologue, self.a_matrices * self.m, self.k)
+        matrix = Buffer(f"prologue{len(found)}", "float32", (self.rotation, self.rotation))
+        return (*found, matrix) if self.rotation else found
+
+    @property
+    def rotation(self) -> int:
+        """The size of the prologue's rotation, or 0 if it has none."""
+        return 0 if self.prologue is None else self.prologue.rotation
 
     @property
     def epilogue_inputs(self) -> tuple[Buffer, ...]:

@@ -19,9 +19,9 @@ from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, i32, i64
 from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.cuda.common import prologue
 from jax_fp4_kernels.cuda.common.compiler import compile_kernel
 from jax_fp4_kernels.cuda.common.variant import variant
+from jax_fp4_kernels.cuda.prologue import plan as prologue
 from jax_fp4_kernels.cuda.quantize.dequantize import dequantize_steps
 from jax_fp4_kernels.cuda.quantize.quantize import quantize_steps
 
@@ -73,7 +73,7 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
         is_ready = dtype == _mma_dtype(p) and p.k % 8 == 0
         is_copied = form == "permuted" or (form == "ordered" and v.routing == "gathered")
         return () if v.permuted_a or (is_ready and not is_copied) else ("widen",)
-    first = ("prologue",) if _runs_prologue(p) else ()
+    first = ("prologue",) if _runs_prologue(p) and not prologue.writes_fp4(p) else ()
     is_aligned = p.a.layout == "plain" and round_up(p.k, FORMATS[dtype].block_size) % 32 == 0
     if form == "packed" and is_aligned:
         return first
@@ -84,6 +84,8 @@ def quantized(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Stage
     """The activations, quantised into `layout` if the problem has `quantize_a`."""
     if p.a_values == "fp8" and _runs_prologue(p) and target.has(Feature.MMA_SYNC):
         return prologue.stage(p, target, scratch, "fp8", reordered=layout == "interleaved")
+    if _must_run_prologue(p) and prologue.writes_fp4(p) and layout == "plain":
+        return prologue.stage(p, target, scratch, p.a_values)
     dense = prologue.stage(p, target, scratch, p.a.dtype) if _must_run_prologue(p) else None
     return staging.quantized(
         p, layout, scratch, lambda q, at: quantize_steps(q, target, at, scratch), dense

@@ -13,3 +13,6 @@ enum Layout { plain, blocked, aiter, interleaved };
 
 // The elements of K that share a scale.
 __device__ constexpr int block_of(Dtype format) { return format == nvfp4 ? 16 : 32; }
+
+// The scale byte that marks a block as NaN.
+__device__ constexpr u32 nan_scale(Dtype format) { return format == mxfp4 ? 0xFF : 0x7F; }

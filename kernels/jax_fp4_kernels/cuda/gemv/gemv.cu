@@ -13,7 +13,7 @@
 //   sums on the way, and applies the factor that depends on them to its results.
 // Limits: K is a multiple of 64, and the weights are in the plain or blocked layout. Every further
 //   row reads the weights again.
-#include "cuda/common/prologue.cuh"
+#include "cuda/common/prologue_inputs.cuh"
 #include "cuda/common/streaming.cuh"
 #include "cuda/gemv/config.cuh"
 

@@ -25,4 +25,4 @@
 #include "cuda/common/types.cuh"
 
 constexpr u32 kScaleBlock = FORMAT == mxfp4 ? 32 : 16;
-constexpr u32 kNanScale = FORMAT == mxfp4 ? 0xFF : 0x7F;
+constexpr u32 kNanScale = nan_scale(FORMAT);

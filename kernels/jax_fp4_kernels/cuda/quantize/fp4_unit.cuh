@@ -56,14 +56,6 @@ __device__ inline u32 squared_error(const Unit<dtype>& x, float multiplier) {
   return FORMAT == mxfp4 ? sum + __shfl_xor_sync(~0u, sum, 1) : sum;
 }
 
-// The factor by which elements are multiplied before rounding, for a scale byte. `inverse` is the
-// reciprocal of the global scale.
-__device__ inline float multiplier_of(u32 byte, float inverse) {
-  if (FORMAT == mxfp4) return __uint_as_float((254 - byte) << 23);
-  // Keep it finite, so that zeros stay zeros under a tiny global scale.
-  return fminf(__fdiv_rn(inverse, normal_e4m3(byte)), 0x1.fffffep127f);
-}
-
 // The scale byte that RULE chooses. Only `Rule::mse` calls `error_of(multiplier)`.
 template <class Error>
 __device__ inline u32 choose_scale(u32 largest, float global, float inverse, Error error_of) {
@@ -82,7 +74,7 @@ __device__ inline u32 choose_scale(u32 largest, float global, float inverse, Err
     const int byte = min(max(int(start) + offset, lowest), highest);
     const float size =
         FORMAT == mxfp4 ? __uint_as_float(u32(127 + byte - int(start)) << 23) : normal_e4m3(byte);
-    const float cost = float(error_of(multiplier_of(byte, inverse))) * (size * size);
+    const float cost = float(error_of(multiplier_of<FORMAT>(byte, inverse))) * (size * size);
     if (cost < least) least = cost, best = byte;
   }
   return best;

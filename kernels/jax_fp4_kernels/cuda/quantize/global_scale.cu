@@ -11,6 +11,7 @@
 //
 //   IN_DTYPE  The `Dtype` of the dense input.
 //   ALIGNED   Whether its rows start on multiples of 16 bytes, which allows vector loads.
+#include "cuda/quantize/rounding.cuh"
 #include "cuda/quantize/units.cuh"
 
 extern "C" __global__ void __launch_bounds__(256, 4)

@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(512, ROW_SCALE ? 2 : 0)
       const u32 largest = block_largest(values);
       const auto error = [&](float multiplier) { return squared_error(values, multiplier); };
       u32 byte = choose_scale(largest, factor, inverse, error);
-      uint2 codes = encode(values, multiplier_of(byte, inverse), seed, unit);
+      uint2 codes = encode(values, multiplier_of<FORMAT>(byte, inverse), seed, unit);
       if (largest >= kInfinityBits) byte = kNanScale, codes = uint2{0, 0};
 
       if (block < own_blocks) reinterpret_cast<uint2*>(data)[unit] = codes;

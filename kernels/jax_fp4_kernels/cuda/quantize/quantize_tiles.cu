@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(256, IN_DTYPE == float32 ? 2 : 3)
       const auto error = [&](float multiplier) { return squared_error(values, multiplier); };
       byte = choose_scale(largest, factor, inverse, error);
     }
-    const uint2 codes = encode(values, multiplier_of(byte, inverse), seed[r], at.unit);
+    const uint2 codes = encode(values, multiplier_of<FORMAT>(byte, inverse), seed[r], at.unit);
     const bool finite = largest < kInfinityBits;
     if (at.row + r >= rows || block >= blocks) continue;
     const bool flushed = HADAMARD && byte == 0;

@@ -76,3 +76,17 @@ __device__ inline u32 e4m3_scale(u32 largest, float global) {
   const float ideal = __fdiv_rn(__fdiv_rn(__uint_as_float(largest), 6.0f), global);
   return normal_to_e4m3<up>(fminf(fmaxf(ideal, 0x1p-6f), 448.0f));
 }
+
+// The factor by which elements are multiplied before rounding, for a scale byte. `inverse` is the
+// reciprocal of the global scale.
+template <Dtype kFormat>
+__device__ inline float multiplier_of(u32 byte, float inverse) {
+  if (kFormat == mxfp4) return __uint_as_float((254 - byte) << 23);
+  // Keep it finite, so that zeros stay zeros under a tiny global scale.
+  return fminf(__fdiv_rn(inverse, normal_e4m3(byte)), 0x1.fffffep127f);
+}
+
+// NVFP4's global scale, for values whose largest magnitude has the float32 bits `largest`.
+__device__ inline float nvfp4_global_scale(u32 largest) {
+  return largest ? fmaxf(__fdiv_rn(__uint_as_float(largest), 2688.0f), 0x1p-120f) : 1.0f;
+}

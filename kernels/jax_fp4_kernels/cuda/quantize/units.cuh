@@ -131,7 +131,3 @@ __device__ inline u32 group_max(u32 value, u32 lanes) {
   __syncthreads();
   return warp_max(threadIdx.x % 32 < lanes / 32 ? by_warp[threadIdx.x % 32] : 0);
 }
-
-__device__ inline float nvfp4_global_scale(u32 largest) {
-  return largest ? fmaxf(__fdiv_rn(__uint_as_float(largest), 2688.0f), 0x1p-120f) : 1.0f;
-}

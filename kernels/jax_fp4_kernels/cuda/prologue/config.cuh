@@ -1,0 +1,30 @@
+// The compile-time parameters of prologue.cu. `_macros` in plan.py defines them.
+//
+// The division of work:
+//   THREADS    The threads of a CTA.
+//   CHUNKS     The chunks of each thread. A chunk is eight consecutive elements of a row.
+//
+// The rows that are read:
+//   GATHERED   Whether row i of the result comes from row `source_rows[i]`.
+//   REPEATS    Otherwise, row i comes from row i / REPEATS.
+//
+// The steps after the generated prologue, in order:
+//   ROTATION   The size of the matrix that multiplies each run of elements, or 0.
+//   A_DTYPE    The dense `Dtype` that the values are rounded to.
+//   QUANTIZER  `fp8`, `mxfp4`, `nvfp4` or `none`.
+//   RULE       The `Rule` that chooses an FP4 block's scale.
+//   ROW_SCALE  Whether a global scale is computed for each row. Otherwise NVFP4's is given.
+//
+// The result:
+//   OUT_DTYPE  The `Dtype` that is written. E4M3 values can be written as bfloat16, exactly.
+//   A_TERMS    2 to write float32 as the sum of two bfloat16 matrices, or 1.
+//   REORDERED  Whether 16-bit rows are permuted, or FP8 rows are in the `interleaved` layout.
+#pragma once
+#include "cuda/common/types.cuh"
+
+constexpr int kWarps = THREADS / 32;
+constexpr bool kFp4 = QUANTIZER == mxfp4 || QUANTIZER == nvfp4;
+
+// Threads read their chunks in the order in which they write them, unless a rotation needs each
+// quad to hold consecutive ones.
+constexpr bool kReadsReordered = REORDERED && ROTATION == 0;

@@ -1,0 +1,129 @@
+"""Plans prologue.cu, which computes, quantises and converts the activations in one launch."""
+
+from dataclasses import replace
+
+from jax_fp4_kernels.core import staging
+from jax_fp4_kernels.core.expression import Expression, Input, Node
+from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, i32
+from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, ceil_div, round_up
+from jax_fp4_kernels.core.staging import Staged
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.cuda.common import printer
+from jax_fp4_kernels.cuda.common.compiler import compile_kernel
+from jax_fp4_kernels.cuda.common.variant import variant
+
+_MOST_THREADS = 1024
+_MOST_ROTATION = 32
+_FEW_THREADS = 128
+_MOST_THREAD_BYTES = 128  # Of inputs, if the row leaves a choice.
+# Of an SM's 256 KiB of registers, a row's inputs or its float32 values may take this much.
+_MOST_ROW_BYTES = 128 << 10
+
+
+def expression_of(p: Matmul) -> Expression:
+    """The problem's prologue, or else one that copies the buffer `a`."""
+    return p.prologue or Expression((Node("input"),), (Input("matrix", p.a.dtype),))
+
+
+def _element_bytes(p: Matmul) -> int:
+    """The bytes of all the inputs for one element."""
+    return sum(ITEMSIZE[x.dtype] for x in expression_of(p).inputs if x.varies_by_column)
+
+
+def why_not(p: Matmul) -> str | None:
+    """Why this kernel cannot compute a row of the dense activations."""
+    most = _MOST_ROW_BYTES // max(_element_bytes(p), 4)
+    if p.k % 8 or p.k > most:
+        return f"fuses this prologue only if K is a multiple of 8 up to {most}, got {p.k}"
+    if p.rotation and _MOST_ROTATION % p.rotation:
+        return f"fuses only rotations whose size divides {_MOST_ROTATION}, got {p.rotation}"
+    return None
+
+
+def writes_fp4(p: Matmul) -> bool:
+    """Whether this kernel can be the product's FP4 quantiser. If not, the usual one follows it."""
+    request = p.quantize_a
+    if request is None or request.format not in FORMATS or request.rule == "mse":
+        return False
+    is_whole = p.k % FORMATS[request.format].block_size == 0
+    return is_whole and request.global_scale in (None, "tensor")
+
+
+def _division(p: Matmul, target: Target, k: int) -> tuple[int, int]:
+    """The threads of a CTA, and the chunks of each.
+
+    With few rows, one chunk for each thread gives the least latency. With many, small CTAs let
+    several rows share an SM, so that one loads while another is summed.
+    """
+    chunks = ceil_div(k // 8, _MOST_THREADS)
+    if p.a_matrices * p.m > 2 * target.sm_count:
+        most = _MOST_THREAD_BYTES // (8 * _element_bytes(p))
+        chunks = max(chunks, min(ceil_div(k // 8, _FEW_THREADS), most))
+    return round_up(ceil_div(k // 8, chunks), 32), chunks
+
+
+def _macros(p: Matmul, target: Target, result: Staged, reordered: bool) -> dict[str, object]:
+    """The parameters that config.cuh lists."""
+    v, (threads, chunks) = variant(p), _division(p, target, result.k)
+    quantizer = p.quantize_a if p.a_values == "fp8" or result.operand.is_fp4 else None
+    return {
+        "THREADS": threads,
+        "CHUNKS": chunks,
+        "GATHERED": v.routing == "gathered",
+        "REPEATS": v.top_k if v.routing == "repeated" else 1,
+        "ROTATION": p.rotation,
+        "A_DTYPE": p.a.dtype,
+        "QUANTIZER": quantizer.format if quantizer else "none",
+        "RULE": f"Rule::{quantizer.rule if quantizer and quantizer.rule else 'nearest'}",
+        "ROW_SCALE": result.operand.global_scale == "row",
+        "OUT_DTYPE": result.operand.dtype,
+        "A_TERMS": result.terms,
+        "REORDERED": reordered,
+    }
+
+
+def _result(p: Matmul, scratch: Scratch, dtype: str, reordered: bool) -> Staged:
+    """Takes the scratch memory for the activations in `dtype`."""
+    k = round_up(p.k, 128 if reordered else 8)
+    operand = replace(p.a, dtype=dtype)
+    if p.a_values == "fp8" or dtype in FORMATS:
+        layout = "interleaved" if reordered and dtype == "fp8" else "plain"
+        operand = replace(staging.quantized_operand(p, layout), dtype=dtype)
+    terms = staging.terms(p.a_values, dtype) if dtype == "bfloat16" else 1
+    at = {"a_scales": NULL, "a_global": NULL}
+    for buffer in operand.buffers("a", p.batch, p.m, k):
+        at[buffer.name] = scratch.take(terms * buffer.nbytes)
+    if operand.global_scale == "tensor":
+        at["a_global"] = Pointer("a_global")
+    return Staged(operand, k, at["a"], at["a_scales"], at["a_global"], terms=terms)
+
+
+def stage(
+    p: Matmul, target: Target, scratch: Scratch, dtype: str, reordered: bool = False
+) -> Staged:
+    """The activations in `dtype`, with a row for each row of the product.
+
+    They are quantised if the problem asks for "fp8", or if `dtype` is its FP4 format. `reordered`
+    rows are permuted if they are 16-bit, and interleaved if they are FP8.
+    """
+    result = _result(p, scratch, dtype, reordered)
+    inputs = [Pointer(buffer.name) for buffer in p.prologue_inputs] or [Pointer("a")]
+    matrix = inputs.pop() if p.rotation else NULL
+    source_rows = Pointer("routes") if variant(p).routing == "gathered" else NULL
+    arguments = (
+        *(result.data, result.scales, result.global_scale, source_rows, matrix, i32(p.k)),
+        *inputs,
+        *(Pointer(buffer.name) for buffer in p.saved),
+    )
+    generated = printer.header(prologue=expression_of(p))
+    macros = _macros(p, target, result, reordered)
+    launch = Launch(
+        compile_kernel("cuda/prologue/prologue.cu", target, macros, generated),
+        "cuda_prologue",
+        (p.a_matrices * p.m, 1, 1),
+        _division(p, target, result.k)[0],
+        arguments,
+        dependent=target.has(Feature.PDL),
+    )
+    return replace(result, steps=(launch,))

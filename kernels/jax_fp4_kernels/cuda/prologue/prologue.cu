@@ -1,0 +1,128 @@
+// cuda_prologue: computes the activations with a generated prologue, such as a norm, and writes
+// them in the form that a matmul kernel reads. On the way it can rotate and quantise them, and it
+// writes the prologue's saved values. See config.cuh.
+//
+// Ownership: a CTA owns one row. Each thread takes CHUNKS chunks of eight elements.
+// Why fast: the row is read once and stays in registers, through every sum and through the search
+//   for its largest magnitude. The product that follows starts early.
+// Limits: K is a multiple of 8, and of the block size for FP4. The row fits in the CTA's registers.
+//   Rows that are reordered are padded with zeros to a multiple of 128.
+#include "cuda/common/prologue_inputs.cuh"
+#include "cuda/prologue/results.cuh"
+#include "cuda/prologue/rotation.cuh"
+
+// Combines a value from every thread of the CTA, in a fixed order, and gives all the result. Every
+// call needs `shared` memory of its own. Zero must be neutral.
+template <class T, class Combine>
+__device__ inline T reduce_row(T value, T (&shared)[kWarps], Combine combine) {
+  const auto across_warp = [&] {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(~0u, value, distance));
+  };
+  across_warp();
+  if (kWarps == 1) return value;
+  const u32 lane = threadIdx.x % 32;
+  if (lane == 0) shared[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = lane < kWarps ? shared[lane] : T();
+  across_warp();
+  return value;
+}
+
+template <int kNumber>
+__device__ inline void save(u8* matrix, u64 element, const PrologueRow& row, const Chunk& chunk,
+                            const Sums& sums) {
+  float values[8];
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    PrologueValues inputs;
+    row.read(inputs, chunk, j);
+    values[j] = saved_value(kNumber, inputs, sums);
+  }
+  Rounded<saved_dtype(kNumber)> rounded;
+  rounded.set(values);
+  rounded.store(matrix, element);
+}
+
+// Moves chunks from the lanes that read them in order to the lanes that write them reordered.
+__device__ inline void reorder(Values& values) {
+  const u32 lane = threadIdx.x % 32;
+#pragma unroll
+  for (u32& word : values.words) word = __shfl_sync(~0u, word, first_element<true>(lane) / 8);
+}
+
+// The global scale of a row. For NVFP4 it is taken over the finite blocks.
+__device__ inline float row_scale(const Values (&values)[CHUNKS]) {
+  u32 largest = 0;
+#pragma unroll
+  for (const Values& chunk : values)
+    if (const u32 bits = block_largest(chunk); !kFp4 || bits < kInfinityBits)
+      largest = max(largest, bits);
+  __shared__ u32 warp_largest[kWarps];
+  largest = reduce_row(largest, warp_largest, [](u32 a, u32 b) { return max(a, b); });
+  return kFp4 ? nvfp4_global_scale(largest) : fp8_row_scale(largest);
+}
+
+#define SAVED_PARAMETER(i) , u8* saved##i
+#define SAVE(i) save<i>(saved##i, u64(blockIdx.x) * k + first(c), row, chunks[c], sums);
+
+// A given global scale is one number for all rows.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    cuda_prologue(u8* data, u8* scales, float* global_scales, const int* source_rows,
+                  const float* matrix,
+                  u32 k EACH_PROLOGUE_INPUT(PROLOGUE_PARAMETER) EACH_SAVED_VALUE(SAVED_PARAMETER)) {
+  wait_for_earlier_kernels();
+  start_next_kernel();
+  PrologueRow row{{EACH_PROLOGUE_INPUT(PROLOGUE_POINTER)}};
+  row.seek(GATHERED ? source_rows[blockIdx.x] : blockIdx.x / REPEATS, k);
+  const auto first = [](int c) {
+    return first_element<kReadsReordered>(threadIdx.x + THREADS * c);
+  };
+
+  Chunk chunks[CHUNKS] = {};
+#pragma unroll
+  for (int c = 0; c < CHUNKS; ++c)
+    if (first(c) < k) row.load(chunks[c], first(c));
+  float global_scale = QUANTIZER == nvfp4 && !ROW_SCALE ? *global_scales : 1.f;
+  __shared__ Rotation rotation;
+  if (ROTATION) rotation.load(matrix), __syncthreads();
+
+  Sums sums = {};
+  __shared__ float warp_sums[kSums + 1][kWarps];
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) {
+    float total = 0;
+#pragma unroll
+    for (int c = 0; c < CHUNKS; ++c)
+      if (first(c) < k) row.add_terms(total, i, chunks[c], sums);
+    sums[i] = reduce_row(total, warp_sums[i], [](float a, float b) { return a + b; });
+  }
+
+  // The tensor cores rotate two chunks at a time.
+  Values values[CHUNKS];
+#pragma unroll
+  for (int two = 0; two < CHUNKS; two += 2) {
+    float results[2][8] = {};
+#pragma unroll
+    for (int c = two; c < min(two + 2, CHUNKS); ++c) {
+      if (first(c) >= k) continue;
+      row.evaluate(results[c - two], chunks[c], sums);
+      EACH_SAVED_VALUE(SAVE)
+    }
+    if (ROTATION) rotation.apply(results);
+#pragma unroll
+    for (int c = two; c < min(two + 2, CHUNKS); ++c) {
+      values[c].set(results[c - two]);
+      if (REORDERED && !kReadsReordered) reorder(values[c]);
+    }
+  }
+  if (ROW_SCALE) {
+    global_scale = row_scale(values);
+    if (threadIdx.x == 0) global_scales[blockIdx.x] = global_scale;
+  }
+
+  const Results results{data, scales, REORDERED ? (k + 127) / 128 * 16 : k / 8, global_scale};
+#pragma unroll
+  for (int c = 0; c < CHUNKS; ++c) results.store(threadIdx.x + THREADS * c, values[c]);
+}
