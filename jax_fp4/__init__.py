@@ -23,6 +23,7 @@ from jax_fp4._backend.fallback import FallbackWarning
 from jax_fp4._checkpoints.load import load
 from jax_fp4._checkpoints.save import save
 from jax_fp4._checkpoints.save_compressed import save_compressed_tensors
+from jax_fp4._fusion.report import explain_fusion
 from jax_fp4._models.assign import assign
 from jax_fp4._models.calibration import calibrate
 from jax_fp4._models.intercept.api import intercept
@@ -52,6 +53,7 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "explain_fusion",
     "grouped_matmul",
     "intercept",
     "layouts",

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fp4._arrays import tiles
-from jax_fp4._backend import dispatch, fallback
+from jax_fp4._backend import cpu, dispatch, fallback
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.epilogue import apply as apply_epilogue
 from jax_fp4._reference.matmul import Arrays, has_global_scale, reference, unfused, with_quantized_a
@@ -57,8 +57,15 @@ def choose(
         a=dataclasses.replace(problem.a, layout="plain"),
         b=dataclasses.replace(problem.b, layout="plain"),
     )
-    tiers = [list(dict.fromkeys([p, unfused(p)])) for p in dict.fromkeys([problem, plain])]
+    tiers = [_forms(p, platform) for p in dict.fromkeys([problem, plain])]
     return dispatch.choose(tiers, platform, target, kernel)
+
+
+def _forms(problem: Matmul, platform: str) -> list[Matmul]:
+    """`problem`, and then the same with more and more of its preparation left to XLA."""
+    by_row = dataclasses.replace(problem, b=dataclasses.replace(problem.b, global_run=1))
+    scaled = [problem, by_row] if platform in dispatch.GPU_PLATFORMS else [by_row]
+    return list(dict.fromkeys([*scaled, *map(unfused, scaled)]))
 
 
 def serve(
@@ -98,6 +105,8 @@ def serve(
     if problem.quantize_a is not None and choice.problem.quantize_a is None:
         inputs = with_quantized_a(problem, inputs, quantize)
     inputs = dict(inputs)
+    if problem.b.global_run != choice.problem.b.global_run:
+        inputs["b_global"] = inputs["b_global"].repeat(problem.b.global_run, 1)
     for name, rows in ("a", problem.m), ("b", problem.n):
         operand = getattr(problem, name)
         if operand.layout != getattr(choice.problem, name).layout:
@@ -149,8 +158,7 @@ def optional_kernel(
     It is normal that no kernel supports the problem, so that gives no warning. A kernel that
     supports it but cannot be used does.
     """
-    sizes = [n for buffer in problem.inputs + problem.outputs for n in buffer.shape]
-    if target is None or not all(isinstance(n, int) and n > 0 for n in sizes):
+    if target is None or not _has_concrete_sizes(problem):
         return None
     if isinstance(problem, Matmul):
         return _fusing_kernel(problem, target, kernel)
@@ -163,11 +171,16 @@ def optional_kernel(
     return choice
 
 
+def _has_concrete_sizes(problem: Matmul | Mlp | Dgrad) -> bool:
+    sizes = (n for buffer in problem.inputs + problem.outputs for n in buffer.shape)
+    return all(isinstance(n, int) and n > 0 for n in sizes)
+
+
 def _fusing_kernel(problem: Matmul, target: Target, name: str | None) -> dispatch.Choice | None:
     """A kernel that fuses all of `problem`, from the family that is fastest without fusion."""
     epilogue = Epilogue(problem.epilogue.bias)
     bare = dataclasses.replace(problem, prologue=None, parts=(), epilogue=epilogue)
-    usual = select.rank([bare, unfused(bare)], target, name)
+    usual = select.rank(_forms(bare, target.platform), target, name)
     for kernel, share, reason in select.rank([problem], target, name) if usual else ():
         if kernel.family != usual[0].kernel.family or share != problem:
             continue
@@ -188,8 +201,11 @@ def if_any_kernel(
     platform: str,
     kernel: str | None = None,
 ) -> dict[str, jax.Array] | None:
-    """The outputs of `optional_kernel` by name, or None if there is no such kernel."""
+    """The outputs by name, from `optional_kernel` or the CPU's dgrad. None if neither serves."""
     choice = optional_kernel(problem, dispatch.target_of(platform), kernel)
+    is_cpu_dgrad = platform == "cpu" and kernel in (None, "cpu") and isinstance(problem, Dgrad)
+    if is_cpu_dgrad and _has_concrete_sizes(problem) and cpu.why_not(problem) is None:
+        choice = dispatch.choose([[problem]], platform, None, kernel)
     if choice is None:
         return None
     given = {b.name: inputs[b.name].reshape(b.shape) for b in problem.inputs}

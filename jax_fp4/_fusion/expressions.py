@@ -23,7 +23,7 @@ from jax_fp4_kernels.core.expression import ARITY, Expression, Extent, Function,
 # These keep the order of the elements. A transpose does so if it moves only axes of size 1.
 _VIEWS = {
     *("reshape", "squeeze", "transpose", "convert_element_type", "copy", "copy_p", "name"),
-    *("stop_gradient", "sharding_constraint", "pvary", "fp4_needs_devices"),
+    *("stop_gradient", "sharding_constraint", "pvary", "reshard", "fp4_needs_devices"),
 }
 _SLICES = {"slice", "split"}
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -39,7 +39,11 @@ _MOST_POWER = 8
 
 
 class Unfusable(Exception):
-    """The message says why some arithmetic has to stay in XLA."""
+    """Says why some steps have to stay in XLA, and perhaps which equation is in the way."""
+
+    def __init__(self, reason: str, equation: JaxprEqn | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.equation = reason, equation
 
 
 def is_view(eqn: JaxprEqn) -> bool:
@@ -48,6 +52,8 @@ def is_view(eqn: JaxprEqn) -> bool:
     if name not in _VIEWS and name != "broadcast_in_dim":
         return False
     source, result = (_type(v) for v in (eqn.invars[0], eqn.outvars[0]))
+    if name == "reshard":
+        return source.sharding == result.sharding
     order = eqn.params.get("permutation") or eqn.params.get("dimensions") or ()
     moved = [axis for axis in order if source.shape[axis] != 1]
     is_float = source.dtype.name in DENSE_DTYPES and result.dtype.name in DENSE_DTYPES
@@ -61,6 +67,22 @@ def is_known(eqn: JaxprEqn, with_sums: bool = False) -> bool:
     if name in _CALLS:
         return not eqn.effects and all(is_known(inner, with_sums) for inner in _body(eqn).eqns)
     return name in _KNOWN or (with_sums and name == "reduce_sum")
+
+
+def is_elementwise(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` gives the same elements however those of its operands are ordered."""
+    name = eqn.primitive.name
+    if name in _CALLS:  # A custom backward rule may treat the axes differently.
+        body = _body(eqn)
+        is_closed = not (eqn.effects or body.constvars or name == "custom_vjp_call")
+        return is_closed and all(map(is_elementwise, body.eqns))
+    shapes = {_type(v).shape for v in (*eqn.invars, *eqn.outvars) if _type(v).size != 1}
+    keeps_order = is_view(eqn) or name in (*ARITY, *_DERIVED, "broadcast_in_dim")
+    return (
+        keeps_order
+        and len(shapes) <= 1
+        and not (name == "broadcast_in_dim" and _type(eqn.invars[0]).size > 1)
+    )
 
 
 class Built(NamedTuple):
@@ -198,8 +220,8 @@ class _Builder:
 
     def _is_broadcast(self, v: Any, scope: _Scope) -> bool:
         """Whether XLA would have to write a broadcast to memory, were `v` an input."""
-        eqn = scope.definitions.get(v)
-        return eqn is not None and eqn.primitive.name == "broadcast_in_dim" and not is_view(eqn)
+        eqn = _broadcast_behind(v, scope)
+        return eqn is not None and not is_view(eqn)
 
     def _input(self, v: Any, reading: _Reading) -> _Term:
         dtype, (extent, side) = _type(v).dtype.name, reading
@@ -228,6 +250,9 @@ class _Builder:
 
         def operand(x: Any) -> _Term:
             axes = eqn.params.get("broadcast_dimensions", range(_type(x).ndim))
+            # Nested `vmap`s broadcast in several steps, which only together span the rows.
+            while (inner := _broadcast_behind(x, scope)) is not None:
+                x, axes = inner.invars[0], [axes[i] for i in inner.params["broadcast_dimensions"]]
             varying = [axis for axis, n in zip(axes, _type(x).shape, strict=True) if n != 1]
             return self._term(x, self._narrowed(reading, kind.shape, varying), scope)
 
@@ -269,7 +294,7 @@ class _Builder:
         sizes = list(itertools.accumulate(reversed(shape), operator.mul))
         is_half = math.prod(shape) == 2 * _type(v).size and 2 * self.columns in sizes
         is_gated = len(self.products) == 1 and _type(*self.products).size > self.rows * self.columns
-        if is_gated and is_half and reading in (("matrix", None), ("column", None)):
+        if is_gated and is_half and reading in (_Reading("matrix"), _Reading("column")):
             rank = sizes.index(2 * self.columns) + 1
             columns = np.arange(2 * self.columns)
             taken = columns.reshape(shape[-rank:])[_slices(eqn, v)[-rank:]].ravel()
@@ -278,7 +303,12 @@ class _Builder:
                 if self.pairing in (None, pairing) and np.array_equal(taken, pairs[pairing][side]):
                     self.pairing = pairing
                     return _Reading(reading.extent, side)
-        raise Unfusable("a slice takes neither half of the columns nor every second one")
+        raise Unfusable("a slice takes neither half of the columns nor every second one", eqn)
+
+
+def _broadcast_behind(v: Any, scope: _Scope) -> JaxprEqn | None:
+    eqn = None if isinstance(v, Literal) else scope.definitions.get(v)
+    return eqn if eqn is not None and eqn.primitive.name == "broadcast_in_dim" else None
 
 
 def _operation(eqn: JaxprEqn, operands: list[_Term]) -> _Term:
@@ -300,7 +330,7 @@ def _operation(eqn: JaxprEqn, operands: list[_Term]) -> _Term:
     is_logic = _type(eqn.outvars[0]).dtype.name == "bool" and name in _LOGIC
     if is_logic or ARITY.get(name) == len(operands):
         return _Term(_LOGIC.get(name, name), tuple(operands))
-    raise Unfusable(f"no kernel has `{name}`")
+    raise Unfusable(f"no kernel has `{name}`", eqn)
 
 
 def _power(x: _Term, exponent: float) -> _Term:

@@ -4,9 +4,15 @@ import collections
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_fp4._fusion.expressions import is_view
+
+# JAX annotates the operands of a `JaxprEqn` with types that have no shape and no dtype.
+Equation = Any
+
+_FILLS = ("broadcast_in_dim", "convert_element_type")
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
@@ -31,6 +37,37 @@ class Graph:
         for i, atoms in enumerate([*(eqn.invars for eqn in self.eqns), jaxpr.outvars]):
             for v in variables(atoms):
                 self.users[v].add(i)
+
+    def definition(self, v: Any) -> Equation:
+        """The equation that defines `v`, or None for a literal or an input of the jaxpr."""
+        return (
+            None
+            if isinstance(v, Literal) or v not in self.producer
+            else self.eqns[self.producer[v]]
+        )
+
+    def only_user(self, v: Any) -> Equation:
+        """The equation that reads `v`, if nothing else does and it is no result of the jaxpr."""
+        users = self.users[v]
+        return self.eqns[min(users)] if len(users) == 1 and self.exit not in users else None
+
+    def source(self, v: Any) -> Any:
+        """The variable that has the values of `v` before any reshape or cast."""
+        return [v, *self.views_behind(v)][-1]
+
+    def is_filled(self, v: Any, value: int) -> bool:
+        """Whether `v` is a broadcast of that constant."""
+        while (eqn := self.definition(v)) is not None:
+            if not is_view(eqn) and eqn.primitive.name not in _FILLS:
+                return False
+            v = eqn.invars[0]
+        return isinstance(v, Literal) and bool(np.all(np.asarray(v.val) == value))
+
+    def is_function_of(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        """Whether `outputs` depend on no input of the jaxpr except through `inputs`."""
+        given = set(variables(inputs))
+        read = (v for i in self.ancestors(outputs, given.__contains__) for v in self.eqns[i].invars)
+        return all(v in given or v in self.producer for v in variables(read))
 
     def views_behind(self, v: Any) -> Iterator[Any]:
         """`v`, and then each variable of which the one before is a reshape or a cast."""

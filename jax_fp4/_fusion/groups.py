@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_fp4._fusion.expressions import Built
+from jax_fp4._fusion.expressions import Built, Unfusable
+from jax_fp4._fusion.graph import Equation
 from jax_fp4._ops.matmul.primitives import Forward, matmul_p
 from jax_fp4_kernels.core.expression import Function, Input, Node
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Mlp
@@ -37,13 +39,11 @@ def _problem(operation: Forward, types: tuple[Any, ...]) -> Matmul | None:
     return found[0] and found[0][0]
 
 
-def bias_of(function: Function) -> Input | None:
-    """The function's input, if all that the function does is to add that vector to each row."""
+def operand_of(function: Function, op: str) -> Input | None:
+    """The function's input, if all that the function does is `op` of the product and that input."""
     *terms, last = function.expression.nodes
-    is_sum = last.op == "add" and set(terms) == {Node("product"), Node("input")}
-    if is_sum and function.pairing is None and function.expression.inputs[0].extent == "column":
-        return function.expression.inputs[0]
-    return None
+    is_one_step = last.op == op and set(terms) == {Node("product"), Node("input")}
+    return function.expression.inputs[0] if is_one_step and function.pairing is None else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +56,20 @@ class Products:
         activations: the variable that is multiplied, or the prologue that computes it.
         function: the epilogue's function.
         operands: the variables of the function's inputs, or else of each product's bias.
+        before, after: what stopped a longer prologue and a longer epilogue, for `explain_fusion`.
     """
 
-    eqns: tuple[JaxprEqn, ...]
+    eqns: tuple[Equation, ...]
     results: tuple[Any, ...]
     activations: Any = None
     function: Function | None = None
     operands: tuple[Any, ...] = ()
+    before: Unfusable | None = None
+    after: Unfusable | None = None
+
+    @property
+    def obstacles(self) -> list[Unfusable]:
+        return [obstacle for obstacle in (self.before, self.after) if obstacle]
 
     @property
     def inputs(self) -> list[Any]:
@@ -76,9 +83,19 @@ class Products:
         has_prologue = isinstance(self.activations, Built)
         return len(self.eqns) == 1 and not (has_prologue or self.operands or self.function)
 
+    def partition(self, values: Sequence[Any]) -> tuple[list[Any], list[list[Any]], list[Any]]:
+        """Splits values for `inputs`: those before the products, each one's, and those after."""
+        a, remaining = self.activations, iter(values)
+        counts = [len(a.operands) if isinstance(a, Built) else 1]
+        counts += (len(eqn.invars) - 1 for eqn in self.eqns)
+        before, *weights = (list(itertools.islice(remaining, count)) for count in counts)
+        return before, weights, list(remaining)
+
     @functools.cached_property
     def problem(self) -> Matmul:
-        parts: Sequence[Any] = [problem_of(eqn) for eqn in self.eqns]
+        return self._joined([problem_of(eqn) for eqn in self.eqns])
+
+    def _joined(self, parts: Sequence[Any]) -> Matmul:
         has_bias = self.function is None and self.operands
         bias = self.operands[0].aval.dtype.name if has_bias else parts[0].epilogue.bias
         return dataclasses.replace(
@@ -92,20 +109,32 @@ class Products:
 
     def buffers(self, read: Read) -> dict[str, jax.Array]:
         """The inputs of `problem`, in any shape."""
-        found = {}
-        for eqn, part in zip(self.eqns, self.problem.part_columns, strict=True):
-            a, *rest = eqn.invars
-            unused = jax.numpy.empty(a.aval.shape, a.aval.dtype)  # type: ignore[attr-defined]
-            for name, x in eqn.params["operation"].as_problem(unused, *map(read, rest))[1].items():
+        shapes = [eqn.invars[0].aval.shape for eqn in self.eqns]
+        return self.describe(list(map(read, self.inputs)), shapes)[1]
+
+    def describe(
+        self, values: Sequence[Any], shapes: Sequence[Any]
+    ) -> tuple[Matmul, dict[str, Any]]:
+        """The problem and its buffers, from values or shards of `inputs`.
+
+        Args:
+            shapes: the shape in which each product takes the activations.
+        """
+        (before, weights, after), parts, found = self.partition(values), [], {}
+        for i, (eqn, shape, leaves) in enumerate(zip(self.eqns, shapes, weights, strict=True)):
+            unused = jax.numpy.empty(shape, eqn.invars[0].aval.dtype)
+            part, buffers = eqn.params["operation"].as_problem(unused, *leaves)
+            parts.append(part)
+            for name, x in buffers.items():
                 stem, separator, tail = name.partition("_")
-                found[f"{stem}{part}{separator}{tail}" if stem in ("b", "bias") else name] = x
+                found[f"{stem}{i or ''}{separator}{tail}" if stem in ("b", "bias") else name] = x
         if isinstance(self.activations, Built):
-            found |= {f"prologue{i}": read(v) for i, v in enumerate(self.activations.operands)}
+            found |= {f"prologue{i}": x for i, x in enumerate(before)}
         else:
-            found["a"] = read(self.activations)
-        if self.function is not None:
-            return found | {f"epilogue{i}": read(v) for i, v in enumerate(self.operands)}
-        return found | {f"bias{i or ''}": read(v) for i, v in enumerate(self.operands)}
+            (found["a"],) = before
+        for i, x in enumerate(after):
+            found[f"bias{i or ''}" if self.function is None else f"epilogue{i}"] = x
+        return self._joined(parts), found
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +143,14 @@ class Chain:
 
     up: Products
     down: Products
+
+    @property
+    def eqns(self) -> tuple[JaxprEqn, ...]:
+        return self.up.eqns + self.down.eqns
+
+    @property
+    def obstacles(self) -> list[Unfusable]:
+        return [obstacle for obstacle in (self.up.before, self.down.after) if obstacle]
 
     @property
     def results(self) -> tuple[Any, ...]:
@@ -135,6 +172,3 @@ class Chain:
         return {f"up_{name}": x for name, x in up.items()} | {
             f"down_{name}": x for name, x in down.items()
         }
-
-
-Group = Products | Chain

@@ -4,7 +4,9 @@ The primitive keeps the equations that it replaces. They run wherever no kernel 
 and they are what JAX differentiates, maps and shards.
 """
 
+import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,16 +18,23 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_fp4._backend import dispatch, serve
 from jax_fp4._backend.dispatch import GPU_PLATFORMS, Choice
-from jax_fp4._fusion import search
+from jax_fp4._fusion import search, shards
+from jax_fp4._fusion.experts import Routed, routed
+from jax_fp4._fusion.expressions import Unfusable
 from jax_fp4._fusion.graph import Graph, inlined, variables
-from jax_fp4._fusion.groups import Chain, Group
+from jax_fp4._fusion.groups import Chain, Products, Read, problem_of
+from jax_fp4._fusion.indices import Indices
+from jax_fp4._fusion.transposes import without_transposes
 from jax_fp4._ops.matmul.primitives import matmul_p
 from jax_fp4._primitive.rules import jvp_of
 from jax_fp4._reference.matmul import reference
+from jax_fp4_kernels import select
 
 # A jitted function with so few products is a part of a layer, such as an MLP, whose neighbours may
 # fuse with it. A larger one stays a call, which is lowered once however often it is made.
 _MOST_INLINED_PRODUCTS = 3
+
+Group = Products | Chain | Routed
 
 fused_p = Primitive("fp4_fused")
 fused_p.multiple_results = True
@@ -57,14 +66,17 @@ def _rewrite_parameter(value: Any) -> Any:
         new = _rewrite(old)
         # From JAX 0.11 the two types are one, and `replace` has kept the constants.
         is_closed = not isinstance(value, Jaxpr)
+        closed: Any = value
         _rewritten[value] = (
-            None if new is old else ClosedJaxpr(new, value.consts) if is_closed else new
+            None if new is old else ClosedJaxpr(new, closed.consts) if is_closed else new
         )
     return value if _rewritten[value] is None else _rewritten[value]
 
 
 def _rewrite(jaxpr: Any) -> Any:
-    jaxpr = inlined(jaxpr, _small_body)
+    jaxpr = without_transposes(inlined(jaxpr, _small_body))
+    if any(problem and problem.grouped for problem in map(problem_of, jaxpr.eqns)):
+        jaxpr = inlined(jaxpr, _indexing_body)
     eqns = list(map(_with_bodies_rewritten, jaxpr.eqns))
     if any(new is not old for new, old in zip(eqns, jaxpr.eqns, strict=True)):
         jaxpr = jaxpr.replace(eqns=eqns)
@@ -75,19 +87,28 @@ def _rewrite(jaxpr: Any) -> Any:
         return jaxpr
     graph = Graph(graph.replaced([_equation(graph, group) for group in fused]))
     live = [group for group in groups if group.results[0] in graph.producer]
-    return graph.replaced([_equation(graph, chain) for chain in search.find_chains(graph, live)])
+    chains = search.find_chains(graph, live)
+    jaxpr = graph.replaced([_equation(graph, chain) for chain in chains])
+    grouped = [chain for chain in chains if chain.problem.up.grouped]
+    return _with_routing(Graph(jaxpr), grouped) if grouped else jaxpr
+
+
+def _with_routing(graph: Graph, chains: Sequence[Chain]) -> Any:
+    indices, layers = Indices(graph), []
+    for chain in chains:
+        with contextlib.suppress(Unfusable):
+            layers.append(_equation(graph, routed(graph, indices, chain)))
+    return graph.replaced(layers)
 
 
 def _with_bodies_rewritten(eqn: JaxprEqn) -> JaxprEqn:
-    if eqn.primitive is fused_p:
-        return eqn
     params = {name: _rewrite_parameter(value) for name, value in eqn.params.items()}
     is_same = all(params[name] is value for name, value in eqn.params.items())
     return eqn if is_same else eqn.replace(params=params)
 
 
-def _small_body(eqn: JaxprEqn) -> Any:
-    """The body of a call of `jit` that has a few products and no options, or else None."""
+def _body(eqn: JaxprEqn) -> Any:
+    """The body of a call of `jit` that has no options, or else None."""
     if eqn.primitive.name != "jit" or eqn.effects:
         return None
     params, body = eqn.params, eqn.params["jaxpr"].jaxpr
@@ -95,33 +116,54 @@ def _small_body(eqn: JaxprEqn) -> Any:
         isinstance(sharding, jax.sharding.Sharding)
         for sharding in (*params["in_shardings"], *params["out_shardings"])
     )
-    is_small = 0 < _count_products(body) <= _MOST_INLINED_PRODUCTS
-    return body if is_small and not (is_placed or body.constvars) else None
+    return None if is_placed or body.constvars else body
+
+
+def _small_body(eqn: JaxprEqn) -> Any:
+    """The body of a call that has a few products. Earlier groups are taken apart too."""
+    if eqn.primitive is fused_p:
+        return eqn.params["unfused"].jaxpr
+    body = _body(eqn)
+    return body if body and 0 < _count_products(body) <= _MOST_INLINED_PRODUCTS else None
+
+
+def _indexing_body(eqn: JaxprEqn) -> Any:
+    """The body of a call that may be a step of routing, such as `jnp.argsort` or `jnp.take`."""
+    body = _body(eqn)
+    if body is None or _count_products(body):
+        return None
+    arrays: Any = (v.aval for v in (*body.invars, *body.outvars) if v.aval.ndim)
+    return body if any(jax.numpy.issubdtype(x.dtype, jax.numpy.integer) for x in arrays) else None
 
 
 def _count_products(jaxpr: Any) -> int:
-    calls = (eqn.params["jaxpr"].jaxpr for eqn in jaxpr.eqns if eqn.primitive.name == "jit")
+    keys = {"jit": "jaxpr", fused_p.name: "unfused"}
+    calls = (e.params[keys[e.primitive.name]].jaxpr for e in jaxpr.eqns if e.primitive.name in keys)
     return sum(eqn.primitive is matmul_p for eqn in jaxpr.eqns) + sum(map(_count_products, calls))
 
 
 def _equation(graph: Graph, group: Group) -> JaxprEqn:
     inputs, results = variables(group.inputs), list(group.results)
     params = {"group": group, "unfused": ClosedJaxpr(graph.part(inputs, results), ())}
-    product = (group.up if isinstance(group, Chain) else group).eqns[0]
-    return product.replace(primitive=fused_p, params=params, invars=inputs, outvars=results)
+    return group.eqns[0].replace(primitive=fused_p, params=params, invars=inputs, outvars=results)
 
 
 def _unfused(*operands: Any, group: Group, unfused: ClosedJaxpr) -> list[jax.Array]:
     return jaxpr_as_fun(unfused)(*operands)
 
 
-def _launch(choice: Choice, *operands: Any, group: Group, unfused: ClosedJaxpr) -> list[jax.Array]:
+def _reader(unfused: ClosedJaxpr, operands: Sequence[Any]) -> Read:
     values = dict(zip(unfused.jaxpr.invars, operands, strict=True))
 
     def read(v: Any) -> jax.Array:
-        return jax.numpy.asarray(v.val, v.aval.dtype) if isinstance(v, Literal) else values[v]
+        literal: Any = v
+        return jax.numpy.asarray(v.val, literal.aval.dtype) if isinstance(v, Literal) else values[v]
 
-    given = group.buffers(read)
+    return read
+
+
+def _launch(choice: Choice, *operands: Any, group: Group, unfused: ClosedJaxpr) -> list[jax.Array]:
+    given = group.buffers(_reader(unfused, operands))
     inputs = {
         buffer.name: given[buffer.name].reshape(buffer.shape) for buffer in group.problem.inputs
     }
@@ -130,19 +172,35 @@ def _launch(choice: Choice, *operands: Any, group: Group, unfused: ClosedJaxpr) 
     return [outputs[buffer.name].reshape(v.aval.shape) for buffer, v in pairs]
 
 
+def _launch_on_shards(
+    devices: int, *operands: Any, group: Group, unfused: ClosedJaxpr
+) -> list[jax.Array]:
+    """Chains and routed layers do not span shards, so only the groups inside them are fused."""
+    # A fused group would drop the constraints on the arrays inside it.
+    has_constraint = any(e.primitive.name == "sharding_constraint" for e in unfused.jaxpr.eqns)
+    if isinstance(group, Products) and not has_constraint:
+        with contextlib.suppress(Unfusable):
+            return shards.on_shards(group, devices)(*map(_reader(unfused, operands), group.inputs))
+    return _unfused(*operands, group=group, unfused=unfused)
+
+
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-    choice = None
-    if not _is_partitioned(ctx.module_context.axis_context):
-        choice = serve.optional_kernel(params["group"].problem, dispatch.target_of(platform), None)
-    function = _unfused if choice is None else functools.partial(_launch, choice)
+    problem, target = params["group"].problem, dispatch.target_of(platform)
+    function: Callable[..., list[jax.Array]] = _unfused
+    devices = _partitions(ctx.module_context.axis_context)
+    if target is not None and devices > 1:
+        if any(found.problem == problem for found in select.rank([problem], target)):
+            function = functools.partial(_launch_on_shards, devices)
+    elif choice := serve.optional_kernel(problem, target, None):
+        function = functools.partial(_launch, choice)
     return mlir.lower_fun(function)(ctx, *values, **params)
 
 
-def _is_partitioned(context: Any) -> bool:
-    """Whether XLA has yet to cut the arrays among devices, which the plain products handle."""
+def _partitions(context: Any) -> int:
+    """The number of devices among which XLA has yet to cut the arrays."""
     if isinstance(context, mlir.ShardingContext):
-        return context.num_devices > 1
-    return any(n > 1 for axis, n in context.mesh.shape.items() if axis not in context.manual_axes)
+        return context.num_devices
+    return math.prod(n for axis, n in context.mesh.shape.items() if axis not in context.manual_axes)
 
 
 def _result_types(*_: Any, group: Group, unfused: ClosedJaxpr) -> list[ShapedArray]:

@@ -25,7 +25,7 @@ from jax.extend.core import JaxprEqn
 from jax_fp4._fusion import expressions
 from jax_fp4._fusion.expressions import Built, Unfusable, is_known, is_view
 from jax_fp4._fusion.graph import Graph, variables
-from jax_fp4._fusion.groups import Chain, Products, bias_of, problem_of
+from jax_fp4._fusion.groups import Chain, Products, operand_of, problem_of
 
 _MOST_PARTS = 4
 _MOST_EQUATIONS = 128  # in one prologue or epilogue, which keeps the search linear in the program
@@ -39,8 +39,8 @@ def find_products(graph: Graph) -> list[Products]:
     grouped = [search.with_epilogues(products) for products in siblings]
     activations = [search.activations(products) for products in siblings]
     return [
-        dataclasses.replace(group, activations=a)
-        for groups, a in zip(grouped, activations, strict=True)
+        dataclasses.replace(group, activations=a, before=before, after=search.obstacle(group))
+        for groups, (a, before) in zip(grouped, activations, strict=True)
         for group in groups
     ]
 
@@ -68,12 +68,7 @@ def find_chains(graph: Graph, groups: Sequence[Products]) -> list[Chain]:
 def _group_sizes(graph: Graph, product: JaxprEqn) -> Any:
     problem = problem_of(product)
     assert problem is not None
-    return _source(graph, product.invars[-1]) if problem.grouped else None
-
-
-def _source(graph: Graph, v: Any) -> Any:
-    """The variable that has the values of `v` before any reshape or cast."""
-    return [v, *graph.views_behind(v)][-1]
+    return graph.source(product.invars[-1]) if problem.grouped else None
 
 
 class _Search:
@@ -84,6 +79,13 @@ class _Search:
         problems = enumerate(map(problem_of, graph.eqns))
         self.problems = {i: problem for i, problem in problems if problem is not None}
         self.taken = set(self.problems)  # The equations that already belong to a group.
+        self.obstacles: dict[tuple[int, ...], Unfusable] = {}  # To the epilogues of these products.
+
+    def obstacle(self, group: Products) -> Unfusable | None:
+        """What stopped the group's epilogue from being longer."""
+        if len(group.results) > 1:
+            return Unfusable("products that share a launch take no epilogue but a bias each")
+        return self.obstacles.get(tuple(self.graph.producer[e.outvars[0]] for e in group.eqns))
 
     def siblings(self) -> list[list[int]]:
         found: dict[Any, list[list[int]]] = collections.defaultdict(list)
@@ -93,7 +95,7 @@ class _Search:
             has_own_scale = problem.quantize_a and problem.quantize_a.global_scale
             a, sizes = eqn.invars[0], _group_sizes(self.graph, eqn)
             roundings = frozenset(v.aval.dtype for v in self.graph.views_behind(a))
-            shared = id(_source(self.graph, a)), roundings, id(sizes)
+            shared = id(self.graph.source(a)), roundings, id(sizes)
             sets = found[i if has_own_scale else (shared, dataclasses.replace(problem, n=0))]
             if sets and self._are_ready(eqn.invars[1:], sets[-1][0]):
                 sets[-1].append(i)
@@ -129,15 +131,16 @@ class _Search:
 
     def _alone(self, product: int) -> tuple[Products, set[int]]:
         group, equations = next(self._epilogues([product]), self._plain([product]))
-        return dataclasses.replace(group, function=None) if self._is_bias(
-            group
-        ) else group, equations
+        if self._is_bias(group):
+            group = dataclasses.replace(group, function=None)
+        return group, equations
 
     def _is_bias(self, group: Products) -> bool:
         problem = problem_of(group.eqns[0])
         assert problem is not None
         has_room = problem.epilogue.bias is None and not problem.grouped
-        return has_room and group.function is not None and bias_of(group.function) is not None
+        addend = operand_of(group.function, "add") if has_room and group.function else None
+        return addend is not None and addend.extent == "column"
 
     def _joined(self, products: list[int]) -> tuple[Products, set[int]]:
         """Siblings with a result each, which take their biases along if all have one."""
@@ -165,27 +168,43 @@ class _Search:
         graph = self.graph
         eqns = tuple(graph.eqns[i] for i in products)
         values, rows = [eqn.outvars[0] for eqn in eqns], self.problems[products[0]].m
-        for result, after in reversed(self._bottlenecks(values)):
+        bottlenecks, obstacle = self._bottlenecks(values)
+        if obstacle is not None:
+            self.obstacles[tuple(products)] = obstacle
+        for result, after in reversed(bottlenecks):
             derived = {*values, *(v for i in after for v in graph.eqns[i].outvars)}
             operands = [v for i in after for v in variables(graph.eqns[i].invars)]
             equations, definitions = self._private(operands, after, with_sums=False)
             definitions |= {v: graph.eqns[i] for i in after for v in graph.eqns[i].outvars}
             try:
                 function, inputs = expressions.epilogue(result, rows, values, derived, definitions)
-            except Unfusable:
+            except Unfusable as error:
+                self.obstacles[tuple(products)] = Unfusable(error.reason, error.equation)
                 continue
             if any(node.operands for node in function.expression.nodes):
                 yield Products(eqns, (result,), None, function, inputs), {*after, *equations}
 
-    def _bottlenecks(self, values: Sequence[Any]) -> list[tuple[Any, list[int]]]:
-        """The variables through which all uses of `values` pass, and the equations up to each."""
-        graph, after, found = self.graph, [], []
+    def _bottlenecks(
+        self, values: Sequence[Any]
+    ) -> tuple[list[tuple[Any, list[int]]], Unfusable | None]:
+        """The variables through which all uses of `values` pass, and the equations up to each.
+
+        Also returns what ended the search, unless that is just the next product.
+        """
+        graph = self.graph
+        after: list[int] = []
+        found: list[tuple[Any, list[int]]] = []
         waiting = {v: set(graph.users[v]) for v in values}
         while waiting and len(after) < _MOST_EQUATIONS:
             i = min(min(users, default=graph.exit) for users in waiting.values())
-            if i == graph.exit or i in self.taken or not is_known(graph.eqns[i]):
-                break
+            if i == graph.exit or i in self.taken:
+                is_shared = len(set().union(*waiting.values())) > 1 or len(waiting) > 1
+                return found, Unfusable("the result has several uses") if is_shared else None
             eqn = graph.eqns[i]
+            if not is_known(eqn):
+                return found, Unfusable(
+                    "a step after the product is not one that kernels have", eqn
+                )
             after.append(i)
             waiting = {v: users - {i} for v, users in waiting.items() if users != {i}}
             waiting |= {v: set(graph.users[v]) for v in eqn.outvars if graph.users[v]}
@@ -193,7 +212,7 @@ class _Search:
             widens = is_view(eqn) and _nbytes(eqn.outvars[0]) > _nbytes(eqn.invars[0])
             if list(waiting) == eqn.outvars and not widens:
                 found.append((eqn.outvars[0], list(after)))
-        return found
+        return found, None
 
     def _private(
         self, atoms: Sequence[Any], users: Collection[int], with_sums: bool
@@ -202,7 +221,8 @@ class _Search:
 
         Those include shared broadcasts and views, which cost nothing to repeat.
         """
-        graph, owners, definitions = self.graph, set(users), {}
+        graph, owners = self.graph, set(users)
+        definitions: dict[Any, JaxprEqn] = {}
         pending = [-graph.producer[v] for v in variables(atoms) if v in graph.producer]
         heapq.heapify(pending)
         seen = set(users)
@@ -223,21 +243,30 @@ class _Search:
         # Another group may need to look into a view or a broadcast too.
         return {i for i in owners - set(users) if not _is_free(graph.eqns[i])}, definitions
 
-    def activations(self, siblings: list[int]) -> Any:
-        """The prologue of the siblings, or else the variable that they multiply."""
-        operands = [self.graph.eqns[i].invars[0] for i in siblings]
-        _, definitions = self._private(operands, siblings, with_sums=True)
+    def activations(self, siblings: list[int]) -> tuple[Any, Unfusable | None]:
+        """The prologue of the siblings, or else the variable that they multiply and the reason."""
+        graph, operands = self.graph, [self.graph.eqns[i].invars[0] for i in siblings]
+        a, (_, definitions) = operands[0], self._private(operands, siblings, with_sums=True)
         try:
-            built = expressions.prologue(operands[0], self.problems[siblings[0]].m, definitions)
-        except Unfusable:
-            return operands[0]
-        return built if self._saves_a_launch(built) else operands[0]
+            built = expressions.prologue(a, self.problems[siblings[0]].m, definitions)
+        except Unfusable as error:
+            return a, Unfusable(error.reason, error.equation)
+        if self._saves_a_launch(built):
+            return built, None
+        last = graph.producer.get(graph.source(a)) if variables([a]) else None
+        if last is None or last in self.taken or graph.source(a) in definitions:
+            return a, None
+        if is_known(graph.eqns[last], with_sums=True):
+            return a, Unfusable("the input is also used outside this call", graph.eqns[last])
+        return a, Unfusable(
+            "the step before the product is not one that kernels have", graph.eqns[last]
+        )
 
     def _saves_a_launch(self, prologue: Built) -> bool:
         """Whether XLA would need a kernel for this, and could not add it to the one before."""
         graph, (expression, operands) = self.graph, prologue
         pairs = zip(operands, expression.inputs, strict=True)
-        sources = [_source(graph, v) for v, x in pairs if x.varies_by_column]
+        sources = [graph.source(v) for v, x in pairs if x.varies_by_column]
         follows_xla = any(
             graph.producer[v] not in self.taken for v in sources if v in graph.producer
         )

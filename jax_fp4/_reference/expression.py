@@ -10,9 +10,16 @@ from jax_fp4_kernels.core.expression import Expression, Function
 
 
 def evaluate(
-    expression: Expression, inputs: Sequence[jax.Array], products: Sequence[jax.Array] = ()
+    expression: Expression,
+    inputs: Sequence[jax.Array],
+    products: Sequence[jax.Array] = (),
+    mesh_axes: tuple[str, ...] = (),
 ) -> jax.Array:
-    """The float32 value of `expression`, for matrices that broadcast against one another."""
+    """The float32 value of `expression`, for matrices that broadcast against one another.
+
+    Args:
+        mesh_axes: those that shard the columns. Sums are taken across them.
+    """
     values: list[jax.Array] = []
     for node in expression.nodes:
         operands = jnp.broadcast_arrays(*(values[i] for i in node.operands))
@@ -22,6 +29,7 @@ def evaluate(
             value = (inputs if node.op == "input" else products)[node.number]
         elif node.op == "sum":
             value = operands[0].sum(-1, keepdims=True)
+            value = lax.psum(value, mesh_axes) if mesh_axes else value
         elif node.op == "select_n":
             value = lax.select_n(operands[0] != 0, *operands[1:])
         else:

@@ -107,7 +107,7 @@ def _product(problem: Matmul, a: jax.Array, a_global: jax.Array | None, rest: Ar
     out = jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST)
     factors = [] if a_global is None else [a_global[:, :, None]]
     if "b_global" in rest:
-        factors.append(rest["b_global"][:, None, :])
+        factors.append(rest["b_global"].repeat(problem.b.global_run, 1)[:, None, :])
     if len(factors) == 2:
         # If the product of the two scales leaves float32's range, they are applied one by one.
         both = factors[0] * factors[1]

@@ -38,7 +38,8 @@ def dense(product: Product, inputs: Inputs, platform: str) -> jax.Array:
     batch = tuple(label for label in axes.b if label in axes.a)
     rows, columns = tuple(label for label in axes.a if label not in batch), axes.b[len(batch) :]
     shape = [math.prod(sizes[label] for label in part) for part in (batch, rows, columns)]
-    is_cheap = axes.out == batch + rows + columns or shape[1] <= _MOST_TRANSPOSED_ROWS
+    is_few = isinstance(shape[1], int) and shape[1] <= _MOST_TRANSPOSED_ROWS
+    is_cheap = axes.out == batch + rows + columns or is_few or platform == "cpu"
     if is_cheap and batch + columns == axes.b and (b.layout == "plain" or len(columns) == 1):
         stacked = arrange(cotangent, axes.out, batch + rows + columns, sizes).reshape(shape)
         out = _by_kernel(product, stacked, b, len(batch), None, platform)

@@ -31,6 +31,13 @@ class Plan:
         run_on_hardware: whether it has passed its tests on the target's hardware. If not, it has
             only been compiled or emulated, and is checked on the device before its first use.
         scratch_bytes: the device memory that a GPU kernel takes beside operands and result.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_fp4
+        >>> w = jax_fp4.quantize(jnp.ones((256, 64)), "nvfp4", axis=0)
+        >>> plan = jax_fp4.explain(jnp.ones((4, 256)), w, target="cpu")
+        >>> plan.family, plan.scratch_bytes
+        ('cpu', 0)
     """
 
     kernel: str
@@ -82,29 +89,36 @@ def explain(a: Any, b: Any, *, target: str | None = None, **options: Any) -> Pla
         >>> jax_fp4.explain(jnp.ones((4, 256)), w, target="cpu").kernel
         'cpu'
     """
-    platform, gpu = _resolve(target)
+    platform, gpu = resolve(target)
     function: Callable[..., jax.Array] = grouped_matmul if "group_sizes" in options else matmul
     if "down" in options:
         function = moe if "experts" in options else mlp
-    leaves, tree = jax.tree.flatten((a, b, options))
-    arrays = {
-        i: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True))
-        for i, x in enumerate(leaves)
-        if isinstance(getattr(x, "shape", None), tuple)
-    }
-
-    def call(traced: dict[int, jax.Array]) -> jax.Array:
-        a, b, options = jax.tree.unflatten(tree, [traced.get(*pair) for pair in enumerate(leaves)])
-        return function(a, b, **options)
-
-    plans = list(_plans(jax.make_jaxpr(call)(arrays).jaxpr, platform, gpu, options.get("kernel")))
+    jaxpr = trace(lambda a, b, options: function(a, b, **options), (a, b, options))
+    plans = [plan for _, plan in _plans(jaxpr, platform, gpu)]
     if not plans:
         where = platform if gpu is None else gpu.name
         return Plan("reference", "reference", where, "neither operand is FP4")
     return plans[0] if len(plans) == 1 else _joined(*plans)
 
 
-def _resolve(name: str | None) -> tuple[str, Target | None]:
+def trace(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """The jaxpr of `function(*args)`. Leaves that have no shape, such as strings, stay static."""
+    leaves, tree = jax.tree.flatten(args)
+    arrays = {
+        i: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True))
+        for i, x in enumerate(leaves)
+        if isinstance(getattr(x, "shape", None), tuple)
+    }
+
+    def call(traced: dict[int, jax.Array]) -> list[jax.Array]:
+        out = function(*jax.tree.unflatten(tree, [traced.get(*pair) for pair in enumerate(leaves)]))
+        return [x for x in jax.tree.leaves(out) if isinstance(x, jax.Array)]
+
+    return jax.make_jaxpr(call)(arrays).jaxpr
+
+
+def resolve(name: str | None) -> tuple[str, Target | None]:
+    """The platform that a `target` argument stands for, and the GPU if it is one."""
     if name == "cpu":
         return name, None
     known = [t for platform in dispatch.GPU_PLATFORMS if (t := dispatch.target_of(platform))]
@@ -115,25 +129,30 @@ def _resolve(name: str | None) -> tuple[str, Target | None]:
     return target.platform, target
 
 
-def _plans(jaxpr: Any, platform: str, gpu: Target | None, kernel: str | None) -> Iterator[Plan]:
-    """The plan of each product or layer that a traced call binds."""
-    where = platform if gpu is None else gpu.name
+def _plans(jaxpr: Any, platform: str, gpu: Target | None) -> Iterator[tuple[Matmul | Mlp, Plan]]:
     for equation in _equations(jaxpr):
-        if equation.primitive not in (matmul_p, layer_p):
-            continue
-        operation = equation.params["operation"]
-        types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
-        problem = _problem(operation, types)
-        if isinstance(problem, Matmul) and serve.is_empty(problem):
-            yield Plan("reference", "reference", where, "there is nothing to multiply")
-        elif isinstance(problem, Matmul):
-            choice = serve.choose(problem, platform, gpu, kernel)
-            yield _plan(choice, where, _describe_call(problem, choice.problem))
-        elif problem and (whole := serve.optional_kernel(problem, gpu, kernel)):
-            yield _plan(whole, where, (_describe_layer(problem),))
-        else:
-            steps = jax.make_jaxpr(operation.in_steps)(*types)
-            yield from _plans(steps.jaxpr, platform, gpu, kernel)
+        yield from plans_of(equation, platform, gpu)
+
+
+def plans_of(
+    equation: Any, platform: str, gpu: Target | None
+) -> Iterator[tuple[Matmul | Mlp, Plan]]:
+    """The problem and plan of each kernel call, if the equation is a product or a layer."""
+    if equation.primitive not in (matmul_p, layer_p):
+        return
+    operation, where = equation.params["operation"], platform if gpu is None else gpu.name
+    kernel = (operation.product if equation.primitive is matmul_p else operation.layer).kernel
+    types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
+    problem = _problem(operation, types)
+    if isinstance(problem, Matmul) and serve.is_empty(problem):
+        yield problem, Plan("reference", "reference", where, "there is nothing to multiply")
+    elif isinstance(problem, Matmul):
+        choice = serve.choose(problem, platform, gpu, kernel)
+        yield problem, _plan(choice, where, _describe_call(problem, choice.problem))
+    elif problem and (whole := serve.optional_kernel(problem, gpu, kernel)):
+        yield problem, _plan(whole, where, (_describe_layer(problem),))
+    else:
+        yield from _plans(jax.make_jaxpr(operation.in_steps)(*types).jaxpr, platform, gpu)
 
 
 def _problem(operation: Any, types: list[jax.ShapeDtypeStruct]) -> Matmul | Mlp | None:

@@ -41,7 +41,7 @@ def problem(product: Product, inputs: Inputs) -> Matmul:
 
 def as_problem(product: Product, inputs: Inputs) -> tuple[Matmul, dict[str, jax.Array]] | None:
     """The problem and its buffers, or None if XLA must do more than reshape around it."""
-    stacked = _stack(product, inputs, is_partial=False)
+    stacked = _stack(product, inputs, is_partial=False, joins_matrices=True)
     return (stacked.problem, stacked.buffers) if stacked.is_direct else None
 
 
@@ -63,10 +63,12 @@ def matmul(product: Product, inputs: Inputs, platform: str, k_axes: Names) -> ja
     return out.astype(product.out_dtype)
 
 
-def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
+def _stack(
+    product: Product, inputs: Inputs, is_partial: bool, joins_matrices: bool = False
+) -> _Stacked:
     axes, quantize = product.axes, product.quantize
     sizes = axes.sizes(inputs.a, inputs.b)
-    batch, rows, columns = _sort_labels(inputs, axes, sizes)
+    batch, rows, columns = _sort_labels(inputs, axes, sizes, joins_matrices)
     converted, is_direct = None, _same_order(batch + rows + columns, axes.out, sizes)
     buffers: dict[str, jax.Array] = {}
     operands = {}
@@ -81,6 +83,12 @@ def _stack(product: Product, inputs: Inputs, is_partial: bool) -> _Stacked:
             x = _arrange_fp4(x, have, want, sizes)
             operands[name], parts = as_operand(x, name, len(lead), batched)
             buffers |= parts
+            if name == "b" and x.global_scale is not None and len(lead) < x.global_scale.ndim:
+                run = math.prod(shape[x.global_scale.ndim :])
+                if isinstance(run, int) and run > 1:
+                    operands["b"] = dataclasses.replace(operands["b"], global_run=run)
+                    count, covered = parts["b_global"].shape
+                    buffers["b_global"] = x.global_scale.reshape(count, covered // run)
             continue
         is_direct &= _same_order(have, want, sizes)
         operands[name] = Operand(x.dtype.name, batched=batched)
@@ -111,22 +119,30 @@ def _same_order(first: Names, second: Names, sizes: dict[str, int]) -> bool:
     return [n for n in first if sizes[n] != 1] == [n for n in second if sizes[n] != 1]
 
 
-def _sort_labels(inputs: Inputs, axes: Axes, sizes: dict[str, int]) -> tuple[Names, Names, Names]:
-    """The labels of the batch, M and N. `b` is never transposed, so the batch axes lead it."""
+def _sort_labels(
+    inputs: Inputs, axes: Axes, sizes: dict[str, int], joins_matrices: bool
+) -> tuple[Names, Names, Names]:
+    """The labels of the batch, M and N. `b` is never transposed, so the batch axes lead it.
+
+    Args:
+        joins_matrices: make matrices that have their own global scales part of N wherever the
+            result's order allows. Otherwise that is done only to save a transpose of the result,
+            since XLA has to expand those scales for some kernels.
+    """
     a, b = inputs.a, inputs.b
     least = max((i + 1 for i, label in enumerate(axes.b) if label in axes.a), default=0)
     if b.layout != "plain":
         least = max(least, len(axes.b) - 1)
-    if b.global_scale is not None and b.global_scale.ndim < len(axes.b):
-        # This avoids expanding one global scale for each matrix into one for each row.
-        least = max(least, b.global_scale.ndim)
     rows = tuple(label for label in axes.a if label not in axes.b)
+    scaled = 0 if b.global_scale is None else b.global_scale.ndim
+    apart = max(least, scaled) if scaled < len(axes.b) else least
+    preferred = least if joins_matrices else apart
     in_place = (
         cut
-        for cut in range(least, len(axes.b))
+        for cut in (*range(preferred, len(axes.b)), *range(least, preferred))
         if _same_order(axes.b[:cut] + rows + axes.b[cut:], axes.out, sizes)
     )
-    cut = next(in_place, least)
+    cut = next(in_place, apart)
     batch = axes.b[:cut]
     if isinstance(a, FP4Array) and a.layout != "plain" and _same_order(batch, (), sizes):
         batch, rows = batch + rows[:-1], rows[-1:]  # Tiled matrices cannot be joined into one.

@@ -32,7 +32,7 @@ class Kernel:
             `CompileError`.
         ran_on: the targets on whose hardware it has passed its tests.
         fuses: the steps of `Epilogue` that it knows, and whether it takes a `Matmul`'s "prologue"
-            and "parts". It is never given any other.
+            and "parts" and its weights' "global_run". It is never given any other.
         cost: the predicted time of a configuration, in SM clocks. It is also asked about problems
             that `why_not` refuses. A kernel without one is preferred wherever it is a default.
         is_default: whether it may serve without being named or tuned.
@@ -57,11 +57,11 @@ class Kernel:
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         """Why it cannot compute `self.share(problem)`, or None if it can."""
-        for step in (
-            ("prologue", "saved", "rotation", "parts") if isinstance(problem, Matmul) else ()
-        ):
-            if getattr(problem, step) and step not in self.fuses:
-                return f"does not fuse a problem's `{step}`"
+        if isinstance(problem, Matmul):
+            steps = [s for s in ("prologue", "saved", "rotation", "parts") if getattr(problem, s)]
+            for step in steps + ["global_run"] * (problem.b.global_run > 1):
+                if step not in self.fuses:
+                    return f"does not fuse a problem's `{step}`"
         share = self.share(problem)
         reason = self.why_not(share, target)
         if reason is None or share == problem:

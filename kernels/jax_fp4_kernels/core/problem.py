@@ -53,12 +53,15 @@ class Operand:
             a multiple of 128, and in each 128 the four-byte word `8 * t + i` lies at `4 * i + t`.
         batched: whether there is a matrix per batch entry or group, or one for all.
         global_scale: None, or what one float32 factor covers: "tensor", "matrix" or "row".
+        global_run: with "row", how many consecutive rows share each factor. It exceeds 1 only for
+            the `b` of a product that has joined several matrices, such as attention heads.
     """
 
     dtype: str
     layout: str = "plain"
     batched: bool = False
     global_scale: str | None = None
+    global_run: int = 1
 
     @property
     def is_fp4(self) -> bool:
@@ -82,14 +85,15 @@ class Operand:
             shape = (count, rows, round_up(k, 128) if self.layout == "interleaved" else k)
             found = [Buffer(name, "uint8" if self.dtype == "fp8" else self.dtype, shape)]
         if self.global_scale is not None:
-            extents = {"tensor": (1, 1), "matrix": (count, 1), "row": (count, rows)}
+            runs = rows // self.global_run
+            extents = {"tensor": (1, 1), "matrix": (count, 1), "row": (count, runs)}
             found.append(Buffer(f"{name}_global", "float32", extents[self.global_scale]))
         return tuple(found)
 
     def global_strides(self, rows: int) -> tuple[int, int]:
-        """Element strides of the global scale, by batch entry and by row."""
+        """Element strides of the global scale, by batch entry and by run of rows."""
         if self.global_scale == "row":
-            return rows * self.batched, 1
+            return rows // self.global_run * self.batched, 1
         return int(self.batched and self.global_scale == "matrix"), 0
 
     def _fp4_shapes(self, rows: int, k: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

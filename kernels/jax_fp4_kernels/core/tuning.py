@@ -47,7 +47,7 @@ def fingerprint() -> str:
 
 def _row(problem: Problem, target: Target) -> str:
     if isinstance(problem, Matmul):  # Fused steps do not change which kernel is fastest.
-        a, b = (replace(x, global_scale=None) for x in (problem.a, problem.b))
+        a, b = (replace(x, global_scale=None, global_run=1) for x in (problem.a, problem.b))
         problem = replace(problem, a=a, b=b, epilogue=Epilogue(), prologue=None, parts=())
     return f"{__version__} {target!r} {problem!r}"
 

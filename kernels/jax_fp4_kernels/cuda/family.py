@@ -52,7 +52,9 @@ def kernels(
     """A matmul kernel for each planner, and a kernel for whole layers that is made of them."""
     traits = {
         "ran_on": ran_on,
-        "fuses": frozenset({"bias", "function", "prologue", "saved", "rotation", "parts"}),
+        "fuses": frozenset(
+            {"bias", "function", "prologue", "saved", "rotation", "parts", "global_run"}
+        ),
         "is_default": is_default,
     }
     products = [

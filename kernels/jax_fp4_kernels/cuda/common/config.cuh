@@ -25,6 +25,7 @@
 //   B_FORMAT            `mxfp4` or `nvfp4`.
 //   B_LAYOUT            The `Layout` of the weights.
 //   B_GLOBAL            Whether the epilogue multiplies by a global scale of `b`.
+//   B_GLOBAL_RUN        How many consecutive stored rows of `b` share a global scale, if not all.
 //   B_TRANSPOSED        Whether the stored rows of `b` run along N, so that the sum runs across
 //                       them. That is the backward pass.
 //   B_GLOBAL_ALONG_SUM  Whether a transposed `b` has a global scale for each stored row. Such a

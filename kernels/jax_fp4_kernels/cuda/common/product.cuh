@@ -98,7 +98,7 @@ struct Product {
       one.results[0] = results[j], one.arrays[0] = arrays[j], one.n = part_columns(j);
       one.b_scales_stride = scales_per_matrix<B_LAYOUT>(part_columns(j), scale_blocks);
     }
-    if (b_global_column_stride) one.b_global_batch_stride = b_batched * one.n;
+    if (b_global_column_stride) one.b_global_batch_stride = b_batched * (one.n / B_GLOBAL_RUN);
     return one;
   }
 
@@ -190,7 +190,7 @@ struct Product {
 
   __device__ const float* b_global_at(const RowTile& rows, u32 column) const {
     return array_of(column).global + i64(rows.matrix) * b_global_batch_stride +
-           i64(stored_row(column)) * b_global_column_stride;
+           i64(stored_row(column) / B_GLOBAL_RUN) * b_global_column_stride;
   }
   __device__ const u8* bias_at(const RowTile& rows, u32 column) const {
     const i64 index = (GROUPED ? i64(rows.matrix) * matrix_rows() : 0) + stored_row(column);

@@ -148,6 +148,7 @@ def macros(name: str, p: Matmul, a: Staged, tile: Tile) -> dict[str, object]:
         "B_FORMAT": p.b.dtype,
         "B_LAYOUT": p.b.layout,
         "B_GLOBAL": p.b.global_scale is not None and not has_global_along_sum(p),
+        "B_GLOBAL_RUN": p.b.global_run,
         "B_TRANSPOSED": v.b_transposed,
         "B_GLOBAL_ALONG_SUM": has_global_along_sum(p),
         "OUT_DTYPE": p.out_dtype,

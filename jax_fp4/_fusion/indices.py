@@ -1,0 +1,222 @@
+"""Works out what the integer arrays of an expert layer hold, in terms of its sort.
+
+An expert layer sorts the router's choices, and derives every index from that sort. Write `order`
+for the permutation that sorts them, and `position` for its inverse. Then each index array is
+`table[order]` or `table[position]` for some constant table, however the model computes it. For
+example, `order // 8` has the table `arange(n) // 8`. So arithmetic on such an array is arithmetic
+on its table, which NumPy can do while the program is traced.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import Literal
+
+from jax_fp4._fusion.expressions import is_view
+from jax_fp4._fusion.graph import Equation, Graph
+
+ORDER, POSITION = "order", "position"
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "rem": np.fmod, "sign": np.sign},
+    **{"max": np.maximum, "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or},
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal, "convert_element_type": np.asarray},
+    "div": lambda x, y: (x - np.fmod(x, y)) // y,  # XLA rounds towards zero.
+    "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
+}
+
+
+class Known(NamedTuple):
+    """The elements of an array, in row-major order.
+
+    Attributes:
+        through: None if `table` is the array itself, or else `ORDER` or `POSITION`.
+        key: the variable whose sort gives that permutation.
+    """
+
+    table: np.ndarray
+    through: str | None = None
+    key: Any = None
+
+    def is_table(self, table: np.ndarray, through: str | None, key: Any) -> bool:
+        same_sort = self.through == through and self.key is key
+        return same_sort and np.array_equal(self.table.ravel(), table)
+
+
+class Indices:
+    """What is known of the integer and boolean variables of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._found: dict[Any, Known | None] = {}
+
+    def of(self, v: Any) -> Known | None:
+        dtype = v.aval.dtype
+        if (
+            not isinstance(dtype, np.dtype)
+            or dtype.kind not in "iub"
+            or not isinstance(v.aval.size, int)
+        ):
+            return None
+        if isinstance(v, Literal):
+            return Known(np.asarray(v.val, dtype))
+        if v not in self._found:
+            eqn = self._graph.definition(v)
+            self._found[v] = None if eqn is None else self._defined(eqn, v)
+        return self._found[v]
+
+    def counted(self, sizes: Any) -> Any:
+        """The ids of which `sizes` is the histogram, where ids that are too large are left out."""
+        eqn = self._graph.definition(self._through_casts(sizes, "iuf"))
+        if eqn is None or eqn.outvars[0].aval.dtype.itemsize < 4:
+            return None
+        if eqn.primitive.name == "scatter-add" and scatters_rows(eqn):  # As in `bincount`.
+            zeros, ids, ones = eqn.invars
+            is_count = self._graph.is_filled(zeros, 0) and self._graph.is_filled(ones, 1)
+            return ids if is_count and eqn.params["mode"].name == "FILL_OR_DROP" else None
+        if eqn.primitive.name != "reduce_sum":
+            return None
+        # The sum of a one-hot encoding, which compares ids `[..., 1]` with `arange(count)`.
+        test = self._graph.definition(self._through_casts(eqn.invars[0], "biuf"))
+        *leading, count = eqn.invars[0].aval.shape
+        if test is None or test.primitive.name != "eq" or count != sizes.aval.size:
+            return None
+        for ids, classes in test.invars, test.invars[::-1]:
+            known = self.of(classes)
+            is_range = known is not None and known.is_table(np.arange(count), None, None)
+            fits = (ids.aval.shape[-1:], classes.aval.shape[-1:]) == ((1,), (count,))
+            if is_range and fits and ids.aval.size == math.prod(leading):
+                return ids
+        return None
+
+    def source(self, ids: Any) -> Any:
+        """The earliest variable that is known to have the same elements as `ids`."""
+        while (eqn := self._graph.definition(ids := self._through_casts(ids))) is not None:
+            name, operands = eqn.primitive.name, eqn.invars
+            # Indexing wraps negative indices, as `select_n(i < 0, i, i + n)`.
+            test: Equation = self._graph.definition(operands[0]) if name == "select_n" else None
+            wraps = (
+                test is not None and test.primitive.name == "lt" and test.invars[0] is operands[1]
+            )
+            same = operands[1] if wraps and self._is_zero(test.invars[1]) else self.clamped(ids)
+            if same is None or not self.is_never_negative(same):
+                break
+            ids = same
+        return ids
+
+    def clamped(self, ids: Any) -> Any:
+        """The variable `x` if `ids` is `max(x, 0)`, or else None."""
+        eqn = self._graph.definition(ids)
+        if eqn is None or eqn.primitive.name != "max":
+            return None
+        pairs = eqn.invars, eqn.invars[::-1]
+        return next(
+            (x for x, zero in pairs if self._is_zero(zero) and x.aval.size == ids.aval.size), None
+        )
+
+    def is_never_negative(self, ids: Any) -> bool:
+        eqn = self._graph.definition(ids := self._through_casts(ids))
+        name = None if eqn is None else eqn.primitive.name
+        if eqn is not None and name in ("slice", "rev"):
+            return self.is_never_negative(eqn.invars[0])
+        if eqn is not None and name == "sort":
+            payload = self._graph.definition(eqn.invars[eqn.outvars.index(ids)])
+            return payload is not None and payload.primitive.name == "iota"
+        is_index = name in ("argmax", "argmin") or (name == "top_k" and ids is eqn.outvars[1])
+        return is_index or self.clamped(ids) is not None
+
+    def _is_zero(self, v: Any) -> bool:
+        known = self.of(v)
+        return known is not None and not known.table.any()
+
+    def _through_casts(self, v: Any, kinds: str = "iu") -> Any:
+        """The variable behind the reshapes of `v`, and behind casts that keep counts and indices.
+
+        Args:
+            kinds: NumPy's kinds of the types that such a cast may start from.
+        """
+        while (eqn := self._graph.definition(v)) is not None:
+            if eqn.primitive.name == "convert_element_type":
+                before, after = eqn.invars[0].aval.dtype, v.aval.dtype
+                if (
+                    before.kind not in kinds
+                    or after.itemsize < 4
+                    or before.kind + after.kind == "iu"
+                ):
+                    break
+            elif not is_view(eqn):
+                break
+            v = eqn.invars[0]
+        return v
+
+    def _defined(self, eqn: Equation, v: Any) -> Known | None:
+        name, shape = eqn.primitive.name, v.aval.shape
+        if name == "iota":
+            return Known(np.indices(shape, v.aval.dtype)[eqn.params["dimension"]])
+        if name == "sort":
+            return self._sorted(eqn, v)
+        if not (is_view(eqn) or name in (*_ELEMENTWISE, "broadcast_in_dim", "gather", "scatter")):
+            return None
+        operands: list[Any] = list(map(self.of, eqn.invars))
+        if any(operand is None for operand in operands):
+            return None
+        first = operands[0]
+        if is_view(eqn):
+            return first._replace(table=first.table.reshape(shape))
+        if name == "broadcast_in_dim" and first.through is None:
+            added = [i for i in range(len(shape)) if i not in eqn.params["broadcast_dimensions"]]
+            return Known(np.broadcast_to(np.expand_dims(first.table, added), shape))
+        if name == "gather" and gathers_rows(eqn) and first.through is None:
+            index = operands[1].table
+            if first.table.ndim == 1 and 0 <= index.min() <= index.max() < first.table.size:
+                return operands[1]._replace(table=first.table[index].reshape(shape))
+        if name == "scatter" and scatters_rows(eqn) and len(shape) == 1:
+            _, index, updates = operands
+            if updates.through is None and index.is_table(np.arange(*shape), ORDER, index.key):
+                return Known(updates.table.reshape(shape), POSITION, index.key)
+        return _elementwise(name, operands, v.aval) if name in _ELEMENTWISE else None
+
+    def _sorted(self, eqn: Equation, v: Any) -> Known | None:
+        """A constant that is carried along by the sort of another operand."""
+        key, carried = eqn.invars[0], self.of(eqn.invars[eqn.outvars.index(v)])
+        is_flat = key.aval.shape[eqn.params["dimension"]] == key.aval.size
+        if carried is None or carried.through or not is_flat or eqn.params["num_keys"] != 1:
+            return None
+        known = self.of(key)
+        if known is not None and known.is_table(np.arange(key.aval.size), ORDER, known.key):
+            return Known(carried.table, POSITION, known.key)
+        is_ids = key.aval.dtype.kind in "iu" and eqn.params["is_stable"]
+        return Known(carried.table, ORDER, self.source(key)) if is_ids else None
+
+
+def _elementwise(name: str, operands: list[Known], kind: Any) -> Known | None:
+    """Applies an operation to the tables. A constant beside a permuted operand must be uniform."""
+    permuted = next((x for x in operands if x.through), operands[0])
+    for x in operands if permuted.through else ():
+        is_alike = x.through == permuted.through and x.key is permuted.key
+        is_uniform = x.through is None and x.table.min() == x.table.max()
+        if not (is_uniform or (is_alike and x.table.shape == kind.shape)):
+            return None
+    if name in ("div", "rem") and not operands[1].table.all():
+        return None
+    table = _ELEMENTWISE[name](*(x.table for x in operands))
+    return permuted._replace(table=np.broadcast_to(table, kind.shape).astype(kind.dtype))
+
+
+def gathers_rows(eqn: Equation) -> bool:
+    """Whether a gather is `operand[indices]`."""
+    numbers, (operand, indices) = eqn.params["dimension_numbers"], eqn.invars
+    rank, row = indices.aval.ndim - 1, operand.aval.shape[1:]
+    wanted = tuple(range(rank, rank + len(row))), (0,), (0,), (), ()
+    return tuple(numbers) == wanted and eqn.params["slice_sizes"] == (1, *row)
+
+
+def scatters_rows(eqn: Equation) -> bool:
+    """Whether a scatter updates `operand[indices]`."""
+    numbers, (operand, indices, updates) = eqn.params["dimension_numbers"], eqn.invars
+    rank, row = indices.aval.ndim - 1, operand.aval.shape[1:]
+    wanted = tuple(range(rank, rank + len(row))), (0,), (0,), (), ()
+    return tuple(numbers) == wanted and updates.aval.shape[rank:] == row

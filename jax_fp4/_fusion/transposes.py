@@ -1,0 +1,85 @@
+"""Removes the transposes that follow products, so that the steps around them can be fused.
+
+Under `vmap`, `w @ x` gives a result with its columns first, which a later step transposes. Equinox
+models are written so. The product can write the transposed order itself. Elementwise steps between
+the two do not depend on the order, so they keep their shapes, and reshapes connect them.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+from jax_fp4._fusion.expressions import is_elementwise, is_view
+from jax_fp4._fusion.graph import Equation, Graph, variables
+from jax_fp4._fusion.groups import problem_of
+from jax_fp4._ops.matmul.primitives import matmul_p
+
+
+def without_transposes(jaxpr: Any) -> Any:
+    found = [
+        i
+        for i, eqn in enumerate(jaxpr.eqns)
+        if eqn.primitive.name == "transpose" and not is_view(eqn)
+    ]
+    if not found:
+        return jaxpr
+    graph = Graph(jaxpr)
+    new = [eqn for i in found for eqn in _replacements(graph, i)]
+    return graph.replaced(new) if new else jaxpr
+
+
+def _replacements(graph: Graph, index: int) -> list[Equation]:
+    """The equations that make this transpose a reshape, or none if that is not possible."""
+    transpose: Equation = graph.eqns[index]
+    (operand,), (result,) = transpose.invars, transpose.outvars
+    mesh = operand.aval.sharding.mesh
+    if mesh.auto_axes or mesh.explicit_axes:  # The reshapes would move data between devices.
+        return []
+    region, products, pending = {index}, [], variables([operand])
+    while pending:
+        v = pending.pop()
+        eqn = graph.definition(v)
+        if v.aval.size == 1 or (eqn is not None and graph.producer[v] in region):
+            continue
+        if eqn is None or v.aval.shape != operand.aval.shape:
+            return []
+        region.add(graph.producer[v])
+        if eqn.primitive is matmul_p:
+            products.append(eqn)
+        elif is_elementwise(eqn):
+            pending += variables(eqn.invars)
+        else:
+            return []
+    if not products or any(
+        not graph.users[v] <= region for i in region - {index} for v in graph.eqns[i].outvars
+    ):
+        return []
+
+    new = [_reshape(transpose, operand, result)]
+    for product in products:
+        operation, (old,) = product.params["operation"], product.outvars
+        axes = operation.product.axes
+        out = tuple(axes.out[axis] for axis in transpose.params["permutation"])
+        described = dataclasses.replace(operation.product, axes=dataclasses.replace(axes, out=out))
+        params = {"operation": dataclasses.replace(operation, product=described)}
+        written = Var(old.aval.update(shape=result.aval.shape))
+        new += product.replace(params=params, outvars=[written]), _reshape(product, written, old)
+        if axes.grouped or problem_of(new[-2]) is None:
+            return []
+    return new
+
+
+def _reshape(like: Equation, operand: Any, result: Any) -> Equation:
+    template = _traced_reshape(operand.aval.shape, result.aval.shape)
+    changes = {"primitive": template.primitive, "params": template.params}
+    return like.replace(**changes, invars=[operand], outvars=[result])
+
+
+@functools.lru_cache(256)
+def _traced_reshape(old: tuple[int, ...], new: tuple[int, ...]) -> Equation:
+    """An equation with the parameters that this version of JAX gives a reshape."""
+    operand = jax.ShapeDtypeStruct((1, *old), "float32")  # A shape that is never `new` already.
+    return jax.make_jaxpr(lambda x: jax.lax.reshape(x, new))(operand).eqns[0]
