@@ -59,11 +59,14 @@ class Cuda final : public Driver {
 
   void Encode(const TensorMap& map, uintptr_t base, std::byte* descriptor) const override {
     static constexpr uint32_t kSteps[] = {1, 1, 1, 1, 1};
-    Check(cuTensorMapEncodeTiled(
-              descriptor, cuda::TensorMapType(map.itemsize), map.rank,
-              reinterpret_cast<void*>(base), map.shape.data(), map.strides.data(), map.box.data(),
-              kSteps, cuda::kTensorMapNoInterleave, cuda::TensorMapSwizzle(map.swizzle),
-              cuda::TensorMapL2Promotion(map.l2_promotion), cuda::kTensorMapFillWithZeros),
+    const int type = map.padded_fp4 ? cuda::kTensorMapPaddedFp4 : cuda::TensorMapType(map.itemsize);
+    std::array<uint64_t, 5> shape = map.shape;
+    if (map.padded_fp4) shape[0] *= 2;  // The driver counts codes.
+    Check(cuTensorMapEncodeTiled(descriptor, type, map.rank, reinterpret_cast<void*>(base),
+                                 shape.data(), map.strides.data(), map.box.data(), kSteps,
+                                 cuda::kTensorMapNoInterleave, cuda::TensorMapSwizzle(map.swizzle),
+                                 cuda::TensorMapL2Promotion(map.l2_promotion),
+                                 cuda::kTensorMapFillWithZeros),
           "cuTensorMapEncodeTiled");
     // For a tensor below 128 KiB the driver can set bit 85, which makes Blackwell fault now and
     // then. Clearing it is the remedy in the notes of driver 595.71, and CUTLASS and Triton do so.

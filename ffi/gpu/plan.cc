@@ -9,7 +9,7 @@ namespace jax_fp4::gpu {
 namespace {
 
 constexpr std::string_view kMagic = "JFP4PLAN";
-constexpr uint64_t kNewestVersion = 2;
+constexpr uint64_t kNewestVersion = 3;
 constexpr uint64_t kMaxBytes = uint64_t{1} << 48;  // Sums of a few such sizes cannot wrap.
 constexpr uint64_t kMaxInt = 0x7fffffff;
 
@@ -142,17 +142,18 @@ class Decoder {
 
   Argument ReadArgument(size_t block_bytes) {
     Argument argument{static_cast<uint32_t>(Number("argument offset", 0, kMaxBlockBytes)), {}};
-    const uint64_t kind = Number("kind of argument", 0, 2);
+    const uint64_t kind = Number("kind of argument", 0, version_ < 3 ? 2 : 3);
     if (kind == 1) argument.value = ReadPointer();
-    if (kind == 2) argument.value = ReadTensorMap();
+    if (kind >= 2) argument.value = ReadTensorMap(kind == 3);
     const size_t size = kind == 0 ? 1 : kind == 1 ? sizeof(uint64_t) : kTensorMapBytes;
     Require(argument.offset % size == 0 && argument.offset + size <= block_bytes,
             "the plan has an argument that is misaligned or outside its block");
     return argument;
   }
 
-  TensorMap ReadTensorMap() {
+  TensorMap ReadTensorMap(bool padded_fp4) {
     TensorMap map{};
+    map.padded_fp4 = padded_fp4;
     map.base = ReadPointer();
     map.itemsize = OneOf("tensor map itemsize", {1, 2, 4});
     map.swizzle = OneOf("tensor map swizzle", {0, 32, 64, 128});
@@ -175,7 +176,9 @@ class Decoder {
     Require(row % 16 == 0 && (map.swizzle == 0 || row <= map.swizzle),
             "a row of a tensor map's box must be a multiple of 16 bytes and fit its swizzle, got ",
             row);
-    CheckRange("a tensor map", map.base, map.bytes, 16);
+    Require(!padded_fp4 || (map.itemsize == 1 && map.shape[0] % 64 == 0 && map.box[0] == 128),
+            "a tensor map of padded FP4 needs rows and a box of 128 codes at a time");
+    CheckRange("a tensor map", map.base, map.bytes, padded_fp4 ? 32 : 16);
     return map;
   }
 

@@ -40,6 +40,7 @@ struct TensorMap {
   uint32_t itemsize, swizzle, l2_promotion, rank;
   std::array<uint64_t, 5> shape, strides;
   std::array<uint32_t, 5> box;
+  bool padded_fp4;
   uint64_t bytes;  // From the tensor's first element to the end of its last.
 };
 

@@ -6,9 +6,19 @@ from typing import Any
 
 import jax
 
-from jax_fp4_kernels.core.target import TARGETS, Target
+from jax_fp4_kernels.core.target import TARGETS, Feature, Target
 
 _LEAST_SHARED_BYTES = 48 * 1024  # What every GPU gives a block.
+_MOST_SHARED_BYTES = 227 * 1024  # More needs a launch attribute that the launcher does not set.
+# By the start of a name. A family shares its matrix instructions, as sm_107 does with sm_100.
+_FAMILIES = {
+    "sm_10": TARGETS["sm_100"],
+    "sm_11": TARGETS["sm_110"],
+    "sm_12": TARGETS["sm_120"],
+    "gfx11": TARGETS["gfx1100"],
+    "gfx120": TARGETS["gfx1201"],
+    "gfx125": dataclasses.replace(TARGETS["gfx950"], features=Feature.WMMA | Feature.SCALED_MMA),
+}
 
 
 def attached_device(platform: str) -> Any:
@@ -51,11 +61,23 @@ def target_of(device: Any) -> Target:
         name = capability.partition(":")[0]
     else:
         name = "sm_" + capability.replace(".", "")
-    own: dict[str, Any] = {"device": device.device_kind, "sm_count": int(device.core_count)}
-    if name in TARGETS:
-        return dataclasses.replace(TARGETS[name], **own)
+    # HIP counts a Radeon's compute units in pairs, as workgroup processors.
+    sm_count = int(device.core_count) * (2 if name.startswith(("gfx10", "gfx11", "gfx120")) else 1)
+    like = TARGETS.get(name) or _most_like(name)
+    shared_bytes = like.shared_bytes
+    if name not in TARGETS:
+        reported = int(getattr(device, "shared_memory_per_block_optin", _LEAST_SHARED_BYTES))
+        shared_bytes = min(reported, _MOST_SHARED_BYTES)
+    return dataclasses.replace(
+        like, name=name, device=device.device_kind, sm_count=sm_count, shared_bytes=shared_bytes
+    )
+
+
+def _most_like(name: str) -> Target:
+    """The known GPU whose instructions an unknown one can be expected to have."""
+    for start, known in _FAMILIES.items():
+        if name.startswith(start):
+            return known
     # Every NVIDIA GPU after the A100 has its instructions. Nothing is assumed of any other.
     is_later = name.startswith("sm_") and int(name.removeprefix("sm_")) > 80
-    shared_bytes = int(getattr(device, "shared_memory_per_block_optin", _LEAST_SHARED_BYTES))
-    like = TARGETS["sm_80" if is_later else "sm_75"]
-    return dataclasses.replace(like, name=name, shared_bytes=shared_bytes, **own)
+    return TARGETS["sm_80" if is_later else "sm_75"]

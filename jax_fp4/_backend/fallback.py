@@ -6,9 +6,15 @@ import warnings
 class FallbackWarning(UserWarning):
     """A slower path stands in for the usual kernel. The result is the same.
 
-    Each cause is reported once per process. To forbid slow paths:
+    Each cause is reported once per process. Make it an error to forbid slow paths.
 
-        warnings.simplefilter("error", jax_fp4.FallbackWarning)
+    Example:
+        >>> import warnings, jax.numpy as jnp, jax_fp4
+        >>> w = jax_fp4.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", jax_fp4.FallbackWarning)
+        ...     (jnp.ones((2, 64)) @ w).shape
+        (2, 8)
     """
 
 

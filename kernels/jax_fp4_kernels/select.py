@@ -47,11 +47,13 @@ def verdicts(problem: Problem, target: Target) -> list[tuple[Kernel, str | None]
 
 
 def as_named(target: Target, name: str | None) -> tuple[Target, str | None]:
-    """The target and name to go on with. "ampere" is whatever an A100 gets, on any later GPU."""
-    if name == "ampere" and target.has(Feature.MMA_SYNC):
-        return target.as_ampere(), None
-    is_borrowed = name and name.startswith("ampere") and target.has(Feature.WGMMA)
-    return target.as_ampere() if is_borrowed else target, name
+    """The target and the name to plan with.
+
+    Hopper has kernels of its own. So there, "ampere" means whatever an A100 would run.
+    """
+    if name and name.startswith("ampere") and target.has(Feature.WGMMA):
+        return target.as_ampere(), None if name == "ampere" else name
+    return target, name
 
 
 def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> list[Candidate]:
@@ -64,13 +66,15 @@ def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> l
     """
     usual = "it was asked for" if name else f"it is the first choice on {target.name} for this call"
     target, name = as_named(target, name)
+    # "ampere" takes every call that an A100 does, so other families stand in where it refuses.
+    others_may_serve = name is None or (name == "ampere" and target.has(Feature.MMA_SYNC))
     tuned = []
     found: dict[str, Candidate] = {}
     for problem in forms:
         winner = tuning.preferred(problem, target)
         for kernel, refusal in verdicts(problem, target):
             named = name in (kernel.family, kernel.name)
-            unasked = name is None and kernel.repeatable
+            unasked = others_may_serve and kernel.repeatable
             if refusal is not None or not (named or unasked):
                 continue
             if kernel.name == winner:
@@ -79,7 +83,8 @@ def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> l
             if named or kernel.is_default(problem, target):
                 found.setdefault(kernel.name, Candidate(kernel, kernel.share(problem), usual))
     listed = [found[kernel.name] for kernel in KERNELS if kernel.name in found]
-    return tuned + sorted(listed, key=lambda c: _cost(c.kernel, c.problem, target))
+    ranked = tuned + sorted(listed, key=lambda c: _cost(c.kernel, c.problem, target))
+    return sorted(ranked, key=lambda c: name not in (c.kernel.family, c.kernel.name))
 
 
 def why_slow(kernel: Kernel, problem: Problem, target: Target) -> str | None:

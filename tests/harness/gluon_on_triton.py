@@ -39,13 +39,16 @@ _INSTRUCTIONS = {
     # It gives no NaN for the scale 255: the kernel must not depend on that.
     "gfx950_mxfp4_pair": lambda word, byte, s: _pair(word, byte, 2.0 ** ((s >> 23 & 255) - 127)),
     "gfx950_nvfp4_pair": lambda word, byte, s: _pair(word, byte, oracle.scale_values(s, "nvfp4")),
+    "cvt.rn.bf16x2.e2m1x2": lambda byte, factors: (
+        _pair(byte, 0, np.ones(byte.shape)) * _bytes(factors).view(BF16)
+    ),
     "v_mov_b32": _bytes,
     "fma.rn.bf16x2": lambda x, y: _bytes(x).view(BF16) * _bytes(y).view(BF16)[..., 1:],
     "0x01FC01FC, 0xE4": lambda x, y: _bytes(x & 0x01FC01FC | y & ~0x01FC01FC),
 }
 
 
-def _execute(text, arguments):
+def execute(text, arguments):
     (instruction,) = (f for name, f in _INSTRUCTIONS.items() if name in text)
     words = (np.array(x) for x in np.broadcast_arrays(*(x.handle.data for x in arguments)))
     result = np.ascontiguousarray(instruction(*words)).view(np.int32)[..., 0]
@@ -76,7 +79,7 @@ class _Language:
         self.full_like = lambda x, value: tl.full(x.shape, value, x.dtype)
         self.convert_layout = lambda x, _, assert_trivial=False: x
         self.allocate_shared_memory = lambda *given: Names(load=lambda _: given[-1])
-        self.inline_asm_elementwise = lambda text, _, arguments, *rest: _execute(text, arguments)
+        self.inline_asm_elementwise = lambda text, _, arguments, *rest: execute(text, arguments)
 
     def __getattr__(self, name):
         return getattr(gl if name.endswith("Layout") else tl, name)
@@ -88,7 +91,7 @@ def interpretable(warps):
     with (
         mock.patch.object(decode, "gl", language),
         mock.patch.object(fragments, "gl", language),
-        mock.patch.multiple(widen, gl=language, _call=_execute),
+        mock.patch.multiple(widen, gl=language, call_llvm=execute),
         mock.patch.object(tl.block_type, "layout", None, create=True),
     ):
         yield

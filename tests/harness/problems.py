@@ -84,7 +84,8 @@ def random_product(p, group_sizes=None):
     b_inputs, b = random_operand(1, p.b, "b", p.batch, p.n, p.k)
     inputs, bias = a_inputs | b_inputs, None
     if p.quantize_a:
-        a = oracle.quantized(inputs["a"], p.quantize_a.format, p.quantize_a.rule)
+        scope = "row" if p.quantize_a.format == "nvfp4" else None
+        a = oracle.quantized(inputs["a"], p.quantize_a.format, p.quantize_a.rule, scope)
     if p.epilogue.bias:
         shape = (p.batch if p.grouped else 1, p.n)
         inputs["bias"], bias = oracle.random_dense(2, shape, np.dtype(p.epilogue.bias))

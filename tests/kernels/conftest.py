@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from harness import emulator
-from jax_fp4_kernels.core.target import TARGETS
+from jax_fp4_kernels.core.target import TARGETS, Feature
+from jax_fp4_kernels.triton import DECODE
 
 
 @pytest.fixture
@@ -50,8 +51,20 @@ def run_on_interpreter():
     from harness import interpreter
 
     return lambda kernel, problem, name, *rest: interpreter.run(
-        kernel, problem, TARGETS[name], *rest
+        kernel, problem, dataclasses.replace(TARGETS[name], sm_count=3), *rest
     )
+
+
+def on_hopper(other, hopper):
+    """Hopper, taking the same paths through the Triton sources as the `other` GPU.
+
+    Triton compiles block-scaled products to bfloat16 MMAs there. Few SMs give a program many tiles.
+    """
+    borrowed = Feature.SCALED_MMA | Feature.TMA | Feature.MMA_SYNC
+    features = hopper.features & ~borrowed | other.features & borrowed
+    if other.platform == "rocm":
+        features |= Feature.MMA_SYNC
+    return dataclasses.replace(hopper, features=features, sm_count=3)
 
 
 @pytest.fixture
@@ -62,11 +75,13 @@ def run_on_device():
 
     def run(kernel, problem, name, inputs, config=None):
         target = devices.attached_target("cuda") or devices.attached_target("rocm")
-        if name == "sm_75" and target.platform == "cuda":  # Later GPUs can run its code too.
-            target = dataclasses.replace(target, features=TARGETS[name].features)
+        if target.name == "sm_90":
+            target = on_hopper(TARGETS[name], target)
         if refusal := kernel.why_not(problem, target):
             pytest.skip(refusal)
-        if config is not None and TARGETS[name].platform != target.platform:
+        if config is not None and target.name not in ("sm_90", name):
+            pytest.skip(f"the configuration is for {name}")
+        if config is not None and TARGETS[name].platform == "rocm" and kernel is DECODE:
             pytest.skip(f"the configuration is for {name}")
         plan = kernel.plan(problem, target, config or kernel.configs(problem, target)[0])
         outputs = jax.jit(lambda arrays: gpu.launch(plan, problem, arrays, kernel.name))(inputs)

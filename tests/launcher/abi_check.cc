@@ -63,6 +63,7 @@ static_assert(TensorMapL2Promotion(0) == CU_TENSOR_MAP_L2_PROMOTION_NONE);
 static_assert(TensorMapL2Promotion(64) == CU_TENSOR_MAP_L2_PROMOTION_L2_64B);
 static_assert(TensorMapL2Promotion(128) == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 static_assert(TensorMapL2Promotion(256) == CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+static_assert(kTensorMapPaddedFp4 == CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B);
 static_assert(kTensorMapNoInterleave == CU_TENSOR_MAP_INTERLEAVE_NONE);
 static_assert(kTensorMapFillWithZeros == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 static_assert(jax_fp4::gpu::kTensorMapBytes == sizeof(CUtensorMap));

@@ -2,7 +2,8 @@
 //
 // It also lets XLA's CPU backend drive the real GPU handlers: `Execute` gives them a stream, and
 // runs the stages as XLA does on a GPU, with the last one inside a pretended graph capture.
-// Stream s belongs to device s. A CUDA kernel named "k_8_4" has parameters of 8 and 4 bytes.
+// Stream s belongs to device s. A CUDA kernel named "k_8_4" has parameters of 8 and 4 bytes. For a
+// real kernel, `double_declare` gives such a name.
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
@@ -23,7 +24,7 @@ namespace {
 namespace gpu = jax_fp4::gpu;
 
 std::mutex mutex;
-std::string calls, failing;
+std::string calls, failing, parameters;
 std::atomic<bool> recording{true};
 std::atomic<long> stream_number{1}, live_objects{0}, launches{0};
 thread_local long current_device = 0;
@@ -168,6 +169,7 @@ void double_wrap(int vendor, XLA_FFI_Handler* initialize, XLA_FFI_Handler* execu
 XLA_FFI_Error* double_execute_cuda(XLA_FFI_CallFrame* frame) { return Execute(0, frame); }
 XLA_FFI_Error* double_execute_rocm(XLA_FFI_CallFrame* frame) { return Execute(1, frame); }
 void double_use_stream(int number) { stream_number = number; }
+void double_declare(const char* name) { parameters = name; }
 void double_record(int on) { recording = on; }
 void double_install(int version, int capability, int id, int split_k, int stages) {
   installed = {version, capability, id, split_k, stages};
@@ -218,7 +220,8 @@ int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* base, const
 }
 int cuLaunchKernelEx(const gpu::cuda::LaunchConfig* c, void* function, void** arguments, void**) {
   std::string bytes;
-  const std::string& symbol = static_cast<Function*>(function)->first;
+  const std::string& symbol =
+      parameters.empty() ? static_cast<Function*>(function)->first : parameters;
   for (size_t at = 0; (at = symbol.find('_', at) + 1);) {
     bytes += Hex(*arguments++, std::atoi(&symbol[at]));
   }
@@ -231,6 +234,18 @@ int cuLaunchKernelEx(const gpu::cuda::LaunchConfig* c, void* function, void** ar
       {c->grid[0], c->grid[1], c->grid[2], c->block[0], c->block[1], c->block[2], c->shared_bytes},
       c->stream, bytes, attributes);
 }
+
+// Only Triton's launcher needs these. It calls the first two, and links against the rest.
+int cuPointerGetAttribute(uint64_t* value, int, uint64_t address) { return *value = address, 0; }
+int cuInit(unsigned) { return 0; }
+#define UNUSED(name) \
+  int name() { std::abort(); }
+UNUSED(cuCtxGetLimit)
+UNUSED(cuCtxSetLimit)
+UNUSED(cuFuncGetAttribute)
+UNUSED(cuFuncSetCacheConfig)
+UNUSED(cuPointerGetAttributes)
+UNUSED(cuStreamIsCapturing)
 
 const char* hipGetErrorName(int) { return "DOUBLE_ERROR"; }
 const char* hipGetErrorString(int) { return "told to fail"; }

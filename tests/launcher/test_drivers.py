@@ -78,6 +78,8 @@ def test_handlers_against_the_double(tmp_path):
     check(
         *(sys.executable, "-c", code, "-q", "--tb=short", "-p", "no:cacheprovider"),
         HERE / "with_driver_double.py",
+        TRITON_LIBCUDA_PATH=str(tmp_path),
+        TRITON_CACHE_DIR=str(tmp_path),
         JAX_PLATFORMS="cpu",
         LD_LIBRARY_PATH=os.pathsep.join([str(tmp_path), os.environ.get("LD_LIBRARY_PATH", "")]),
     )

@@ -8,6 +8,7 @@ import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,11 @@ import numpy as np
 import pytest
 
 from jax_fp4._backend import gpu, native
-from jax_fp4_kernels.core.encoding import encode
+from jax_fp4_kernels.core.encoding import _ptx_parameter_sizes, encode
 from jax_fp4_kernels.core.plan import NULL, LaunchPlan, Memset, Pointer, Strided, f32, i32
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Operand
+from jax_fp4_kernels.core.target import TARGETS as GPUS
+from jax_fp4_kernels.triton import GEMM, compiler, matmul, tiles
 from launcher.launcher_samples import (
     BUFFERS,
     DENSE,
@@ -56,6 +60,7 @@ def nothing_outlives_its_programs():
     double.double_fail(b"")
     double.double_use_stream(1)
     double.double_record(1)
+    double.double_declare(b"")
     double.double_install(130201, 90, 0, 0, 0)
     forget_programs()
     assert double.double_live_objects() == native.module.loaded_modules() == 0
@@ -75,8 +80,9 @@ def forget_programs():
 
 def calls(*names):
     """The calls since the last look, as [name, current device, capturing, *arguments]."""
-    found = [json.loads(line) for line in double.double_take_calls().splitlines()]
-    return [call for call in found if not names or call[0] in names]
+    starts = tuple(f'["{name}"'.encode() for name in names) or b""
+    lines = double.double_take_calls().split(b"\n")
+    return [json.loads(line) for line in lines if line and line.startswith(starts)]
 
 
 def program(*steps, scratch=0):
@@ -306,7 +312,7 @@ SIMPLE = encode(LaunchPlan((simple(),)), BUFFERS.inputs, BUFFERS.outputs)
         ({"plan": None}, "no string attribute `plan`"),
         ({"plan": np.int32(1)}, "no string attribute `plan`"),
         ({"plan": SIMPLE.plan[:-3]}, "cut short"),
-        ({"plan": b"JFP4PLAN\3" + SIMPLE.plan[9:]}, "version 3, .* Upgrade jax_fp4"),
+        ({"plan": b"JFP4PLAN\4" + SIMPLE.plan[9:]}, "version 4, .* Upgrade jax_fp4"),
         ({"binary0": None}, "needs 1 binaries, got 0"),
         ({"binary0": b"text"}, "not a cubin"),
         ({"binary0": binary("rocm").image}, "lowered for an AMD GPU"),
@@ -335,6 +341,79 @@ def test_an_exported_program_runs_without_disabled_checks():
     stored = jax.export.export(program(Memset(Pointer("out"), 4096, 5), simple()))(X).serialize()
     np.testing.assert_array_equal(run(jax.export.deserialize(stored).call), 5)
     assert len(calls("launch")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "a", "b", "block_m"),
+    [
+        ("sm_100", Operand("nvfp4"), "nvfp4", 32),
+        ("sm_100", Operand("mxfp4", "blocked"), "mxfp4", 256),
+        ("sm_100", Operand("fp8", global_scale="row"), "mxfp4", 128),
+        ("sm_100", Operand("bfloat16"), "nvfp4", 64),
+        ("sm_120", Operand("nvfp4", "blocked"), "nvfp4", 128),
+    ],
+)
+def test_a_blackwell_gemm_is_launched_as_triton_launches_it(monkeypatch, name, a, b, block_m):
+    triton = pytest.importorskip("triton", minversion="3.9")
+    from triton.backends.nvidia import driver
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    p = Matmul(1, 300, 392, 512, a, Operand(b, "blocked"), "bfloat16", Epilogue("float32"))
+    (config,) = (c for c in tiles.all_tiles(p, GPUS[name]) if c.block_m == block_m)
+    asked = {}
+
+    def launch(function, target, programs, arguments, *rest, **options):
+        asked.update(programs=programs, arguments=arguments)
+        return compiler.launch(function, target, programs, arguments, *rest, **options)
+
+    def compile_variant(variant, target):
+        asked.update(kernel=compiler.compile_with_triton(variant, target), variant=variant)
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "compile_with_triton", lambda *_: asked["kernel"])
+            return compiler._compile(variant, target)
+
+    monkeypatch.setattr(matmul, "launch", launch)
+    monkeypatch.setattr(compiler, "compile_variant", compile_variant)
+    plan = GEMM.plan(p, GPUS[name], config)
+    sizes = _ptx_parameter_sizes(plan.steps[0].binary.assembly, "gemm")
+    double.double_declare("_".join(map(str, ("k", *sizes))).encode())
+    arrays = {x.name: jnp.zeros(x.shape, x.dtype) for x in p.inputs}
+    arrays |= jax.block_until_ready(jax.jit(lambda x: gpu.launch(plan, p, x, "gemm"))(arrays))
+    ours = calls("tensor_map", "launch")
+
+    def given(value):
+        if isinstance(value, tuple):
+            return tuple(map(given, value))
+        if not hasattr(value, "pointer"):
+            return getattr(value, "value", value)
+        buffer, offset = value.pointer.buffer, value.pointer.offset
+        address = arrays[buffer].unsafe_buffer_pointer() + offset if buffer else 0
+        if not isinstance(value, compiler.Descriptor):
+            return address
+        dtype = triton.language.bfloat16 if value.dtype == "bfloat16" else triton.language.uint8
+        base = SimpleNamespace(data_ptr=lambda: address, dtype=dtype)
+        strides = list(np.empty(value.shape, np.uint8).strides)
+        return TensorDescriptor(base, list(value.shape), strides, list(value.block))
+
+    kernel, module, function = asked["kernel"], ctypes.c_void_p(), ctypes.c_void_p()
+    double.cuCtxSetCurrent(ctypes.c_void_p(1))
+    double.cuModuleLoadData(ctypes.byref(module), bytes(128))
+    double.cuModuleGetFunction(ctypes.byref(function), module, b"gemm")
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(utils=driver.CudaUtils()))
+    values = (*map(given, asked["arguments"].values()), *dict(asked["variant"].constants).values())
+    start = (asked["programs"], 1, 1, 1, function.value, kernel.packed_metadata, None, None, None)
+    driver.CudaLauncher(kernel.src, kernel.metadata)(*start, *values)
+    theirs = calls("tensor_map", "launch")
+    double.cuModuleUnload(module)
+    double.cuCtxSetCurrent(None)
+
+    for call in theirs:
+        call[2] = 1  # Ours ran inside a graph capture.
+        if call[0] == "tensor_map" and call[3] == 9:  # We copy bfloat16 as 16-bit integers.
+            call[3] = 1
+        if call[0] == "launch":  # Triton leaves the unused words of an attribute unset.
+            call[-1][2:] = 0, 0
+    assert len(ours) >= 4 and ours == theirs
 
 
 def test_100_000_calls_of_1_000_plans_leak_nothing():

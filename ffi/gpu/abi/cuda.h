@@ -23,6 +23,7 @@ inline constexpr int kLaunchProgrammaticStreamSerialization = 6;
 constexpr int TensorMapType(uint32_t itemsize) { return itemsize / 2; }
 constexpr int TensorMapSwizzle(uint32_t bytes) { return bytes == 128 ? 3 : bytes / 32; }
 constexpr int TensorMapL2Promotion(uint32_t bytes) { return bytes == 256 ? 3 : bytes / 64; }
+inline constexpr int kTensorMapPaddedFp4 = 14;
 inline constexpr int kTensorMapNoInterleave = 0;
 inline constexpr int kTensorMapFillWithZeros = 0;
 

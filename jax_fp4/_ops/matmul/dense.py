@@ -53,7 +53,7 @@ def matmul(
         out_dtype: bfloat16, float16 or float32. By default that of the dense operands, promoted,
             or bfloat16 if there is none.
         kernel: forces "reference", "cpu", "hopper", "triton", "cute", "cublaslt", "blas", "aiter",
-            or "ampere", which is what an A100 gets, on any later NVIDIA GPU.
+            or "ampere", which on Hopper is what an A100 gets.
         precision: as in JAX, and by default `jax.default_matmul_precision`. "highest" keeps every
             bit of a float32 operand on a GPU, where the default keeps TF32's. It has no effect on
             other operands.

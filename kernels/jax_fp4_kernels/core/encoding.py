@@ -15,7 +15,8 @@ an unsigned little-endian 64-bit word, and a text or a list starts with its leng
 
 Version 2 adds float16 and float32 operands to step 2, and ends that step with
 `b_transposed alpha_per_column out_pitch bias`. In version 1, `b` is transposed exactly when it is
-bfloat16. A plan is written in the oldest version that can hold it.
+bfloat16. Version 3 adds argument kind 3, which is kind 2 with `padded_fp4`. A plan is written in
+the oldest version that can hold it.
 
 `block` is the argument block with its scalars filled in. Binaries travel beside the plan, so that
 calls with different plans share one copy of a binary.
@@ -35,6 +36,7 @@ from jax_fp4_kernels.core.plan import (
     Memset,
     Pointer,
     Scalar,
+    Step,
     TensorMap,
 )
 from jax_fp4_kernels.core.problem import Buffer, round_up
@@ -61,7 +63,7 @@ def encode(plan: LaunchPlan, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
     images = tuple(dict.fromkeys(s.binary.image for s in plan.steps if isinstance(s, Launch)))
 
     out = _Writer([buffer.name for buffer in (*inputs, *results)])
-    version = max((_version(s) for s in plan.steps if isinstance(s, BlasMatmul)), default=1)
+    version = max(map(_version, plan.steps), default=1)
     out.words(version, len(images))
     for buffers in (inputs, results):
         out.words(len(buffers))
@@ -125,7 +127,7 @@ def _write_launch(out: _Writer, launch: Launch, binary: int) -> None:
     out.words(len(layout))
     for argument, (offset, _) in zip(launch.arguments, layout, strict=True):
         if isinstance(argument, TensorMap):
-            out.words(offset, 2)
+            out.words(offset, 3 if argument.padded_fp4 else 2)
             out.pointer(argument.base)
             out.words(argument.itemsize, argument.swizzle, argument.l2_promotion)
             for values in (argument.shape, argument.strides, argument.box):
@@ -137,7 +139,11 @@ def _write_launch(out: _Writer, launch: Launch, binary: int) -> None:
             out.words(offset, 0)
 
 
-def _version(step: BlasMatmul) -> int:
+def _version(step: Step) -> int:
+    if isinstance(step, Launch):
+        return 3 if any(isinstance(a, TensorMap) and a.padded_fp4 for a in step.arguments) else 1
+    if isinstance(step, Memset):
+        return 1
     is_old = step.dtype == "bfloat16" if step.b_transposed else step.dtype in ("nvfp4", "fp8")
     has_extras = step.alpha_per_column or step.out_pitch is not None or step.bias != NULL
     return 1 if is_old and not has_extras else 2

@@ -68,6 +68,9 @@ class TensorMap:
         box: the extents of one copy, innermost first.
         swizzle: 0, 32, 64 or 128 bytes.
         l2_promotion: 0, 64, 128 or 256 bytes.
+        padded_fp4: the bytes are pairs of FP4 codes, and the copy leaves a gap of 8 bytes after
+            every 8, as Blackwell needs beside an FP8 operand. The innermost extent of `shape`
+            still counts bytes, and that of `box` counts codes.
     """
 
     base: Pointer
@@ -77,6 +80,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int = 0
     l2_promotion: int = 128
+    padded_fp4: bool = False
 
 
 Argument = Pointer | Scalar | TensorMap

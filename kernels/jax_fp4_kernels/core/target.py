@@ -13,12 +13,13 @@ class Feature(enum.Flag):
     MUL_BF16 = enum.auto()
     PDL = enum.auto()  # programmatic dependent launch
     CLUSTERS = enum.auto()
-    WGMMA = enum.auto()  # with TMA
+    WGMMA = enum.auto()
     CVT_E2M1 = enum.auto()
     SCALED_MMA = enum.auto()  # FP4 operands with block scales
     TCGEN05 = enum.auto()
     MFMA = enum.auto()
     WMMA = enum.auto()
+    TMA = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Target:
 _KIB = 1024
 _AMPERE = Feature.MMA_SYNC
 _ADA = _AMPERE | Feature.CVT_E4M3
-_SINCE_HOPPER = _ADA | Feature.MUL_BF16 | Feature.PDL | Feature.CLUSTERS
+_SINCE_HOPPER = _ADA | Feature.MUL_BF16 | Feature.PDL | Feature.CLUSTERS | Feature.TMA
 _FP4 = Feature.CVT_E2M1 | Feature.SCALED_MMA
 _BLACKWELL = _SINCE_HOPPER | _FP4
 _TCGEN05 = _BLACKWELL | Feature.TCGEN05

@@ -5,20 +5,20 @@ import math
 from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.plan import NULL, Pointer
 from jax_fp4_kernels.core.problem import Operand, Problem, ceil_div
-from jax_fp4_kernels.triton.compiler import Size, Typed
+from jax_fp4_kernels.triton.compiler import Size, Unaligned
 
 # Each MXFP4 scale rule adds a constant to the mantissa of a block's amax, and takes the exponent.
 # "floor" never carries into the exponent, "even" does from 1.75 up, and "rceil" does above 1.5.
 CARRY = {"floor": 0, "even": 0x200000, "rceil": 0x3FFFFF}
 
-GlobalScale = tuple[Typed, int, int, int]
-NO_GLOBAL_SCALE: GlobalScale = (Typed(NULL, "float32"), 0, 0, 0)
+GlobalScale = tuple[Unaligned, int, int, int]
+NO_GLOBAL_SCALE: GlobalScale = (Unaligned(NULL, "float32"), 0, 0, 0)
 
 
 def global_scale(operand: Operand, name: str, rows: int) -> GlobalScale:
     if operand.global_scale is None:
         return NO_GLOBAL_SCALE
-    return Typed(Pointer(f"{name}_global"), "float32"), 1, *operand.global_strides(rows)
+    return Unaligned(Pointer(f"{name}_global"), "float32"), 1, *operand.global_strides(rows)
 
 
 def row_length(k: int) -> Size:

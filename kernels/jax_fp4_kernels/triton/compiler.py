@@ -6,6 +6,7 @@ Triton is imported only when the cache lacks the binary.
 import functools
 import hashlib
 import importlib
+import math
 import os
 import tempfile
 import threading
@@ -16,13 +17,15 @@ from typing import Any
 
 from jax_fp4_kernels.core.cache import cached_binary
 from jax_fp4_kernels.core.kernel import CompileError, Unavailable
-from jax_fp4_kernels.core.plan import NULL, Argument, Binary, Launch, Pointer, i32
-from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.core.nvrtc import cuda_major
+from jax_fp4_kernels.core.plan import NULL, Argument, Binary, Launch, Pointer, TensorMap, i32, i64
+from jax_fp4_kernels.core.target import Feature, Target
 
 _TYPES = {"uint8": "u8", "int32": "i32", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_TYPES |= {"int16": "i16", "fp8": "fp8e4nv"}
 _INSTALL = "Install it with: pip install 'triton>=3.9,<3.10' (jax_fp4's `cuda` or `rocm` extra)"
 _GFX950_LIBRARY = Path(__file__).with_name("device") / "gfx950.ll"
-_KNOWN_TO_CUDA_12 = ("sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
+_KNOWN_TO_CUDA_12 = ("sm_100", "sm_103", "sm_120", "sm_121")  # Of the Blackwell GPUs.
 _lock = threading.Lock()  # Triton's settings are global.
 
 
@@ -42,7 +45,29 @@ class Size:
     unit: int
 
 
-Value = Typed | Size | int | tuple[Typed | int, ...]
+@dataclass(frozen=True)
+class Descriptor:
+    """A row-major array that a kernel reads through TMA, `block` elements at a time."""
+
+    pointer: Pointer
+    dtype: str
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[i + 1 :]) for i in range(len(self.shape)))
+
+
+@dataclass(frozen=True)
+class Unaligned:
+    """A pointer that is aligned only to its own elements."""
+
+    pointer: Pointer
+    dtype: str
+
+
+Value = Typed | Unaligned | Descriptor | Size | int | tuple["Value", ...]
 
 
 @dataclass(frozen=True)
@@ -52,13 +77,13 @@ class Variant:
     Attributes:
         function: "module.name" within `device`.
         signature: Triton's type for each run-time argument, in order.
-        multiples: (argument's position, what divides it).
+        multiples: pairs of an argument's path through the tuples, and a number that divides it.
         registers: the most that a thread may use on an NVIDIA GPU, or None for no limit.
     """
 
     function: str
-    signature: tuple[tuple[str, str | tuple[str, ...]], ...]
-    multiples: tuple[tuple[int, int], ...]
+    signature: tuple[tuple[str, Any], ...]
+    multiples: tuple[tuple[tuple[int, ...], int], ...]
     constants: tuple[tuple[str, object], ...]
     warps: int
     stages: int
@@ -85,8 +110,12 @@ def launch(
     stages: int = 1,
     registers: int | None = None,
 ) -> Launch:
-    """A launch of `programs` programs. `arguments` are in the order of the function's own."""
-    multiples = [(i, _multiple(value)) for i, value in enumerate(arguments.values())]
+    """A launch of `programs` programs. `arguments` are in the order of the function's own.
+
+    A function whose constant `PDL` is true is launched as a dependent of the one before it.
+    """
+    leaves = dict(_leaves(tuple(arguments.values())))
+    multiples = [(path, _multiple(value)) for path, value in leaves.items()]
     variant = Variant(
         function,
         tuple((name, _type(value)) for name, value in arguments.items()),
@@ -103,30 +132,52 @@ def launch(
             f"{binary.compiler} gave {function} {shared_bytes} bytes of shared memory, "
             f"and {target.name} has {target.shared_bytes}"
         )
-    flat = [part for value in arguments.values() for part in _flatten(value)]
+    descriptors = iter(binary.metadata["descriptors"])
+    flat = [part for value in leaves.values() for part in _arguments(value, descriptors)]
     return Launch(
         binary,
         variant.symbol,
         grid=(programs, 1, 1),
-        threads=warps * warp_size(target),
+        threads=binary.metadata["warps"] * warp_size(target),  # Specialisation adds warps.
         arguments=(*flat, NULL, NULL),  # Triton appends two scratch pointers, unused here.
         shared_bytes=shared_bytes,
+        dependent=bool(constants.get("PDL")),
     )
 
 
 def compile_variant(variant: Variant, target: Target) -> Binary:
-    key = ("triton", _source_digest(), repr(variant), target.name)
+    key = ("triton", _source_digest(), repr(variant), target.name, str(uses_cuda_13(target)))
     return cached_binary(key, lambda: _compile(variant, target))
+
+
+def uses_cuda_13(target: Target) -> bool:
+    """Whether the newer of Triton's two assemblers is used. Its binaries need a CUDA 13 driver.
+
+    Only Blackwell gains from it, through the conversion from FP4 to bfloat16.
+    """
+    if target.platform != "cuda" or not target.has(Feature.CVT_E2M1):
+        return False
+    return cuda_major() >= 13 or target.name not in _KNOWN_TO_CUDA_12
 
 
 def warp_size(target: Target) -> int:
     return 64 if target.name.startswith("gfx9") else 32
 
 
+def _leaves(value: Value, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Value]]:
+    if isinstance(value, tuple):
+        for i, part in enumerate(value):
+            yield from _leaves(part, (*path, i))
+    else:
+        yield path, value
+
+
 def _type(value: Value) -> Any:
     if isinstance(value, tuple):
         return tuple(_type(part) for part in value)
-    return f"*{_TYPES[value.dtype]}" if isinstance(value, Typed) else "i32"
+    if isinstance(value, Descriptor):
+        return f"tensordesc<{_TYPES[value.dtype]}{list(value.block)}>"
+    return f"*{_TYPES[value.dtype]}" if isinstance(value, Typed | Unaligned) else "i32"
 
 
 def _multiple(value: Value) -> int:
@@ -135,14 +186,25 @@ def _multiple(value: Value) -> int:
     return 16 if isinstance(value, Typed) else 1
 
 
-def _flatten(value: Value) -> Iterator[Argument]:
-    if isinstance(value, tuple):
-        for part in value:
-            yield from _flatten(part)
-    elif isinstance(value, Typed):
-        yield value.pointer
-    else:
-        yield i32(value.value if isinstance(value, Size) else value)
+def _arguments(value: Value, descriptors: Iterator[Mapping[str, Any]]) -> tuple[Argument, ...]:
+    """What the driver gets for one value. `descriptors` has the compiler's choices, in order."""
+    if isinstance(value, Descriptor):
+        chosen = next(descriptors)
+        itemsize = chosen["elem_size"]
+        tensor_map = TensorMap(
+            value.pointer,
+            itemsize,
+            shape=value.shape[::-1],
+            strides=tuple(itemsize * stride for stride in value.strides[-2::-1]),
+            box=tuple(chosen["block_size"][::-1]),
+            swizzle=(0, 32, 64, 128)[chosen["swizzle"]],
+            padded_fp4=bool(chosen["fp4_padded"]),
+        )
+        return tensor_map, *map(i32, value.shape), *map(i64, value.strides)
+    if isinstance(value, Typed | Unaligned):
+        return (value.pointer,)
+    assert not isinstance(value, tuple)
+    return (i32(value.value if isinstance(value, Size) else value),)
 
 
 @functools.cache
@@ -153,6 +215,20 @@ def _source_digest() -> str:
 
 
 def _compile(variant: Variant, target: Target) -> Binary:
+    compiled = compile_with_triton(variant, target)
+    metadata = compiled.metadata
+    facts = {
+        "shared_bytes": metadata.shared,
+        "warps": metadata.num_warps,
+        "descriptors": metadata.tensordesc_meta,
+        "tensor_memory_columns": getattr(metadata, "tmem_size", 0),
+    }
+    assembly = compiled.asm["ptx" if target.platform == "cuda" else "amdgcn"]
+    return Binary(compiled.kernel, assembly, f"Triton {metadata.triton_version}", facts)
+
+
+def compile_with_triton(variant: Variant, target: Target) -> Any:
+    """Triton's own `CompiledKernel`."""
     try:
         import triton
         from triton.backends.compiler import GPUTarget
@@ -166,10 +242,10 @@ def _compile(variant: Variant, target: Target) -> Binary:
     options: dict[str, object] = {"enable_fp_fusion": False}
     options |= {"num_warps": variant.warps, "num_stages": variant.stages}
     if target.platform == "cuda":
-        gpu, text = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32), "ptx"
-        options["maxnreg"] = variant.registers
+        gpu = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32)
+        options |= {"maxnreg": variant.registers, "launch_pdl": bool(constants.get("PDL"))}
     else:
-        gpu, text = GPUTarget("hip", target.name, warp_size(target)), "amdgcn"
+        gpu = GPUTarget("hip", target.name, warp_size(target))
         options |= {"matrix_instr_nonkdim": 16, "extern_libs": {"gfx950": str(_GFX950_LIBRARY)}}
 
     knobs = triton.knobs
@@ -182,14 +258,14 @@ def _compile(variant: Variant, target: Target) -> Binary:
     ):
         knobs.cache.dir = folder  # The result goes into our own cache.
         knobs.compilation.disable_line_info = True
-        if target.name in _KNOWN_TO_CUDA_12 and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ:
-            # The older of Triton's two assemblers makes binaries that CUDA 12 drivers load too.
+        is_known = target.name in ("sm_90", *_KNOWN_TO_CUDA_12)
+        if is_known and not (uses_cuda_13(target) or "TRITON_PTXAS_BLACKWELL_PATH" in os.environ):
             knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
         try:
             function = variant.load()
             signature = dict(variant.signature) | dict.fromkeys(constants, "constexpr")
             assert list(signature) == function.arg_names, "arguments are out of order"
-            hints = {(i,): [["tt.divisibility", unit]] for i, unit in variant.multiples}
+            hints = {path: [["tt.divisibility", unit]] for path, unit in variant.multiples}
             language = GluonASTSource if function.is_gluon() else ASTSource
             source = language(function, signature, constants, hints)
             compiled = triton.compile(source, target=gpu, options=options)
@@ -197,8 +273,7 @@ def _compile(variant: Variant, target: Target) -> Binary:
             raise CompileError(
                 f"{name} rejected {variant.function} for {target.name}: {error}"
             ) from error
-        metadata, assembly = compiled.metadata, compiled.asm[text]
 
-    if getattr(metadata, "global_scratch_size", 0) or metadata.num_warps != variant.warps:
+    if getattr(compiled.metadata, "global_scratch_size", 0):
         raise CompileError(f"{name} changed how {variant.function} must be launched. {_INSTALL}")
-    return Binary(compiled.kernel, assembly, name, {"shared_bytes": metadata.shared})
+    return compiled

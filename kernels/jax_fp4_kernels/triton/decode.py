@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch
+from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import Matmul, ceil_div
+from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.triton import estimate, product
-from jax_fp4_kernels.triton.compiler import Size, Typed, launch
-from jax_fp4_kernels.triton.product import Arguments
+from jax_fp4_kernels.triton.compiler import Size, Typed, Value, launch
 from jax_fp4_kernels.triton.tiles import is_native, mma_kind
 
 
@@ -76,10 +76,8 @@ def _decoder(target: Target) -> str:
 
 
 def why_not(p: Matmul, target: Target) -> str | None:
-    if mma_kind(target) is None:
-        return f"does not know the matrix unit of {target.name}"
-    if p.quantize_a is not None:
-        return "needs activations that are already quantised"
+    if mma_kind(target) in (None, "wmma3"):
+        return f"has no register layouts for the matrix instructions of {target.name}"
     if p.b.dtype == "nvfp4" and p.b.layout == "aiter":
         return "needs MXFP4 weights for aiter's layout"
     if p.b.dtype == "nvfp4" and ceil_div(p.k, 16) % 2:
@@ -96,7 +94,7 @@ def tiles(p: Matmul, target: Target) -> list[Config]:
         return list(_FMA_TILES)
     # WMMA spreads K over fewer lanes, so the same BLOCK_K would need more registers.
     shorter = 2 if unit in ("wmma1", "wmma2") else 1
-    most_rows = 32 if product.is_pair(p) or unit == "wmma1" else 64
+    most_rows = 32 if product.terms(p) > 1 or p.epilogue.is_gated or unit == "wmma1" else 64
     fitting = (c for c in _TILES if c.block_m <= most_rows)
     return [replace(c, block_k=max(c.block_k // shorter, shortest)) for c in fitting]
 
@@ -117,11 +115,11 @@ def configs(p: Matmul, target: Target) -> list[Config]:
 
 def _fits_128_registers(p: Matmul, c: Config) -> bool:
     """Whether a thread needs so few registers that an SM can hold 16 warps."""
-    return c.block_m <= 16 and not product.is_pair(p)
+    return c.block_m <= 16 and product.terms(p) == 1 and not p.epilogue.is_gated
 
 
 def _clocks(p: Matmul, target: Target, c: Config) -> float:
-    unit, parts = mma_kind(target), 2 if product.is_pair(p) else 1
+    unit, parts = mma_kind(target), product.terms(p)
     instructions = _INSTRUCTIONS[_decoder(target)][p.b.dtype] * (2 if unit == "wmma1" else 1)
     instructions += _STAGING * parts * c.block_m / c.block_n
     if unit == "fma":
@@ -134,7 +132,7 @@ def _clocks(p: Matmul, target: Target, c: Config) -> float:
     work = estimate.Work(
         c.block_m, c.block_n, c.block_k, c.warps, c.split_k, clocks_per_weight, resident
     )
-    return estimate.clocks(p, target, work, launches=not product.is_ready(p))
+    return estimate.clocks(p, target, work, product.staging_launches(p))
 
 
 def cost(p: Matmul, target: Target, config: Config) -> float:
@@ -144,48 +142,60 @@ def cost(p: Matmul, target: Target, config: Config) -> float:
 
 
 def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
-    scratch = Scratch()
-    a = product.as_bfloat16(p, target, scratch)
-    data, scales, *_ = p.b.buffers("b", 1, p.n, p.k)
-    block = p.b.format.block_size
+    def prepare(bare: Matmul, scratch: Scratch) -> tuple[Staged, product.Multiply]:
+        a = product.as_bfloat16(bare, target, scratch)
+        return a, lambda output: [_launch(bare, target, config, a, output)]
 
-    def multiply(out: Typed, shared: Arguments) -> Launch:
-        arguments: Arguments = {
-            "out": out,
-            "a": Typed(a.data.pointer, "int32"),
-            "b": Typed(Pointer("b"), "int32"),
-            "b_scales": Typed(Pointer("b_scales"), "uint8"),
-            **shared,
-            "pairs": Size(a.k // 2, 4),
-            "chunks": ceil_div(p.k, 32),
-            "a_batched": int(p.a.batched),
-            "b_stride": p.b.batched * data.nbytes // 16,
-            "scales_stride": p.b.batched * scales.nbytes * block // 32,
-            "row_tiles": product.row_tiles(p, config.block_m),
-            "steps_per_split": ceil_div(ceil_div(p.k, config.block_k), config.split_k),
-        }
-        constants = {
-            "PARTS": 2 if a.form == "pair" else 1,
-            "LAYOUT": p.b.layout,
-            "SCALE_BLOCK": block,
-            "GROUPS": product.group_slots(p),
-            "MMA": mma_kind(target),
-            "DECODER": _decoder(target),
-            "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
-            "BLOCK_K": config.block_k,
-            "WARPS_K": config.warps_k,
-        }
-        programs = product.programs(p, config.block_m, config.block_n, config.split_k)
-        # On Hopper, capping registers fits a fourth program on each SM. An A100 would spill.
-        limit = 128 if target.has(Feature.WGMMA) and _fits_128_registers(p, config) else None
-        warps = config.warps
-        return launch(
-            "decode.decode", target, programs, arguments, constants, warps=warps, registers=limit
-        )
+    return product.plan(p, target, config.split_k, prepare)
 
-    steps = product.summed(p, target, config.split_k, scratch, multiply)
-    return LaunchPlan((*a.steps, *steps), scratch.nbytes)
+
+def _weights(p: Matmul, side: product.Side) -> Value:
+    data, scales, *_ = p.b.buffers(f"b{side.part}", 1, side.stored_n, p.k)
+    return (
+        Typed(Pointer(data.name), "int32"),
+        Typed(Pointer(scales.name), "uint8"),
+        p.b.batched * data.nbytes // 16,
+        p.b.batched * scales.nbytes * p.b.format.block_size // 32,
+        *(side.stored_n, side.first, side.stride),
+    )
+
+
+def _launch(p: Matmul, target: Target, c: Config, a: Staged, output: product.Output) -> Launch:
+    row_tiles = product.row_tiles(p, c.block_m)
+    arguments: dict[str, Value] = {
+        "out": output.out,
+        "a": Typed(a.data, "int32"),
+        "weights": tuple(_weights(p, side) for side in output.sides),
+        "group_sizes": Typed(Pointer("group_sizes") if p.grouped else NULL, "int32"),
+        "epilogue": product.epilogue(p, a, output),
+        "batches": p.batch,
+        "m": p.m,
+        "n": Size(output.n, 8),
+        "pairs": Size(a.k // 2, 4),
+        "chunks": ceil_div(p.k, 32),
+        "a_batched": int(p.a.batched),
+        "row_tiles": row_tiles,
+        "steps_per_split": ceil_div(ceil_div(p.k, c.block_k), c.split_k),
+    }
+    constants = {
+        "TERMS": a.terms,
+        "LAYOUT": p.b.layout,
+        "SCALE_BLOCK": p.b.format.block_size,
+        "GROUPS": product.group_slots(p),
+        "FUNCTION": product.function(p, output),
+        "MMA": mma_kind(target),
+        "DECODER": _decoder(target),
+        "BLOCK_M": c.block_m,
+        "BLOCK_N": c.block_n,
+        "BLOCK_K": c.block_k,
+        "WARPS_K": c.warps_k,
+    }
+    programs = p.out_matrices * c.split_k * row_tiles * ceil_div(output.n, c.block_n)
+    # On Hopper, capping registers fits a fourth program on each SM. An A100 would spill.
+    limit = 128 if target.has(Feature.WGMMA) and _fits_128_registers(p, c) else None
+    return launch(
+        "decode.decode", target, programs, arguments, constants, warps=c.warps, registers=limit
+    )
 
 
 DECODE = Kernel(
@@ -196,6 +206,6 @@ DECODE = Kernel(
     configs=configs,
     plan=plan,
     ran_on=frozenset({"sm_90"}),
-    fuses=frozenset({"bias"}),
+    fuses=product.FUSES,
     cost=cost,
 )

@@ -15,11 +15,15 @@ _LATENCY = 1300  # Clocks that one iteration's loads take to arrive.
 _WARP = 17_000  # Lane-instructions that a warp spends on finding its tile and storing it.
 # From sm_80 on, CUDA kernels widen FP4 faster. Triton's stand in only where those cannot serve.
 _STAND_IN = 100
+L2_BYTES_PER_CLOCK = 64  # What one SM can read.
 
 
 @dataclass(frozen=True)
 class Work:
-    """A kernel's tiling, its arithmetic for each weight of a tile, and the programs on an SM."""
+    """A kernel's tiling and its arithmetic for each weight of a tile.
+
+    An SM runs `resident` programs at once, and each has `in_flight` iterations' loads under way.
+    """
 
     block_m: int
     block_n: int
@@ -28,6 +32,7 @@ class Work:
     split_k: int
     clocks_per_weight: float
     resident: int
+    in_flight: int = 1
 
 
 def vector_lanes(target: Target) -> int:
@@ -52,7 +57,7 @@ def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
     loop = steps * work.block_n * work.block_k * work.clocks_per_weight
     arithmetic = programs * (loop + work.warps * _WARP / vector_lanes(target))
     memory = matrices * p.n * p.k * (0.5 + 1 / p.b.format.block_size) / bytes_per_clock
-    waiting = ceil_div(programs, work.resident) * steps * _LATENCY
+    waiting = ceil_div(programs, work.resident) * steps * _LATENCY / work.in_flight
     total = _START + _LAUNCH * launches + (arithmetic**3 + memory**3 + waiting**3) ** (1 / 3)
     if work.split_k > 1:
         total += _LAUNCH + 8 * work.split_k * p.batch * p.m * p.n / bytes_per_clock

@@ -1,118 +1,218 @@
-"""Plans for the portable GEMM, which takes every product on every GPU.
+"""Plans for `triton_gemm`, which takes every product on every GPU.
 
-It uses the block-scaled instruction where there is one for both operands. Otherwise weights are
-decoded to bfloat16 in registers, which is exact.
+It uses the block-scaled instruction where there is one for both operands. Otherwise it widens the
+weights to bfloat16 in registers, which is exact.
 """
 
+from dataclasses import replace
+
+from jax_fp4_kernels.core import staging
 from jax_fp4_kernels.core.kernel import Kernel
-from jax_fp4_kernels.core.plan import Launch, LaunchPlan, Pointer, Scratch
-from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
-from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.triton import estimate, product, quantize
-from jax_fp4_kernels.triton.arguments import CARRY, block_count, row_length
-from jax_fp4_kernels.triton.compiler import Size, Typed, launch
-from jax_fp4_kernels.triton.product import Activations, Arguments
-from jax_fp4_kernels.triton.tiles import Config, configs, is_native, mma_kind
+from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch, Step
+from jax_fp4_kernels.core.problem import Matmul, Operand, ceil_div
+from jax_fp4_kernels.core.staging import Staged
+from jax_fp4_kernels.core.target import Feature, Target
+from jax_fp4_kernels.triton import convert, product, tiles
+from jax_fp4_kernels.triton.arguments import CARRY, block_count
+from jax_fp4_kernels.triton.compiler import Descriptor, Size, Typed, Value, launch, uses_cuda_13
+from jax_fp4_kernels.triton.product import Output, Side
+from jax_fp4_kernels.triton.tiles import Config
 
-# Every column tile quantises its rows anew, which beats another launch only when they are few.
-_MOST_ROWS_FUSED = 16
-
-_DECODING = 10  # The time to widen a weight and hand it to the MMA, in vector instructions.
-_OF_PEAK_FMA = 0.6
+_NOTHING = Typed(NULL, "uint8")
 
 
-def why_not(p: Matmul, target: Target) -> str | None:
-    if p.quantize_a is not None:
-        if (target.name, p.quantize_a.format, p.b.dtype) != ("gfx950", "mxfp4", "mxfp4"):
-            return "quantises activations itself only on gfx950, to MXFP4 for MXFP4 weights"
-        if p.quantize_a.rule not in CARRY:
-            return f"does not quantise activations by the rule {p.quantize_a.rule!r}"
-    return product.why_not(p)
+class _Planner:
+    """Stages the activations of one problem, and makes the launches for each of its results."""
 
+    def __init__(self, p: Matmul, target: Target, config: Config, scratch: Scratch) -> None:
+        self.p, self.target, self.config, self.scratch = p, target, config, scratch
+        self.tma = tiles.uses_tma(p, target)
+        self.form = tiles.activation_form(p, target, config)
+        self.blocks = ceil_div(p.k, p.b.format.block_size)
+        self.row_tiles = product.row_tiles(p, config.block_m)
+        self.schedule = scratch.take(4 * (2 + 3 * self.row_tiles)) if p.grouped else NULL
+        self.a = self._activations()
 
-def cost(p: Matmul, target: Target, c: Config) -> float:
-    lanes = estimate.vector_lanes(target)
-    has_mma = mma_kind(target) not in ("fma", None)
-    each = c.block_m / (_OF_PEAK_FMA * (target.fma_per_clock if has_mma else lanes / 2))
-    if is_native(p, target):
-        each, penalty = each / (2 if p.a.dtype == "fp8" else 4), 1
-        launches = p.quantize_a is not None and c.block_m > _MOST_ROWS_FUSED
-    else:
-        each = each * (2 if product.is_pair(p) else 1) + _DECODING / lanes
-        penalty, launches = estimate.widening_penalty(target), not product.is_ready(p)
-    # Its pipeline has `stages - 1` steps in flight, as if so many programs were.
-    resident = (1 if c.block_m >= 128 else 4) * max(c.stages - 1, 1)
-    work = estimate.Work(c.block_m, c.block_n, c.block_k, c.warps, c.split_k, each, resident)
-    return penalty * estimate.clocks(p, target, work, launches)
+    def _activations(self) -> Staged:
+        p, target, scratch = self.p, self.target, self.scratch
+        # TMA reads the scales of a tall tile in the blocked layout, and those of a short one plain.
+        needs_blocked = self.tma and self.form == "fp4" and self.config.block_m >= 128
+        if self.form == "bfloat16":
+            a = product.as_bfloat16(p, target, scratch)
+        elif self.form == "quantize":
+            a = staging.given(p, "a")
+        else:
+            layout = "blocked" if needs_blocked and not p.grouped else "plain"
+            a = product.quantized(p, layout, target, scratch)
+        if p.grouped:
+            a = replace(a, steps=(*a.steps, self._schedule_groups()))
+        has_clean_padding = p.quantize_a is not None or self.blocks % 4 == 0
+        is_blocked = a.operand.layout == "blocked" and has_clean_padding and not p.grouped
+        if not needs_blocked or is_blocked:
+            return a
+        blocked = scratch.take(self._a_strips() * ceil_div(self.blocks, 4) * 512)
+        step = convert.block_scales(
+            target,
+            convert.ScaleRows(a.scales, a.operand.layout, p.m, p.m, 0, self.blocks),
+            blocked,
+            self._a_strips(),
+            self.schedule,
+            p.grouped * self.config.block_m // 128,
+        )
+        operand = replace(a.operand, layout="blocked")
+        return replace(a, operand=operand, scales=blocked, steps=(*a.steps, step))
 
+    def _a_strips(self) -> int:
+        if self.p.grouped:
+            return self.row_tiles * self.config.block_m // 128
+        return self.p.a_matrices * ceil_div(self.p.m, 128)
 
-def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
-    scratch = Scratch()
-    a = _activations(p, target, config, scratch)
+    def _schedule_groups(self) -> Launch:
+        arguments: dict[str, Value] = {
+            "schedule": Typed(self.schedule, "int32"),
+            "group_sizes": Typed(Pointer("group_sizes"), "int32"),
+            "groups": self.p.batch,
+            "m": self.p.m,
+        }
+        constants = {"GROUPS": product.group_slots(self.p), "BLOCK_M": self.config.block_m}
+        return launch("schedule.schedule_groups", self.target, self.row_tiles, arguments, constants)
 
-    def multiply(out: Typed, shared: Arguments) -> Launch:
-        arguments: Arguments = {
-            "out": out,
-            "a": a.data,
-            "a_scales": Typed(a.scales, "uint8"),
-            "b": Typed(Pointer("b"), "uint8"),
-            "b_scales": Typed(Pointer("b_scales"), "uint8"),
-            **shared,
-            "k": Size(a.k, 16) if a.form == "fp8" else row_length(a.k),
+    def _codes(self, start: Pointer, rows: int, block_rows: int) -> Descriptor:
+        row_bytes = self.blocks * self.p.b.format.block_size // 2
+        return Descriptor(start, "uint8", (rows, row_bytes), (block_rows, self.config.block_k // 2))
+
+    def _scales(self, start: Pointer, layout: str, rows: int, block_rows: int) -> Descriptor:
+        """`rows` includes the padding of the blocked layout."""
+        format = self.p.b.format
+        is_e4m3 = self.form != "bfloat16" and format.scale_dtype == "float8_e4m3fn"
+        dtype, columns = "fp8" if is_e4m3 else "uint8", self.config.block_k // format.block_size
+        if layout == "plain":
+            return Descriptor(start, dtype, (rows, self.blocks), (block_rows, columns))
+        # A copy's extents are at most 256, so each tile of 512 bytes is two halves.
+        shape = (1, rows // 128, ceil_div(self.blocks, 4), 2, 256)
+        return Descriptor(start, dtype, shape, (1, block_rows // 128, columns // 4, 2, 256))
+
+    def _a_arguments(self) -> tuple[Value, Value]:
+        a, c = self.a, self.config
+        rows = a.terms * self.p.a_matrices * self.p.m
+        if not self.tma:
+            return Typed(a.data, _stored_dtype(a.operand)), Typed(a.scales, "uint8")
+        if not a.operand.is_fp4:
+            return Descriptor(
+                a.data, a.operand.dtype, (rows, a.k), (c.block_m, c.block_k)
+            ), _NOTHING
+        scale_rows = rows if a.operand.layout == "plain" else 128 * self._a_strips()
+        scales = self._scales(a.scales, a.operand.layout, scale_rows, c.block_m)
+        return self._codes(a.data, rows, c.block_m), scales
+
+    def _weights(self, side: Side, n: int, steps: list[Step]) -> Value:
+        """The kernel's argument for `n` columns of one side. It may add a step that it needs."""
+        p, block_n = self.p, self.config.block_n
+        data, scales = Pointer(f"b{side.part}"), Pointer(f"b{side.part}_scales")
+        if not self.tma:
+            return Typed(data, "uint8"), Typed(scales, "uint8"), side.stored_n, side.first, 0, 0
+        matrices = p.batch if p.b.batched else 1
+        strips, first_strip = ceil_div(side.stored_n, 128), side.first // 128
+        if tiles.must_copy_scales(p, self.target) or side.first % 128:
+            source = convert.ScaleRows(
+                scales, p.b.layout, n, side.stored_n, side.first, self.blocks
+            )
+            strips, first_strip = ceil_div(n, 128), 0
+            scales = self.scratch.take(matrices * strips * ceil_div(self.blocks, 4) * 512)
+            steps.append(convert.block_scales(self.target, source, scales, matrices * strips))
+        return (
+            self._codes(data, matrices * side.stored_n, block_n),
+            self._scales(scales, "blocked", 128 * matrices * strips, block_n),
+            *(side.stored_n, side.first, strips, first_strip),
+        )
+
+    def _loads(self, sides: tuple[Side, ...]) -> str:
+        if self.tma:
+            return "tma"
+        is_shuffled = (self.p.b.dtype, self.p.b.layout) == ("mxfp4", "aiter")
+        is_aligned = self.config.block_k == 256 and all(side.first % 128 == 0 for side in sides)
+        return "shuffled" if is_shuffled and is_aligned else "pointers"
+
+    def multiply(self, output: Output) -> list[Step]:
+        p, target, c = self.p, self.target, self.config
+        interleaved = output.sides[0].stride == 2
+        if interleaved:  # One tile holds both sides, and the epilogue separates them.
+            output = replace(output, n=p.n, sides=(Side("", p.n),))
+        sides, n = output.sides, output.n
+        steps: list[Step] = []
+        a, a_scales = self._a_arguments()
+        iterations = ceil_div(ceil_div(p.k, c.block_k), c.split_k)
+        arguments: dict[str, Value] = {
+            "out": output.out,
+            "a": a,
+            "a_scales": a_scales,
+            "weights": tuple(self._weights(side, n, steps) for side in sides),
+            "schedule": Typed(self.schedule, "int32"),
+            "epilogue": product.epilogue(p, self.a, output),
+            "batches": p.batch,
+            "m": p.m,
+            "n": Size(n, 16 if interleaved else 8),
+            "k": Size(self.a.k, 16 if self.form == "fp8" else 8),
             "blocks": block_count(p.k, p.b.dtype),
             "a_batched": int(p.a.batched),
             "b_batched": int(p.b.batched),
-            "row_tiles": product.row_tiles(p, config.block_m),
-            "steps_per_split": ceil_div(ceil_div(p.k, config.block_k), config.split_k),
-            "carry": CARRY[str(p.quantize_a.rule)] if p.quantize_a else 0,
+            "split_k": c.split_k,
+            "steps": iterations,
+            "carry": CARRY[str(p.quantize_a.rule)]
+            if p.quantize_a and self.form == "quantize"
+            else 0,
         }
         constants = {
-            "A_FORM": a.form,
-            "A_LAYOUT": a.layout,
-            "B_LAYOUT": p.b.layout,
+            "A_FORM": self.form,
+            "TERMS": self.a.terms,
+            "A_LAYOUT": self.a.operand.layout,
+            "B_LAYOUT": "blocked" if self.tma else p.b.layout,
             "SCALE_BLOCK": p.b.format.block_size,
-            "GROUPS": product.group_slots(p),
-            "HAS_BFLOAT16": target.platform == "cuda",
-            "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
-            "BLOCK_K": config.block_k,
+            "DECODER": _decoder(target),
+            "GROUPED": p.grouped,
+            "FUNCTION": product.function(p, output),
+            "INTERLEAVED": interleaved,
+            "LOADS": self._loads(sides),
+            "EVEN_K": not self.tma and c.split_k * iterations * c.block_k == p.k,
+            "SPECIALIZE": self.tma and target.has(Feature.TCGEN05),
+            "PDL": target.has(Feature.PDL),
+            "BLOCK_M": c.block_m,
+            "BLOCK_N": c.block_n,
+            "BLOCK_K": c.block_k,
         }
-        programs = product.programs(p, config.block_m, config.block_n, config.split_k)
-        warps, stages = config.warps, config.stages
-        return launch(
-            "gemm.gemm", target, programs, arguments, constants, warps=warps, stages=stages
-        )
-
-    steps = product.summed(p, target, config.split_k, scratch, multiply)
-    return LaunchPlan((*a.steps, *steps), scratch.nbytes)
+        count = p.out_matrices * c.split_k * self.row_tiles * ceil_div(n, c.block_n)
+        programs = min(count, c.resident * target.sm_count)
+        options = {"warps": c.warps, "stages": c.stages}
+        return [*steps, launch("gemm.gemm", target, programs, arguments, constants, **options)]
 
 
-def _activations(p: Matmul, target: Target, config: Config, scratch: Scratch) -> Activations:
-    rows = p.a_matrices * p.m
-    given = Typed(Pointer("a"), p.inputs[0].dtype)
-    k = round_up(p.k, 8)
-    if p.quantize_a is not None:
-        if config.block_m <= _MOST_ROWS_FUSED:
-            return Activations("quantize", given, p.k)
-        blocks = ceil_div(p.k, 32)
-        data, scales = scratch.take(16 * rows * blocks), scratch.take(rows * blocks)
-        step = quantize.mxfp4_activations(p, target, data, scales)
-        return Activations("fp4", Typed(data, "uint8"), k, scales, steps=(step,))
-    if is_native(p, target) and p.a.dtype == "fp8":
-        return Activations("fp8", given, p.k)
-    if is_native(p, target):
-        return Activations("fp4", given, k, Pointer("a_scales"), p.a.layout)
-    return product.as_bfloat16(p, target, scratch)
+def _stored_dtype(operand: Operand) -> str:
+    return operand.buffers("", 1, 1, 1)[0].dtype
+
+
+def _decoder(target: Target) -> str:
+    """How to widen weights, as `device.formats.decode_bfloat16` names it."""
+    if target.platform == "cuda":
+        return "blackwell" if uses_cuda_13(target) else "bfloat16"
+    return "gfx950" if target.has(Feature.CVT_E2M1) else "float32"
+
+
+def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
+    def prepare(bare: Matmul, scratch: Scratch) -> tuple[Staged, product.Multiply]:
+        planner = _Planner(bare, target, config, scratch)
+        return planner.a, planner.multiply
+
+    return product.plan(p, target, config.split_k, prepare)
 
 
 GEMM = Kernel(
     name="triton_gemm",
     family="triton",
     solves=Matmul,
-    why_not=why_not,
-    configs=configs,
+    why_not=lambda p, target: product.why_not(p),
+    configs=tiles.configs,
     plan=plan,
     ran_on=frozenset({"sm_90"}),
-    fuses=frozenset({"bias"}),
-    cost=cost,
+    fuses=product.FUSES,
+    cost=tiles.cost,
 )

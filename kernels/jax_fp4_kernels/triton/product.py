@@ -1,112 +1,222 @@
-"""The steps around a Triton product kernel: staging the activations, and adding split-K's parts.
+"""What the plans of both Triton products share.
 
-Activations of any type but bfloat16 are first written to scratch as bfloat16: FP4 and FP8 as one
-matrix, float16 and float32 as two that add up to them.
+A plan has these steps: the prologue, the staging of the activations, and then for each result one
+launch of the product. With split-K, that launch writes float32 partial sums and another adds them.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch
-from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
+from jax_fp4_kernels.core import staging
+from jax_fp4_kernels.core.kernel import Unavailable
+from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch, Step
+from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, Quantize, ceil_div
+from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.triton import convert
-from jax_fp4_kernels.triton.arguments import NO_GLOBAL_SCALE, global_scale, why_too_large
-from jax_fp4_kernels.triton.compiler import Size, Typed, Value, launch
+from jax_fp4_kernels.cuda.quantize.quantize import quantize_steps as cuda_quantize_steps
+from jax_fp4_kernels.triton import convert, expression, quantize
+from jax_fp4_kernels.triton.arguments import NO_GLOBAL_SCALE, why_too_large
+from jax_fp4_kernels.triton.compiler import Size, Typed, Unaligned, Value, launch
+from jax_fp4_kernels.triton.expression import Program
 
-Arguments = dict[str, Value]
+FUSES = frozenset({"bias", "function", "prologue", "parts"})
 
 _BIAS_KIND = {None: 0, "bfloat16": 1, "float16": 2, "float32": 3}
-_MOST_GROUPS = 4095  # Every program holds all the sizes in registers.
-_SUM_TILE = 512
+_NO_BIAS = (Unaligned(NULL, "int16"), 0, 0, 0)
+_MAX_GROUPS = 4095  # A program holds all the group sizes in registers.
+_SUM_BLOCK_N = 512
 
 
 @dataclass(frozen=True)
-class Activations:
-    """`a` as a kernel reads it, and the launches that make it so. `form` is the GEMM's A_FORM."""
+class Side:
+    """The columns of one array of weights that feed a result. A gated result has two sides.
 
-    form: str
-    data: Typed
-    k: int
-    scales: Pointer = NULL
-    layout: str = "plain"
-    steps: tuple[Launch, ...] = ()
+    Attributes:
+        part: the suffix of the array's buffers.
+        stored_n: the columns of the whole array.
+        first, stride: column j of the result uses column `first + j * stride` of the array.
+    """
+
+    part: str
+    stored_n: int
+    first: int = 0
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one launch of a product writes: `n` columns, from the columns of `sides`.
+
+    Attributes:
+        is_final: false for split-K's partial sums, which get no epilogue.
+    """
+
+    out: Typed
+    n: int
+    sides: tuple[Side, ...]
+    is_final: bool = True
+
+
+Multiply = Callable[[Output], Sequence[Step]]  # Makes the launches that write an output.
 
 
 def why_not(p: Matmul) -> str | None:
-    if p.grouped and p.batch > _MOST_GROUPS:
-        return f"takes at most {_MOST_GROUPS} groups, got {p.batch}"
+    if p.grouped and p.batch > _MAX_GROUPS:
+        return f"takes at most {_MAX_GROUPS} groups, got {p.batch}"
     return why_too_large(p)
 
 
-def is_pair(p: Matmul) -> bool:
-    return p.a.dtype in ("float16", "float32")
+def terms(p: Matmul) -> int:
+    """How many bfloat16 matrices add up to the activations, if the weights are widened."""
+    return staging.terms(p.a_values, "bfloat16")
 
 
-def is_ready(p: Matmul) -> bool:
-    """Whether the activations are bfloat16 already, in rows of whole 16-byte runs."""
-    return p.a.dtype == "bfloat16" and p.k % 8 == 0
-
-
-def as_bfloat16(p: Matmul, target: Target, scratch: Scratch) -> Activations:
-    matrices, k = p.a_matrices, round_up(p.k, 8)
-    given = Typed(Pointer("a"), p.inputs[0].dtype)
-    if is_ready(p):
-        return Activations("bfloat16", given, k)
-    wide = Typed(scratch.take((4 if is_pair(p) else 2) * matrices * p.m * k), "bfloat16")
-    if p.a.is_fp4:
-        step = convert.dequantize(target, (matrices, p.m, k), p.a, "a", wide)
-    else:
-        step = convert.to_bfloat16(target, (matrices, p.m, p.k), given, wide.pointer, k)
-    return Activations("pair" if is_pair(p) else "bfloat16", wide, k, steps=(step,))
+def staging_launches(p: Matmul) -> int:
+    """How many launches turn the activations into aligned rows of bfloat16."""
+    is_ready = p.a_values == "bfloat16" and p.k % 8 == 0
+    return (p.quantize_a is not None) + (not is_ready)
 
 
 def row_tiles(p: Matmul, block_m: int) -> int:
-    """Each group, and the rows left over, may end in a partial tile."""
+    """The most that any group sizes need. Each group may end in a partial tile."""
     tiles = ceil_div(p.m, block_m)
     return min(p.m, tiles + p.batch) if p.grouped else tiles
 
 
-def programs(p: Matmul, block_m: int, block_n: int, splits: int) -> int:
-    planes = 1 if p.grouped else p.batch * splits
-    return planes * row_tiles(p, block_m) * ceil_div(p.n, block_n)
-
-
 def group_slots(p: Matmul) -> int:
-    """A kernel's GROUPS: 0, or a power of two above the count of groups."""
+    """A kernel's GROUPS: 0, or a power of two above the number of groups."""
     return max(64, 1 << p.batch.bit_length()) if p.grouped else 0
 
 
-def summed(
+def quantized(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Staged:
+    """The activations, quantised into `layout` if the problem has `quantize_a`."""
+
+    def quantize_steps(problem: Quantize, at: staging.Buffers) -> staging.Steps:
+        if target.platform == "cuda":  # The CUDA quantiser is faster, and gives the same bits.
+            with contextlib.suppress(Unavailable):
+                return cuda_quantize_steps(problem, target, at, scratch)
+        return quantize.steps(problem, target, at, scratch)
+
+    return staging.quantized(p, layout, scratch, quantize_steps)
+
+
+def as_bfloat16(p: Matmul, target: Target, scratch: Scratch) -> Staged:
+    """The activations as bfloat16, in rows of a multiple of 16 bytes."""
+    a = quantized(p, "plain", target, scratch)
+    if a.operand.is_fp4:
+        return staging.dequantized(
+            a, p, scratch, lambda q, at: convert.plan_dequantize(q, target).moved(at).steps
+        )
+    if a.operand.dtype == "bfloat16" and a.k % 8 == 0:
+        return a
+
+    def widen(source: Staged, result: Staged) -> Launch:
+        x = Typed(source.data, source.operand.buffers("", 1, 1, 1)[0].dtype)
+        return convert.to_bfloat16(target, (p.a_matrices, p.m, source.k), x, result.data, result.k)
+
+    return staging.widened(a, p, scratch, "bfloat16", 8, widen)
+
+
+def plan(
     p: Matmul,
     target: Target,
-    splits: int,
+    split_k: int,
+    prepare: Callable[[Matmul, Scratch], tuple[Staged, Multiply]],
+) -> LaunchPlan:
+    """The whole plan. `prepare` stages the activations of a problem that has no prologue."""
+    scratch = Scratch()
+    a, multiply = prepare(replace(p, prologue=None), scratch)
+    steps = list(a.steps)
+    for output in _outputs(p):
+        if split_k == 1:
+            steps += multiply(output)
+        else:
+            steps += _in_splits(p, target, a, output, split_k, scratch, multiply)
+    if p.prologue is not None:
+        rows = scratch.take(p.a_matrices * p.m * p.k * ITEMSIZE[p.a.dtype])
+        moved = LaunchPlan(tuple(steps)).moved({"a": rows})
+        steps = [expression.prologue(p, target, rows), *moved.steps]
+    return LaunchPlan(tuple(steps), scratch.nbytes)
+
+
+def _outputs(p: Matmul) -> list[Output]:
+    arrays = tuple(Side(part, stored_n) for part, stored_n in p.part_columns.items())
+    pairing, n = p.epilogue.function and p.epilogue.function.pairing, p.out_columns
+    if not pairing:
+        return [
+            Output(Typed(Pointer(f"out{x.part}"), p.out_dtype), x.stored_n, (x,)) for x in arrays
+        ]
+    if not p.parts:
+        arrays = tuple(Side("", p.n, *expression.side_columns(pairing, i, n)) for i in (0, 1))
+    return [Output(Typed(Pointer("out"), p.out_dtype), n, arrays)]
+
+
+def epilogue(p: Matmul, a: Staged, output: Output) -> Value:
+    """A kernel's argument `epilogue`, which `device.epilogue` describes."""
+    if not output.is_final:
+        return (), ((NO_GLOBAL_SCALE, _NO_BIAS),), ()
+    a_global: Value = ()
+    inputs: Value = ()
+    if a.global_scale != NULL:
+        a_global = Unaligned(a.global_scale, "float32"), 1, *a.operand.global_strides(p.m)
+    if f := p.epilogue.function:
+        inputs = expression.inputs(f.expression, "epilogue", p.out_columns, f.pairing)
+    return a_global, tuple(_scale_and_bias(p, side) for side in output.sides), inputs
+
+
+def function(p: Matmul, output: Output) -> Program:
+    """A kernel's constant FUNCTION."""
+    if (f := p.epilogue.function) and output.is_final:
+        return expression.program(f.expression, f.expression.result, f.pairing)
+    return (("known", 0),)
+
+
+def _scale_and_bias(p: Matmul, side: Side) -> Value:
+    scale: Value = NO_GLOBAL_SCALE
+    bias: Value = _NO_BIAS
+    if p.b.global_scale is not None:
+        by_matrix, by_column = p.b.global_strides(side.stored_n)
+        start = Pointer(f"b{side.part}_global", 4 * side.first * by_column)
+        scale = Unaligned(start, "float32"), 1, by_matrix, by_column * side.stride
+    if dtype := p.epilogue.bias:
+        start = Pointer(f"bias{side.part}", ITEMSIZE[dtype] * side.first)
+        bias = Unaligned(start, "int16"), _BIAS_KIND[dtype], side.stored_n * p.grouped, side.stride
+    return scale, bias
+
+
+def _in_splits(
+    p: Matmul,
+    target: Target,
+    a: Staged,
+    output: Output,
+    split_k: int,
     scratch: Scratch,
-    multiply: Callable[[Typed, Arguments], Launch],
-) -> tuple[Launch, ...]:
-    """`multiply(out, arguments)`, and the sum of its parts if it splits K.
+    multiply: Multiply,
+) -> list[Step]:
+    """Writes the partial sums of each array that `output` needs, then adds and finishes them."""
+    steps: list[Step] = []
+    starts = {}
+    for part, n in {side.part: side.stored_n for side in output.sides}.items():
+        starts[part] = scratch.take(4 * split_k * p.batch * p.m * n)
+        steps += multiply(
+            Output(Typed(starts[part], "float32"), n, (Side(part, n),), is_final=False)
+        )
 
-    Its `arguments` are the group sizes, the epilogue's and the sizes that precede K.
-    """
-    out = Typed(Pointer("out"), p.out_dtype)
-    groups = {"group_sizes": Typed(Pointer("group_sizes") if p.grouped else NULL, "int32")}
-    sizes: Arguments = {"batches": p.batch, "m": p.m, "n": Size(p.n, 8)}
-    if splits == 1:
-        return (multiply(out, {**groups, **_epilogue(p), **sizes}),)
-    parts = Typed(scratch.take(4 * splits * p.batch * p.m * p.n), "float32")
-    arguments: Arguments = {"out": out, "parts": parts, **_epilogue(p), **sizes, "splits": splits}
-    count = p.batch * p.m * ceil_div(p.n, _SUM_TILE)
-    return (
-        multiply(parts, {**groups, **_epilogue(None), **sizes}),
-        launch("product.sum_splits", target, count, arguments, {"TILE": _SUM_TILE}),
-    )
+    def partial_sums(side: Side) -> Value:
+        kind = Unaligned if side.first % 4 else Typed
+        return kind(starts[side.part] + 4 * side.first, "float32"), Size(side.stored_n, 8)
 
-
-def _epilogue(p: Matmul | None) -> Arguments:
-    """The global scales and the bias of `p`. Partial sums take none."""
-    bias_dtype = p.epilogue.bias if p else None
-    return {
-        "a_global": global_scale(p.a, "a", p.m) if p else NO_GLOBAL_SCALE,
-        "b_global": global_scale(p.b, "b", p.n) if p else NO_GLOBAL_SCALE,
-        "bias": (Typed(Pointer("bias") if bias_dtype else NULL, "float32"), _BIAS_KIND[bias_dtype]),
+    arguments: dict[str, Value] = {
+        "out": output.out,
+        "partial_sums": tuple(map(partial_sums, output.sides)),
+        "epilogue": epilogue(p, a, output),
+        "batches": p.batch,
+        "m": p.m,
+        "n": Size(output.n, 8),
+        "split_k": split_k,
     }
+    stride = output.sides[0].stride
+    constants = {"FUNCTION": function(p, output), "STEP": stride, "BLOCK_N": _SUM_BLOCK_N}
+    programs = p.batch * p.m * ceil_div(output.n, _SUM_BLOCK_N)
+    return [*steps, launch("epilogue.sum_splits", target, programs, arguments, constants)]

@@ -3,6 +3,7 @@
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch
 from jax_fp4_kernels.core.problem import Matmul, Operand, Quantize, ceil_div, round_up
+from jax_fp4_kernels.core.staging import Buffers, Steps
 from jax_fp4_kernels.core.target import Target
 from jax_fp4_kernels.triton.arguments import (
     CARRY,
@@ -123,8 +124,18 @@ def _find_global_scale(p: Quantize, target: Target, scratch: Scratch) -> list[La
     ]
 
 
+def steps(p: Quantize, target: Target, at: Buffers, scratch: Scratch) -> Steps:
+    """The launches for `p`, with its buffers at these addresses."""
+    return LaunchPlan(_steps(p, target, scratch)).moved(at).steps
+
+
 def _plan(p: Quantize, target: Target, config: Config) -> LaunchPlan:
-    q, scratch = p.q, Scratch()
+    scratch = Scratch()
+    return LaunchPlan(_steps(p, target, scratch), scratch.nbytes)
+
+
+def _steps(p: Quantize, target: Target, scratch: Scratch) -> Steps:
+    q = p.q
     if q.dtype == "fp8":
         arguments: dict[str, Value] = {
             "out": Typed(Pointer("q"), "uint8"),
@@ -134,10 +145,9 @@ def _plan(p: Quantize, target: Target, config: Config) -> LaunchPlan:
             "k": row_length(p.k),
         }
         step = launch("quantize.quantize_fp8", target, p.batch * p.rows, arguments, _ROW_TILE)
-        return LaunchPlan((step,))
-    steps = _find_global_scale(p, target, scratch) if q.global_scale and not p.global_given else []
-    steps.append(_to_fp4(p, target, Pointer("x"), Pointer("q"), Pointer("q_scales"), q.layout))
-    return LaunchPlan(tuple(steps), scratch.nbytes)
+        return (step,)
+    first = _find_global_scale(p, target, scratch) if q.global_scale and not p.global_given else []
+    return *first, _to_fp4(p, target, Pointer("x"), Pointer("q"), Pointer("q_scales"), q.layout)
 
 
 QUANTIZE = Kernel(

@@ -1,17 +1,31 @@
-"""Tile shapes and split-K for the Triton GEMM, chosen from the problem's shape."""
+"""How `triton_gemm` runs a problem: which instruction, which way of loading and which tile.
+
+The large tcgen05 tiles are those of Triton's block-scaled matmul tutorial, transposed. The short
+ones follow `triton_kernels`, which also swaps the operands for few rows. gfx950's start from
+aiter's Triton GEMM. Depths are what shared memory holds. Only Hopper has timed any of them.
+"""
 
 from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.core.problem import Matmul, ceil_div
+from jax_fp4_kernels.core.staging import quantized_operand
 from jax_fp4_kernels.core.target import Feature, Target
-from jax_fp4_kernels.triton.product import is_pair
+from jax_fp4_kernels.triton import estimate, product
+from jax_fp4_kernels.triton.arguments import CARRY
 
 
 @dataclass(frozen=True)
 class Config:
-    """A program's tile of rows of `a`, rows of `b` and K, and how many programs share K.
+    """The tiling of `triton_gemm`.
 
-    `splits` is a run-time argument, so changing it compiles nothing.
+    Attributes:
+        block_m, block_n: the rows and columns of the result in one tile.
+        block_k: how much of K one iteration of the main loop covers.
+        warps: the warps that multiply or widen. Warp specialisation adds more.
+        stages: the depth of the pipeline, in iterations.
+        resident: how many programs to launch for each SM.
+        split_k: how many tiles share the K of one part of the result. It is a run-time argument,
+            so changing it compiles nothing.
     """
 
     block_m: int
@@ -19,91 +33,218 @@ class Config:
     block_k: int
     warps: int
     stages: int
+    resident: int = 1
     split_k: int = 1
 
 
-# Each table is in order of block_m. A short tile is bound by memory, so it takes long steps
-# along K; a tall one by the MMA, so it spends its registers on sums.
-_DECODE = {
-    "cuda": (Config(16, 64, 256, 4, 3), Config(64, 64, 128, 4, 3), Config(128, 128, 64, 8, 3)),
-    "rocm": (Config(16, 64, 256, 4, 2), Config(64, 64, 128, 4, 2), Config(128, 128, 64, 8, 2)),
+# Rows of (block_m, block_n, block_k, warps, stages, resident), by the kind of GPU and what the MMA
+# multiplies. A short tile is bound by memory, so it takes long steps along K. A tall one is bound
+# by the MMA, so it spends its registers on sums. `_fitting` adapts them to the problem.
+_TILES = {
+    ("tcgen05", "fp4"): (
+        (32, 128, 256, 4, 8),
+        (128, 128, 256, 8, 5),
+        (256, 128, 256, 8, 3),
+    ),
+    ("tcgen05", "fp8"): (
+        (32, 128, 128, 4, 8),
+        (64, 128, 128, 8, 8),
+        (128, 128, 128, 8, 6),
+        (256, 128, 128, 8, 4),
+    ),
+    ("tcgen05", "bfloat16"): ((32, 128, 128, 8, 8), (64, 128, 128, 8, 8), (128, 128, 128, 8, 5)),
+    ("tma", "fp4"): ((128, 128, 128, 8, 5),),
+    ("tma", "bfloat16"): ((32, 128, 128, 8, 4), (64, 128, 128, 8, 4), (128, 128, 128, 8, 4)),
+    ("mma", "fp4"): ((128, 128, 128, 8, 3),),
+    ("mma", "bfloat16"): ((16, 64, 256, 4, 3, 4), (64, 64, 128, 4, 3, 4), (128, 128, 64, 8, 3)),
+    ("mfma", "fp4"): (
+        (16, 64, 256, 4, 3, 4),
+        (64, 128, 256, 4, 3, 2),
+        (128, 128, 256, 8, 3),
+        (256, 128, 256, 8, 3),
+    ),
+    ("mfma", "fp8"): ((16, 64, 256, 4, 3, 4), (64, 128, 256, 4, 3), (128, 128, 256, 8, 3)),
+    ("mfma", "bfloat16"): ((16, 64, 128, 4, 3, 4), (64, 64, 128, 4, 3, 2), (128, 128, 64, 8, 3, 2)),
+    # These GPUs have registers only for short steps.
+    ("wmma", "bfloat16"): ((16, 64, 128, 4, 2, 4), (64, 128, 64, 8, 2, 4)),
+    ("wmma", "fp4"): ((16, 64, 256, 4, 3, 4), (128, 128, 256, 8, 3)),
+    ("wmma", "fp8"): ((16, 64, 256, 4, 3, 4), (128, 128, 128, 8, 3)),
+    ("fma", "bfloat16"): ((16, 64, 32, 4, 1, 4), (64, 64, 32, 8, 1, 4)),
 }
-# float16 and float32 activations come as two matrices, which take twice the room.
-_DECODE_PAIR = {
-    "cuda": (Config(16, 64, 128, 4, 3), Config(64, 128, 64, 8, 3)),
-    "rocm": (Config(16, 64, 128, 4, 2), Config(64, 128, 64, 8, 2)),
-}
-# These GPUs have registers only for short steps, with one matrix of activations or with two.
-_DECODE_WMMA = (Config(16, 64, 128, 4, 2), Config(64, 128, 64, 8, 2))
-_DECODE_WITHOUT_MMA = (Config(16, 64, 32, 4, 1), Config(64, 64, 32, 8, 1))
-_NATIVE = {
-    # With a smaller tile, Triton silently leaves tcgen05's block-scaled form.
-    "sm_100": (Config(128, 128, 256, 8, 3),),
-    "sm_120": (Config(32, 128, 256, 8, 3), Config(128, 128, 128, 8, 3)),
-    "gfx950": (Config(16, 64, 256, 4, 2), Config(64, 128, 256, 4, 2), Config(128, 128, 256, 8, 2)),
-}
-_NATIVE |= {"sm_103": _NATIVE["sm_100"], "sm_110": _NATIVE["sm_100"], "sm_121": _NATIVE["sm_120"]}
-# FP8 by MXFP4. Triton has no such instruction for sm_120.
-_NATIVE_FP8 = {
-    **dict.fromkeys(("sm_100", "sm_103", "sm_110"), (Config(128, 128, 128, 8, 3),)),
-    "gfx950": (Config(16, 64, 256, 4, 2), Config(64, 128, 256, 4, 2), Config(128, 128, 128, 8, 2)),
-}
-_SHORTEST_SPLIT = 512  # Less of K than this does not repay writing and adding the partial sums.
-# By how an AMD GPU's name starts, so that a Radeon's smaller siblings are known too.
-_AMD_UNITS = {
+# By the start of an AMD GPU's name, so that a Radeon's smaller siblings are known too.
+_AMD_MMAS = {
     "gfx90a": "mfma2",
     "gfx942": "mfma3",
     "gfx950": "mfma4",
     "gfx110": "wmma1",
     "gfx115": "wmma1",
     "gfx120": "wmma2",
+    "gfx125": "wmma3",
 }
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_SHORTEST_SPLIT = 512  # Less of K than this does not repay writing and adding the partial sums.
+_WORTH_TIMING = 4
+_MIN_STAGES = 3
+# The shared memory that barriers and transposing the result take, with and without tcgen05.
+_EPILOGUE_BYTES = {True: 9 * 1024, False: 18 * 1024}
+# Every column tile quantises its rows again, which beats a separate launch only if they are few.
+_MAX_ROWS_QUANTIZED_INSIDE = 16
+_MAX_STREAMED_ROWS = 16  # Up to here, the CUDA kernels keep up with memory even on a B200.
+
+# A weight's time in the vector units, in instructions, when it is widened and handed to the MMA.
+_WIDENING = {"hardware": 2.5, "software": 10}
+_OF_PEAK_FMA = {"tcgen05": 0.75, "other": 0.6}
 
 
 def mma_kind(target: Target) -> str | None:
     """What multiplies bfloat16, as device/fragments.py names it, or None if that is unknown."""
     if target.platform == "cuda":
         return "mma" if target.has(Feature.MMA_SYNC) else "fma"
-    return _AMD_UNITS.get(target.name[:6])
+    return _AMD_MMAS.get(target.name[:6])
 
 
 def is_native(p: Matmul, target: Target) -> bool:
-    """Whether the block-scaled instruction serves: both operands in a format that it has."""
+    """Whether the block-scaled instruction multiplies these two operands."""
+    if not target.has(Feature.SCALED_MMA):
+        return False
+    if target.platform == "rocm":
+        return p.b.dtype == "mxfp4" and p.a_values in ("mxfp4", "fp8")
     if p.a_values == "fp8":
-        return target.name in _NATIVE_FP8 and p.b.dtype == "mxfp4"
-    has_format = target.platform == "cuda" or p.a_values == "mxfp4"
-    return target.name in _NATIVE and p.a_values == p.b.dtype and has_format
+        # TMA spreads FP4 codes out for this instruction, but only in runs of 128. Triton has no
+        # such instruction for sm_120.
+        is_aligned = p.k % 128 == 0 and p.b.layout != "aiter"
+        return target.has(Feature.TCGEN05) and p.b.dtype == "mxfp4" and is_aligned
+    return p.a_values == p.b.dtype
 
 
-def _table(p: Matmul, target: Target) -> tuple[Config, ...]:
-    if is_native(p, target):
-        return (_NATIVE_FP8 if p.a.dtype == "fp8" else _NATIVE)[target.name]
-    unit = mma_kind(target)
-    if unit in ("fma", None):
-        return _DECODE_WITHOUT_MMA
-    if unit in ("wmma1", "wmma2"):
-        return _DECODE_WMMA
-    return (_DECODE_PAIR if is_pair(p) else _DECODE)[target.platform]
+def uses_tma(p: Matmul, target: Target) -> bool:
+    """Whether TMA can read the codes, which needs rows of a multiple of 16 bytes."""
+    block = p.b.format.block_size
+    operands = (p.a, p.b) if is_native(p, target) else (p.b,)
+    is_aligned = ceil_div(p.k, block) * block % 32 == 0
+    if not (target.has(Feature.TMA) and is_aligned) or any(x.layout == "aiter" for x in operands):
+        return False
+    return bool(_fitting(p, target, "tcgen05" if target.has(Feature.TCGEN05) else "tma"))
+
+
+def must_copy_scales(p: Matmul, target: Target) -> bool:
+    """Whether a launch must first put the weights' scales in blocked tiles for TMA.
+
+    The block-scaled instruction reads whole tiles, so it cannot skip padding, which may be NaN.
+    """
+    is_padded = ceil_div(p.k, p.b.format.block_size) % 4 != 0
+    return p.b.layout != "blocked" or (is_padded and is_native(p, target))
+
+
+def activation_form(p: Matmul, target: Target, config: Config) -> str:
+    """The kernel's A_FORM."""
+    form = _operand_form(p, target)
+    has_simple_rule = p.quantize_a is not None and p.quantize_a.rule in CARRY
+    is_short = config.block_m <= _MAX_ROWS_QUANTIZED_INSIDE
+    return "quantize" if form == "fp4" and has_simple_rule and is_short else form
+
+
+def _operand_form(p: Matmul, target: Target) -> str:
+    if not is_native(p, target):
+        return "bfloat16"
+    return "fp8" if p.a_values == "fp8" else "fp4"
+
+
+def _gpu_kind(p: Matmul, target: Target) -> str:
+    if uses_tma(p, target):
+        return "tcgen05" if target.has(Feature.TCGEN05) else "tma"
+    return (mma_kind(target) or "fma").rstrip("1234")
+
+
+def _sides(p: Matmul) -> int:
+    """How many tiles of weights a program multiplies at once."""
+    function = p.epilogue.function
+    return 2 if function and function.pairing == "halves" else 1
+
+
+def _max_stages(target: Target, stage_bytes: float, is_tma: bool) -> int:
+    # A flattened loop's epilogue cannot reuse the pipeline's shared memory.
+    reserved = is_tma * _EPILOGUE_BYTES[target.has(Feature.TCGEN05)]
+    buffers = int((target.shared_bytes - reserved) // stage_bytes)
+    if target.platform == "rocm":  # Only gfx950 copies to shared memory asynchronously.
+        return buffers if target.has(Feature.SCALED_MMA) else 2
+    # `mma.sync` reads registers, which hold one more stage.
+    return buffers + (not target.features & (Feature.WGMMA | Feature.TCGEN05))
+
+
+def _fitting(p: Matmul, target: Target, kind: str) -> list[Config]:
+    """The tiles that suit the problem and fit the GPU, in order of `block_m`."""
+    form, block = _operand_form(p, target), p.b.format.block_size
+    is_tma = kind in ("tcgen05", "tma")
+    tiles = [Config(*row) for row in _TILES[kind, form]]
+    # A second side, or a second term of the activations, needs the registers of the tallest tile.
+    for _ in range(_sides(p) - 1 + (product.terms(p) - 1 if form == "bfloat16" else 0)):
+        tiles = tiles[:-1] or tiles
+    found = []
+    for tile in tiles:
+        if (kind, form) == ("tcgen05", "fp4") and tile.block_m < 128:
+            # The activations' scales stay plain, and TMA reads 16 bytes of each row.
+            if ceil_div(p.k, block) % 16 or quantized_operand(p, "plain").layout != "plain":
+                continue
+            tile = replace(tile, block_k=16 * block)
+        if kind in ("mma", "mfma") and form == "bfloat16" and product.terms(p) == 2:
+            tile = replace(tile, block_k=tile.block_k // 2)
+        weight_bytes = (1 if (kind, form) == ("tcgen05", "fp8") else 0.5) + 1 / block
+        row_bytes = {"fp4": 0.5 + 1 / block, "fp8": 1, "bfloat16": 2 * product.terms(p)}[form]
+        stage = tile.block_k * (_sides(p) * tile.block_n * weight_bytes + tile.block_m * row_bytes)
+        stages = min(tile.stages, _max_stages(target, stage, is_tma))
+        if stages >= _MIN_STAGES or not is_tma:
+            found.append(replace(tile, stages=stages))
+    return found
+
+
+def all_tiles(p: Matmul, target: Target) -> list[Config]:
+    return _fitting(p, target, _gpu_kind(p, target))
 
 
 def configs(p: Matmul, target: Target) -> list[Config]:
-    """The default, then the same tile with other splits, then the neighbouring tiles."""
-    table = _table(p, target)
-    rows = ceil_div(p.m, p.batch) if p.grouped else p.m
-    best = next((i for i, tile in enumerate(table) if tile.block_m >= rows), len(table) - 1)
-    default = _split(p, target, table[best])
-    others = [_split(p, target, tile) for tile in table[max(best - 1, 0) : best + 2]]
-    splits = [_split(p, target, default, n) for n in (1, default.split_k // 2, 2 * default.split_k)]
-    return list(dict.fromkeys([default, *splits, *others]))
+    """The tiles with the least predicted time, each with its best split of K."""
+    found = []
+    for tile in all_tiles(p, target):
+        steps, most = ceil_div(p.k, tile.block_k), 1 if p.grouped else p.k // _SHORTEST_SPLIT
+        # Round each split so that no tile is left with an empty range of K.
+        splits = {ceil_div(steps, ceil_div(steps, n)) for n in _SPLITS if n <= max(most, 1)}
+        options = (replace(tile, split_k=n) for n in sorted(splits))
+        found += sorted(options, key=lambda c: _clocks(p, target, c))[:2]
+    return sorted(found, key=lambda c: _clocks(p, target, c))[:_WORTH_TIMING]
 
 
-def _split(p: Matmul, target: Target, tile: Config, wanted: int | None = None) -> Config:
-    """`tile` with about `wanted` splits, by default enough to fill the GPU. None is left empty."""
-    if p.grouped:
-        return tile
-    if wanted is None:
-        tiles = p.batch * ceil_div(p.m, tile.block_m) * ceil_div(p.n, tile.block_n)
-        resident = 1 if tile.block_m >= 128 else 4  # Short tiles hide latency behind each other.
-        wanted = min(resident * target.sm_count // tiles, p.k // _SHORTEST_SPLIT, 16)
-    steps = ceil_div(p.k, tile.block_k)
-    return replace(tile, split_k=ceil_div(steps, ceil_div(steps, max(wanted, 1))))
+def _clocks(p: Matmul, target: Target, c: Config) -> float:
+    kind, form = _gpu_kind(p, target), activation_form(p, target, c)
+    fitted, lanes = kind if kind == "tcgen05" else "other", estimate.vector_lanes(target)
+    rate = lanes / 2 if kind == "fma" else target.fma_per_clock
+    multiplying = c.block_m / (_OF_PEAK_FMA[fitted] * rate)
+    if form == "bfloat16":
+        multiplying *= product.terms(p)
+        widening = _WIDENING["hardware" if target.has(Feature.CVT_E2M1) else "software"] / lanes
+        # With warp specialisation, widening runs beside the MMA.
+        each = max(multiplying, widening) if kind == "tcgen05" else multiplying + widening
+        launches = product.staging_launches(p)
+    else:
+        each = multiplying / (2 if form == "fp8" else 4)
+        launches = int(p.quantize_a is not None and form != "quantize")
+    # Operands come from L2, which bounds small tiles even when their MMAs are fast.
+    row_bytes = {"fp4": 0.56, "fp8": 1}.get(form, 2)
+    each = max(each, (0.56 + row_bytes * c.block_m / c.block_n) / estimate.L2_BYTES_PER_CLOCK)
+    copies = kind in ("tcgen05", "tma") and must_copy_scales(p, target)
+    in_flight = max(c.stages - 1, 1)
+    work = estimate.Work(
+        c.block_m, c.block_n, c.block_k, c.warps, c.split_k, each, c.resident, in_flight
+    )
+    clocks = estimate.clocks(p, target, work, launches + p.grouped + copies)
+    scale_bytes = p.batch * p.n * p.k / p.b.format.block_size
+    return clocks + copies * 2 * scale_bytes / (target.bytes_per_clock * target.sm_count)
+
+
+def cost(p: Matmul, target: Target, config: Config) -> float:
+    """The predicted time, raised where the CUDA kernels have the better claim."""
+    penalty = estimate.widening_penalty(target)
+    if is_native(p, target) or _gpu_kind(p, target) == "tcgen05":
+        rows = p.m / p.matrices_read if p.grouped else p.m
+        penalty = min(penalty, 2) if rows <= _MAX_STREAMED_ROWS else 1
+    return penalty * _clocks(p, target, config)

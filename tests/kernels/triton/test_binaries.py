@@ -4,26 +4,30 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from harness.code_object import assert_arguments_match, kernel_metadata
 from harness.problems import product
+from harness.sass import disassemble
+from jax_fp4_kernels.core.expression import Expression, Function, Node
 from jax_fp4_kernels.core.kernel import CompileError, Unavailable
 from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization, Quantize
-from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.triton import DECODE, GEMM, QUANTIZE
+from jax_fp4_kernels.core.target import TARGETS, Feature
+from jax_fp4_kernels.triton import DECODE, GEMM, QUANTIZE, tiles
 
-triton = pytest.importorskip("triton", minversion="3.9")
+pytest.importorskip("triton", minversion="3.9")
 
 NATIVE = {
     ("sm_100", "mxfp4"): r"tcgen05\.mma\S*mxf4\.block_scale",
     ("sm_100", "nvfp4"): r"tcgen05\.mma\S*mxf4nvf4\.block_scale",
     ("sm_120", "mxfp4"): r"mma\.sync\S*block_scale\S*e2m1\.e2m1\.f32\.ue8m0",
     ("sm_120", "nvfp4"): r"mma\.sync\S*block_scale\S*e2m1\.e2m1\.f32\.ue4m3",
+    ("sm_100", "fp8"): r"tcgen05\.mma\S*mxf8f6f4\.block_scale",
+    ("gfx950", "fp8"): r"(?m)v_mfma_scale_f32\S* .*cbsz:4$|v_mfma_scale_f32\S* .*\] blgp:4$",
     ("gfx950", "mxfp4"): r"v_mfma_scale_f32\S* .*cbsz:4 blgp:4",
 }
+RULES = {"nvfp4": "nearest", "mxfp4": "floor", "fp8": None}
 BFLOAT16_MMA = r"mma\S*\.bf16|tcgen05\.mma\S*kind::f16|v_[mw]\w+_f32_\w+bf16"
 
 
@@ -31,22 +35,19 @@ def default_plan(p, name, kernel=GEMM):
     return kernel.plan(p, TARGETS[name], kernel.configs(p, TARGETS[name])[0])
 
 
-def checked_steps(p, name, folder, kernel):
+def checked_steps(p, name, kernel=GEMM, config=None):
     """The plan's launches, once every binary is found fit to launch."""
-    target, steps = TARGETS[name], default_plan(p, name, kernel).steps
-    for step in steps:
+    target = TARGETS[name]
+    steps = kernel.plan(p, target, config or kernel.configs(p, target)[0]).steps
+    for step in (step for step in steps if step.binary.compiler.startswith("Triton")):
         image = step.binary.image
         assert image[:4] == b"\x7fELF" and image[18] == {"cuda": 190, "rocm": 224}[target.platform]
         if target.platform == "cuda":
-            (folder / "kernel.cubin").write_bytes(image)
-            tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-            usage = subprocess.check_output(
-                [tool, "-res-usage", folder / "kernel.cubin"], text=True
-            )
-            assert f"Function {step.symbol}:" in usage
+            usage = re.search(rf"Function {step.symbol}:\n.*", disassemble(step.binary))[0]
             assert " STACK:0 " in usage and " LOCAL:0 " in usage, usage
             static = int(re.search(r"SHARED:(\d+)", usage)[1])
             assert re.search(rf"\.reqntid {step.threads}\b", step.binary.assembly)
+            assert step.binary.metadata["tensor_memory_columns"] <= 512
         else:
             metadata = kernel_metadata(image)
             assert metadata[".vgpr_spill_count"] == metadata[".private_segment_fixed_size"] == 0
@@ -56,67 +57,127 @@ def checked_steps(p, name, folder, kernel):
     return steps
 
 
-def checked_gemm(p, name, folder, kernel=GEMM):
+def checked_product(p, name, kernel=GEMM, config=None):
+    steps = checked_steps(p, name, kernel, config)
+    return next(step for step in steps if step.symbol in ("gemm", "decode"))
+
+
+def checked_gemm(p, name, kernel=GEMM):
     """The product's assembly."""
-    steps = checked_steps(p, name, folder, kernel)
-    return next(step.binary.assembly for step in steps if step.symbol in ("gemm", "decode"))
+    return checked_product(p, name, kernel).binary.assembly
 
 
 @pytest.mark.parametrize("kernel,m", [(DECODE, 16), (GEMM, 2048)], ids=["decode", "gemm"])
 @pytest.mark.parametrize("name", TARGETS)
-def test_dense_activations_fit_every_target_and_use_its_mma(name, kernel, m, tmp_path):
+def test_dense_activations_fit_every_target_and_use_its_mma(name, kernel, m):
     format = ("mxfp4", "nvfp4")[(list(TARGETS).index(name) + (kernel is GEMM)) % 2]
     p = product(m, 8192, 4096, "bfloat16", format, "bfloat16")
     instruction = r"fma\.rn\.f32" if name == "sm_75" else BFLOAT16_MMA
-    assert re.search(instruction, checked_gemm(p, name, tmp_path, kernel))
+    assert re.search(instruction, checked_gemm(p, name, kernel))
 
 
-@pytest.mark.parametrize("m", [8, 2048])
+def layer(name, a, b, grouped=False, **options):
+    """A large product, with the weights as `prepare` gives them."""
+    layout = "blocked" if name.startswith("sm_") else "aiter" if b == "mxfp4" else "plain"
+    weights = Operand(b, layout, grouped, "matrix" if b == "nvfp4" else None)
+    if a in RULES:
+        a, options["quantize_a"] = "bfloat16", Quantization(a, RULES[a])
+    return product(
+        4096, 4096, 4096, a, weights, "bfloat16", 1 + 7 * grouped, grouped=grouped, **options
+    )
+
+
+def every_tile(*cases):
+    found = []
+    for name, a, b in cases:
+        for i, tile in enumerate(tiles.all_tiles(layer(name, a, b), TARGETS[name])):
+            label = f"{name}-{a}-{b}-{tile.block_m}"
+            found.append(pytest.param(name, layer(name, a, b, grouped=i % 2 == 0), tile, id=label))
+    return pytest.mark.parametrize("name,p,tile", found)
+
+
+def assert_pipelined(name, p, tile, step):
+    """The best instruction, asynchronous loads, and at least three iterations in flight."""
+    assembly, family = step.binary.assembly, {"sm_121": "sm_120"}.get(name, name)
+    family = "sm_100" if TARGETS[name].has(Feature.TCGEN05) else family
+    assert re.search(NATIVE.get((family, p.a_values), BFLOAT16_MMA), assembly)
+    assert (p.a_values == "bfloat16") == bool(re.search(BFLOAT16_MMA, assembly))
+    assert ("global_load_lds" if name == "gfx950" else "cp.async.bulk.tensor") in assembly
+    if family == "sm_100":
+        assert "tcgen05.mma" in assembly and step.threads > 32 * tile.warps
+    if p.a_values == "bfloat16" and name != "sm_90":
+        assert re.search(r"cvt\.rn\.bf16x2\.e2m1x2|v_cvt_scalef32_pk_\w+_fp4", assembly)
+    a_bytes = {"bfloat16": 2, "fp8": 1}.get(p.a_values, 0.5) * tile.block_m
+    in_registers = name in ("sm_120", "sm_121") or tile.block_m == 16
+    buffers = step.shared_bytes // (tile.block_k * (a_bytes + tile.block_n / 2))
+    assert buffers + in_registers >= 3
+
+
+@every_tile(
+    ("sm_100", "nvfp4", "nvfp4"),
+    ("sm_100", "fp8", "mxfp4"),
+    ("sm_100", "bfloat16", "mxfp4"),
+    ("sm_120", "nvfp4", "nvfp4"),
+    ("sm_120", "bfloat16", "nvfp4"),
+    ("gfx950", "mxfp4", "mxfp4"),
+    ("gfx950", "fp8", "mxfp4"),
+    ("gfx950", "bfloat16", "mxfp4"),
+)
+def test_every_tile_is_native_and_pipelined(name, p, tile):
+    assert_pipelined(name, p, tile, checked_product(p, name, GEMM, tile))
+
+
 @pytest.mark.parametrize(
-    "name,instruction",
+    "name,a,b,pairing",
     [
-        ("sm_100", r"tcgen05\.mma\S*mxf8f6f4\.block_scale"),
-        ("gfx950", r"(?m)v_mfma_scale_f32\S* .*cbsz:4$|v_mfma_scale_f32\S* .*\] blgp:4$"),
+        ("sm_90", "bfloat16", "nvfp4", None),
+        ("sm_100", "mxfp4", "mxfp4", "halves"),
+        ("sm_103", "nvfp4", "nvfp4", "interleaved"),
+        ("sm_110", "bfloat16", "nvfp4", "halves"),
+        ("sm_121", "mxfp4", "mxfp4", "interleaved"),
+        ("gfx950", "mxfp4", "mxfp4", "halves"),
     ],
 )
-def test_fp8_meets_mxfp4_in_the_block_scaled_instruction(name, instruction, m, tmp_path):
-    p = product(m, 4096, 4096, Operand("fp8", global_scale="row"), "mxfp4", "bfloat16")
-    assembly = checked_gemm(p, name, tmp_path)
-    assert re.search(instruction, assembly) and not re.search(BFLOAT16_MMA, assembly)
+def test_the_other_targets_and_gated_epilogues_are_too(name, a, b, pairing):
+    nodes = (Node("product"), Node("product", (), 1), Node("tanh", (0,)), Node("mul", (2, 1)))
+    function = pairing and Function(Expression(nodes), pairing)
+    p = layer(name, a, b, epilogue=Epilogue("bfloat16", function=function))
+    tile = GEMM.configs(p, TARGETS[name])[0]
+    assert_pipelined(name, p, tile, checked_product(p, name, GEMM, tile))
+    if name == "gfx950":
+        checked_product(replace(p, m=4, quantize_a=None), name, DECODE)
 
 
-@pytest.mark.parametrize("m", [8, 2048])
-@pytest.mark.parametrize("name,format", NATIVE)
-def test_two_fp4_operands_use_the_block_scaled_instruction(name, format, m, tmp_path):
-    assembly = checked_gemm(product(m, 4096, 4096, format, format, "bfloat16"), name, tmp_path)
-    assert re.search(NATIVE[name, format], assembly)
-    assert not re.search(BFLOAT16_MMA, assembly)
+def test_a_cuda_12_driver_gets_binaries_from_its_own_assembler(monkeypatch):
+    monkeypatch.setenv("JAX_FP4_CUDA_VERSION", "12")
+    p = replace(layer("sm_100", "bfloat16", "nvfp4"), m=64)
+    assert ".version 8." in checked_gemm(p, "sm_100")
 
 
 def test_gfx950_quantizes_few_rows_inside_the_gemm(tmp_path):
     b, even = Operand("mxfp4", "aiter"), Quantization("mxfp4", "even")
     p = product(4, 2880, 512, "bfloat16", b, "bfloat16", quantize_a=even)
-    assert re.search(NATIVE["gfx950", "mxfp4"], checked_gemm(p, "gfx950", tmp_path))
+    assert re.search(NATIVE["gfx950", "mxfp4"], checked_gemm(p, "gfx950"))
     assert len(default_plan(p, "gfx950").steps) == 1
 
 
 @pytest.mark.parametrize(
     "name,a", [("sm_100", "mxfp4"), ("sm_89", "float32"), ("gfx942", "bfloat16")]
 )
-def test_experts_compile(name, a, tmp_path):
+def test_experts_compile(name, a):
     b = Operand("mxfp4", batched=True)
     p = product(8192, 5760, 2880, a, b, "bfloat16", 32, epilogue=Epilogue("bfloat16"), grouped=True)
-    assert re.search(NATIVE.get((name, a), BFLOAT16_MMA), checked_gemm(p, name, tmp_path))
+    assert re.search(NATIVE.get((name, a), BFLOAT16_MMA), checked_gemm(p, name))
 
 
 @pytest.mark.parametrize(
     "name,format", [("gfx950", "mxfp4"), ("gfx942", "nvfp4"), ("gfx1201", "mxfp4")]
 )
-def test_the_quantizer_of_gradients_keeps_a_block_in_one_lane(name, format, tmp_path):
+def test_the_quantizer_of_gradients_keeps_a_block_in_one_lane(name, format):
     q = Operand(format, "plain", True, "matrix" if format == "nvfp4" else None)
     options = {"stochastic": True, "transposed": True, "hadamard": True}
     p = Quantize(1, 512, 512, "bfloat16", q, "rceil" if format == "mxfp4" else "nearest", **options)
-    assembly = checked_steps(p, name, tmp_path, QUANTIZE)[-1].binary.assembly
+    assembly = checked_steps(p, name, QUANTIZE)[-1].binary.assembly
     assert not re.search("_dpp|permlane|permute|ds_swizzle", assembly)
 
 
@@ -127,7 +188,8 @@ def test_sizes_and_epilogues_share_a_binary():
         replace(p, n=1000, k=14336, batch=3),
         replace(p, b=Operand("nvfp4", global_scale="row"), epilogue=Epilogue("float16")),
     ]
-    assert len({default_plan(q, "sm_80").steps[0].binary.image for q in (p, *others)}) == 1
+    tile = tiles.all_tiles(p, TARGETS["sm_80"])[0]
+    assert len({GEMM.plan(q, TARGETS["sm_80"], tile).steps[0].binary for q in (p, *others)}) == 1
 
 
 def test_a_filled_cache_serves_without_triton():

@@ -10,11 +10,10 @@ import oracle
 from harness.problems import product, random_product
 from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization
 from jax_fp4_kernels.core.target import TARGETS
-from jax_fp4_kernels.triton import DECODE, GEMM
+from jax_fp4_kernels.triton import DECODE, GEMM, tiles
 
 BF16 = ml_dtypes.bfloat16
-# One target for each way of multiplying: two decoders, and the block-scaled instruction.
-DECODERS = ["sm_80", "gfx942"]
+DECODERS = ["sm_80", "sm_100", "gfx942", "gfx950"]  # One for each way of widening the weights.
 each_format = pytest.mark.parametrize("format", oracle.FORMATS)
 each_kernel = pytest.mark.parametrize("kernel", [GEMM, DECODE], ids=lambda kernel: kernel.name)
 
@@ -34,11 +33,52 @@ def test_bfloat16_activations(run, target, format, m, n, k):
 @pytest.mark.parametrize(
     "a", ["float16", "float32", Operand("fp8", global_scale="row"), "mxfp4", "nvfp4"], ids=str
 )
-def test_other_activations(run, a):
-    check_product(run, "sm_80", product(5, 70, 299, a, "mxfp4"))
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_other_activations(run, target, a):
+    a = replace(Operand(a) if isinstance(a, str) else a, batched=True)
+    check_product(run, target, product(5, 70, 299, a, "mxfp4", batch=2))
 
 
-@pytest.mark.parametrize("target,k", [("sm_100", 299), ("gfx950", 528)])
+@pytest.mark.parametrize("grouped", [False, True], ids=["batched", "grouped"])
+@pytest.mark.parametrize(
+    "target,a,b,k,block_m",
+    [
+        *(("sm_100", "nvfp4", "nvfp4", 512, block_m) for block_m in (32, 64, 128, 256)),
+        *(("sm_100", "mxfp4", "mxfp4", 1024, block_m) for block_m in (32, 256)),
+        *(("sm_100", "bfloat16", "mxfp4", 288, block_m) for block_m in (32, 128)),
+        *(("gfx950", "mxfp4", "mxfp4", k, block_m) for k, block_m in [(512, 16), (288, 128)]),
+    ],
+)
+def test_each_tile_with_programs_that_take_several(run, target, a, b, k, block_m, grouped):
+    layout = "aiter" if target == "gfx950" else "blocked"
+    a, b = Operand(a, batched=not grouped), Operand(b, layout, batched=True)
+    p = product(block_m + 5, 136, k, a, b, batch=3, grouped=grouped)
+    (config,) = (c for c in tiles.all_tiles(p, TARGETS[target]) if c.block_m == block_m)
+    inputs, check = random_product(p, [3, 0, block_m + 2])
+    check(
+        run(
+            GEMM,
+            p,
+            target,
+            inputs,
+            replace(config, stages=2, split_k=1 if grouped or block_m > 16 else 2),
+        )
+    )
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+@pytest.mark.parametrize(
+    "target,format,rule",
+    [("sm_100", "nvfp4", "nearest"), ("sm_120", "mxfp4", "rceil"), ("gfx942", "fp8", None)],
+)
+def test_activations_are_quantized_in_the_plan(run, target, format, rule, grouped):
+    b = Operand("mxfp4" if format == "fp8" else format, "blocked", batched=True)
+    options = {"quantize_a": Quantization(format, rule), "grouped": grouped}
+    p = product(140, 72, 160, "bfloat16", b, batch=2, **options)
+    check_product(run, target, p, [130, 7])
+
+
+@pytest.mark.parametrize("target,k", [("sm_100", 384), ("gfx950", 528)])
 def test_fp8_activations_meet_mxfp4_natively(run, target, k):
     check_product(run, target, product(21, 70, k, Operand("fp8", global_scale="row"), "mxfp4"))
 
@@ -85,7 +125,7 @@ def test_batches_global_scales_and_bias(run, a, b, out, bias, splits):
 def test_every_tile_is_visited_when_the_last_band_is_short(run):
     p = product(16 * 9 + 1, 136, 256, "bfloat16", "mxfp4")
     inputs, check = random_product(p)
-    short = GEMM.configs(replace(p, m=1), TARGETS["sm_80"])[0]
+    short = tiles.all_tiles(p, TARGETS["sm_80"])[0]
     check(run(GEMM, p, "sm_80", inputs, short))
 
 
@@ -101,7 +141,7 @@ def test_gfx950_quantizes_activations(run, m, rule):
     [[5, 0, 17, 18], [0, 0, 0, 0], [1, 1, 1, 1], [-3, 7, 2**31 - 1, 2**31 - 1], [0, 0, 0, 40]],
     ids=str,
 )
-@pytest.mark.parametrize("target,a", [("sm_80", "bfloat16"), ("sm_120", "nvfp4")])
+@pytest.mark.parametrize("target,a", [("gfx942", "bfloat16"), ("sm_120", "nvfp4")])
 def test_groups(run, target, a, sizes):
     a = Operand(a, global_scale="row" if a == "nvfp4" else None)
     b = Operand("nvfp4", batched=True, global_scale="matrix")
@@ -109,7 +149,7 @@ def test_groups(run, target, a, sizes):
     check_product(run, target, p, sizes)
 
 
-def multiply(run, kernel, target, x, code, scales, format, out="float32", bias=None):
+def multiply(run, kernel, target, x, code, scales, format, out="float32", bias=None, config=None):
     """`x @ w.T`, where `w` holds one code throughout."""
     scales = np.array(scales, np.uint8)[None]
     (m, k), n = x.shape, scales.shape[1]
@@ -119,12 +159,13 @@ def multiply(run, kernel, target, x, code, scales, format, out="float32", bias=N
     p = product(
         m, n, k, x.dtype.name, format, out, epilogue=Epilogue(None if bias is None else "float32")
     )
-    return run(kernel, p, target, inputs)["out"][0].astype(np.float64)
+    return run(kernel, p, target, inputs, config)["out"][0].astype(np.float64)
 
 
 @pytest.mark.parametrize(
     "kernel,target",
-    [(GEMM, name) for name in DECODERS] + [(DECODE, n) for n in (*DECODERS, "sm_75", "gfx950")],
+    [(GEMM, name) for name in DECODERS]
+    + [(DECODE, n) for n in ("sm_75", "sm_80", "gfx942", "gfx950")],
     ids=lambda x: getattr(x, "name", x),
 )
 @pytest.mark.parametrize("code", [1, 15])
@@ -155,5 +196,6 @@ def test_wide_activations_keep_their_bits_and_range(run, kernel, dtype, values):
 def test_split_sums_and_the_bias_are_rounded_once(run):
     x = np.ones((1, 2048), BF16)
     x[0, 0], x[0, 1152:] = 2, -1  # The sum, 257, is no bfloat16, nor are its parts.
-    got = multiply(run, GEMM, "sm_80", x, 2, np.full((8, 64), 127), "mxfp4", "bfloat16", bias=514)
+    scales, config = np.full((8, 64), 127), tiles.Config(16, 64, 256, 4, 3, split_k=4)
+    got = multiply(run, GEMM, "sm_80", x, 2, scales, "mxfp4", "bfloat16", 514, config)
     np.testing.assert_array_equal(got, np.full((1, 8), 772))

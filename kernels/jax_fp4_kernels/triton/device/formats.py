@@ -1,7 +1,8 @@
-"""Decoding of the scalar formats, in integer arithmetic so that every GPU has them."""
+"""Decodes FP4 and FP8 values. Integer arithmetic stands in where a GPU has no instruction."""
 
 import triton
 import triton.language as tl
+from triton.language import core
 
 NAN_BITS = tl.constexpr(0x7FC00000)
 INF_BITS = tl.constexpr(0x7F800000)
@@ -68,14 +69,55 @@ def decode_float32(packed):
     return as_float(_interleave(even, odd)) * 2.0**126
 
 
+@core.extern
+def call_llvm(name, arguments, _semantic=None):
+    """An LLVM intrinsic, or a function of gfx950.ll, from 32-bit integers to one."""
+    types = {(core.int32,) * len(arguments): (name.value, core.int32)}
+    return core.extern_elementwise("", "", list(arguments), types, True, _semantic=_semantic)
+
+
 @triton.jit
-def decode_bfloat16(packed, scales, SCALE_BLOCK: tl.constexpr, HAS_BFLOAT16: tl.constexpr):
-    """Elements times their block scales, which is exact. NVIDIA multiplies two at a time."""
-    factors = decode_scales(scales, SCALE_BLOCK)
-    if HAS_BFLOAT16:
-        pairs = (((packed.to(tl.int32) * 0x1001) & 0x000F000F) * 0x1040) & -0x7E3F7E40
-        tiny = _interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-        values = tiny.to(tl.bfloat16, bitcast=True) * tl.full((), 2.0**126, tl.bfloat16)
-        return values * spread(truncate_to_bfloat16(factors), SCALE_BLOCK)
+def _unpack(pairs):
+    return _interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _convert_on_blackwell(packed, factors):
+    """Each byte as two bfloat16 values in one word, times both halves of its word of `factors`."""
+    ASSEMBLY: tl.constexpr = """{
+        .reg .b8 a, b, c, d;
+        mov.b32 {a, b, c, d}, $4;
+        cvt.rn.bf16x2.e2m1x2 $0, a;  mul.bf16x2 $0, $0, $5;
+        cvt.rn.bf16x2.e2m1x2 $1, b;  mul.bf16x2 $1, $1, $6;
+        cvt.rn.bf16x2.e2m1x2 $2, c;  mul.bf16x2 $2, $2, $7;
+        cvt.rn.bf16x2.e2m1x2 $3, d;  mul.bf16x2 $3, $3, $8;
+    }"""
+    CONSTRAINTS: tl.constexpr = "=&r,=&r,=&r,=&r,r,r,r,r,r"
+    return tl.inline_asm_elementwise(ASSEMBLY, CONSTRAINTS, [packed, factors], tl.int32, True, 4)
+
+
+@triton.jit
+def decode_bfloat16(packed, scales, SCALE_BLOCK: tl.constexpr, DECODER: tl.constexpr):
+    """`[rows, K/2]` bytes to `[rows, K]` elements times their block scales, which is exact.
+
+    DECODER is "blackwell" or "gfx950" for those GPUs' conversion instructions. Otherwise it is the
+    type to multiply in: "bfloat16", which NVIDIA GPUs do two at a time, or "float32".
+    """
+    BYTES: tl.constexpr = SCALE_BLOCK // 2
+    if DECODER == "gfx950":
+        codes, scales = packed.to(tl.int32), spread(scales.to(tl.int32), BYTES)
+        if SCALE_BLOCK == 16:
+            return _unpack(call_llvm("gfx950_nvfp4_pair", (codes, codes * 0, scales & 0x7F)))
+        else:  # The instruction may not treat scale 255 as NaN.
+            pairs = call_llvm("gfx950_mxfp4_pair", (codes, codes * 0, scales << 23))
+            return _unpack(pairs | tl.where(scales == 0xFF, -1, 0))
+    elif DECODER == "blackwell":
+        factors = (as_bits(decode_scales(scales, SCALE_BLOCK)) >> 16) * 0x10001
+        return _unpack(_convert_on_blackwell(packed, spread(factors, BYTES)))
+    elif DECODER == "bfloat16":
+        tiny = _unpack((((packed.to(tl.int32) * 0x1001) & 0x000F000F) * 0x1040) & -0x7E3F7E40)
+        factors = spread(truncate_to_bfloat16(decode_scales(scales, SCALE_BLOCK)), SCALE_BLOCK)
+        return tiny * tl.full((), 2.0**126, tl.bfloat16) * factors
     else:
-        return truncate_to_bfloat16(decode_float32(packed) * spread(factors, SCALE_BLOCK))
+        factors = spread(decode_scales(scales, SCALE_BLOCK), SCALE_BLOCK)
+        return truncate_to_bfloat16(decode_float32(packed) * factors)

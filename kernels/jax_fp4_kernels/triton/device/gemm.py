@@ -1,106 +1,278 @@
-"""The block-scaled GEMM.
+"""triton_gemm: a persistent, pipelined GEMM for FP4 weights, on every GPU.
 
-Ownership: a program owns one BLOCK_N x BLOCK_M tile of one batch entry or group, over one range of
-  K. It computes the transposed tile, `b @ a.T`, so that decoded weights go from registers straight
-  into the MMA and a few rows of `a` fill its short side.
+Ownership: each program loops over tiles of BLOCK_M rows and BLOCK_N columns of the result. A tile
+  belongs to one batch entry or group, and to one range of K.
+Why fast: it computes the transposed tile, `b @ a.T`. So the weights take the MMA's wide side, few
+  rows waste little, and widened weights go from registers straight into the MMA. With TMA the two
+  loops are flattened into one pipeline, so the next tile's loads overlap this tile's epilogue. With
+  tcgen05, separate warps load, widen, multiply and store.
+Limits: TMA needs rows of a multiple of 16 bytes, and scales in NVIDIA's blocked layout. Other
+  operands, and other GPUs, are read through pointers in any layout.
 """
 
 import triton
 import triton.language as tl
 
+from jax_fp4_kernels.triton.device.epilogue import load_columns, scale_and_bias
+from jax_fp4_kernels.triton.device.expression import evaluate
 from jax_fp4_kernels.triton.device.formats import decode_bfloat16
 from jax_fp4_kernels.triton.device.layouts import load_dense, load_fp4
-from jax_fp4_kernels.triton.device.product import finish, locate
 from jax_fp4_kernels.triton.device.rounding import to_fp4
+from jax_fp4_kernels.triton.device.schedule import scheduled, tile_position
+
+EPILOGUE_M = tl.constexpr(16)  # The rows that are finished at a time, so that nothing spills.
 
 
 @triton.jit
-def _scaled_dot(b, b_scales, a, a_scales, sums, SCALE_BLOCK: tl.constexpr):
-    if SCALE_BLOCK == 16:  # The instruction's E4M3 has no sign, and wants that bit clear.
-        a_scales = (a_scales & 0x7F).to(tl.float8e4nv, bitcast=True)
-        b_scales = (b_scales & 0x7F).to(tl.float8e4nv, bitcast=True)
-    return tl.dot_scaled(b, b_scales, "e2m1", a.T, a_scales, "e2m1", sums)
+def _load_blocked_scales(scales, strip, step, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Scales `[ROWS, COLUMNS]` through TMA, from tiles of 128 x 4. A strip is 128 rows of tiles.
+
+    Triton recognises this permutation, and copies the tiles to tensor memory as they are.
+    """
+    tiles = scales.load([0, strip, step * (COLUMNS // 4), 0, 0])
+    tiles = tiles.reshape(ROWS // 128, COLUMNS // 4, 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(ROWS, COLUMNS)
 
 
 @triton.jit
-def _store_rows(out, tile, live, rows, n):
-    """Stores the first `rows` of a transposed tile, few enough at a time that nothing spills."""
-    HEIGHT: tl.constexpr = tile.shape[1]
-    if HEIGHT > 64:
-        first, second = tile.reshape(tile.shape[0], 2, HEIGHT // 2).permute(0, 2, 1).split()
-        _store_rows(out, first, live, rows, n)
-        if rows > HEIGHT // 2:
-            _store_rows(out + n.to(tl.int64) * (HEIGHT // 2), second, live, rows - HEIGHT // 2, n)
+def _load_shuffled_scales(
+    scales, matrix, first, step, rows, blocks, ROWS: tl.constexpr, EVEN_K: tl.constexpr
+):
+    """Scales `[ROWS, 8]` from aiter's layout, in which those of 32 rows are adjacent."""
+    band = matrix * tl.cdiv(rows, 256) * 8 + first // 32 + tl.arange(0, ROWS // 32)[:, None]
+    across = tl.cdiv(blocks, 8)
+    step_inside = step if EVEN_K else tl.minimum(step, across - 1)
+    tiles = tl.load(scales + (band * across + step_inside) * 256 + tl.arange(0, 256)[None, :])
+    found = tiles.reshape(ROWS // 32, 4, 16, 2, 2).permute(0, 4, 2, 3, 1).reshape(ROWS, 8)
+    return found if EVEN_K else _without_padding(found, step, blocks)
+
+
+@triton.jit
+def _without_padding(scales, step, blocks):
+    """Scales past the end of K may be NaN. This makes them zero."""
+    block = step * scales.shape[1] + tl.arange(0, scales.shape[1])
+    return tl.where(block[None, :] < blocks, scales, 0)
+
+
+@triton.jit
+def _clamped(first, end, COUNT: tl.constexpr):
+    """Indices past `end` repeat the last valid one, so that loads need no mask."""
+    return tl.minimum(first + tl.arange(0, COUNT), end - 1)
+
+
+@triton.jit
+def _load_weights(
+    side, matrix, first_column, step, n, blocks, LAYOUT: tl.constexpr, SCALE_BLOCK: tl.constexpr,
+    LOADS: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """The codes `[BLOCK_N, BLOCK_K / 2]` and the scales of one side."""
+    data, scales, stored_n, offset, strips, first_strip = side
+    if LOADS == "tma":
+        codes = data.load([matrix * stored_n + offset + first_column, step * (BLOCK_K // 2)])
+        strip = matrix * strips + first_strip + first_column // 128
+        found = _load_blocked_scales(scales, strip, step, BLOCK_N, BLOCK_K // SCALE_BLOCK)
     else:
-        row = tl.arange(0, HEIGHT)[None, :]
-        tl.store(out + row.to(tl.int64) * n, tile, live & (row < rows))
+        matrix, column = matrix.to(tl.int64), offset + _clamped(first_column, n, BLOCK_N)
+        codes, found = load_fp4(
+            data, scales, matrix, column, None, step, stored_n, blocks,
+            SCALE_BLOCK, LAYOUT, BLOCK_K, EVEN_K,
+        )  # fmt: skip
+        if LOADS == "shuffled":
+            found = _load_shuffled_scales(
+                scales, matrix, offset + first_column, step, stored_n, blocks, BLOCK_N, EVEN_K
+            )
+    return codes, found
+
+
+@triton.jit
+def _load_rows(
+    a, rows, step, m, k,
+    TMA: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_M: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """`[BLOCK_M, WIDTH]` elements of the activations."""
+    matrix, first_row, end_row = rows
+    if TMA:  # Rows past `end_row` belong to the next matrix or group. Their results are dropped.
+        return a.load([matrix * m + first_row, step * WIDTH])
+    else:
+        row = _clamped(first_row, end_row, BLOCK_M)
+        return load_dense(a, matrix.to(tl.int64), row, None, step, m, k, WIDTH, EVEN_K)
+
+
+@triton.jit
+def _load_fp4_rows(
+    a, scales, rows, strip, step, m, blocks, LAYOUT: tl.constexpr, SCALE_BLOCK: tl.constexpr,
+    TMA: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """The codes `[BLOCK_M, BLOCK_K / 2]` and the scales of FP4 activations."""
+    BLOCKS: tl.constexpr = BLOCK_K // SCALE_BLOCK
+    if TMA:
+        codes = _load_rows(a, rows, step, m, 0, TMA, EVEN_K, BLOCK_M, BLOCK_K // 2)
+        if LAYOUT == "blocked":
+            return codes, _load_blocked_scales(scales, strip, step, BLOCK_M, BLOCKS)
+        else:
+            return codes, _load_rows(scales, rows, step, m, 0, TMA, EVEN_K, BLOCK_M, BLOCKS)
+    else:
+        matrix, first_row, end_row = rows
+        return load_fp4(
+            a, scales, matrix.to(tl.int64), _clamped(first_row, end_row, BLOCK_M), None, step, m,
+            blocks, SCALE_BLOCK, LAYOUT, BLOCK_K, EVEN_K,
+        )  # fmt: skip
+
+
+@triton.jit
+def _typed(scales, SCALE_BLOCK: tl.constexpr):
+    """Triton tells NVFP4 from MXFP4 by the type of the scales. TMA loads that type directly."""
+    if SCALE_BLOCK == 16 and scales.dtype == tl.uint8:
+        return (scales & 0x7F).to(tl.float8e4nv, bitcast=True)
+    else:
+        return scales
+
+
+@triton.jit
+def _slices(tile):
+    """A transposed tile, cut into tiles of EPILOGUE_M rows."""
+    if tile.shape[1] <= EPILOGUE_M:
+        return (tile,)
+    else:
+        first, second = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        return _slices(first) + _slices(second)
+
+
+@triton.jit
+def _store(out, sums, epilogue, place, m, n, FUNCTION: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """Finishes and stores the transposed sums of each side."""
+    plane, matrix, first_row, end_row, first_column, in_group = place
+    COLUMNS: tl.constexpr = sums[0].shape[0]
+    matrix, rows_before = matrix.to(tl.int64), plane.to(tl.int64) * m
+    column = first_column + tl.arange(0, COLUMNS)[:, None]
+    columns = load_columns(epilogue, matrix, column, (column < n) & in_group)
+    if INTERLEAVED:
+        column, n = first_column // 2 + tl.arange(0, COLUMNS // 2)[:, None], n // 2
+    slices = ()
+    for side in tl.static_range(len(sums)):
+        slices += (_slices(sums[side]),)
+    for i in tl.static_range(len(slices[0])):
+        row = first_row + i * EPILOGUE_M + tl.arange(0, EPILOGUE_M)[None, :]
+        live_row, live_column = row < end_row, column < n
+        sides = (slices[0][i],) if len(sums) == 1 else (slices[0][i], slices[1][i])
+        sides = scale_and_bias(sides, columns, epilogue, matrix, row, live_row & in_group)
+        if INTERLEAVED:
+            sides = sides[0].reshape(COLUMNS // 2, 2, EPILOGUE_M).permute(0, 2, 1).split()
+        row = rows_before + row
+        result = evaluate(FUNCTION, sides, epilogue[2], row, column, live_row, live_column)
+        tl.store(out + row * n + column, result.to(out.dtype.element_ty), live_row & live_column)
 
 
 @triton.jit
 def gemm(
-    out, a, a_scales, b, b_scales, group_sizes, a_global, b_global, bias,
-    batches, m, n, k, blocks, a_batched, b_batched, row_tiles, steps_per_split, carry,
-    A_FORM: tl.constexpr, A_LAYOUT: tl.constexpr, B_LAYOUT: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    GROUPS: tl.constexpr, HAS_BFLOAT16: tl.constexpr,
+    out, a, a_scales, weights, schedule, epilogue,
+    batches, m, n, k, blocks, a_batched, b_batched, split_k, steps, carry,
+    A_FORM: tl.constexpr, TERMS: tl.constexpr, A_LAYOUT: tl.constexpr, B_LAYOUT: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr, DECODER: tl.constexpr, GROUPED: tl.constexpr,
+    FUNCTION: tl.constexpr, INTERLEAVED: tl.constexpr,
+    LOADS: tl.constexpr, EVEN_K: tl.constexpr, SPECIALIZE: tl.constexpr, PDL: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Writes `out [splits, batches, m, n]`. GROUPS is 0, or a power of two above `batches`.
+    """Writes `out [split_k, batches, m, n]`, or `[m, n]` if GROUPED.
 
-    A_FORM is "bfloat16"; "pair", two bfloat16 matrices that add up to `a`; "fp4" or "fp8", for
-    the native instruction; or "quantize", dense values that become MXFP4 on the way to it.
+    Args:
+        weights: for each side, its codes, its scales, the columns of each stored matrix, the side's
+            first column among them, and the same two numbers in strips of 128 for the scales.
+        schedule: the table from `schedule_groups`, if GROUPED.
+        blocks: the scale blocks along K.
+        steps: the iterations along K for each tile. Anything past the end of K reads as zero.
+        carry: the MXFP4 scale rule, if A_FORM is "quantize".
+        A_FORM: "bfloat16" widens the weights with DECODER. "fp4" and "fp8" use the block-scaled
+            instruction. So does "quantize", which rounds dense activations to MXFP4 on the way.
+        TERMS: how many stacks of bfloat16 matrices add up to `a`.
+        FUNCTION: the epilogue's program. With INTERLEAVED, its two sides are alternate columns.
+        LOADS: "tma" if the operands are tensor descriptors, or else "pointers". "shuffled" is like
+            "pointers", but reads the weights' scales in whole tiles of aiter's layout.
+        EVEN_K: whether the iterations cover K exactly, so that pointers need no mask.
+        SPECIALIZE: whether to give the loads, the MMAs and the epilogue warps of their own.
+        PDL: whether this launch may start before the previous one has ended.
     """
-    groups = tl.arange(0, GROUPS) if GROUPS else None
-    plane, batch, first_row, end_row, first_column, first_step, end_step = locate(
-        group_sizes, groups, batches, m, n, row_tiles, tl.cdiv(blocks, BLOCK_K // SCALE_BLOCK),
-        steps_per_split, BLOCK_M, BLOCK_N,
-    )  # fmt: skip
-    if first_row >= end_row:
-        return
-    served = batch < batches
-    column = first_column + tl.arange(0, BLOCK_N)
-    batch = batch.to(tl.int64)
-    row = first_row + tl.arange(0, BLOCK_M)
-    live_row, live_column = row < end_row, column < n
-    a_index, b_index = batch * a_batched, batch * b_batched
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    SIDES: tl.constexpr = len(weights)
+    TMA: tl.constexpr = LOADS == "tma"
+    # Triton cannot specialise a flattened loop that has two accumulators, but it can the inner one.
+    FLATTEN: tl.constexpr = TMA and (SIDES == 1 or not SPECIALIZE)
+    ONE_BUFFER: tl.constexpr = SIDES * BLOCK_M > 128  # Two sets of sums would fill tensor memory.
+    column_tiles = tl.cdiv(n, BLOCK_N)
+    if GROUPED:
+        row_tiles, planes = tl.load(schedule), 1
+    else:
+        row_tiles, planes = tl.cdiv(m, BLOCK_M), split_k * batches
+    tl.assume(steps > 0)  # Without this, flattening adds a second copy of the loop.
 
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(first_step, end_step):
-        w, w_scales = load_fp4(
-            b,
-            b_scales,
-            b_index,
-            column,
-            live_column,
-            step,
-            n,
-            blocks,
-            SCALE_BLOCK,
-            B_LAYOUT,
-            BLOCK_K,
-        )
-        if A_FORM == "fp4":
-            x, x_scales = load_fp4(
-                a, a_scales, a_index, row, live_row, step, m, blocks, SCALE_BLOCK, A_LAYOUT, BLOCK_K
-            )
-            sums = _scaled_dot(w, w_scales, x, x_scales, sums, SCALE_BLOCK)
-        elif A_FORM == "fp8":  # Its one scale for each row comes in the epilogue.
-            x = load_dense(a, a_index, row, live_row, step, m, k, BLOCK_K)
-            ones = tl.full((BLOCK_M, BLOCK_K // 32), 127, tl.uint8)
-            sums = tl.dot_scaled(w, w_scales, "e2m1", x.T, ones, "e4m3", sums)
-        elif A_FORM == "quantize":
-            dense = load_dense(a, a_index, row, live_row, step, m, k, BLOCK_K)
-            x, x_scales = to_fp4(dense, carry, None, None, 32, 2)
-            sums = _scaled_dot(w, w_scales, x.to(tl.uint8), x_scales, sums, SCALE_BLOCK)
+    for tile in tl.range(
+        tl.program_id(0), planes * row_tiles * column_tiles, tl.num_programs(0),
+        flatten=FLATTEN, warp_specialize=SPECIALIZE and FLATTEN,
+        disallow_acc_multi_buffer=ONE_BUFFER,
+    ):  # fmt: skip
+        plane, row_tile, column_tile = tile_position(tile, row_tiles, column_tiles)
+        first_column = column_tile * BLOCK_N
+        if GROUPED:
+            matrix, first_row, end_row = scheduled(schedule, row_tile)
+            first_step, a_strip = 0, row_tile * (BLOCK_M // 128)
         else:
-            PARTS: tl.constexpr = 2 if A_FORM == "pair" else 1
-            weights = decode_bfloat16(w, w_scales, SCALE_BLOCK, HAS_BFLOAT16)
-            for part in tl.static_range(PARTS):
-                x = load_dense(a, a_index * PARTS + part, row, live_row, step, m, k, BLOCK_K)
-                sums = tl.dot(weights, x.T, sums)
+            matrix, first_row, end_row = plane % batches, row_tile * BLOCK_M, m
+            first_step = plane // batches * steps
+            a_strip = matrix * a_batched * tl.cdiv(m, 128) + first_row // 128
+        rows = matrix * a_batched, first_row, end_row
 
-    result = finish(
-        sums, a_global, b_global, bias, batch, batch * n if GROUPS else 0,
-        row[None, :], column[:, None], live_row[None, :] & served, live_column[:, None] & served,
-    )  # fmt: skip
-    out += (plane.to(tl.int64) * m + first_row) * n + column[:, None]
-    _store_rows(out, result.to(out.dtype.element_ty), live_column[:, None], end_row - first_row, n)
+        sums = (tl.zeros((BLOCK_N, BLOCK_M), tl.float32),) * SIDES
+        for i in tl.range(
+            steps, warp_specialize=SPECIALIZE and not FLATTEN, disallow_acc_multi_buffer=ONE_BUFFER
+        ):
+            step = first_step + i
+            if A_FORM == "fp4":
+                x, x_scales = _load_fp4_rows(
+                    a, a_scales, rows, a_strip, step, m, blocks,
+                    A_LAYOUT, SCALE_BLOCK, TMA, EVEN_K, BLOCK_M, BLOCK_K,
+                )  # fmt: skip
+            else:
+                x = _load_rows(a, rows, step, m, k, TMA, EVEN_K, BLOCK_M, BLOCK_K)
+            if A_FORM == "fp8":  # Its one scale for each row comes in the epilogue.
+                x_scales = tl.full((BLOCK_M, BLOCK_K // 32), 127, tl.uint8)
+            if A_FORM == "quantize":
+                x, x_scales = to_fp4(x, carry, None, None, 32, 2)
+                x = x.to(tl.uint8)
+            if TERMS == 2:
+                second = rows[0] + 1 + (batches - 1) * a_batched, first_row, end_row
+                x_rest = _load_rows(a, second, step, m, k, TMA, EVEN_K, BLOCK_M, BLOCK_K)
+
+            updated = ()
+            for side in tl.static_range(SIDES):
+                w, w_scales = _load_weights(
+                    weights[side], matrix * b_batched, first_column, step, n, blocks,
+                    B_LAYOUT, SCALE_BLOCK, LOADS, EVEN_K, BLOCK_N, BLOCK_K,
+                )  # fmt: skip
+                if A_FORM == "bfloat16":
+                    if TMA:
+                        w_scales = _without_padding(w_scales, step, blocks)
+                    w = decode_bfloat16(w, w_scales, SCALE_BLOCK, DECODER)
+                    total = tl.dot(w, x.T, sums[side])
+                    if TERMS == 2:
+                        total = tl.dot(w, x_rest.T, total)
+                else:
+                    total = tl.dot_scaled(
+                        w, _typed(w_scales, SCALE_BLOCK), "e2m1",
+                        x.T, _typed(x_scales, SCALE_BLOCK), "e4m3" if A_FORM == "fp8" else "e2m1",
+                        sums[side],
+                    )  # fmt: skip
+                updated += (total,)
+            sums = updated
+
+        place = plane, matrix, first_row, end_row, first_column, True
+        _store(out, sums, epilogue, place, m, n, FUNCTION, INTERLEAVED)
+
+    if GROUPED:  # The rows beyond the groups need no MMA.
+        first_row = tl.load(schedule + 1)
+        zeros, zero = (tl.zeros((BLOCK_N, 16), tl.float32),) * SIDES, first_row * 0
+        tiles = tl.cdiv(m - first_row, 16) * column_tiles
+        for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+            row, column = first_row + tile // column_tiles * 16, tile % column_tiles * BLOCK_N
+            beyond = zero, zero, row, m, column, False
+            _store(out, zeros, epilogue, beyond, m, n, FUNCTION, INTERLEAVED)

@@ -35,9 +35,20 @@ def scale_offsets(matrix, row, block, rows, blocks, LAYOUT: tl.constexpr):
 
 
 @triton.jit
+def _load(pointers, live, index, end, EVEN_K: tl.constexpr):
+    """Zero where a row is not `live`, unless that is None, and where `index` has reached `end`."""
+    if live is None and EVEN_K:
+        return tl.load(pointers)
+    elif live is None:
+        return tl.load(pointers, (index < end)[None, :], 0)
+    else:
+        return tl.load(pointers, live[:, None] & (index < end)[None, :], 0)
+
+
+@triton.jit
 def load_fp4(
-    data, scales, matrix, row, live, step, rows, blocks,
-    SCALE_BLOCK: tl.constexpr, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr,
+    data, scales, matrix, row, live, step, rows, blocks, SCALE_BLOCK: tl.constexpr,
+    LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr = False,
 ):  # fmt: skip
     """Tile `step` along K of the `live` rows. Padding, which may hold NaN, is not read."""
     byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
@@ -45,16 +56,18 @@ def load_fp4(
     data += data_offsets(matrix, row, byte, rows, blocks, SCALE_BLOCK, LAYOUT)
     scales += scale_offsets(matrix, row, block, rows, blocks, LAYOUT)
     return (
-        tl.load(data, live[:, None] & (byte < blocks * (SCALE_BLOCK // 2))[None, :], 0),
-        tl.load(scales, live[:, None] & (block < blocks)[None, :], 0),
+        _load(data, live, byte, blocks * (SCALE_BLOCK // 2), EVEN_K),
+        _load(scales, live, block, blocks, EVEN_K),
     )
 
 
 @triton.jit
-def load_dense(x, matrix, row, live, step, rows, k, BLOCK_K: tl.constexpr):
+def load_dense(
+    x, matrix, row, live, step, rows, k, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr = False
+):
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)
     x += ((matrix * rows + row) * k)[:, None] + column[None, :]
-    return tl.load(x, live[:, None] & (column < k)[None, :], 0)
+    return _load(x, live, column, k, EVEN_K)
 
 
 @triton.jit

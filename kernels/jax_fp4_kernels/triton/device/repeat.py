@@ -7,4 +7,4 @@ import triton.language as tl
 @triton.jit
 def repeat(out, value, count, TILE: tl.constexpr):
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    tl.store(out + at, tl.load(value[0]), at < count)
+    tl.store(out + at, tl.load(value), at < count)

@@ -16,9 +16,8 @@ insert the wait states that an MFMA needs before it reads the result.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language import core
 
-from jax_fp4_kernels.triton.device.formats import as_bits, as_float, decode_scales
+from jax_fp4_kernels.triton.device.formats import as_bits, as_float, call_llvm, decode_scales
 from jax_fp4_kernels.triton.device.fragments import axis_range
 
 
@@ -28,17 +27,10 @@ def missing_factor(block, decoder):
     return 128.0 if (block, decoder) == (16, "shift") else 1.0
 
 
-@core.extern
-def _call(name, arguments, _semantic=None):
-    """An LLVM intrinsic, or a function of gfx950.ll, from 32-bit integers to one."""
-    types = {(core.int32,) * len(arguments): (name.value, core.int32)}
-    return core.extern_elementwise("", "", list(arguments), types, True, _semantic=_semantic)
-
-
 @gluon.jit
 def _permute(high, low, selectors):
     """Each byte of `selectors` picks one of the eight bytes of `low`, then `high`."""
-    return _call("llvm.amdgcn.perm", (high, low, selectors + gl.zeros_like(low)))
+    return call_llvm("llvm.amdgcn.perm", (high, low, selectors + gl.zeros_like(low)))
 
 
 @gluon.jit
@@ -111,9 +103,9 @@ def _by_conversion(word, scale, is_first, SCALE_BLOCK: gl.constexpr):
     for i in gl.static_range(4):
         byte = gl.full_like(word, i)
         if SCALE_BLOCK == 16:
-            pair = _call("gfx950_nvfp4_pair", (word, byte, scale & 0x7F))
+            pair = call_llvm("gfx950_nvfp4_pair", (word, byte, scale & 0x7F))
         else:
-            pair = _call("gfx950_mxfp4_pair", (word, byte, scale << 23))
+            pair = call_llvm("gfx950_mxfp4_pair", (word, byte, scale << 23))
             if i == 0:  # The instruction may not treat scale 255 as NaN. One NaN a block is enough.
                 pair = gl.where(is_first & (scale == 0xFF), -1, pair)
         pairs += (pair,)
