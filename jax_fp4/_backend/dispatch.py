@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_fp4._backend import cpu, devices, fallback, first_use, gpu
+from jax_fp4._backend import cpu, devices, fallback, first_use, gpu, measure
 from jax_fp4._reference.matmul import Arrays
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import tuning
@@ -112,10 +112,11 @@ def _choose_on_gpu(tiers: Sequence[Sequence[Problem]], target: Target, name: str
     failures: dict[str, str] = {}
     attached, (target, _) = target, select.as_named(target, name)
     for tier in tiers:
-        for kernel, problem, reason in select.rank(tier, attached, name):
+        for kernel, problem, reason in measure.rank(tier, attached, name):
             try:
-                plan = kernel.plan(problem, target, tuning.config_for(kernel, problem, target))
-                failure = first_use.failure(kernel, problem, target)
+                config = tuning.config_for(kernel, problem, target)
+                plan = kernel.plan(problem, target, config)
+                failure = first_use.failure(kernel, problem, target, config)
             except (Unavailable, CompileError) as error:
                 failure = str(error)
             if failure is not None:

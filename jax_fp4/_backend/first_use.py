@@ -1,24 +1,20 @@
 """Tries a kernel that has never run on this kind of GPU before the user's program does.
 
-A bad address or a hang would take the process with it, so the trial runs in a child. Its verdict
-is cached by the driver and by the code that would run: the kernel's binaries, and the version and
-algorithms of a BLAS library. So new sizes need no new trial, and changed code gets one.
+The trial runs in a child process. Its verdict is cached by the driver and by the code that would
+run: the kernel's binaries, and the version and algorithms of a BLAS library. So new sizes need no
+new trial, and changed code gets one.
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import os
-import pickle
-import signal
-import subprocess
-import sys
+import re
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 
-from jax_fp4._backend import devices, native, ranks
-from jax_fp4_kernels.core import cache, nvrtc, tuning
+from jax_fp4._backend import child, devices, native, ranks
+from jax_fp4._backend.child import NOT_TRIED, PASSED
+from jax_fp4_kernels.core import cache, nvrtc
 from jax_fp4_kernels.core.encoding import encode
 from jax_fp4_kernels.core.kernel import Kernel, Unavailable
 from jax_fp4_kernels.core.plan import BlasMatmul, Launch, LaunchPlan
@@ -28,33 +24,23 @@ from jax_fp4_kernels.core.target import Target
 SWITCH = "JAX_FP4_FIRST_USE_CHECK"
 TIME_LIMIT = 120.0  # Seconds a problem, most of them for starting JAX and compiling the reference.
 
-# The child's lines of output. Whatever goes wrong after LAUNCHING is the kernel's doing.
-_PREFIX = "jax_fp4 trial: "
-LAUNCHING = f"{_PREFIX}launching"
-VERDICT = f"{_PREFIX}verdict "
-PASSED = "passed"
-NOT_TRIED = "not tried: "
-
-_CHILD = ("-m", "jax_fp4._backend.trial")
-_FORMAT = "2"
+_FORMAT = "3"
+_SIZES = re.compile(r"\b(batch|m|n|k|rows|experts|choices)=\d+|(?<=parts=\()[\d, ]+")
 _verdicts: dict[tuple[str, ...], str] = {}
 _lock = threading.Lock()
 
 
-def failure(kernel: Kernel, problem: Problem, target: Target) -> str | None:
-    """Why `kernel` must not be used on the attached GPU, or None if it may be.
+def failure(kernel: Kernel, problem: Problem, target: Target, config: object) -> str | None:
+    """Why this configuration of `kernel` must not be used on the attached GPU, or None if it may.
 
     Raises what `kernel.plan` and `code_of` raise.
     """
     attached = devices.attached_target(target.platform)
     if attached is None or target not in (attached, attached.as_ampere()):
         return None
-    config = tuning.config_for(kernel, problem, target)
-    code = code_of(kernel.plan(problem, target, config), problem, target)
+    key = _key(kernel, problem, target, config)
     if target.name in kernel.ran_on or os.environ.get(SWITCH) == "0":
         return None
-    kind = [v for v in dataclasses.astuple(problem) if type(v) is not int]
-    key = (_FORMAT, kernel.name, repr(target), repr(kind), *code)
     with _lock:
         if key not in _verdicts:
             _verdicts[key] = _verdict(key, kernel, problem, target, config)
@@ -66,6 +52,19 @@ def failure(kernel: Kernel, problem: Problem, target: Target) -> str | None:
     )
 
 
+def record_failure(
+    kernel: Kernel, problem: Problem, target: Target, config: object, verdict: str
+) -> None:
+    """Stores a failure that was seen outside a check, as the verdict on that code."""
+    key = _key(kernel, problem, target, config)
+    cache.write_record("verdict", (*key, _driver(target)), verdict)
+
+
+def _key(kernel: Kernel, problem: Problem, target: Target, config: object) -> tuple[str, ...]:
+    code = code_of(kernel.plan(problem, target, config), problem, target)
+    return _FORMAT, kernel.name, repr(target), _SIZES.sub("", repr(problem)), *code
+
+
 def code_of(plan: LaunchPlan, problem: Problem, target: Target) -> list[str]:
     """Names for the binaries and library algorithms that `plan` runs on the attached GPU.
 
@@ -75,7 +74,7 @@ def code_of(plan: LaunchPlan, problem: Problem, target: Target) -> list[str]:
     images = dict.fromkeys(step.binary.image for step in plan.steps if isinstance(step, Launch))
     names = [hashlib.sha256(image).hexdigest() for image in images]
     calls_library = any(isinstance(step, BlasMatmul) for step in plan.steps)
-    if not calls_library or (ordinal := _ordinal(target)) is None:
+    if not calls_library or (ordinal := child.ordinal(target)) is None:
         return names
     encoded = encode(plan, problem.inputs, problem.outputs).plan
     try:
@@ -93,7 +92,7 @@ def _verdict(
     shared, stored = hashlib.sha256(repr(key).encode()).hexdigest(), (*key, _driver(target))
     own = cache.read_record("verdict", stored) or ranks.published(shared)
     if own is None:
-        (own,) = try_in_child(kernel, target, [(problem, config)])
+        own = check(child.SHARED, kernel, problem, target, config)
         if not own.startswith(NOT_TRIED):  # Which says nothing about the kernel.
             cache.write_record("verdict", stored, own)
     agreed = ranks.agree(shared, own)
@@ -106,47 +105,10 @@ def _verdict(
     return agreed
 
 
-def try_in_child(
-    kernel: Kernel, target: Target, trials: Sequence[tuple[Problem, object]]
-) -> list[str]:
-    """For each problem and configuration: `PASSED`, `NOT_TRIED` and why, or what went wrong."""
-    limit = TIME_LIMIT * len(trials)
-    try:
-        child = subprocess.run(
-            [sys.executable, *_CHILD],
-            input=pickle.dumps((kernel.name, target, _ordinal(target), trials)),
-            capture_output=True,
-            timeout=limit,
-            env=child_environment(),
-        )
-    except subprocess.TimeoutExpired as expired:
-        output, ending = expired.stdout or b"", f"no answer in {limit:g} s"
-    except OSError as error:
-        output, ending = b"", str(error)
-    else:
-        last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        output, ending = child.stdout, ": ".join([f"exit status {child.returncode}", *last_words])
-        if child.returncode == -signal.SIGKILL:  # From outside, as when the host's memory is full.
-            ending, output = "it was killed", output.removesuffix(f"{LAUNCHING}\n".encode())
-    lines = [s for s in output.decode(errors="replace").splitlines() if s.startswith(_PREFIX)]
-    verdicts = [line.removeprefix(VERDICT) for line in lines if line != LAUNCHING]
-    if lines[-1:] == [LAUNCHING]:
-        verdicts.append(ending)
-    return verdicts + [NOT_TRIED + ending] * (len(trials) - len(verdicts))
-
-
-def child_environment() -> dict[str, str]:
-    """For a Python that imports what this one does, and leaves it the GPU's memory."""
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-
-
-def _ordinal(target: Target) -> int | None:
-    """The driver's number for this process's GPU."""
-    device = devices.attached_device(target.platform)
-    return None if device is None else device.local_hardware_id
+def check(by: child.Child, kernel: Kernel, problem: Problem, target: Target, config: object) -> str:
+    """`PASSED`, `NOT_TRIED` and why, or what went wrong."""
+    request = child.Request("check", kernel.name, problem, target, config, child.ordinal(target))
+    return by.ask(request, TIME_LIMIT)
 
 
 def _driver(target: Target) -> str:

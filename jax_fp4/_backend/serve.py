@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fp4._arrays import tiles
-from jax_fp4._backend import cpu, dispatch, fallback
+from jax_fp4._backend import cpu, dispatch, fallback, measure
 from jax_fp4._reference import quantize as quantize_reference
 from jax_fp4._reference.epilogue import apply as apply_epilogue
 from jax_fp4._reference.matmul import Arrays, has_global_scale, reference, unfused, with_quantized_a
@@ -180,7 +180,7 @@ def _fusing_kernel(problem: Matmul, target: Target, name: str | None) -> dispatc
     """A kernel that fuses all of `problem`, from the family that is fastest without fusion."""
     epilogue = Epilogue(problem.epilogue.bias)
     bare = dataclasses.replace(problem, prologue=None, parts=(), epilogue=epilogue)
-    usual = select.rank(_forms(bare, target.platform), target, name)
+    usual = measure.rank(_forms(bare, target.platform), target, name)
     for kernel, share, reason in select.rank([problem], target, name) if usual else ():
         if kernel.family != usual[0].kernel.family or share != problem:
             continue

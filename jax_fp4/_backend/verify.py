@@ -58,7 +58,7 @@ class Sample:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self.inputs = jax.device_put(_random_inputs(problem))
+        self.inputs = jax.device_put(random_inputs(problem))
         self._expected = jax.device_get(_run(_reference(problem), self.inputs))
 
     def mismatch(self, outputs: Arrays, family: str) -> str | None:
@@ -124,7 +124,7 @@ def _without_padding(problem: Any, outputs: Arrays) -> Arrays:
     return {**outputs, "q": np.asarray(plain[0]), "q_scales": np.asarray(plain[1])}
 
 
-def _random_inputs(problem: Problem) -> dict[str, Any]:
+def random_inputs(problem: Problem) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     operands = {}
     for prefix, p in _products(problem).items():

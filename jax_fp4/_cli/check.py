@@ -3,14 +3,19 @@
 import argparse
 import contextlib
 import functools
+import io
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TextIO
 
 import jax
 
-from jax_fp4._backend import cpu, dispatch, first_use, native
+from jax_fp4._backend import child, cpu, dispatch, first_use, native
 from jax_fp4._backend.verify import Sample, describe
+from jax_fp4._cli import options
+from jax_fp4._cli.bench import command as bench
 from jax_fp4._cli.environment import about
 from jax_fp4._cli.timing import machine
 from jax_fp4._ops.matmul.activations import named_epilogue
@@ -107,6 +112,12 @@ def _problems() -> Iterator[Problem]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", help="only this kernel or family")
+    parser.add_argument(
+        "--report",
+        type=options.new_file,
+        metavar="FILE",
+        help="also time GPU MODE's shapes beside bfloat16, and write everything to FILE to send us",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -114,13 +125,42 @@ def run(args: argparse.Namespace) -> int:
     # The family of NVIDIA's quantisers is in the report, though `matmul` cannot be asked for it.
     if all(args.kernel != kernel.family for kernel in select.KERNELS):
         dispatch.check_kernel_name("check", args.kernel)
+    if args.report is None:
+        return _check(args.kernel)
+    if machine().target is None:
+        raise ValueError("--report describes a GPU, and JAX has none here")
+    bench.add_arguments(parser := argparse.ArgumentParser())
+    timed = ["--sets", "gemv,gemm,amd", "--contenders", "dense,ours,ours:fp4,ours:quantize"]
+    with (
+        args.report.open("w", encoding="utf-8") as file,
+        contextlib.redirect_stdout(_Tee(sys.stdout, file)),
+    ):
+        status = _check(args.kernel) | bench.run(parser.parse_args(timed))
+    print(f"\nThe report is in {args.report}.")
+    return status
+
+
+class _Tee(io.StringIO):
+    """Writes to several files at once, so that a report cut short keeps what it has."""
+
+    def __init__(self, *files: TextIO) -> None:
+        super().__init__()
+        self._files = files
+
+    def write(self, text: str) -> int:
+        for file in self._files:
+            print(text, end="", file=file, flush=True)
+        return len(text)
+
+
+def _check(only: str | None) -> int:
     print(*(f"{key}: {value}" for key, value in about().items()), "", sep="\n", flush=True)
     passed = failed = 0
-    for name, verdicts in _results(args.kernel):
+    for name, verdicts in _results(only):
         if isinstance(verdicts, str):
             print(f"skipped  {name}: {verdicts}", flush=True)
             continue
-        wrong = [(problem, v) for problem, v in verdicts if v != first_use.PASSED]
+        wrong = [(problem, v) for problem, v in verdicts if v != child.PASSED]
         right = len(verdicts) - len(wrong)
         print(f"{'FAILED' if wrong else 'ok':<8} {name}: {right} of {len(verdicts)}", flush=True)
         for problem, verdict in wrong:
@@ -157,7 +197,11 @@ def _check_gpu(kernel: Kernel, target: Target) -> Verdicts | str:
         return str(error)
     except CompileError:
         pass  # The child meets it too, and reports it with the problem.
-    return list(zip(taken, first_use.try_in_child(kernel, target, trials), strict=True))
+    own = child.Child()
+    try:
+        return [(p, first_use.check(own, kernel, p, target, config)) for p, config in trials]
+    finally:
+        own.stop()
 
 
 def _check_cpu() -> Iterator[tuple[str, Verdicts | str]]:
@@ -179,7 +223,7 @@ def _check_cpu() -> Iterator[tuple[str, Verdicts | str]]:
 def _cpu_verdict(problem: Matmul, sample: Sample) -> str:
     try:
         outputs = jax.jit(lambda inputs: cpu.matmul(problem, inputs))(sample.inputs)
-        return sample.mismatch(outputs, "cpu") or first_use.PASSED
+        return sample.mismatch(outputs, "cpu") or child.PASSED
     except Exception as error:
         return describe(error)
 

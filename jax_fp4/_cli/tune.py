@@ -11,9 +11,9 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from jax_fp4._arrays.formats import DENSE_DTYPES
-from jax_fp4._backend import dispatch, first_use, gpu, serve
+from jax_fp4._backend import dispatch, first_use, serve
 from jax_fp4._backend.verify import Sample, describe
-from jax_fp4._cli import options, timing
+from jax_fp4._cli import options, timing, trial
 from jax_fp4._ops.quantize.prepare import prepare
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 from jax_fp4_kernels import select
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     for shape, asked in zip(args.shapes, problems, strict=True):
         print(f"\n{args.format} {','.join(map(str, shape))}", flush=True)
         served = serve.choose(asked, on.platform, on.target, args.kernel).problem
-        stored.append(_tune(served, on, *select.as_named(on.target, args.kernel)))
+        stored.append(_tune(served, *select.as_named(on.target, args.kernel)))
     return int(not all(stored))
 
 
@@ -102,19 +102,15 @@ def _candidates(problem: Matmul, target: Target, only: str | None) -> list[tuple
     return [(kernel, config) for kernel in kernels for config in kernel.configs(problem, target)]
 
 
-def _tune(problem: Matmul, on: timing.Machine, target: Target, only: str | None) -> bool:
+def _tune(problem: Matmul, target: Target, only: str | None) -> bool:
     candidates, sample = _candidates(problem, target, only), Sample(problem)
-    weights = {name: x for name, x in sample.inputs.items() if name in ("b", "b_scales")}
-    rest = {name: x for name, x in sample.inputs.items() if name not in weights}
 
     def compile_one(kernel: Kernel, config: Any) -> timing.Timer:
-        if failure := first_use.failure(kernel, problem, target):
+        if failure := first_use.failure(kernel, problem, target, config):
             raise RuntimeError(failure)
-        plan = kernel.plan(problem, target, config)
-        call = timing.Call(
-            lambda a, w: gpu.launch(plan, problem, a | w, kernel.name), rest, weights
+        return trial.timer(
+            kernel.plan(problem, target, config), problem, sample.inputs, kernel.name
         )
-        return timing.Timer(call, on)
 
     def measure(kernel: Kernel, timer: "Future[timing.Timer]") -> float | str:
         try:

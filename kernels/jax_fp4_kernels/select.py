@@ -1,6 +1,6 @@
 """The list of GPU kernels, and the one place that ranks them for a problem."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_fp4_kernels import cute, triton
@@ -56,35 +56,65 @@ def as_named(target: Target, name: str | None) -> tuple[Target, str | None]:
     return target, name
 
 
-def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> list[Candidate]:
-    """The kernels that take a problem, best first: the tuned one, then by their predicted time.
+def predict(forms: Sequence[Problem], target: Target, name: str | None = None) -> list[Candidate]:
+    """The kernels that take a problem, in the order of their predicted time.
 
     Args:
         forms: the same problem with more and then less of its work fused. Each kernel gets the
             first that it takes.
         name: keep only this family or kernel. None keeps those that may serve unasked.
     """
-    usual = "it was asked for" if name else f"it is the first choice on {target.name} for this call"
+    reason = (
+        "it was asked for" if name else f"it is the first choice on {target.name} for this call"
+    )
     target, name = as_named(target, name)
+    found: dict[str, Candidate] = {}
+    for kernel, problem in _allowed(forms, target, name):
+        if _is_named(kernel, name) or kernel.is_default(problem, target):
+            found.setdefault(kernel.name, Candidate(kernel, kernel.share(problem), reason))
+    listed = [found[kernel.name] for kernel in KERNELS if kernel.name in found]
+    return sorted(
+        listed, key=lambda c: (not _is_named(c.kernel, name), cost(c.kernel, c.problem, target))
+    )
+
+
+def rank(forms: Sequence[Problem], target: Target, name: str | None = None) -> list[Candidate]:
+    """As `predict`, but a kernel that won when it was tuned or measured comes first."""
+    predicted = predict(forms, target, name)
+    target, name = as_named(target, name)
+    tuned = [
+        Candidate(kernel, kernel.share(problem), "it was the fastest when this problem was tuned")
+        for kernel, problem in _allowed(forms, target, name)
+        if kernel.name == tuning.preferred(problem, target)
+    ]
+    measured = [
+        c._replace(reason="it was the fastest on this GPU when such a call was first made")
+        for c in predicted
+        if c.kernel.name == tuning.measured(c.problem, target)
+    ]
+    ranked = [
+        *tuned,
+        *measured,
+        *(c for c in predicted if c.kernel not in (m.kernel for m in measured)),
+    ]
+    return sorted(ranked, key=lambda c: not _is_named(c.kernel, name))
+
+
+def _is_named(kernel: Kernel, name: str | None) -> bool:
+    return name in (kernel.family, kernel.name)
+
+
+def _allowed(
+    forms: Sequence[Problem], target: Target, name: str | None
+) -> Iterator[tuple[Kernel, Problem]]:
+    """Each kernel that `name` allows, with each form that it takes."""
     # "ampere" takes every call that an A100 does, so other families stand in where it refuses.
     others_may_serve = name is None or (name == "ampere" and target.has(Feature.MMA_SYNC))
-    tuned = []
-    found: dict[str, Candidate] = {}
     for problem in forms:
-        winner = tuning.preferred(problem, target)
         for kernel, refusal in verdicts(problem, target):
-            named = name in (kernel.family, kernel.name)
-            unasked = others_may_serve and kernel.repeatable
-            if refusal is not None or not (named or unasked):
-                continue
-            if kernel.name == winner:
-                reason = "it was the fastest when this problem was tuned"
-                tuned.append(Candidate(kernel, kernel.share(problem), reason))
-            if named or kernel.is_default(problem, target):
-                found.setdefault(kernel.name, Candidate(kernel, kernel.share(problem), usual))
-    listed = [found[kernel.name] for kernel in KERNELS if kernel.name in found]
-    ranked = tuned + sorted(listed, key=lambda c: _cost(c.kernel, c.problem, target))
-    return sorted(ranked, key=lambda c: name not in (c.kernel.family, c.kernel.name))
+            is_allowed = _is_named(kernel, name) or (others_may_serve and kernel.repeatable)
+            if refusal is None and is_allowed:
+                yield kernel, problem
 
 
 def why_slow(kernel: Kernel, problem: Problem, target: Target) -> str | None:
@@ -93,12 +123,13 @@ def why_slow(kernel: Kernel, problem: Problem, target: Target) -> str | None:
         is_sibling = rival.family == kernel.family and rival.cost is not None
         if refusal is None or not is_sibling:
             continue
-        if _cost(kernel, problem, target) > _MUCH_SLOWER * _cost(rival, problem, target):
+        if cost(kernel, problem, target) > _MUCH_SLOWER * cost(rival, problem, target):
             return f"{rival.name}, which is much faster for so many rows, {refusal}"
     return None
 
 
-def _cost(kernel: Kernel, problem: Problem, target: Target) -> float:
+def cost(kernel: Kernel, problem: Problem, target: Target) -> float:
+    """The predicted time of the kernel's first configuration, or 0 if it has no cost model."""
     if kernel.cost is None:
         return 0
     return kernel.cost(problem, target, kernel.configs(problem, target)[0])

@@ -9,12 +9,14 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jax_fp4._backend import devices, dispatch, first_use, gpu, native, ranks, trial
+from jax_fp4._backend import child as protocol
+from jax_fp4._backend import devices, dispatch, first_use, gpu, native, ranks
+from jax_fp4._cli import trial
 from jax_fp4._reference.matmul import reference
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import Binary, Launch, LaunchPlan
-from jax_fp4_kernels.core.problem import Matmul, Operand, ScaledDot
+from jax_fp4_kernels.core.problem import Matmul, Mlp, Operand, Routing, ScaledDot
 from jax_fp4_kernels.core.target import TARGETS
 from jax_fp4_kernels.vendor import blas
 from jax_fp4_kernels.vendor.cublaslt.scaled_dot import SCALED_DOT
@@ -22,9 +24,9 @@ from jax_fp4_kernels.vendor.cublaslt.scaled_dot import SCALED_DOT
 TARGET = TARGETS["sm_100"]
 PROBLEM = Matmul(1, 4, 24, 96, Operand("bfloat16"), Operand("mxfp4"), "float32")
 
-LAUNCH = f"print({first_use.LAUNCHING!r}, flush=True)"
-PASS = f"{LAUNCH}; print('noise'); print({first_use.VERDICT + first_use.PASSED!r})"
-WRONG = f"{LAUNCH}; print({first_use.VERDICT + 'wrong result'!r})"
+LAUNCH = f"print({protocol.LAUNCHING!r}, flush=True)"
+PASS = f"{LAUNCH}; print('noise'); print({protocol.ANSWER + first_use.PASSED!r})"
+WRONG = f"{LAUNCH}; print({protocol.ANSWER + 'wrong result'!r})"
 
 
 def kernel(image=lambda problem: b"code", name="new", **fields):
@@ -42,17 +44,28 @@ def child(monkeypatch):
 
     def does(code):
         monkeypatch.setattr(first_use, "_verdicts", {})
-        monkeypatch.setattr(first_use, "_CHILD", ("-S", "-c", f"import os, sys, time; {code}"))
+        protocol.SHARED.stop()
+        monkeypatch.setattr(protocol, "_COMMAND", ("-S", "-c", f"import os, sys, time; {code}"))
 
-    return does
+    yield does
+    protocol.SHARED.stop()
+
+
+def failure(kernel, problem, target):
+    return first_use.failure(kernel, problem, target, None)
+
+
+def answer(monkeypatch, kernel):
+    monkeypatch.setattr(select, "KERNELS", [kernel])
+    return trial.answer(protocol.Request("check", kernel.name, PROBLEM, TARGET, None, None))
 
 
 def test_a_pass_is_kept_for_other_sizes_but_not_other_code(child):
     child(PASS)
-    assert first_use.failure(kernel(), PROBLEM, TARGET) is None
+    assert failure(kernel(), PROBLEM, TARGET) is None
     child(WRONG)
-    assert first_use.failure(kernel(), dataclasses.replace(PROBLEM, m=9), TARGET) is None
-    assert "wrong result" in first_use.failure(kernel(lambda _: b"edited"), PROBLEM, TARGET)
+    assert failure(kernel(), dataclasses.replace(PROBLEM, m=9), TARGET) is None
+    assert "wrong result" in failure(kernel(lambda _: b"edited"), PROBLEM, TARGET)
 
 
 @pytest.mark.parametrize(
@@ -67,23 +80,21 @@ def test_a_pass_is_kept_for_other_sizes_but_not_other_code(child):
 def test_a_failure_is_reported_and_kept(child, monkeypatch, code, verdict):
     monkeypatch.setattr(first_use, "TIME_LIMIT", 2 if "sleep" in code else 60)
     child(code)
-    assert verdict in first_use.failure(kernel(), PROBLEM, TARGET)
+    assert verdict in failure(kernel(), PROBLEM, TARGET)
     child(PASS)
-    assert verdict in first_use.failure(kernel(), PROBLEM, TARGET)
+    assert verdict in failure(kernel(), PROBLEM, TARGET)
 
 
 def test_a_child_that_never_launched_is_tried_again_by_the_next_process(child):
     child("sys.exit('the GPU is busy')")
-    assert "not tried: exit status 1: the GPU is busy" in first_use.failure(
-        kernel(), PROBLEM, TARGET
-    )
+    assert "not tried: exit status 1: the GPU is busy" in failure(kernel(), PROBLEM, TARGET)
     child(PASS)
-    assert first_use.failure(kernel(), PROBLEM, TARGET) is None
+    assert failure(kernel(), PROBLEM, TARGET) is None
 
 
 def test_a_child_killed_from_outside_leaves_no_verdict(child):
     child(f"{LAUNCH}; os.kill(os.getpid(), 9)")
-    assert "not tried: it was killed" in first_use.failure(kernel(), PROBLEM, TARGET)
+    assert "not tried: it was killed" in failure(kernel(), PROBLEM, TARGET)
 
 
 @pytest.mark.parametrize(
@@ -102,16 +113,16 @@ def test_a_full_gpu_is_no_verdict(monkeypatch, error, is_verdict):
 
     monkeypatch.setattr(trial, "Sample", lambda _: SimpleNamespace(inputs={}, mismatch=mismatch))
     monkeypatch.setattr(gpu, "launch", lambda *_: {})
-    verdict = trial._verdict(kernel(), PROBLEM, TARGET, None)
+    verdict = answer(monkeypatch, kernel())
     assert error in verdict and verdict.startswith(first_use.NOT_TRIED) != is_verdict
 
 
 def test_a_new_driver_gets_a_new_trial(child, monkeypatch):
     child(WRONG)
-    assert first_use.failure(kernel(), PROBLEM, TARGET) is not None
+    assert failure(kernel(), PROBLEM, TARGET) is not None
     monkeypatch.setattr(first_use.nvrtc, "driver_version", lambda: 99000)
     child(PASS)
-    assert first_use.failure(kernel(), PROBLEM, TARGET) is None
+    assert failure(kernel(), PROBLEM, TARGET) is None
 
 
 def attach(monkeypatch, ordinal):
@@ -121,10 +132,12 @@ def attach(monkeypatch, ordinal):
 
 def test_the_child_takes_this_process_s_gpu(child, monkeypatch, tmp_path):
     attach(monkeypatch, 5)
-    child(f"open({str(tmp_path / 'request')!r}, 'wb').write(sys.stdin.buffer.read())")
-    first_use.try_in_child(SCALED_DOT, TARGET, [("no problem", None)])
+    child(f"open({str(tmp_path / 'request')!r}, 'wb').write(os.read(0, 1 << 16))")
+    first_use.check(protocol.SHARED, SCALED_DOT, "no problem", TARGET, None)
     request = (tmp_path / "request").read_bytes()
-    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BytesIO(request)))
+    monkeypatch.setattr(
+        sys, "stdin", SimpleNamespace(buffer=io.BufferedReader(io.BytesIO(request)))
+    )
     settings = {}
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     trial.main()
@@ -132,16 +145,16 @@ def test_the_child_takes_this_process_s_gpu(child, monkeypatch, tmp_path):
 
 
 def test_a_pass_of_the_library_holds_for_its_version_and_algorithm(child, monkeypatch):
-    def failure(version, algorithm, code):
+    def verdict(version, algorithm, code):
         child(code)
         monkeypatch.setattr(native.module, "blas_algorithms", lambda *_: [(version, algorithm)])
-        return first_use.failure(SCALED_DOT, ScaledDot(8, 8, 8), TARGET)
+        return failure(SCALED_DOT, ScaledDot(8, 8, 8), TARGET)
 
     attach(monkeypatch, 0)
-    assert failure(130000, b"a", PASS) is None
-    assert failure(130000, b"a", WRONG) is None
-    assert "wrong result" in failure(130000, b"b", WRONG)
-    assert "wrong result" in failure(130100, b"a", WRONG)
+    assert verdict(130000, b"a", PASS) is None
+    assert verdict(130000, b"a", WRONG) is None
+    assert "wrong result" in verdict(130000, b"b", WRONG)
+    assert "wrong result" in verdict(130100, b"a", WRONG)
 
 
 def test_the_next_kernel_serves_when_the_library_has_no_algorithm(child, monkeypatch):
@@ -162,17 +175,17 @@ def test_every_rank_takes_the_first_verdict_of_the_job(child, monkeypatch):
     monkeypatch.setattr(ranks, "published", job.get)
     monkeypatch.setattr(ranks, "agree", job.setdefault)
     child("sys.exit('the GPU is full')")
-    assert "the GPU is full" in first_use.failure(kernel(), PROBLEM, TARGET)
+    assert "the GPU is full" in failure(kernel(), PROBLEM, TARGET)
     child(PASS)
-    assert "the GPU is full" in first_use.failure(kernel(), PROBLEM, TARGET)
+    assert "the GPU is full" in failure(kernel(), PROBLEM, TARGET)
 
     monkeypatch.setattr(ranks, "published", lambda name: None)
     monkeypatch.setattr(ranks, "agree", lambda *_: first_use.PASSED)  # During this rank's trial.
     child("sys.exit('the GPU is full')")
-    assert first_use.failure(kernel(), PROBLEM, TARGET) is None
+    assert failure(kernel(), PROBLEM, TARGET) is None
     child(WRONG)
     with pytest.raises(RuntimeError, match="another process of the job has passed it"):
-        first_use.failure(kernel(), PROBLEM, TARGET)
+        failure(kernel(), PROBLEM, TARGET)
 
 
 def test_the_first_value_stands_in_jax_s_own_store():
@@ -187,23 +200,30 @@ jax.distributed.initialize(
 )
 print(ranks.published("a"), ranks.agree("a", "first"), ranks.agree("a", "second"))
 """
-    environment = first_use.child_environment() | {"JAX_PLATFORMS": "cpu"}
+    environment = protocol.environment() | {"JAX_PLATFORMS": "cpu"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, timeout=120)
     assert printed.split() == [b"None", b"first", b"first"]
 
 
-def test_a_crash_is_put_down_to_the_problem_that_was_running(child):
-    child(f"{PASS}; {LAUNCH}; sys.exit(3)")
-    verdicts = first_use.try_in_child(kernel(), TARGET, [(PROBLEM, None)] * 3)
-    assert verdicts == ["passed", "exit status 3", "not tried: exit status 3"]
+def test_one_child_serves_until_it_fails_or_is_idle(child, monkeypatch):
+    def ask():
+        return first_use.check(protocol.SHARED, kernel(), PROBLEM, TARGET, None)
+
+    reply = f"print({protocol.ANSWER + protocol.TOOK!r} + str(os.getpid()), flush=True)"
+    child(f"os.read(0, 1 << 16); {reply}; " * 2 + f"os.read(0, 1 << 16); {LAUNCH}; sys.exit(3)")
+    first, second, crash = ask(), ask(), ask()
+    monkeypatch.setattr(protocol, "_IDLE_SECONDS", 0)
+    third = ask()
+    protocol.SHARED._idle.join()
+    assert first == second and crash == "exit status 3" and len({first, third, ask()}) == 3
 
 
 def test_no_check_when_proven_or_not_attached_or_switched_off(child, monkeypatch):
     child(WRONG)
-    assert first_use.failure(kernel(ran_on=frozenset({"sm_100"})), PROBLEM, TARGET) is None
-    assert first_use.failure(kernel(), PROBLEM, TARGETS["sm_120"]) is None
+    assert failure(kernel(ran_on=frozenset({"sm_100"})), PROBLEM, TARGET) is None
+    assert failure(kernel(), PROBLEM, TARGETS["sm_120"]) is None
     monkeypatch.setenv(first_use.SWITCH, "0")
-    assert first_use.failure(kernel(), PROBLEM, TARGET) is None
+    assert failure(kernel(), PROBLEM, TARGET) is None
 
 
 def test_the_next_kernel_serves_after_a_failure(child, monkeypatch):
@@ -221,7 +241,7 @@ def test_the_child_notices_one_wrong_weight(monkeypatch, wrong_weights):
         return reference(problem, {**inputs, "b": inputs["b"].at[0, 5, 7].add(5 * wrong_weights)})
 
     monkeypatch.setattr(gpu, "launch", launch)
-    verdict = trial._verdict(kernel(), PROBLEM, TARGET, None)
+    verdict = answer(monkeypatch, kernel())
     assert verdict.startswith("wrong result" if wrong_weights else first_use.PASSED)
 
 
@@ -231,6 +251,15 @@ def test_the_child_shrinks_only_what_leaves_the_code_alone():
     assert trial.smaller(by_m, large, TARGET, None) == dataclasses.replace(large, n=1872)
 
 
+def test_parts_and_layers_are_shrunk_too():
+    parts = dataclasses.replace(PROBLEM, n=5120, parts=(4096, 1000, 24))
+    assert trial.smaller(kernel(), parts, TARGET, None).parts == (1024, 1000, 24)
+    rows = dataclasses.replace(PROBLEM, m=3 * 5000, grouped=True)
+    layer = Mlp(rows, dataclasses.replace(rows, k=24), Routing(1, 3, "float32"))
+    cut = trial.smaller(kernel(), layer, TARGET, None)
+    assert cut.tokens == 1928 and cut.down.m == 3 * 1928
+
+
 def test_the_real_child_starts_and_answers():
-    (verdict,) = first_use.try_in_child(select.KERNELS[0], TARGET, [("no problem", None)])
-    assert verdict.startswith("not tried: AttributeError")
+    verdict = first_use.check(protocol.Child(), select.KERNELS[0], "no problem", TARGET, None)
+    assert verdict.startswith("not tried: ") and "Error" in verdict and "exit" not in verdict

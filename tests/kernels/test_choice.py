@@ -1,12 +1,13 @@
 """Which kernel serves on GPUs that are not attached."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from harness.problems import product
 from jax_fp4._backend import devices, dispatch
-from jax_fp4_kernels import select
+from jax_fp4_kernels import select, triton
 from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization
 from jax_fp4_kernels.core.target import TARGETS, Feature
 
@@ -44,8 +45,10 @@ def test_naming_the_kernel_that_serves_changes_nothing(name):
         assert dispatch.choose([[p]], "cuda", TARGETS[name], asked).plan == usual.plan
 
 
-def test_other_kernels_stand_in_where_the_ampere_family_refuses():
-    p = product(8, 512, 528, "bfloat16", "nvfp4")
+def test_other_kernels_stand_in_where_the_ampere_family_refuses(monkeypatch):
+    refusing = (replace(k, why_not=lambda *_: "no") for k in select.KERNELS if k.family == "ampere")
+    monkeypatch.setattr(select, "KERNELS", (*refusing, *triton.KERNELS))
+    p = product(8, 512, 512, "bfloat16", "nvfp4")
     assert chosen(p, TARGETS["sm_89"], "ampere").startswith("triton")
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from jax_fp4._backend.first_use import child_environment
+from jax_fp4._backend.child import environment as child_environment
 from jax_fp4._backend.verify import describe
 from jax_fp4._cli.bench.cases import Case
 

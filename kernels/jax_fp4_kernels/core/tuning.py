@@ -1,7 +1,8 @@
-"""The winners that `python -m jax_fp4 tune` found, kept in the cache by device and version.
+"""The kernels that won when they were timed, which replace the predicted choice.
 
-A winner is stored as names, and is looked up among what its kernel offers today. So a stale one
-can cost speed but never selects code that does not fit the problem.
+`python -m jax_fp4 tune` stores winners for exact shapes. First use measures them for ranges of
+rows, and adopts them here. A winner is a pair of names, which are looked up among what its kernel
+offers today. So a stale one can cost speed, but never selects code that does not fit the problem.
 """
 
 import functools
@@ -17,6 +18,8 @@ from jax_fp4_kernels.core.problem import Epilogue, Matmul, Problem
 from jax_fp4_kernels.core.target import Target
 
 _KIND = "tuning1"  # With the version of these records.
+_MAX_RANGE_ROWS = 4096  # More rows than this get the same winner.
+_measured: dict[str, dict[str, str]] = {}
 
 
 def preferred(problem: Problem, target: Target) -> str | None:
@@ -24,10 +27,27 @@ def preferred(problem: Problem, target: Target) -> str | None:
     return _table().get(_row(problem, target), {}).get("kernel")
 
 
+def measured(problem: Problem, target: Target) -> str | None:
+    """The name of the kernel that first use found fastest for problems like this one."""
+    return _measured.get(range_key(problem, target), {}).get("kernel")
+
+
+def adopt(key: str, winner: dict[str, str]) -> None:
+    """Makes this process follow a measured "kernel" and "config", for one `range_key`."""
+    _measured[key] = winner
+
+
+def range_key(problem: Problem, target: Target) -> str:
+    """The same for products whose rows round up to the same power of two."""
+    if isinstance(problem, Matmul):
+        problem = replace(problem, m=min(1 << (problem.m - 1).bit_length(), _MAX_RANGE_ROWS))
+    return _row(problem, target)
+
+
 def config_for(kernel: Kernel, problem: Problem, target: Target) -> Any:
     """The configuration that won, or else the kernel's default."""
     configs = kernel.configs(problem, target)
-    winner = _table().get(_row(problem, target), {})
+    winner = _table().get(_row(problem, target)) or _measured.get(range_key(problem, target), {})
     if winner.get("kernel") == kernel.name:
         return next((c for c in configs if repr(c) == winner.get("config")), configs[0])
     return configs[0]

@@ -93,7 +93,7 @@ _MAX_STREAMED_ROWS = 16  # Up to here, the CUDA kernels keep up with memory even
 
 # A weight's time in the vector units, in instructions, when it is widened and handed to the MMA.
 _WIDENING = {"hardware": 2.5, "software": 10}
-_OF_PEAK_FMA = {"tcgen05": 0.75, "other": 0.6}
+_OF_PEAK_FMA = {"tcgen05": 0.65, "other": 0.6}
 
 
 def mma_kind(target: Target) -> str | None:

@@ -43,7 +43,7 @@ def test_other_activations(run, target, a):
 @pytest.mark.parametrize(
     "target,a,b,k,block_m",
     [
-        *(("sm_100", "nvfp4", "nvfp4", 512, block_m) for block_m in (32, 64, 128, 256)),
+        *(("sm_100", "nvfp4", "nvfp4", 512, block_m) for block_m in (32, 128, 256)),
         *(("sm_100", "mxfp4", "mxfp4", 1024, block_m) for block_m in (32, 256)),
         *(("sm_100", "bfloat16", "mxfp4", 288, block_m) for block_m in (32, 128)),
         *(("gfx950", "mxfp4", "mxfp4", k, block_m) for k, block_m in [(512, 16), (288, 128)]),

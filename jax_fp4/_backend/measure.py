@@ -1,0 +1,127 @@
+"""Chooses among the plausible kernels by timing them, on a GPU model that has no fitted costs.
+
+It happens once for each weight shape and range of rows. The winner is cached, so later runs use the
+same kernel and get the same bits.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from jax_fp4._backend import child, devices, first_use, ranks
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core import cache, estimate, tuning
+from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
+from jax_fp4_kernels.core.problem import Epilogue, Matmul, Problem
+from jax_fp4_kernels.core.target import Target
+
+TIME_LIMIT = 20.0  # Seconds for each shape, compiling included.
+
+_KIND = "measured1"  # With the version of these records.
+_SLOWEST_CANDIDATE = 5.0  # Seconds. No candidate is started with less than this left.
+_PLAUSIBLE = 3.0  # A kernel is timed if its predicted time is at most this many times the best.
+_MAX_KERNELS = 3
+_MAX_CANDIDATES = 8
+_MIN_WEIGHTS = 1 << 22  # Launching takes most of the time of a smaller product, on any kernel.
+_NOISE = 1.02  # A candidate must beat the predicted one by this factor to replace it.
+
+_settled: set[str] = set()
+_lock = threading.Lock()
+
+
+def rank(forms: Sequence[Problem], target: Target, name: str | None) -> list[select.Candidate]:
+    """`select.rank`, once the fastest kernel has been measured if this GPU calls for that."""
+    problem = _worth_measuring(forms, target)
+    if problem is not None:
+        kernels = _plausible(problem, target)
+        if name is None or any(name in (kernel.family, kernel.name) for kernel in kernels):
+            with _lock:
+                _settle(problem, target, kernels)
+    return select.rank(forms, target, name)
+
+
+def _worth_measuring(forms: Sequence[Problem], target: Target) -> Matmul | None:
+    """The form that is predicted to run, without the fused steps that do not move the winner."""
+    is_off = os.environ.get(first_use.SWITCH) == "0" or estimate.has_fitted_costs(target)
+    if is_off or devices.attached_target(target.platform) != target:
+        return None
+    bare = [
+        dataclasses.replace(p, epilogue=Epilogue(p.epilogue.bias), prologue=None, parts=())
+        for p in forms
+        if isinstance(p, Matmul) and p.batch * p.n * p.k >= _MIN_WEIGHTS
+    ]
+    predicted = select.predict(bare, target)
+    problem = predicted[0].problem if predicted else None
+    if not isinstance(problem, Matmul) or any(tuning.preferred(p, target) for p in bare):
+        return None
+    return problem
+
+
+def _plausible(problem: Matmul, target: Target) -> list[Kernel]:
+    """The kernels worth timing, the predicted one first. One without a cost model always is."""
+    kernels = [c.kernel for c in select.predict([problem], target)]
+    costs = {kernel.name: select.cost(kernel, problem, target) for kernel in kernels}
+    best = min(filter(None, costs.values()), default=0)
+    return [k for k in kernels if costs[k.name] <= _PLAUSIBLE * best][:_MAX_KERNELS]
+
+
+def _settle(problem: Matmul, target: Target, kernels: Sequence[Kernel]) -> None:
+    """Makes `select.rank` follow the winner that is cached, agreed in the job, or measured now."""
+    key = tuning.range_key(problem, target)
+    if key in _settled:
+        return
+    shared, stored = hashlib.sha256(key.encode()).hexdigest(), cache.read_record(_KIND, (key,))
+    own = stored or ranks.published(shared) or _measure(problem, target, kernels)
+    agreed = ranks.agree(shared, own or "null")
+    if (winner := json.loads(agreed)) is not None:
+        tuning.adopt(key, winner)
+        if agreed != stored:
+            cache.write_record(_KIND, (key,), agreed)
+    _settled.add(key)
+
+
+def candidates(
+    problem: Matmul, target: Target, kernels: Sequence[Kernel]
+) -> Iterator[tuple[Kernel, object]]:
+    """Each kernel's first configuration, then each one's second, and so on."""
+    by_kernel = ([(k, config) for config in k.configs(problem, target)] for k in kernels)
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_kernel))
+    return itertools.islice(filter(None, in_turn), _MAX_CANDIDATES)
+
+
+def _measure(problem: Matmul, target: Target, kernels: Sequence[Kernel]) -> str | None:
+    """The fastest candidate that passes its check, as JSON, or None if the GPU cannot tell now."""
+    listed = list(candidates(problem, target, kernels))
+    if len(listed) < 2:
+        return None
+    deadline, timed = time.monotonic() + TIME_LIMIT, []
+    child.SHARED.start()
+    for i, (kernel, config) in enumerate(listed):
+        if deadline - time.monotonic() < _SLOWEST_CANDIDATE:
+            break
+        try:
+            # This puts the binaries in the cache for the child, and tries the BLAS library.
+            first_use.code_of(kernel.plan(problem, target, config), problem, target)
+        except (Unavailable, CompileError):
+            continue
+        request = child.Request("time", kernel.name, problem, target, config, child.ordinal(target))
+        answer = child.SHARED.ask(request, max(deadline - time.monotonic(), 0))
+        if answer.startswith(child.TOOK):
+            timed.append((float(answer.removeprefix(child.TOOK)) * (_NOISE if i else 1), i))
+        elif child.NO_ANSWER in answer:  # The shape is too slow to time. Do not try on every run.
+            timed = timed or [(0.0, i)]
+            break
+        elif answer.startswith(child.NOT_TRIED):
+            return None
+        else:
+            first_use.record_failure(kernel, problem, target, config, answer)
+    for _, i in sorted(timed):
+        kernel, config = listed[i]
+        if first_use.failure(kernel, problem, target, config) is None:
+            return json.dumps({"kernel": kernel.name, "config": repr(config)})
+    return None
