@@ -92,7 +92,8 @@ _MAX_ROWS_QUANTIZED_INSIDE = 16
 _MAX_STREAMED_ROWS = 16  # Up to here, the CUDA kernels keep up with memory even on a B200.
 
 # A weight's time in the vector units, in instructions, when it is widened and handed to the MMA.
-_WIDENING = {"hardware": 2.5, "software": 10}
+# The first two are with a conversion instruction.
+_WIDENING = {"cuda": 2.5, "rocm": 7, "software": 10}
 _OF_PEAK_FMA = {"tcgen05": 0.65, "other": 0.6}
 
 
@@ -221,7 +222,9 @@ def _clocks(p: Matmul, target: Target, c: Config) -> float:
     multiplying = c.block_m / (_OF_PEAK_FMA[fitted] * rate)
     if form == "bfloat16":
         multiplying *= product.terms(p)
-        widening = _WIDENING["hardware" if target.has(Feature.CVT_E2M1) else "software"] / lanes
+        widening = (
+            _WIDENING[target.platform if target.has(Feature.CVT_E2M1) else "software"] / lanes
+        )
         # With warp specialisation, widening runs beside the MMA.
         each = max(multiplying, widening) if kind == "tcgen05" else multiplying + widening
         launches = product.staging_launches(p)
