@@ -220,9 +220,9 @@ def _check_cpu() -> Iterator[tuple[str, Verdicts | str]]:
             yield f"cpu ({isa})", verdicts
 
 
-def _cpu_verdict(problem: Matmul, sample: Sample) -> str:
+def _cpu_verdict(problem: Problem, sample: Sample) -> str:
     try:
-        outputs = jax.jit(lambda inputs: cpu.matmul(problem, inputs))(sample.inputs)
+        outputs = jax.jit(lambda inputs: cpu.run(problem, inputs))(sample.inputs)
         return sample.mismatch(outputs, "cpu") or child.PASSED
     except Exception as error:
         return describe(error)

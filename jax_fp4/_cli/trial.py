@@ -105,7 +105,7 @@ def answer(request: child.Request) -> str:
 
 def main() -> None:
     is_first = True
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)  # From the parent alone.
         if is_first and request.ordinal is not None:
             platform = request.target.platform

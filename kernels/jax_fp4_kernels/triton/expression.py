@@ -58,15 +58,21 @@ def inputs(
 
 
 def prologue(p: Matmul, target: Target, out: Pointer) -> Launch:
-    """Writes the activations that `p.prologue` defines."""
+    """Writes the activations that `p.prologue` defines to `out`, and the values that it saves."""
     expression = p.prologue
     assert expression is not None
-    wanted = (*(expression.nodes[i].operands[0] for i in expression.sums), expression.result)
+    saved = (Typed(Pointer(buffer.name), buffer.dtype) for buffer in p.saved)
     arguments: dict[str, Value] = {
-        "out": Typed(out, p.a.dtype),
+        "outs": (Typed(out, p.a.dtype), *saved),
         "inputs": inputs(expression, "prologue", p.k),
         "k": Size(p.k, 8),
     }
-    programs = tuple(program(expression, index) for index in wanted)
-    constants = {"PROGRAMS": programs, "BLOCK_K": _PROLOGUE_BLOCK_K}
+    values = (expression.result, *(index for index, _ in expression.saved))
+    constants = {
+        "SUMS": tuple(
+            program(expression, expression.nodes[i].operands[0]) for i in expression.sums
+        ),
+        "VALUES": tuple(program(expression, index) for index in values),
+        "BLOCK_K": _PROLOGUE_BLOCK_K,
+    }
     return launch("expression.prologue", target, p.a_matrices * p.m, arguments, constants)

@@ -20,7 +20,7 @@ from jax_fp4_kernels.triton.arguments import NO_GLOBAL_SCALE, why_too_large
 from jax_fp4_kernels.triton.compiler import Size, Typed, Unaligned, Value, launch
 from jax_fp4_kernels.triton.expression import Program
 
-FUSES = frozenset({"bias", "function", "prologue", "parts"})
+FUSES = frozenset({"bias", "function", "prologue", "saved", "parts"})
 
 _BIAS_KIND = {None: 0, "bfloat16": 1, "float16": 2, "float32": 3}
 _NO_BIAS = (Unaligned(NULL, "int16"), 0, 0, 0)

@@ -117,12 +117,18 @@ def test_a_layer_norm_feeds_three_arrays(run, kernel, target):
     nodes += [Node("sub", (0, 3)), Node("mul", (4, 4)), Node("sum", (5,)), Node("mul", (6, 2))]
     nodes += [Node("rsqrt", (7,)), Node("mul", (4, 8)), Node("input", (), 1), Node("mul", (9, 10))]
     norm = Expression(tuple(nodes), (Input("matrix", "bfloat16"), Input("column", "float32")))
-    options = {"prologue": norm, "parts": (136, 24, 7), "epilogue": Epilogue("float32")}
+    options = {
+        "prologue": replace(norm, saved=((4, "float32"),)),
+        "parts": (136, 24, 7),
+        "epilogue": Epilogue("float32"),
+    }
     p = product(3, 167, k, "float32", Operand("mxfp4"), **options)
     inputs, wide, weights = random_inputs(p)
     x = wide["prologue0"]
-    x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * wide["prologue1"]
+    centred = x - x.mean(1, keepdims=True)
+    x = centred / x.std(1, keepdims=True) * wide["prologue1"]
     got = run(kernel, p, target, inputs)
+    assert_close(got["saved0"], centred)
     for part, w in zip(p.part_columns, weights, strict=True):
         assert_close(got[f"out{part}"], x @ w + wide[f"bias{part}"])
 
