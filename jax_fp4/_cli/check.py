@@ -212,7 +212,8 @@ def _check_cpu() -> Iterator[tuple[str, Verdicts | str]]:
         return
     with jax.default_device(device):
         products = [p for p in _problems() if isinstance(p, Matmul) and not (p.prologue or p.parts)]
-        problems = [p.fusing(cpu.FUSES) for p in products if cpu.why_not(p) is None]
+        problems: list[Problem] = [p.fusing(cpu.FUSES) for p in products if cpu.why_not(p) is None]
+        problems += (p for p in _problems() if not isinstance(p, Matmul) and not cpu.why_not(p))
         samples = {problem: Sample(problem) for problem in problems}
         for isa in native.module.cpu_variants():
             with _variable("JAX_FP4_CPU_ISA", isa):
