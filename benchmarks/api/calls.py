@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import io
 import json
 import tempfile
@@ -125,6 +126,7 @@ _OPERANDS: dict[str, Callable[..., Any]] = {
     "dense_file": lambda o, *_: _saved(dataclasses.replace(o, is_fp4=False)),
     "new_path": lambda o, *_: o.new_path,
     "decoder": lambda o, *_: o.decoder,
+    "torchao": lambda o, *_: importlib.import_module("torchao.prototype.mx_formats"),  # untimed
     "new_nnx_model": lambda o, *_: functools.partial(_nnx_model, o),
 }
 
@@ -296,12 +298,12 @@ CALLS = {
         _convert, lambda dense_file, new_path: jax_fp4.save(new_path(), jax_fp4.load(dense_file))
     ),
     "torch.to_torch": once(
-        lambda table: jax_fp4.torch.from_torch(*jax_fp4.torch.to_torch(table)),
+        lambda table, torchao: jax_fp4.torch.from_torch(*jax_fp4.torch.to_torch(table)),
         lambda table: jnp.asarray(np.array(table)),
         "torch.from_torch",
     ),
     "torch.to_torchao": once(
-        lambda table: jax_fp4.torch.from_torchao(jax_fp4.torch.to_torchao(table)),
+        lambda table, torchao: jax_fp4.torch.from_torchao(jax_fp4.torch.to_torchao(table)),
         lambda table: jnp.asarray(np.array(table)),
         "torch.from_torchao",
     ),

@@ -135,7 +135,7 @@ void ProductJob::Run(int64_t task, Workspace& space) {
 QuantizeJob::QuantizeJob(const Quantization& q, const Variant& variant, int64_t threads)
     : problem_(q),
       variant_(variant),
-      patch_rows_(q.transposed ? 128 : 16),  // Either way, the input is read in long runs.
+      patch_rows_(q.transposed ? 256 : 16),  // Either way, the input is read in long runs.
       maxima_(q.codes ? 0
                       : 1 + (q.batch - 1) * q.global_matrix_stride +
                             (q.rows - 1) * q.global_row_stride) {

@@ -1,4 +1,4 @@
-// The quantisers. They give the bits of jax_fp4/_reference/quantize.py, whose steps they follow.
+// The quantisers. They give the same bits as jax_fp4/_reference/quantize.py.
 //
 // Each vector lane holds a block of its own, so no step combines lanes. The lanes are neighbouring
 // blocks of one row, or if the input is transposed, the same block of neighbouring rows. FP8 has no
@@ -29,17 +29,30 @@ inline Ints EncodeE4M3(Floats size, bool up = false) {
   return size < 0x1p-6f ? Round(size * 512) : ((bits + carry) >> 20) - (120 << 3);
 }
 
-// The E2M1 code of a magnitude, saturating at 6. With `noise`, it rounds up where the noise is
-// below its distance from the value below, as a fraction of the step.
-inline Ints EncodeE2M1(Floats size, const Floats* noise = nullptr) {
-  size = Min(Max(size, Floats{}), Broadcast(6));
-  // The values are evenly spaced from 0 to 2, to 4 and to 6, and each run starts at an even code.
-  const Floats steps = size < 2 ? size * 2 : size < 4 ? size : size * 0.5f;
-  const Ints first = size < 2 ? Ints{} : size < 4 ? Ints{} + 2 : Ints{} + 4;
-  if (!noise) return first + Round(steps);
-  const Ints below = Truncate(steps);
-  return first + below - (*noise < steps - __builtin_convertvector(below, Floats));
-}
+// A magnitude on the E2M1 grid, saturating at 6. The grid's step is half of `power`.
+struct Element {
+  Floats size, power;
+
+  explicit Element(Floats magnitude)
+      : size(Min(Max(magnitude, Floats{}), Broadcast(6))),  // `Max` also clears NaN.
+        power(Max(Floats(Ints(size) & kInfinityBits), Broadcast(1))) {}
+
+  // Floats next to this lie one step apart, so adding it rounds to the grid, with ties to even.
+  Floats Rounder() const { return Floats(Ints(power) + (22 << 23)); }
+
+  Floats NearestValue() const { return size + Rounder() - Rounder(); }
+  Ints NearestCode() const { return Code(Ints(size + Rounder())); }
+
+  // Rounds up where the noise is below the distance from the value below, as a fraction of a step.
+  Ints RandomCode(Floats noise) const {
+    const Floats steps = size * Floats((255 << 23) - Ints(power));  // times 2 / power
+    const Ints below = Truncate(steps);
+    return Code(below - (noise < steps - __builtin_convertvector(below, Floats)));
+  }
+
+  // From the number of steps in the low bits. The code is 2 more for each doubling of `power`.
+  Ints Code(Ints steps) const { return (steps + (Ints(power) >> 22) + 2) & 7; }
+};
 
 // Up to kLanes blocks of the input.
 template <Type kFormat>
@@ -185,8 +198,8 @@ struct RoundToFp4 {
 
   static void Run(const Quantization& q, const Blocks<kFormat>& x) {
     const Floats global = q.global ? x.GlobalScales() : Broadcast(1), reciprocal = 1 / global;
-    const Ints is_finite = x.Largest() < kInfinityBits;
-    Ints scales = UsualScales(q, x.Largest() & is_finite, global);
+    const Ints largest = x.Largest(), is_finite = largest < kInfinityBits;
+    Ints scales = UsualScales(q, largest & is_finite, global);
     if (q.rule == Rule::kMse) scales = LeastErrorScales(x, scales, reciprocal);
 
     const Floats multiplier = Multiplier(scales, reciprocal);
@@ -196,14 +209,8 @@ struct RoundToFp4 {
     }
     JAX_FP4_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      const Floats size = Magnitude(x.values[i]) * multiplier;
-      Ints code;
-      if (q.seeds) {
-        const Floats noise = Noise(seeds, i);
-        code = EncodeE2M1(size, &noise);
-      } else {
-        code = EncodeE2M1(size);
-      }
+      const Element element(Magnitude(x.values[i]) * multiplier);
+      const Ints code = q.seeds ? element.RandomCode(Noise(seeds, i)) : element.NearestCode();
       words[i / 8] |= (Words(code) | Words(x.values[i]) >> 31 << 3) << i % 8 * 4;
     }
 
@@ -252,7 +259,7 @@ struct RoundToFp4 {
       Words squares = {};  // in fixed point, so that the order of the sum cannot change it
       for (const Floats& value : x.values) {
         const Floats size = Min(Magnitude(value) * multiplier, Broadcast(16));
-        const Floats rounded = DecodeCodes(Words(EncodeE2M1(size)));
+        const Floats rounded = Element(size).NearestValue();
         const Words miss = Words(Truncate(size * 1024) - Truncate(rounded * 1024));
         squares += miss * miss;
       }

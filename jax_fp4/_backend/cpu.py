@@ -8,9 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fp4._arrays.tiles import LAYOUTS
 from jax_fp4._backend import native
-from jax_fp4_kernels.core.problem import Buffer, Dgrad, Matmul, Operand, Problem, Quantize
+from jax_fp4_kernels.core.problem import (
+    Buffer,
+    Dgrad,
+    Matmul,
+    Operand,
+    Problem,
+    Quantize,
+)
 
 FUSES = frozenset({"bias"})
 
@@ -30,9 +36,6 @@ def why_not(problem: Problem) -> str | None:
         return None if is_supported else "writes only the plain layout, without square blocks"
     if isinstance(problem, Matmul) and problem.quantize_a is not None:
         return "needs `a` to be quantised beforehand"
-    for operand in (problem.a, problem.b) if isinstance(problem, Matmul) else (problem.b,):
-        if operand.layout not in LAYOUTS:
-            return f"cannot read the layout {operand.layout!r}"
     return None
 
 
@@ -70,44 +73,43 @@ def attributes(problem: Matmul | Dgrad | Quantize) -> dict[str, Any]:
         else:  # To the handler it is a product whose `a` is the cotangent, so N and K swap.
             a = Operand(problem.dtype, batched=not problem.grouped)
             sizes |= {"n": problem.k, "k": problem.n}
-        for name, operand in ("a", a), ("b", problem.b):
-            found[f"{name}_dtype"] = operand.dtype
-            found[f"{name}_layout"] = operand.layout
-            found[f"{name}_batched"] = operand.batched
-            found[f"{name}_global"] = operand.global_scale or "none"
+        found |= _operand_attributes("a", a) | _operand_attributes("b", problem.b)
     found |= {name: np.int64(size) for name, size in sizes.items()}
     return found | {"version": np.int64(_VERSION), "isa": requested_isa()}
 
 
-def matmul(problem: Matmul | Dgrad, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+def _operand_attributes(name: str, operand: Operand) -> dict[str, Any]:
+    return {
+        f"{name}_dtype": operand.dtype,
+        f"{name}_layout": operand.layout,
+        f"{name}_batched": operand.batched,
+        f"{name}_global": operand.global_scale or "none",
+    }
+
+
+def run(problem: Any, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """Emits the call. Arrays are keyed and shaped as `problem.inputs` and `.outputs`."""
     if refusal := why_not(problem):
         raise ValueError(f"The CPU kernel {refusal}.")
+    if isinstance(problem, Quantize):
+        return _quantize(problem, inputs)
     target = native.CPU_MATMUL if isinstance(problem, Matmul) else native.CPU_DGRAD
     operands = [inputs[buffer.name] for buffer in problem.inputs]
     return _call(target, problem.outputs, operands, attributes(problem))
 
 
-def quantize(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """As `matmul`. A global scale that is not given takes a call of its own."""
-    if refusal := why_not(problem):
-        raise ValueError(f"The CPU kernel {refusal}.")
+def _quantize(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """A global scale that is not given takes a call of its own."""
     q, options, operands, found = problem.q, attributes(problem), [inputs["x"]], {}
     if q.global_scale and not problem.global_given:
-        found = _call(
-            native.CPU_QUANTIZE, problem.outputs[-1:], operands, options | {"finds_global": True}
-        )
+        first = options | {"finds_global": True}
+        found = _call(native.CPU_QUANTIZE, problem.outputs[-1:], operands, first)
     if not q.is_fp4 or q.format.has_global_scale:
         operands.append({**inputs, **found}["q_global"] if q.global_scale else jnp.float32(1))
     if problem.stochastic:
         operands.append(inputs["seeds"])
     outputs = [buffer for buffer in problem.outputs if buffer.name not in found]
     return _call(native.CPU_QUANTIZE, outputs, operands, options) | found
-
-
-def run(problem: Any, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """The outputs of any problem that `why_not` does not refuse."""
-    return quantize(problem, inputs) if isinstance(problem, Quantize) else matmul(problem, inputs)
 
 
 def _call(

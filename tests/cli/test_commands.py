@@ -68,11 +68,11 @@ def test_check_names_the_variant_that_is_wrong(monkeypatch, capsys):
     assert main(["check", "--kernel", "cpu"]) == 0
     assert capsys.readouterr().out.count("ok  ") == len(native.module.cpu_variants())
 
-    def matmul(problem, inputs, right=cpu.matmul):
+    def matmul(problem, inputs, right=cpu.run):
         factor = 1.02 if os.environ["JAX_FP4_CPU_ISA"] == "portable" else 1
         return {"out": right(problem, inputs)["out"] * factor}
 
-    monkeypatch.setattr(cpu, "matmul", matmul)
+    monkeypatch.setattr(cpu, "run", matmul)
     assert main(["check", "--kernel", "cpu"]) == 1
     printed = capsys.readouterr().out
     assert "FAILED   cpu (portable): 0 of 1\n    wrong result" in printed and "Failed: 1" in printed

@@ -19,7 +19,7 @@ each_kernel = pytest.mark.parametrize("m", [1, 20])
 
 
 def run(problem, inputs):
-    return np.asarray(jax.jit(functools.partial(cpu.matmul, problem))(inputs)["out"])
+    return np.asarray(jax.jit(functools.partial(cpu.run, problem))(inputs)["out"])
 
 
 def random_operand(rng, name, operand, batch, rows, k):
@@ -253,4 +253,4 @@ class TestMalformedCalls:
     def test_quantisation_is_left_to_the_caller(self):
         assert cpu.why_not(self.problem) is None
         with pytest.raises(ValueError, match="quantised beforehand"):
-            cpu.matmul(dataclasses.replace(self.problem, quantize_a=Quantization("fp8")), {})
+            cpu.run(dataclasses.replace(self.problem, quantize_a=Quantization("fp8")), {})
