@@ -49,6 +49,10 @@ class Routed:
         return self.chain.eqns
 
     @property
+    def outputs(self) -> tuple[Any, ...]:
+        return self.results
+
+    @property
     def inputs(self) -> list[Any]:
         weights = (v for eqn in self.eqns for v in eqn.invars[1:-1])
         return [self.tokens, self.ids, self.weights, *weights, *self.chain.up.operands]

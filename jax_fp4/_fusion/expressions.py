@@ -86,23 +86,27 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
 
 
 class Built(NamedTuple):
-    """An expression, and the jaxpr's variable for each of its inputs."""
+    """An expression, with the jaxpr's variable for each of its buffers and saved values."""
 
     expression: Expression
     operands: tuple[Any, ...]
+    saved: tuple[Any, ...] = ()
 
 
-def prologue(result: Any, rows: int, definitions: Mapping[Any, JaxprEqn]) -> Built:
+def prologue(
+    result: Any, rows: int, definitions: Mapping[Any, JaxprEqn], saved: Sequence[Any] = ()
+) -> Built:
     """The expression for the variable `result`, which is read as a matrix with so many `rows`.
 
     Args:
         definitions: the equation behind each variable that may be fused. Others become inputs.
+        saved: variables on the way to `result` that the prologue also writes.
 
     Raises:
         Unfusable: if there is no such expression.
     """
     builder = _Builder(rows, _type(result).size // rows, {}, ())
-    return builder.build(result, definitions)
+    return builder.build(result, definitions, saved)
 
 
 def epilogue(
@@ -126,7 +130,7 @@ def epilogue(
     sides = dict(zip(products, (0, 1) if len(products) > 1 else (None,), strict=True))
     builder = _Builder(rows, columns, sides, derived)
     builder.pairing = "halves" if len(products) > 1 else None
-    expression, operands = builder.build(result, definitions)
+    expression, operands, _ = builder.build(result, definitions)
     if width > columns and builder.pairing is None:
         raise Unfusable("the result does not depend on the product")
     return Function(expression, builder.pairing), operands
@@ -169,7 +173,9 @@ class _Builder:
     derived: Collection[Any]
     pairing: Any = None
 
-    def build(self, result: Any, definitions: Mapping[Any, JaxprEqn]) -> Built:
+    def build(
+        self, result: Any, definitions: Mapping[Any, JaxprEqn], saved: Sequence[Any] = ()
+    ) -> Built:
         if _type(result).dtype.name not in DENSE_DTYPES:
             raise Unfusable(f"no kernel writes {_type(result).dtype}")
         nodes: dict[Node, int] = {}
@@ -183,14 +189,19 @@ class _Builder:
                 done[term] = nodes.setdefault(node, len(nodes))
             return done[term]
 
+        scope = _Scope(definitions)
         try:
-            place(self._term(result, _Reading("matrix"), _Scope(definitions)))
+            place(self._term(result, _Reading("matrix"), scope))
         except RecursionError:
             raise Unfusable("it has too many operations") from None
         if len(inputs) > _MOST_INPUTS or len(nodes) > _MOST_NODES:
             raise Unfusable("it has too many inputs or operations")
-        expression = Expression(tuple(nodes), tuple(described for _, described in inputs))
-        return Built(expression, tuple(variable for variable, _ in inputs))
+        terms: list[Any] = [scope.terms.get((v, _Reading("matrix"))) for v in saved]
+        if not all(term in done and term.operands for term in terms):
+            raise Unfusable("a value that other steps need is not computed on the way")
+        written = ((done[term], _type(v).dtype.name) for term, v in zip(terms, saved, strict=True))
+        expression = Expression(tuple(nodes), tuple(kind for _, kind in inputs), tuple(written))
+        return Built(expression, tuple(variable for variable, _ in inputs), tuple(saved))
 
     def _term(self, v: Any, reading: _Reading, scope: _Scope) -> _Term:
         if isinstance(v, Literal):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_fp4._fusion.expressions import is_view
+from jax_fp4._fusion.expressions import Unfusable, is_view
 
 # JAX annotates the operands of a `JaxprEqn` with types that have no shape and no dtype.
 Equation = Any
@@ -88,6 +88,10 @@ class Graph:
                 pending += variables(self.eqns[self.producer[v]].invars)
         return sorted(found)
 
+    def since(self, atoms: Iterable[Any], position: int) -> list[int]:
+        """The equations from that position onwards that `atoms` depend on."""
+        return self.ancestors(atoms, lambda v: self.producer[v] < position)
+
     def part(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         """The jaxpr that computes `outputs` from `inputs`."""
         eqns = [self.eqns[i] for i in self.ancestors(outputs, set(inputs).__contains__)]
@@ -96,21 +100,29 @@ class Graph:
         )
 
     def replaced(self, new: Collection[JaxprEqn]) -> Any:
-        """The jaxpr in which these equations define their results, without the dead code."""
+        """The jaxpr in which these equations define their results, without the dead code.
+
+        Raises:
+            Unfusable: if the new equations depend on one another in a circle.
+        """
         definition = {v: eqn for eqn in (*self.eqns, *new) for v in eqn.outvars}
         ordered: dict[int, JaxprEqn] = {}
+        waiting: set[int] = set()  # The equations whose operands are being placed.
         for old in self.eqns:
             # A new equation stands where its first result stood. Its operands may have to move up.
             pending = [definition[v] for v in old.outvars] or [old]
             while pending:
                 needed = (definition.get(v) for v in variables(pending[-1].invars))
                 missing = [eqn for eqn in needed if eqn is not None and id(eqn) not in ordered]
+                waiting.add(id(pending[-1]))
+                if any(id(eqn) in waiting for eqn in missing):
+                    raise Unfusable("fused calls would wait for one another")
                 pending += missing
                 if not missing:
                     ordered.setdefault(id(pending[-1]), pending.pop())
         used, kept = set(variables(self.jaxpr.outvars)), []
         for eqn in reversed(ordered.values()):
-            if eqn.effects or not used.isdisjoint(eqn.outvars):
+            if eqn.effects or any(v in used and definition[v] is eqn for v in eqn.outvars):
                 used.update(variables(eqn.invars))
                 kept.append(eqn)
         return self.jaxpr.replace(eqns=kept[::-1])

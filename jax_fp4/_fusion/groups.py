@@ -78,6 +78,15 @@ class Products:
         return [*before, *(v for eqn in self.eqns for v in eqn.invars[1:]), *self.operands]
 
     @property
+    def saved(self) -> tuple[Any, ...]:
+        return self.activations.saved if isinstance(self.activations, Built) else ()
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        """The variable of each of the problem's outputs."""
+        return self.results + self.saved
+
+    @property
     def is_one_product(self) -> bool:
         """Whether there is nothing to fuse."""
         has_prologue = isinstance(self.activations, Built)
@@ -155,6 +164,10 @@ class Chain:
     @property
     def results(self) -> tuple[Any, ...]:
         return self.down.results
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        return self.results + self.up.saved
 
     @property
     def inputs(self) -> list[Any]:

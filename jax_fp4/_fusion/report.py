@@ -151,6 +151,8 @@ def _steps(problem: Matmul | Mlp) -> tuple[str, ...]:
     function, request = problem.epilogue.function, problem.quantize_a
     steps = (
         problem.prologue and f"before the product, {problem.prologue}",
+        problem.rotation and f"a rotation of size {problem.rotation}",
+        problem.saved and "writing a value that other steps need",
         request and f"quantising to {request.format}",
         problem.parts and f"{len(problem.parts)} weights that share their input",
         problem.epilogue.bias and "adding a vector",

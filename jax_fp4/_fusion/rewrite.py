@@ -80,11 +80,17 @@ def _rewrite(jaxpr: Any) -> Any:
     eqns = list(map(_with_bodies_rewritten, jaxpr.eqns))
     if any(new is not old for new, old in zip(eqns, jaxpr.eqns, strict=True)):
         jaxpr = jaxpr.replace(eqns=eqns)
-    graph = Graph(jaxpr)
-    groups = search.find_products(graph)
+    try:
+        return _with_groups(Graph(jaxpr), may_save=True)
+    except Unfusable:  # Saved values can close a circle between groups, though rarely.
+        return _with_groups(Graph(jaxpr), may_save=False)
+
+
+def _with_groups(graph: Graph, may_save: bool) -> Any:
+    groups = search.find_products(graph, may_save)
     fused = [group for group in groups if not group.is_one_product]
     if not fused:
-        return jaxpr
+        return graph.jaxpr
     graph = Graph(graph.replaced([_equation(graph, group) for group in fused]))
     live = [group for group in groups if group.results[0] in graph.producer]
     chains = search.find_chains(graph, live)
@@ -143,7 +149,7 @@ def _count_products(jaxpr: Any) -> int:
 
 
 def _equation(graph: Graph, group: Group) -> JaxprEqn:
-    inputs, results = variables(group.inputs), list(group.results)
+    inputs, results = variables(group.inputs), list(group.outputs)
     params = {"group": group, "unfused": ClosedJaxpr(graph.part(inputs, results), ())}
     return group.eqns[0].replace(primitive=fused_p, params=params, invars=inputs, outvars=results)
 
@@ -168,7 +174,7 @@ def _launch(choice: Choice, *operands: Any, group: Group, unfused: ClosedJaxpr) 
         buffer.name: given[buffer.name].reshape(buffer.shape) for buffer in group.problem.inputs
     }
     outputs = dispatch.launch(choice, inputs, reference)
-    pairs = zip(group.problem.outputs, group.results, strict=True)
+    pairs = zip(group.problem.outputs, group.outputs, strict=True)
     return [outputs[buffer.name].reshape(v.aval.shape) for buffer, v in pairs]
 
 

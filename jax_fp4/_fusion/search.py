@@ -6,7 +6,8 @@ The search follows the flow of data, and knows nothing of norms or activations a
 2. An epilogue is what follows a product, or a pair of siblings, up to the last variable through
    which all uses of their results pass.
 3. The other siblings share a launch, and take nothing with them but their biases.
-4. A prologue is the arithmetic that only the siblings use.
+4. A prologue is the arithmetic that only the siblings use, and a rotation after it. It may also
+   compute and save one value that other steps use, such as the residual stream.
 5. Where a group's result goes to one more product and nowhere else, the two form a chain.
 
 A group is only a second way to compute its results from its inputs, and what it leaves unused is
@@ -22,22 +23,31 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jax_fp4._arrays.formats import DENSE_DTYPES
 from jax_fp4._fusion import expressions
 from jax_fp4._fusion.expressions import Built, Unfusable, is_known, is_view
-from jax_fp4._fusion.graph import Graph, variables
+from jax_fp4._fusion.graph import Equation, Graph, variables
 from jax_fp4._fusion.groups import Chain, Products, operand_of, problem_of
+from jax_fp4._ops.matmul import arguments
+from jax_fp4._ops.matmul.unquantized import dot_p
 
 _MOST_PARTS = 4
+_ROTATION_SIZES = (2, 4, 8, 16, 32)  # A larger one would keep the kernels from the whole group.
+# These end an expert layer. If that becomes a routed call, XLA has no kernel to add steps to.
+_WEIGHTED_SUMS = ("dot_general", "reduce_sum", "scatter-add")
 _MOST_EQUATIONS = 128  # in one prologue or epilogue, which keeps the search linear in the program
 
 
-def find_products(graph: Graph) -> list[Products]:
+def find_products(graph: Graph, may_save: bool = True) -> list[Products]:
     """A group for every product that can be in one, even if nothing is fused with it."""
     search = _Search(graph)
     siblings = search.siblings()
     # Epilogues go first, since the residual addition between two layers could belong to either.
     grouped = [search.with_epilogues(products) for products in siblings]
-    activations = [search.activations(products) for products in siblings]
+    activations = [
+        search.activations(products, groups[0] if may_save and len(groups) == 1 else None)
+        for products, groups in zip(siblings, grouped, strict=True)
+    ]
     return [
         dataclasses.replace(group, activations=a, before=before, after=search.obstacle(group))
         for groups, (a, before) in zip(grouped, activations, strict=True)
@@ -59,7 +69,8 @@ def find_chains(graph: Graph, groups: Sequence[Products]) -> list[Chain]:
         first, second = up.problem, down.problem
         fits = (first.m, first.out_dtype) == (second.m, second.a.dtype)
         same_groups = _group_sizes(graph, up.eqns[0]) is _group_sizes(graph, down.eqns[0])
-        if fits and same_groups and not set(views) & set(variables(down.inputs[1:])):
+        position = graph.producer[up.results[0]]
+        if fits and same_groups and position not in graph.since(down.inputs[1:], position):
             chains.append(Chain(up, down))
             firsts.pop(down.results[0], None)
     return chains
@@ -106,8 +117,8 @@ class _Search:
     def _are_ready(self, atoms: Sequence[Any], position: int) -> bool:
         """Whether `atoms` can be computed before that equation, without moving any product."""
         graph = self.graph
-        later = graph.ancestors(atoms, lambda v: graph.producer[v] < position)
-        return not any(i in self.problems or graph.eqns[i].effects for i in later)
+        later = graph.since(atoms, position)
+        return not any(i == position or i in self.problems or graph.eqns[i].effects for i in later)
 
     def with_epilogues(self, siblings: list[int]) -> list[Products]:
         groups, left = [], list(siblings)
@@ -174,7 +185,7 @@ class _Search:
         for result, after in reversed(bottlenecks):
             derived = {*values, *(v for i in after for v in graph.eqns[i].outvars)}
             operands = [v for i in after for v in variables(graph.eqns[i].invars)]
-            equations, definitions = self._private(operands, after, with_sums=False)
+            equations, definitions, _ = self._private(operands, after, with_sums=False)
             definitions |= {v: graph.eqns[i] for i in after for v in graph.eqns[i].outvars}
             try:
                 function, inputs = expressions.epilogue(result, rows, values, derived, definitions)
@@ -215,17 +226,18 @@ class _Search:
         return found, None
 
     def _private(
-        self, atoms: Sequence[Any], users: Collection[int], with_sums: bool
-    ) -> tuple[set[int], dict[Any, JaxprEqn]]:
+        self, atoms: Sequence[Any], users: Collection[int], with_sums: bool, may_save: bool = False
+    ) -> tuple[set[int], dict[Any, JaxprEqn], list[Any]]:
         """The equations behind `atoms` that serve only `users`, and the definitions to look into.
 
-        Those include shared broadcasts and views, which cost nothing to repeat.
+        Those include shared broadcasts and views, which cost nothing to repeat. With `may_save`
+        they also include the last shared array of the size of `atoms`, which is returned too.
         """
         graph, owners = self.graph, set(users)
         definitions: dict[Any, JaxprEqn] = {}
         pending = [-graph.producer[v] for v in variables(atoms) if v in graph.producer]
         heapq.heapify(pending)
-        seen = set(users)
+        seen, saved = set(users), list[Any]()
         while pending and len(definitions) < _MOST_EQUATIONS:
             i = -heapq.heappop(pending)
             eqn = graph.eqns[i]
@@ -235,22 +247,40 @@ class _Search:
             if all(graph.users[v] <= owners for v in eqn.outvars):
                 owners.add(i)
             elif not _is_free(eqn):
-                continue
+                if not may_save or saved or not _can_save(eqn, atoms[0]):
+                    continue
+                owners.add(i)
+                saved += eqn.outvars
             definitions |= dict.fromkeys(eqn.outvars, eqn)
             for v in variables(eqn.invars):
                 if v in graph.producer:
                     heapq.heappush(pending, -graph.producer[v])
         # Another group may need to look into a view or a broadcast too.
-        return {i for i in owners - set(users) if not _is_free(graph.eqns[i])}, definitions
+        return {i for i in owners - set(users) if not _is_free(graph.eqns[i])}, definitions, saved
 
-    def activations(self, siblings: list[int]) -> tuple[Any, Unfusable | None]:
-        """The prologue of the siblings, or else the variable that they multiply and the reason."""
+    def activations(
+        self, siblings: list[int], only: Products | None
+    ) -> tuple[Any, Unfusable | None]:
+        """The prologue of the siblings, or else the variable that they multiply and the reason.
+
+        Args:
+            only: the siblings' one group, if their prologue may save a value.
+        """
         graph, operands = self.graph, [self.graph.eqns[i].invars[0] for i in siblings]
-        a, (_, definitions) = operands[0], self._private(operands, siblings, with_sums=True)
+        a, users, rows = operands[0], set(siblings), self.problems[siblings[0]].m
+        matrix: Any = None
+        if rotation := self._rotation(operands, siblings):
+            users |= rotation
+            *operands, matrix = graph.eqns[min(rotation)].invars
+        built = only and self._saving_prologue(only, operands, users)
+        _, definitions, _ = self._private(operands, users, with_sums=True)
         try:
-            built = expressions.prologue(a, self.problems[siblings[0]].m, definitions)
+            built = built or expressions.prologue(operands[0], rows, definitions)
         except Unfusable as error:
             return a, Unfusable(error.reason, error.equation)
+        if matrix is not None:
+            rotated = dataclasses.replace(built.expression, rotation=matrix.aval.shape[0])
+            return Built(rotated, (*built.operands, matrix), built.saved), None
         if self._saves_a_launch(built):
             return built, None
         last = graph.producer.get(graph.source(a)) if variables([a]) else None
@@ -262,9 +292,47 @@ class _Search:
             "the step before the product is not one that kernels have", graph.eqns[last]
         )
 
+    def _rotation(self, operands: Sequence[Any], siblings: list[int]) -> set[int]:
+        """The equations from a rotation to the siblings, if only they use it. Otherwise none."""
+        graph = self.graph
+        source = graph.source(operands[0])
+        eqn = graph.definition(source)
+        if eqn is None or not _is_rotation(eqn, self.problems[siblings[0]].k):
+            return set()
+        found = {graph.producer[source], *graph.ancestors(operands, lambda v: v is source)}
+        users = set().union(*(graph.users[graph.eqns[i].outvars[0]] for i in found))
+        return found if users <= {*found, *siblings} else set()
+
+    def _saving_prologue(
+        self, group: Products, operands: list[Any], users: set[int]
+    ) -> Built | None:
+        """A prologue with a norm that also writes a shared value, if that saves a launch."""
+        graph = self.graph
+        equations, definitions, saved = self._private(operands, users, True, may_save=True)
+        if not saved:
+            return None
+        try:
+            built = expressions.prologue(operands[0], group.problem.m, definitions, saved)
+        except Unfusable:
+            return None
+        inside = {graph.producer[v] for v in definitions}
+        # XLA would compute the shared value for free in the kernel that makes such an input.
+        for v in variables(map(graph.source, built.operands)):
+            eqn = graph.definition(v)
+            is_from_xla = eqn is not None and graph.producer[v] not in self.taken
+            is_private = v.aval.size == saved[0].aval.size and graph.users[v] <= inside
+            if is_from_xla and is_private and eqn.primitive.name not in _WEIGHTED_SUMS:
+                return None
+        matrices = (graph.eqns[i].invars[1:] for i in users)
+        needed = [*built.operands, *group.operands, *itertools.chain(*matrices)]
+        if not built.expression.sums or not self._are_ready(needed, graph.producer[saved[0]]):
+            return None
+        self.taken |= equations
+        return built
+
     def _saves_a_launch(self, prologue: Built) -> bool:
         """Whether XLA would need a kernel for this, and could not add it to the one before."""
-        graph, (expression, operands) = self.graph, prologue
+        graph, (expression, operands, _) = self.graph, prologue
         pairs = zip(operands, expression.inputs, strict=True)
         sources = [graph.source(v) for v, x in pairs if x.varies_by_column]
         follows_xla = any(
@@ -272,6 +340,27 @@ class _Search:
         )
         has_arithmetic = any(node.operands for node in expression.nodes)
         return bool(sources) and (bool(expression.sums) or (has_arithmetic and not follows_xla))
+
+
+def _can_save(eqn: Equation, activations: Any) -> bool:
+    kinds = [(v.aval.size, v.aval.dtype.name in DENSE_DTYPES) for v in eqn.outvars]
+    return kinds == [(activations.aval.size, True)]
+
+
+def _is_rotation(eqn: Equation, k: int) -> bool:
+    """Whether `eqn` multiplies each run of a row of `k` by one small float32 matrix."""
+    if eqn.primitive is dot_p:
+        product = eqn.params["operation"].product
+        axes, is_exact = product.axes, product.exact
+        fits = axes.b == (*axes.a[-1:], *axes.out[-1:]) and axes.a[:-1] == axes.out[:-1]
+    elif eqn.primitive.name == "dot_general":
+        is_exact = arguments.is_exact("intercept", eqn.params["precision"] or "default")
+        fits = eqn.params["dimension_numbers"] == (((eqn.invars[0].aval.ndim - 1,), (0,)), ((), ()))
+    else:
+        return False
+    matrix = eqn.invars[1].aval
+    is_small = any(matrix.shape == (size, size) and k % size == 0 for size in _ROTATION_SIZES)
+    return fits and is_small and matrix.dtype == "float32" and not is_exact and len(eqn.invars) == 2
 
 
 def _nbytes(v: Any) -> int:

@@ -48,7 +48,7 @@ class OnShards(primitive.Operation):
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         results = primitive.bind(_shards_p, self, *operands)
-        return [place_like(x, v.aval) for x, v in zip(results, self.group.results, strict=True)]
+        return [place_like(x, v.aval) for x, v in zip(results, self.group.outputs, strict=True)]
 
     def signature(self, *operands: Any) -> Signature:
         return self.described
@@ -75,11 +75,11 @@ class OnShards(primitive.Operation):
         self, platform: str, split: Split, shards: Sequence[Any], shapes: list[Any], p: Matmul
     ) -> list[jax.Array]:
         before, weights, after = self.group.partition(shards)
-        a = before[0]
+        a, saved = before[0], list[jax.Array]()
         if p.prologue is not None:
             given = [x.reshape(b.shape) for x, b in zip(before, p.prologue_inputs, strict=True)]
-            a = expression.evaluate(p.prologue, given, mesh_axes=split.get(_K, ()))
-            a = jnp.broadcast_to(a, (p.m, p.k)).astype(p.a.dtype)
+            a, saved = expression.apply_prologue(p.prologue, given, (p.m, p.k), split.get(_K, ()))
+            a = a.astype(p.a.dtype)
         sums = []
         for eqn, renamed, shape, leaves in zip(
             self.group.eqns, self.renamed, shapes, weights, strict=True
@@ -89,12 +89,11 @@ class OnShards(primitive.Operation):
             sums.append(y.reshape(p.m, -1).astype(jnp.float32))
         if p.epilogue.function is not None:
             given = [x.reshape(b.shape) for x, b in zip(after, p.epilogue_inputs, strict=True)]
-            return [expression.apply_function(p.epilogue.function, jnp.hstack(sums), given)]
-        if not after:
-            return sums
-        return [
-            y + bias.reshape(1, -1).astype(y.dtype) for y, bias in zip(sums, after, strict=True)
-        ]
+            sums = [expression.apply_function(p.epilogue.function, jnp.hstack(sums), given)]
+        elif after:
+            pairs = zip(sums, after, strict=True)
+            sums = [y + bias.reshape(1, -1).astype(y.dtype) for y, bias in pairs]
+        return sums + saved
 
 
 def on_shards(group: Products, devices: int) -> OnShards:
@@ -130,7 +129,11 @@ def on_shards(group: Products, devices: int) -> OnShards:
         raise Unfusable("the products' columns cannot be sharded alike")
 
     if isinstance(group.activations, Built):
-        before = _input_labels(*group.activations, rows, [(_K, k)])
+        prologue, operands, _ = group.activations
+        before = _input_labels(prologue, operands[: len(prologue.inputs)], rows, [(_K, k)])
+        if prologue.rotation:
+            before.append((None, None))
+            pieces = common_pieces(pieces, {_K: k // prologue.rotation})
     else:
         before = [_labels(group.activations, [*rows, (_K, k)])]
     if group.function is not None:
@@ -139,13 +142,18 @@ def on_shards(group: Products, devices: int) -> OnShards:
         after = list(map(_labels, group.operands, columns))
     results = tuple(
         Result(v.aval.shape, v.aval.dtype, _labels(v, rows + own))
-        for v, own in zip(group.results, columns, strict=False)
+        for v, own in [
+            *zip(group.results, columns, strict=False),
+            *((v, [(_K, k)]) for v in group.saved),
+        ]
     )
-    signature = Signature((*before, *weights, *after), results, pieces)
+    # A saved value keeps K in the results, which must not let K take a mesh axis from the rows.
+    first = rows[0][0] if group.saved and rows else None
+    signature = Signature((*before, *weights, *after), results, pieces, first)
     types = primitive.result_types(signature, *(v.aval for v in group.inputs))
     if any(
         any(t.sharding.spec) and t.sharding != v.aval.sharding
-        for t, v in zip(types, group.results, strict=True)
+        for t, v in zip(types, group.outputs, strict=True)
     ):
         raise Unfusable("the results are sharded otherwise along an explicit mesh axis")
     return OnShards(group, problem, signature, tuple(renamed))

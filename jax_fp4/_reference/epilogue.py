@@ -20,7 +20,7 @@ def apply(problem: Matmul, scaled: jax.Array, inputs: Mapping[str, jax.Array]) -
             bias = bias.at[expert].get(mode="fill", fill_value=0)
         scaled += bias[None]
     if (function := epilogue.function) is not None:
-        given = expression.inputs_of(function.expression, "epilogue", inputs)
+        given = [inputs[buffer.name] for buffer in problem.epilogue_inputs]
         rows = expression.apply_function(function, jax.lax.collapse(scaled, 0, 2), given)
         scaled = rows.reshape(*scaled.shape[:2], rows.shape[1])
     return scaled.astype(problem.out_dtype)

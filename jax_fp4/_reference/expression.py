@@ -1,6 +1,6 @@
 """Evaluates fused prologues and epilogues in plain XLA."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,13 @@ from jax import lax
 from jax_fp4_kernels.core.expression import Expression, Function
 
 
-def evaluate(
+def _evaluate(
     expression: Expression,
     inputs: Sequence[jax.Array],
     products: Sequence[jax.Array] = (),
     mesh_axes: tuple[str, ...] = (),
-) -> jax.Array:
-    """The float32 value of `expression`, for matrices that broadcast against one another.
-
-    Args:
-        mesh_axes: those that shard the columns. Sums are taken across them.
-    """
+) -> list[jax.Array]:
+    """The float32 value of each node, for matrices that broadcast against one another."""
     values: list[jax.Array] = []
     for node in expression.nodes:
         operands = jnp.broadcast_arrays(*(values[i] for i in node.operands))
@@ -35,7 +31,27 @@ def evaluate(
         else:
             value = getattr(lax, node.op)(*operands)
         values.append(value.astype(jnp.float32))
-    return values[-1]
+    return values
+
+
+def apply_prologue(
+    prologue: Expression,
+    inputs: Sequence[jax.Array],
+    shape: tuple[int, int],
+    mesh_axes: tuple[str, ...] = (),
+) -> tuple[jax.Array, list[jax.Array]]:
+    """The float32 result of a prologue and the values that it saves, each of that `shape`.
+
+    Args:
+        inputs: those of the expression, and then its rotation if it has one.
+        mesh_axes: those that shard the columns. Sums are taken across them.
+    """
+    values = _evaluate(prologue, inputs, mesh_axes=mesh_axes)
+    result = jnp.broadcast_to(values[-1], shape)
+    if prologue.rotation:
+        runs = result.reshape(-1, prologue.rotation)
+        result = jnp.matmul(runs, inputs[-1], precision="highest").reshape(shape)
+    return result, [jnp.broadcast_to(values[i], shape).astype(dtype) for i, dtype in prologue.saved]
 
 
 def apply_function(
@@ -52,12 +68,5 @@ def apply_function(
 
     described = zip(inputs, function.expression.inputs, strict=True)
     sides = [side(product, which) for which in ((0, 1) if function.pairing else (None,))]
-    result = evaluate(function.expression, [side(x, i.side) for x, i in described], sides)
+    result = _evaluate(function.expression, [side(x, i.side) for x, i in described], sides)[-1]
     return jnp.broadcast_to(result, sides[0].shape)
-
-
-def inputs_of(
-    expression: Expression, name: str, buffers: Mapping[str, jax.Array]
-) -> list[jax.Array]:
-    """The buffers of the problem's "prologue" or "epilogue", in order."""
-    return [buffers[f"{name}{i}"] for i in range(len(expression.inputs))]

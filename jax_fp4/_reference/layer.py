@@ -20,9 +20,9 @@ def reference(problem: Mlp, inputs: Arrays) -> dict[str, jax.Array]:
         up |= {"a": routing.dispatch(up["a"][0], route)[None], "group_sizes": route.group_sizes}
     if problem.down.grouped:
         down["group_sizes"] = up["group_sizes"]
-    hidden = matmul.reference(problem.up, up)["out"]
-    down["a"] = matmul.rounded(hidden, problem.down.a.dtype)
+    first = matmul.reference(problem.up, up)
+    down["a"] = matmul.rounded(first["out"], problem.down.a.dtype)
     out = matmul.reference(dataclasses.replace(problem.down, out_dtype="float32"), down)["out"][0]
     if route is not None:
         out = routing.combine(out, inputs["weights"], route)
-    return {"out": out.astype(problem.down.out_dtype)}
+    return first | {"out": out.astype(problem.down.out_dtype)}

@@ -20,8 +20,7 @@ Arrays = Mapping[str, jax.Array]
 def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
     """The outputs of `problem`, from inputs keyed and shaped as it says."""
     if problem.prologue is not None:
-        inputs = {**inputs, "a": _prologue(problem, inputs)}
-        problem = dataclasses.replace(problem, prologue=None)
+        return _with_prologue(problem, inputs)
     if problem.quantize_a is not None:
         inputs = with_quantized_a(problem, inputs, quantize_reference.reference)
         problem = unfused(problem)
@@ -47,13 +46,14 @@ def rounded(x: jax.Array, dtype: str) -> jax.Array:
     return lax.reduce_precision(x.astype(jnp.float32), 8, kind.nmant).astype(dtype)
 
 
-def _prologue(problem: Matmul, inputs: Arrays) -> jax.Array:
-    """The buffer `a`."""
+def _with_prologue(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
     assert problem.prologue is not None
-    given = expression.inputs_of(problem.prologue, "prologue", inputs)
+    given = [inputs[buffer.name] for buffer in problem.prologue_inputs]
     count, m, k = problem.a_matrices, problem.m, problem.k
-    values = jnp.broadcast_to(expression.evaluate(problem.prologue, given), (count * m, k))
-    return rounded(values, problem.a.dtype).reshape(count, m, k)
+    values, saved = expression.apply_prologue(problem.prologue, given, (count * m, k))
+    a = rounded(values, problem.a.dtype).reshape(count, m, k)
+    results = reference(dataclasses.replace(problem, prologue=None), {**inputs, "a": a})
+    return results | {buffer.name: x for buffer, x in zip(problem.saved, saved, strict=True)}
 
 
 def _in_parts(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:

@@ -28,7 +28,7 @@ def launched(monkeypatch):
     methods = lambda *_: None, lambda *_: [None], lambda *_: LaunchPlan(())
     traits = (
         frozenset({"sm_90"}),
-        frozenset({"bias", "function", "prologue", "parts", "global_run"}),
+        frozenset({"bias", "function", "prologue", "saved", "rotation", "parts", "global_run"}),
     )
     kernels = tuple(Kernel(t.__name__, "hopper", t, *methods, *traits) for t in (Matmul, Mlp))
     monkeypatch.setattr(select, "KERNELS", kernels)

@@ -74,6 +74,8 @@ def steps(problem):
     function = problem.epilogue.function
     words = [
         problem.prologue and ("norm" if problem.prologue.sums else "prologue"),
+        problem.saved and "saved",
+        problem.rotation and "rotation",
         f"{len(problem.parts) or 1}",
         problem.epilogue.bias and "bias",
         function and (function.pairing or "function"),

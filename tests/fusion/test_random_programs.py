@@ -18,7 +18,7 @@ SEEDS = range(*map(int, os.environ.get("FUSION_SEEDS", "0:24").split(":")))
 WIDTHS = (32, 64)
 
 # Each takes a value `[..., width]`, another of that shape, and a vector with one entry a column.
-# The first twelve can be fused.
+# The first fourteen can be fused.
 STEPS = [
     lambda x, y, v: x + y,
     lambda x, y, v: x * jnp.tanh(y),
@@ -31,6 +31,8 @@ STEPS = [
     lambda x, y, v: jnp.clip(x, -v, 0.7),
     lambda x, y, v: jnp.where((x > 0) & (x < 1), x, x * x * x / (1 + x * x) * 2),
     lambda x, y, v: rms_norm(x, v),
+    lambda x, y, v: x + rms_norm(y, v),
+    lambda x, y, v: (x.reshape(-1, 8) @ normal(8, 8) / 3).reshape(x.shape),
     lambda x, y, v: jax.nn.standardize(x) * v + v,
     lambda x, y, v: x * y[..., :1],
     lambda x, y, v: x * y.mean(),
@@ -87,7 +89,7 @@ def draw(seed):
             program.append((lambda x, y, v, gate=gate: gate(x, 32), i, i, None))
         else:
             shapes[name] = (width,)
-            program.append((rng.choice(STEPS[:12] * 3 + STEPS[12:]), i, pick(width), name))
+            program.append((rng.choice(STEPS[:14] * 3 + STEPS[14:]), i, pick(width), name))
         widths.append(width)
     used = {i for _, *operands, _ in program for i in operands}
     results = [i for i in range(len(widths)) if i not in used or rng.random() < 0.1]

@@ -101,6 +101,30 @@ def shared_norm(w, x):
     return h, jnp.sin(h @ w["a"])
 
 
+def post_norms(w, x):
+    """Gemma's layers add the norm of each block's result to the residual stream."""
+    x = x + rms_norm(x @ w["b"], w["gain"])
+    x = x + rms_norm(jnp.tanh(rms_norm(x, w["gain"]) @ w["b"]) @ w["b"], w["gain"])
+    return x, heads(w, x)
+
+
+def residual_of_a_saved_value(w, x):
+    x = x + rms_norm(x, w["gain"])
+    return x + jnp.tanh(rms_norm(x, w["gain"]) @ w["b"]) @ w["b"] / 2
+
+
+def circular(w, x):
+    """Two siblings need a value that a third product could save, but that product needs them."""
+    first = x @ w["b"] + w["gain"]
+    shared = x + rms_norm(x, w["gain"])
+    return x @ w["b"] + shared, rms_norm(shared, w["gain"]) @ w["b"] * first
+
+
+def rotated(w, x):
+    runs = rms_norm(x, w["gain"]).reshape(*x.shape[:-1], -1, 16)
+    return (runs @ normal(16, 16)).reshape(x.shape).astype(x.dtype) @ w["a"]
+
+
 OTHERS = parameters(
     a=(64, 128), b=(64, 64), bias=(128,), gain=(64,), pair=(2, 64, 64), q=(4, 64, 8), k=(2, 64, 8)
 )
@@ -114,13 +138,21 @@ OTHERS = parameters(
         (stacked_gate, ["1 halves > 1"]),
         (heads, ["norm 2"]),
         (with_biases, ["norm 2 bias"]),
-        (shared_norm, []),
+        (shared_norm, ["norm saved 1"]),
+        (post_norms, ["norm saved 1 function > 1", "norm saved 2"]),
+        (residual_of_a_saved_value, ["norm saved 1 function", "1 function"]),
+        (rotated, ["norm rotation 1"]),
     ],
 )
 @pytest.mark.parametrize("x", [X, X[:1, :1]], ids=["six rows", "one row"])
 def test_other_layers(f, want, x, launched):
     check(f, OTHERS, x)
     assert list(map(steps, launched)) == want
+
+
+def test_groups_never_wait_for_one_another(launched):
+    check(circular, OTHERS, X[:1, :1])
+    assert list(map(steps, launched)) == ["2 bias", "norm 1 function"]
 
 
 def linen_layer():
@@ -177,6 +209,17 @@ def test_adapters(launched):
     assert list(map(steps, launched)) == ["2 halves", "1 function"]
 
 
+@pytest.mark.parametrize("size", [None, 16, 64])
+def test_an_input_transform_is_fused_even_without_intercept(size, launched):
+    base, rotation = packed(mlp, MLP, X)["up"], size and normal(size, size)
+    w = jax_fp4.Transformed(base, MLP["gain"], rotation)
+    h = X * MLP["gain"]
+    h = h if size is None else (h.reshape(-1, size) @ rotation).reshape(X.shape)
+    assert_close(jax.jit(jax_fp4.matmul)(X, w), h @ widened(base))
+    want = {None: ["prologue 1"], 16: ["prologue rotation 1"], 64: []}
+    assert list(map(steps, launched)) == want[size]
+
+
 def test_quantised_activations(launched):
     small = packed(mlp, MLP, X)
     got = jax.jit(jax_fp4.intercept(mlp, quantize_a="fp8"))(small, X)
@@ -186,23 +229,25 @@ def test_quantised_activations(launched):
     ]
 
 
-@pytest.mark.parametrize("f", [heads, stacked_gate])
-def test_the_cuda_kernels_apply_the_global_scale_of_each_joined_matrix(f):
+@pytest.mark.parametrize("f", [heads, stacked_gate, post_norms, rotated])
+def test_the_cuda_kernels_in_the_emulator(f):
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), OTHERS)
     small, x = packed(f, params, X), X.astype(jnp.bfloat16)
     want = f(jax.tree.map(lambda w: w.astype("float32"), widened(small)), x.astype("float32"))
     with emulator.as_gpu() as calls:
         got = jax.jit(jax_fp4.intercept(f))(small, x)
     assert_close(jax.tree.map(lambda y: y.astype("float32"), got), want, 0.01)
-    ((_, problem, _),) = calls
-    assert getattr(problem, "up", problem).b.global_run == (8 if f is heads else 64)
+    last = getattr(calls[-1][1], "up", calls[-1][1])
+    want = {heads: (8, 0, 0), stacked_gate: (64, 0, 0), post_norms: (8, 1, 0), rotated: (1, 0, 16)}
+    assert (last.b.global_run, len(last.saved), last.rotation) == want[f]
 
 
 def test_explain_fusion_names_the_steps_the_obstacles_and_their_lines(launched):
     def model(w, x):
         for _ in range(2):
             x = mlp(w, x)
-        return shared_norm({"gain": w["gain"], "a": w["up"]}, x)
+        h = x * w["gain"] * jnp.cos(x)
+        return h, jnp.sin(h @ w["up"])
 
     report = jax_fp4.explain_fusion(
         jax_fp4.intercept(model), packed(model, MLP, X), X, target="sm_90"
@@ -210,9 +255,9 @@ def test_explain_fusion_names_the_steps_the_obstacles_and_their_lines(launched):
     assert [call.kernel for call in report] == ["Mlp", "Mlp", "Matmul"]
     assert report[0].products == ("M=6 N=128 K=64",) * 2 + ("M=6 N=64 K=128",)
     assert "2 weights that share their input" in report[0].fused and not report[2].fused
-    assert "(shared_norm)" in report[2].sources[0]
+    assert "model)" in report[2].sources[0]
     before, after = report[2].obstacles
-    assert "also used outside" in before and "(rms_norm)" in before and "`sin` at" in after
-    assert str(report).startswith("2 x Mlp: M=6 N=128 K=64;")
+    assert "also used outside" in before and "`mul` at" in before and "`sin` at" in after
+    assert "Mlp: M=6 N=128 K=64;" in str(report) and "not fused: the input" in str(report)
     on_cpu = jax_fp4.explain_fusion(jax_fp4.intercept(mlp), packed(mlp, MLP, X), X, target="cpu")
     assert len(on_cpu) == 3 and all("no kernel on cpu" in call.obstacles[0] for call in on_cpu)

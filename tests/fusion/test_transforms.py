@@ -181,6 +181,22 @@ def test_a_sibling_that_cannot_be_sharded_causes_no_gather(kind, launched):
 
 
 @needs_devices
+@pytest.mark.parametrize("tokens", [P("a"), P(None, None, "a")], ids=["rows", "K"])
+def test_a_saved_value_and_a_rotation_on_shards(tokens, launched):
+    def f(w, x):
+        x = x + rms_norm(x, w["gain"])
+        runs = rms_norm(x, w["gain"]).reshape(4, 3, -1, 32) @ normal(32, 32)
+        return x, runs.reshape(x.shape) @ w["up"]
+
+    small = packed(f, MLP, X)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (AUTO,))):
+        given = place(small, {"gain": P("a"), "up": P("a")}), jax.device_put(X, tokens)
+        assert_close(jax.jit(jax_fp4.intercept(f))(*given), f(widened(small), X))
+    want = [("norm saved rotation 1", 6)] if tokens == P("a") else []
+    assert [(steps(p), p.m) for p in launched] == want
+
+
+@needs_devices
 def test_inside_shard_map_a_whole_layer_is_fused(launched):
     def sharded(w, x):
         return jax.shard_map(mlp, in_specs=(P(), P("a")), out_specs=P("a"))(w, x)

@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_fp4._arrays.array import FP4Array, block_axes
 from jax_fp4._backend.serve import check_sizes
+from jax_fp4._fusion.rewrite import fuse
 from jax_fp4._ops.matmul import adapters, fp4_grad, straight_through
 from jax_fp4._ops.matmul.arguments import Arguments, Call, is_fp8
 from jax_fp4._ops.matmul.product import EXPERT, Axes, Names, Product
@@ -22,7 +23,9 @@ from jax_fp4._primitive.partitioning import gathered
 def contract(call: Call, arguments: Arguments, labels: Axes) -> jax.Array:
     """Computes the product that a public function has checked and labelled."""
     product = Product(labels, call.out_dtype, call.kernel, call.exact)
-    out = multiply(call.caller, product, arguments)
+    run = functools.partial(multiply, call.caller, product, arguments)
+    # The steps of an input transform or an adapter can run inside the product's launch.
+    out = run() if arguments.a_update is arguments.b_update is None else fuse(run)()
     return out if call.out_sharding is None else jax.sharding.reshard(out, call.out_sharding)
 
 

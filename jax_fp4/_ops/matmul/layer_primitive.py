@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching
 from jax_fp4._arrays.operand import as_operand
 from jax_fp4._arrays.shardings import leaf_labels, leaf_pieces
 from jax_fp4._backend import serve
+from jax_fp4._fusion.rewrite import fuse
 from jax_fp4._ops.matmul import activations, composition
 from jax_fp4._ops.matmul.arguments import Arguments, is_fp8
 from jax_fp4._ops.matmul.composition import HIDDEN, Layer, LayerInputs
@@ -73,11 +74,12 @@ def _apply(layer: Layer, inputs: LayerInputs) -> jax.Array:
         given.b_update is not None or not (given.quantize_a is None or given.quantize_a.fuses)
         for given in (inputs.gate_up, inputs.down)
     )
-    out = (
-        operation.composed(*leaves)
-        if needs_composing
-        else primitive.bind(layer_p, operation, *leaves)[0]
-    )
+    if not needs_composing:
+        out = primitive.bind(layer_p, operation, *leaves)[0]
+    elif callable(layer.activation):
+        out = operation.composed(*leaves)
+    else:
+        out = fuse(operation.composed)(*leaves)
     # If the tokens were gathered for the experts, the result is sharded again as they were.
     placed = jax.typeof(out).sharding.spec
     return out if any(placed) else reshard(out, jax.P(*jax.typeof(inputs.x).sharding.spec[:-1]))

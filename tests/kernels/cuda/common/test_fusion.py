@@ -95,9 +95,14 @@ def odd_columns(xp, g):
     return [xp.maximum(g.times(h, 131) + g.vector(131), 0) ** 2 - g.matrix(131, np.float32)]
 
 
+def saved_stream(xp, g):
+    stream = g.cast(g.matrix(K) + rms_norm(xp, g.matrix(K), g.vector(K)))
+    return [stream, g.times(g.cast(rms_norm(xp, stream, g.vector(K))), 136)]
+
+
 PROGRAMS = [
     *(attention_inputs, ragged_parts, gate_and_up_apart, gate_and_up_in_halves),
-    *(gate_and_up_interleaved, residual, odd_columns),
+    *(gate_and_up_interleaved, residual, odd_columns, saved_stream),
 ]
 GROUP_SIZES = {1: [0, 1, 0], 2: [1, 0, 0]}
 
