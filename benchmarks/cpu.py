@@ -3,7 +3,8 @@
     python benchmarks/cpu.py --size 8192 --rows 1 --ggml "$CONDA_PREFIX/lib"
 
 As in a model, one call multiplies by several different weights, so that none stays in the cache.
-Contenders take turns, use every core, and have their results checked.
+With `--cached` they all use one weight, again and again. Contenders take turns, use every core, and
+have their results checked. Build ggml with GGML_NATIVE=ON: conda-forge's build has no AVX.
 """
 
 import argparse
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 16, 64, 512], help="M")
     parser.add_argument("--dtype", default="float32", help="of jax_fp4's activations")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cached", action="store_true", help="let the weights stay in the cache")
     parser.add_argument("--ggml", type=Path, help="the folder of libggml-cpu.so")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
@@ -101,6 +103,7 @@ def main() -> None:
         x32 = x.astype(jnp.float32)
         # With many rows, arithmetic hides the reading of the weights, so fewer copies do.
         copies = max(1, (256 << 20) // weights["mxfp4"].nbytes // max(1, m // 8))
+        copies = 1 if args.cached else copies
         contenders = {format: in_jax(x, w.T, copies) for format, w in weights.items()}
         contenders["jnp.matmul"] = in_jax(x32, values["mxfp4"], copies)
         if ggml:
@@ -110,9 +113,11 @@ def main() -> None:
             want = x32 @ values.get(name, values["mxfp4"])
             # ggml rounds activations to int8.
             np.testing.assert_allclose(np.float32(run()), want, atol=0.03 * abs(want).max())
-        seconds = wall_clock.take_turns(contenders, rounds=args.rounds, calls=3, pause=0.25)
+        seconds = wall_clock.take_turns(contenders, rounds=args.rounds, calls=5, pause=0.25)
         medians = {name: statistics.median(each) / copies for name, each in seconds.items()}
         table.append({"M": m} | {f"{name}, ms": 1e3 * each for name, each in medians.items()})
+        speeds = np.divide(seconds["jnp.matmul"], [seconds[format] for format in weights])
+        table[-1]["times as fast, by round"] = f"{speeds.min():.1f} to {speeds.max():.1f}"
     print(tabulate(table, headers="keys", tablefmt="github", floatfmt=".2f"))
 
 
