@@ -1,7 +1,8 @@
 // The compile-time parameters of prologue.cu. `_macros` in plan.py defines them.
 //
 // The division of work:
-//   THREADS    The threads of a CTA.
+//   THREADS    The threads that share a row.
+//   CTA_ROWS   The rows of a CTA. It can have several if each has one warp and none is rotated.
 //   CHUNKS     The chunks of each thread. A chunk is eight consecutive elements of a row.
 //
 // The rows that are read:
@@ -23,6 +24,14 @@
 #include "cuda/common/types.cuh"
 
 constexpr int kWarps = THREADS / 32;
+static_assert(CTA_ROWS == 1 || (kWarps == 1 && ROTATION == 0));
+
+// The thread's row of the result, and its place among the threads of that row.
+__device__ inline u32 my_row() {
+  return blockIdx.x * CTA_ROWS + (CTA_ROWS > 1 ? threadIdx.x / 32 : 0);
+}
+__device__ inline u32 row_thread() { return CTA_ROWS > 1 ? threadIdx.x % 32 : threadIdx.x; }
+
 constexpr bool kFp4 = QUANTIZER == mxfp4 || QUANTIZER == nvfp4;
 
 // Threads read their chunks in the order in which they write them, unless a rotation needs each

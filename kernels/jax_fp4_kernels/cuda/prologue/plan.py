@@ -1,6 +1,7 @@
 """Plans prologue.cu, which computes, quantises and converts the activations in one launch."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from jax_fp4_kernels.core import staging
 from jax_fp4_kernels.core.expression import Expression, Input, Node
@@ -15,10 +16,17 @@ from jax_fp4_kernels.cuda.common.variant import variant
 
 _MOST_THREADS = 1024
 _MOST_ROTATION = 32
-_FEW_THREADS = 128
 _MOST_THREAD_BYTES = 128  # Of inputs, if the row leaves a choice.
 # Of an SM's 256 KiB of registers, a row's inputs or its float32 values may take this much.
 _MOST_ROW_BYTES = 128 << 10
+
+
+class _Division(NamedTuple):
+    """THREADS, CHUNKS and CTA_ROWS of config.cuh."""
+
+    threads: int
+    chunks: int
+    cta_rows: int = 1
 
 
 def expression_of(p: Matmul) -> Expression:
@@ -50,25 +58,29 @@ def writes_fp4(p: Matmul) -> bool:
     return is_whole and request.global_scale in (None, "tensor")
 
 
-def _division(p: Matmul, target: Target, k: int) -> tuple[int, int]:
-    """The threads of a CTA, and the chunks of each.
+def _division(p: Matmul, target: Target, k: int) -> _Division:
+    """With few rows, one chunk for each thread gives the least latency.
 
-    With few rows, one chunk for each thread gives the least latency. With many, small CTAs let
-    several rows share an SM, so that one loads while another is summed.
+    With many, small CTAs let several rows share an SM, so that one loads while another is summed.
+    Short rows share a CTA, because an SM cannot start CTAs as fast as it would finish them.
     """
-    chunks = ceil_div(k // 8, _MOST_THREADS)
+    row_chunks, most = k // 8, _MOST_THREAD_BYTES // (8 * _element_bytes(p))
+    chunks = ceil_div(row_chunks, _MOST_THREADS)
     if p.a_matrices * p.m > 2 * target.sm_count:
-        most = _MOST_THREAD_BYTES // (8 * _element_bytes(p))
-        chunks = max(chunks, min(ceil_div(k // 8, _FEW_THREADS), most))
-    return round_up(ceil_div(k // 8, chunks), 32), chunks
+        if row_chunks <= 32 * most and not p.rotation:
+            return _Division(32, ceil_div(row_chunks, 32), cta_rows=4)
+        wanted = ceil_div(row_chunks, 128 if row_chunks <= 512 else 256)
+        chunks = max(chunks, min(wanted, most))
+    return _Division(round_up(ceil_div(row_chunks, chunks), 32), chunks)
 
 
 def _macros(p: Matmul, target: Target, result: Staged, reordered: bool) -> dict[str, object]:
     """The parameters that config.cuh lists."""
-    v, (threads, chunks) = variant(p), _division(p, target, result.k)
+    v, (threads, chunks, cta_rows) = variant(p), _division(p, target, result.k)
     quantizer = p.quantize_a if p.a_values == "fp8" or result.operand.is_fp4 else None
     return {
         "THREADS": threads,
+        "CTA_ROWS": cta_rows,
         "CHUNKS": chunks,
         "GATHERED": v.routing == "gathered",
         "REPEATS": v.top_k if v.routing == "repeated" else 1,
@@ -108,11 +120,20 @@ def stage(
     rows are permuted if they are 16-bit, and interleaved if they are FP8.
     """
     result = _result(p, scratch, dtype, reordered)
+    rows, division = p.a_matrices * p.m, _division(p, target, result.k)
     inputs = [Pointer(buffer.name) for buffer in p.prologue_inputs] or [Pointer("a")]
     matrix = inputs.pop() if p.rotation else NULL
     source_rows = Pointer("routes") if variant(p).routing == "gathered" else NULL
     arguments = (
-        *(result.data, result.scales, result.global_scale, source_rows, matrix, i32(p.k)),
+        *(
+            result.data,
+            result.scales,
+            result.global_scale,
+            source_rows,
+            matrix,
+            i32(rows),
+            i32(p.k),
+        ),
         *inputs,
         *(Pointer(buffer.name) for buffer in p.saved),
     )
@@ -121,8 +142,8 @@ def stage(
     launch = Launch(
         compile_kernel("cuda/prologue/prologue.cu", target, macros, generated),
         "cuda_prologue",
-        (p.a_matrices * p.m, 1, 1),
-        _division(p, target, result.k)[0],
+        (ceil_div(rows, division.cta_rows), 1, 1),
+        division.threads * division.cta_rows,
         arguments,
         dependent=target.has(Feature.PDL),
     )

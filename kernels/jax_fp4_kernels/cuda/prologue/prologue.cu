@@ -2,8 +2,9 @@
 // them in the form that a matmul kernel reads. On the way it can rotate and quantise them, and it
 // writes the prologue's saved values. See config.cuh.
 //
-// Ownership: a CTA owns one row. Each thread takes CHUNKS chunks of eight elements.
-// Why fast: the row is read once and stays in registers, through every sum and through the search
+// Ownership: a CTA owns one row, or a few short ones. Each thread takes CHUNKS chunks of eight
+// elements. Why fast: the row is read once and stays in registers, through every sum and through
+// the search
 //   for its largest magnitude. The product that follows starts early.
 // Limits: K is a multiple of 8, and of the block size for FP4. The row fits in the CTA's registers.
 //   Rows that are reordered are padded with zeros to a multiple of 128.
@@ -11,7 +12,7 @@
 #include "cuda/prologue/results.cuh"
 #include "cuda/prologue/rotation.cuh"
 
-// Combines a value from every thread of the CTA, in a fixed order, and gives all the result. Every
+// Combines a value from every thread of a row, in a fixed order, and gives all the result. Every
 // call needs `shared` memory of its own. Zero must be neutral.
 template <class T, class Combine>
 __device__ inline T reduce_row(T value, T (&shared)[kWarps], Combine combine) {
@@ -65,19 +66,20 @@ __device__ inline float row_scale(const Values (&values)[CHUNKS]) {
 }
 
 #define SAVED_PARAMETER(i) , u8* saved##i
-#define SAVE(i) save<i>(saved##i, u64(blockIdx.x) * k + first(c), row, chunks[c], sums);
+#define SAVE(i) save<i>(saved##i, u64(my_row()) * k + first(c), row, chunks[c], sums);
 
 // A given global scale is one number for all rows.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS)
     cuda_prologue(u8* data, u8* scales, float* global_scales, const int* source_rows,
-                  const float* matrix,
+                  const float* matrix, u32 rows,
                   u32 k EACH_PROLOGUE_INPUT(PROLOGUE_PARAMETER) EACH_SAVED_VALUE(SAVED_PARAMETER)) {
   wait_for_earlier_kernels();
   start_next_kernel();
+  if (CTA_ROWS > 1 && my_row() >= rows) return;
   PrologueRow row{{EACH_PROLOGUE_INPUT(PROLOGUE_POINTER)}};
-  row.seek(GATHERED ? source_rows[blockIdx.x] : blockIdx.x / REPEATS, k);
+  row.seek(GATHERED ? source_rows[my_row()] : my_row() / REPEATS, k);
   const auto first = [](int c) {
-    return first_element<kReadsReordered>(threadIdx.x + THREADS * c);
+    return first_element<kReadsReordered>(row_thread() + THREADS * c);
   };
 
   Chunk chunks[CHUNKS] = {};
@@ -119,10 +121,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   if (ROW_SCALE) {
     global_scale = row_scale(values);
-    if (threadIdx.x == 0) global_scales[blockIdx.x] = global_scale;
+    if (row_thread() == 0) global_scales[my_row()] = global_scale;
   }
 
-  const Results results{data, scales, REORDERED ? (k + 127) / 128 * 16 : k / 8, global_scale};
+  const Results results{data, scales, rows, REORDERED ? (k + 127) / 128 * 16 : k / 8, global_scale};
 #pragma unroll
-  for (int c = 0; c < CHUNKS; ++c) results.store(threadIdx.x + THREADS * c, values[c]);
+  for (int c = 0; c < CHUNKS; ++c) results.store(row_thread() + THREADS * c, values[c]);
 }

@@ -58,12 +58,12 @@ __device__ inline u32 block_largest(const Values& values) {
 // Where a row's results go. `chunk` counts from the start of the row, which has `row_chunks`.
 struct Results {
   u8 *data, *scales;
-  u32 row_chunks;
+  u32 rows, row_chunks;
   float global_scale;
 
   // The whole warp must call this together.
   __device__ void store(u32 chunk, const Values& values) const {
-    const u64 index = u64(blockIdx.x) * row_chunks + chunk;
+    const u64 index = u64(my_row()) * row_chunks + chunk;
     const bool inside = chunk < row_chunks;
     float eight[8];
 #pragma unroll
@@ -82,7 +82,7 @@ struct Results {
  private:
   __device__ void store_dense(u64 index, bool inside, float (&eight)[8]) const {
     store_chunk<OUT_DTYPE, A_TERMS, REORDERED>(reinterpret_cast<uint4*>(data) + index,
-                                               i64(gridDim.x) * row_chunks, eight, inside);
+                                               i64(rows) * row_chunks, eight, inside);
   }
 
   __device__ void store_fp8(u64 index, bool inside, float (&eight)[8]) const {
