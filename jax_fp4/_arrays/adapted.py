@@ -1,6 +1,7 @@
 """`Adapted`: a weight with a low-rank update."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -87,6 +88,10 @@ class Adapted(Wrapper):
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The dense weight, with the update added."""
+        return self._merged(jnp.dtype(dtype))
+
+    @functools.partial(jax.jit, static_argnums=1, inline=True)
+    def _merged(self, dtype: DTypeLike) -> jax.Array:
         base = self.base.dequantize()
         a_axes, b_axes = self.factor_axes(range(self.ndim), self.ndim)
         sharding = jax.typeof(base).sharding

@@ -105,15 +105,7 @@ class FP4Array(WeightMethods):
             >>> values.dtype.name, values.shape, scales.dtype.name, scales.shape
             ('float4_e2m1fn', (8, 64), 'float8_e8m0fnu', (8, 2))
         """
-        plain, format = with_layout(self, "plain"), FORMATS[self.format]
-        codes = unpack(jnp.asarray(plain.data))[..., : stored_shape(self)[-1]].astype(jnp.uint4)
-        # Our products ignore the sign bit of an E4M3 scale, and JAX's would not.
-        scales = plain.scales & format.nan_scale
-        return (
-            lax.bitcast_convert_type(codes, jnp.float4_e2m1fn),
-            lax.bitcast_convert_type(scales, jnp.dtype(format.scale_dtype)),
-            self.global_scale,
-        )
+        return *_in_jax_types(self), self.global_scale
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -151,6 +143,18 @@ class FP4Array(WeightMethods):
         except (AttributeError, TypeError, ValueError):  # A leaf may be a sharding or a label.
             shape, leaves = None, f", leaves={jax.tree.leaves(self)}"
         return f"FP4Array({self.format}{shape or ''}, axis={self.axis}{layout}{leaves})"
+
+
+@functools.partial(jax.jit, inline=True)
+def _in_jax_types(w: FP4Array) -> tuple[jax.Array, jax.Array]:
+    plain, format = with_layout(w, "plain"), FORMATS[w.format]
+    codes = unpack(plain.data)[..., : stored_shape(w)[-1]].astype(jnp.uint4)
+    # Our products ignore the sign bit of an E4M3 scale, and JAX's would not.
+    scales = plain.scales & format.nan_scale
+    return (
+        lax.bitcast_convert_type(codes, jnp.float4_e2m1fn),
+        lax.bitcast_convert_type(scales, jnp.dtype(format.scale_dtype)),
+    )
 
 
 def assemble(

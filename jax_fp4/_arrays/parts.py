@@ -1,5 +1,6 @@
 """Checks buffers that other tools made, and shapes them as the leaves of an `FP4Array`."""
 
+import functools
 import math
 from typing import Any
 
@@ -129,9 +130,13 @@ def _packed(data: ArrayLike, block: int, rank: int) -> tuple[jax.Array, int]:
     if data.dtype == jnp.uint8:
         k = 2 * data.shape[-1]
         return pad_to(data, round_up(k, block) // 2), k
-    k = data.shape[-1]
-    codes = lax.bitcast_convert_type(data, jnp.uint4).astype(jnp.uint8)
-    return pack(pad_to(codes, round_up(k, block))), k
+    return _pack_values(data, block), data.shape[-1]
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _pack_values(values: jax.Array, block: int) -> jax.Array:
+    codes = lax.bitcast_convert_type(values, jnp.uint4).astype(jnp.uint8)
+    return pack(pad_to(codes, round_up(values.shape[-1], block)))
 
 
 def _scale_bytes(scales: ArrayLike, format: str) -> jax.Array:

@@ -1,7 +1,9 @@
 """New low-rank adapters."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,5 +62,9 @@ def initial(
         raise ValueError(f"`batch_rank` must be from 0 to {count - 1} for {w}; got {batch_rank!r}.")
     a_shape, b_shape = factor_axes(w, w.shape, rank, batch_rank)
     k = math.prod(w.shape[i] for i in block_axes(w))
-    a = jax.random.normal(key, a_shape, dtype) * max(k, 1) ** -0.5
-    return Adapted(w, a, jnp.zeros(b_shape, dtype), scale)
+    return Adapted(w, *_factors(key, a_shape, b_shape, k, jnp.dtype(dtype)), scale)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def _factors(key: jax.Array, a_shape: Any, b_shape: Any, k: int, dtype: Any) -> tuple[Any, Any]:
+    return jax.random.normal(key, a_shape, dtype) * max(k, 1) ** -0.5, jnp.zeros(b_shape, dtype)

@@ -21,10 +21,14 @@ from jax_fp4._models import global_scales, gptq
 from jax_fp4._ops.matmul.straight_through import as_multiplied
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 from jax_fp4_kernels.core.format import FORMATS
+from jax_fp4_kernels.core.problem import ceil_div
 
 SAMPLE_ROWS = 256
-# A channel is divided by this power of the ratio of its input's RMS to its weights' RMS.
-_STRENGTHS = (0.0, 0.25, 0.5, 0.75)
+_SAMPLED_OUTPUTS = 512  # Candidates are tried on at most this many rows of the weights.
+# A channel is divided by one of these powers of the ratio of its input's RMS to its weights' RMS,
+# and the candidate's error is multiplied by the factor beside it. A half usually gives the product
+# its least error, but the model a worse KL than a quarter does, so it must win by a margin.
+_STRENGTHS = {0.0: 1.0, 0.25: 1.0, 0.5: 1.4}
 # Candidates are tried with plain rounding. GPTQ leaves about this share of its squared error.
 _LEFT_BY_GPTQ = 0.5
 
@@ -107,7 +111,7 @@ def largest_input(largest: jax.Array, scale: Any, rotation: Any) -> jax.Array:
     """A bound on the transformed input, from the largest magnitude `[K]` of each channel."""
     if scale is None:
         return largest.max()
-    return _rotated((largest * scale)[None], jnp.abs(rotation)).max()
+    return _rotated((largest * jnp.abs(scale))[None], jnp.abs(rotation)).max()
 
 
 def _rotated(x: jax.Array, rotation: jax.Array) -> jax.Array:
@@ -121,29 +125,34 @@ def _best_transform(
 ) -> tuple[jax.Array, jax.Array]:
     """The input scale `[K]` and rotation `[R, R]` under which the product's error is least."""
     size = FORMATS.get(quantizer.format, FORMATS[format]).block_size
-    rotations = _rotations(size) if rotate and w.shape[1] % size == 0 else np.ones((1, 1, 1), "f4")
-    strengths = np.array(_STRENGTHS if smooth else [0], np.float32)
+    size = size if rotate and w.shape[1] % size == 0 else 1
     ratio = _log_sizes(jnp.diagonal(inputs.hessian)) - _log_sizes(jnp.square(w).sum(0))
-    scales = jnp.exp(-jnp.outer(strengths, ratio))
+    # Without random signs, a Hadamard matrix gathers an input's mean in one channel of each block.
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), w.shape[1])
+    mixers: list[Any] = [(1, np.eye(size))]
+    if size > 1:
+        mixers += [(1, _hadamard(size))] + [(signs, _hadamard(size))] * smooth
+    pairs = list(itertools.product(_STRENGTHS if smooth else [0.0], mixers))
+    scales = jnp.stack([jnp.exp(-strength * ratio) * sign for strength, (sign, _) in pairs])
+    rotations = jnp.asarray([rotation for _, (_, rotation) in pairs], jnp.float32)
+
     # Every token counts alike. Otherwise the few with huge activations would decide alone.
     norms = jnp.linalg.norm(inputs.sample, axis=1, keepdims=True)
-    x = inputs.sample / jnp.where(norms > 0, norms, 1)
+    norms, w = jnp.where(norms > 0, norms, 1), w[:: ceil_div(len(w), _SAMPLED_OUTPUTS)]
     quantizer = Quantizer(quantizer.format, scale_rule=quantizer.scale_rule)
 
-    def candidate(i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return scales[i // len(rotations)], jnp.asarray(rotations)[i % len(rotations)]
-
-    def error(i: jax.Array) -> jax.Array:
-        scale, rotation = candidate(i)
+    def error(candidate: tuple[jax.Array, jax.Array]) -> jax.Array:
+        scale, rotation = candidate
         a, b = _rotated(inputs.sample * scale[None], rotation), _rotated(w / scale[None], rotation)
         rounded = as_multiplied(a, quantizer)
         rounded = rounded if isinstance(rounded, jax.Array) else rounded.dequantize()
-        of_inputs = ((rounded - a) / jnp.where(norms > 0, norms, 1)) @ b.T
-        of_weights = _rotated(x * scale[None], rotation) @ (quantize(b, format).dequantize() - b).T
+        of_inputs = ((rounded - a) / norms) @ b.T
+        of_weights = (a / norms) @ (quantize(b, format).dequantize() - b).T
         return jnp.square(of_inputs).sum() + _LEFT_BY_GPTQ * jnp.square(of_weights).sum()
 
-    errors = lax.map(error, jnp.arange(len(scales) * len(rotations)))
-    return candidate(jnp.nan_to_num(errors, nan=jnp.inf).argmin())
+    margins = np.float32([_STRENGTHS[strength] for strength, _ in pairs])
+    best = jnp.nan_to_num(margins * lax.map(error, (scales, rotations)), nan=jnp.inf).argmin()
+    return scales[best], rotations[best]
 
 
 def _log_sizes(squares: jax.Array) -> jax.Array:
@@ -155,8 +164,7 @@ def _log_sizes(squares: jax.Array) -> jax.Array:
     return 0.5 * jnp.log(jnp.maximum(jnp.nan_to_num(squares / typical, nan=1, posinf=1), 0.01))
 
 
-def _rotations(size: int) -> np.ndarray:
-    """The identity, and Sylvester's orthonormal Hadamard matrix."""
+def _hadamard(size: int) -> np.ndarray:
+    """Sylvester's orthonormal Hadamard matrix."""
     index = np.arange(size)
-    signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
-    return np.stack([np.eye(size), signs / np.sqrt(size)]).astype(np.float32)
+    return (-1.0) ** np.bitwise_count(index[:, None] & index) / np.sqrt(size)
