@@ -17,6 +17,7 @@ OUTSIDE = {
     "changelog.md": ROOT / "CHANGELOG.md",
     "contributing.md": ROOT / "CONTRIBUTING.md",
 }
+_CODE = re.compile(r"`[^`]*`")
 _CODE_OR_LINK = re.compile(r"```.*?```|`[^`]*`|\[([^]]*)\]\(([^)#:]+)(#[^)]*)?\)", re.DOTALL)
 
 
@@ -47,7 +48,12 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 
 
 class Docstrings(griffe.Extension):
-    """Rewrites two conventions of our docstrings that griffe's parser lacks."""
+    """Hides members that are not public, and rewrites two conventions that griffe lacks."""
+
+    def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
+        public = re.findall(r"\w+", " ".join(_CODE.findall((DOCS / "api.md").read_text("utf-8"))))
+        for name in set(cls.members) - set(public):
+            cls.del_member(name)
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:

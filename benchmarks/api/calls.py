@@ -263,6 +263,11 @@ CALLS = {
         lambda decoder, params, tokens: jax_fp4.intercept(decoder)(params, tokens),
         lambda decoder, params, tokens: decoder(params, tokens),
     ),
+    "explain_fusion": once(
+        lambda decoder, params, tokens: jax_fp4.explain_fusion(
+            jax_fp4.intercept(decoder), params, tokens
+        )
+    ),
     "quantize_for": once(
         lambda decoder, dense_params, tokens: jax_fp4.quantize_for(
             decoder, dense_params, tokens, format="nvfp4"

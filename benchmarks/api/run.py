@@ -27,6 +27,7 @@ from tabulate import tabulate
 from jax_fp4._cli import wall_clock
 
 _SECONDS_A_TURN = 0.02
+_LONG_SECONDS = 1  # A call that takes longer is timed once, while its memory is watched.
 _WORST = 5
 
 
@@ -71,13 +72,13 @@ def measure(
         turns = wall_clock.take_turns({"": run}, rounds=rounds, calls=calls, clock=clock)
         return statistics.median(turns[""])
 
-    if (seconds := later(1, 1)) < 10 * _SECONDS_A_TURN:
-        seconds = later(int(_SECONDS_A_TURN / max(seconds, 1e-4)) + 1, 3)
+    start = clock()
+    nbytes = memory_growth(run)
+    if (seconds := clock() - start) < _LONG_SECONDS:
+        seconds = later(int(_SECONDS_A_TURN / max(later(1, 1), 1e-4)) + 1, 3)
     if jit:
         memory = run.func.lower(**arrays).compile().memory_analysis()
         nbytes = memory.temp_size_in_bytes + memory.output_size_in_bytes
-    else:
-        nbytes = memory_growth(run)
     return Figures(1e3 * first, 1e3 * seconds, nbytes / 1e6)
 
 
