@@ -1,9 +1,11 @@
 """A jaxpr as a graph, and the edits that fusion makes to it."""
 
 import collections
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -128,6 +130,26 @@ class Graph:
         return self.jaxpr.replace(eqns=kept[::-1])
 
 
+def is_on_mesh(v: Any) -> bool:
+    """Whether `v` may be sharded among devices."""
+    mesh = v.aval.sharding.mesh
+    return bool(mesh.auto_axes or mesh.explicit_axes)
+
+
+def reshape(like: Equation, operand: Any, result: Any) -> Equation:
+    """An equation with the source line of `like` that reshapes one variable into another."""
+    template = _traced_reshape(result.aval.shape)
+    changes = {"primitive": template.primitive, "params": template.params}
+    return like.replace(**changes, invars=[operand], outvars=[result])
+
+
+@functools.lru_cache(256)
+def _traced_reshape(shape: tuple[int, ...]) -> Equation:
+    """An equation with the parameters that this version of JAX gives a reshape."""
+    operand = jax.ShapeDtypeStruct((1, *shape), "float32")
+    return jax.make_jaxpr(lambda x: jax.lax.reshape(x, shape))(operand).eqns[0]
+
+
 def inlined(jaxpr: Any, body_of: Callable[[JaxprEqn], Any]) -> Any:
     """`jaxpr` with the body of each call in its place, where `body_of` gives one."""
     eqns: list[JaxprEqn] = []
@@ -135,15 +157,19 @@ def inlined(jaxpr: Any, body_of: Callable[[JaxprEqn], Any]) -> Any:
     def read(atoms: Sequence[Any], renamed: Mapping[Any, Any]) -> list[Any]:
         return [v if isinstance(v, Literal) else renamed.get(v, v) for v in atoms]
 
-    def append(inner: Any, renamed: dict[Any, Any]) -> list[Any]:
+    def append(inner: Any, renamed: dict[Any, Any], caller: Any = None) -> list[Any]:
         for eqn in inner.eqns:
+            source = eqn.source_info
+            if caller is not None:  # A cached body has the lines of the first call that traced it.
+                source = caller.replace(name_stack=caller.name_stack + source.name_stack)
             operands, body = read(eqn.invars, renamed), body_of(eqn)
             if body is not None:
-                results = append(body, dict(zip(body.invars, operands, strict=True)))
+                arguments = dict(zip(body.invars, operands, strict=True))
+                results = append(body, arguments, source if eqn.primitive.name == "jit" else caller)
             else:
                 # One body may be called many times, so each copy needs variables of its own.
                 results = eqn.outvars if inner is jaxpr else [Var(v.aval) for v in eqn.outvars]
-                eqns.append(eqn.replace(invars=operands, outvars=results))
+                eqns.append(eqn.replace(invars=operands, outvars=results, source_info=source))
             renamed.update(zip(eqn.outvars, results, strict=True))
         return read(inner.outvars, renamed)
 

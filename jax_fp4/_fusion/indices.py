@@ -95,17 +95,38 @@ class Indices:
     def source(self, ids: Any) -> Any:
         """The earliest variable that is known to have the same elements as `ids`."""
         while (eqn := self._graph.definition(ids := self._through_casts(ids))) is not None:
-            name, operands = eqn.primitive.name, eqn.invars
-            # Indexing wraps negative indices, as `select_n(i < 0, i, i + n)`.
-            test: Equation = self._graph.definition(operands[0]) if name == "select_n" else None
-            wraps = (
-                test is not None and test.primitive.name == "lt" and test.invars[0] is operands[1]
-            )
-            same = operands[1] if wraps and self._is_zero(test.invars[1]) else self.clamped(ids)
+            same = self._unwrapped(eqn) or self.clamped(ids)
             if same is None or not self.is_never_negative(same):
                 break
             ids = same
         return ids
+
+    def sorted_ids(self, v: Any) -> Any:
+        """The ids of which `v` is the sorted form, if none of them is negative. Otherwise None."""
+        eqn = self._graph.definition(v := self._through_casts(v))
+        name, ids = eqn and eqn.primitive.name, None
+        if name == "select_n" and (unwrapped := self._unwrapped(eqn)) is not None:
+            return self.sorted_ids(unwrapped)
+        if name == "sort" and v is eqn.outvars[0] and v.aval.ndim == 1:
+            ids = self.source(eqn.invars[0])
+        elif name == "gather" and gathers_rows(eqn) and (known := self.of(eqn.invars[1])):
+            ids = self.source(eqn.invars[0])
+            ids = ids if known.is_table(np.arange(v.aval.size), ORDER, ids) else None
+        return ids if ids is not None and self.is_never_negative(ids) else None
+
+    def is_below(self, ids: Any, count: int) -> bool:
+        """Whether `ids` come from a `top_k` over at most `count` scores."""
+        eqn = self._graph.definition(ids)
+        is_index = eqn is not None and eqn.primitive.name == "top_k" and ids is eqn.outvars[1]
+        return is_index and eqn.invars[0].aval.shape[eqn.params.get("axis", -1)] <= count
+
+    def _unwrapped(self, eqn: Equation) -> Any:
+        """The index `i` if `eqn` is `select_n(i < 0, i, i + n)`, as in indexing, or else None."""
+        test: Equation = (
+            self._graph.definition(eqn.invars[0]) if eqn.primitive.name == "select_n" else None
+        )
+        wraps = test is not None and test.primitive.name == "lt" and test.invars[0] is eqn.invars[1]
+        return eqn.invars[1] if wraps and self._is_zero(test.invars[1]) else None
 
     def clamped(self, ids: Any) -> Any:
         """The variable `x` if `ids` is `max(x, 0)`, or else None."""

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_fp4._backend import dispatch, serve
 from jax_fp4._backend.dispatch import GPU_PLATFORMS, Choice
 from jax_fp4._fusion import search, shards
+from jax_fp4._fusion.biases import with_expert_biases
 from jax_fp4._fusion.experts import Routed, routed
 from jax_fp4._fusion.expressions import Unfusable
 from jax_fp4._fusion.graph import Graph, inlined, variables
@@ -76,7 +77,7 @@ def _rewrite_parameter(value: Any) -> Any:
 def _rewrite(jaxpr: Any) -> Any:
     jaxpr = without_transposes(inlined(jaxpr, _small_body))
     if any(problem and problem.grouped for problem in map(problem_of, jaxpr.eqns)):
-        jaxpr = inlined(jaxpr, _indexing_body)
+        jaxpr = with_expert_biases(inlined(jaxpr, _indexing_body))
     eqns = list(map(_with_bodies_rewritten, jaxpr.eqns))
     if any(new is not old for new, old in zip(eqns, jaxpr.eqns, strict=True)):
         jaxpr = jaxpr.replace(eqns=eqns)

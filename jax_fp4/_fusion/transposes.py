@@ -6,14 +6,12 @@ the two do not depend on the order, so they keep their shapes, and reshapes conn
 """
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 from jax.extend.core import Var
 
 from jax_fp4._fusion.expressions import is_elementwise, is_view
-from jax_fp4._fusion.graph import Equation, Graph, variables
+from jax_fp4._fusion.graph import Equation, Graph, is_on_mesh, reshape, variables
 from jax_fp4._fusion.groups import problem_of
 from jax_fp4._ops.matmul.primitives import matmul_p
 
@@ -35,8 +33,7 @@ def _replacements(graph: Graph, index: int) -> list[Equation]:
     """The equations that make this transpose a reshape, or none if that is not possible."""
     transpose: Equation = graph.eqns[index]
     (operand,), (result,) = transpose.invars, transpose.outvars
-    mesh = operand.aval.sharding.mesh
-    if mesh.auto_axes or mesh.explicit_axes:  # The reshapes would move data between devices.
+    if is_on_mesh(operand):  # The reshapes would move data between devices.
         return []
     region, products, pending = {index}, [], variables([operand])
     while pending:
@@ -58,7 +55,7 @@ def _replacements(graph: Graph, index: int) -> list[Equation]:
     ):
         return []
 
-    new = [_reshape(transpose, operand, result)]
+    new = [reshape(transpose, operand, result)]
     for product in products:
         operation, (old,) = product.params["operation"], product.outvars
         axes = operation.product.axes
@@ -66,20 +63,7 @@ def _replacements(graph: Graph, index: int) -> list[Equation]:
         described = dataclasses.replace(operation.product, axes=dataclasses.replace(axes, out=out))
         params = {"operation": dataclasses.replace(operation, product=described)}
         written = Var(old.aval.update(shape=result.aval.shape))
-        new += product.replace(params=params, outvars=[written]), _reshape(product, written, old)
+        new += product.replace(params=params, outvars=[written]), reshape(product, written, old)
         if axes.grouped or problem_of(new[-2]) is None:
             return []
     return new
-
-
-def _reshape(like: Equation, operand: Any, result: Any) -> Equation:
-    template = _traced_reshape(operand.aval.shape, result.aval.shape)
-    changes = {"primitive": template.primitive, "params": template.params}
-    return like.replace(**changes, invars=[operand], outvars=[result])
-
-
-@functools.lru_cache(256)
-def _traced_reshape(old: tuple[int, ...], new: tuple[int, ...]) -> Equation:
-    """An equation with the parameters that this version of JAX gives a reshape."""
-    operand = jax.ShapeDtypeStruct((1, *old), "float32")  # A shape that is never `new` already.
-    return jax.make_jaxpr(lambda x: jax.lax.reshape(x, new))(operand).eqns[0]

@@ -73,7 +73,7 @@ DIFFERENT = [
 ]
 
 
-def run(changes, tokens=3, choices=3):
+def run(changes, tokens=3, choices=3, wrap=lambda f: f):
     """With as many tokens as choices, a mix-up of the two has the right shapes."""
     parts = USUAL | changes
 
@@ -87,7 +87,7 @@ def run(changes, tokens=3, choices=3):
         return parts["combine"](y, order, jax.nn.sigmoid(scores))
 
     given = np.resize(np.int32([2, -1, 7, 1, 0, 3, 3, -9]), (tokens, choices))
-    check(layer, WEIGHTS, normal(tokens, K), normal(tokens, E), given)
+    check(wrap(layer), WEIGHTS, normal(tokens, K), normal(tokens, E), given)
 
 
 @pytest.mark.parametrize("changes", SAME)
@@ -102,7 +102,47 @@ def test_one_token_or_one_choice(tokens, choices, launched):
     assert [(p.tokens, p.routing.choices) for p in launched] == [(tokens, choices)]
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_inside_shard_map_each_shard_routes_its_own_tokens(launched):
+    mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P(), *[jax.P("a")] * 3), "out_specs": jax.P("a")}
+    run({}, tokens=6, wrap=lambda f: jax.shard_map(f, mesh=mesh, **specs))
+    assert [(p.tokens, p.routing.choices) for p in launched] == [(3, 3)]
+
+
 @pytest.mark.parametrize("changes", DIFFERENT)
 def test_any_other_routing_stays_in_xla(changes, launched):
     run(changes)
     assert [problem.routing for problem in launched] == [None]
+
+
+@pytest.mark.parametrize(
+    "rows,logits,is_fused",
+    [
+        (lambda ids, order: ids[order], E, True),
+        (lambda ids, order: jnp.sort(ids), E, True),
+        (lambda ids, order: ids, E, False),
+        (lambda ids, order: ids[jnp.argsort(order)], E, False),
+        (lambda ids, order: ids[order], 2 * E, False),
+    ],
+)
+def test_biases_that_are_looked_up_by_expert(rows, logits, is_fused, launched):
+    def layer(w, x, logits):
+        scores, ids = jax.lax.top_k(logits, 2)
+        order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=E)
+        chosen = rows(ids.ravel(), order)
+        h = jax.lax.ragged_dot(x[order // 2], w["up"], sizes) + w["first"][chosen]
+        h = jax.nn.sigmoid(h[:, ::2]) * h[:, 1::2]
+        y = w["second"][chosen] + jax.lax.ragged_dot(h, w["down"], sizes)
+        return USUAL["combine"](y, order, scores)
+
+    def with_gradient(f):
+        def total(bias, w, *rest):
+            return jnp.square(f(w | {"first": bias}, *rest)).sum()
+
+        return lambda w, *rest: (f(w, *rest), jax.grad(total)(w["first"], w, *rest))
+
+    weights = parameters(up=(E, K, F), down=(E, F // 2, K), first=(E, F), second=(E, K))
+    transform = with_gradient if is_fused else lambda f: f
+    check(layer, weights, normal(5, K), normal(5, logits), transform=transform)
+    assert ("routed 1 bias interleaved > 1 bias" in map(steps, launched)) == is_fused

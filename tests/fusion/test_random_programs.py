@@ -91,7 +91,7 @@ def draw(seed):
             shapes[name] = (width,)
             program.append((rng.choice(STEPS[:14] * 3 + STEPS[14:]), i, pick(width), name))
         widths.append(width)
-    used = {i for _, *operands, _ in program for i in operands}
+    used = {i for _, i, _, _ in program}  # Not every step uses its second value.
     results = [i for i in range(len(widths)) if i not in used or rng.random() < 0.1]
 
     product = rng.choice([jnp.matmul, jnp.matmul, columns_first])
