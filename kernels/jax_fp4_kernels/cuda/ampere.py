@@ -11,7 +11,7 @@ PLANNERS = {"gemv": GEMV, "decode": SMALL_M, "gemm": GEMM}
 
 # With at most this many rows for each matrix, memory limits the speed whatever the tensor cores.
 _FEW_ROWS = 32
-_FEW_EXPERT_ROWS = 128
+_FEW_EXPERT_ROWS = 16
 
 
 def _why_not_gpu(target: Target) -> str | None:
