@@ -59,21 +59,23 @@ def _must_run_prologue(p: Matmul) -> bool:
     return p.prologue is not None or (reads_tokens and p.quantize_a is not None)
 
 
-def _runs_prologue(p: Matmul) -> bool:
-    """Whether prologue.cu runs. It is also the fastest quantiser for FP8."""
-    return _must_run_prologue(p) or (p.a_values == "fp8" and prologue.why_not(p) is None)
+def _prologue_does_all(p: Matmul) -> bool:
+    """Whether prologue.cu alone stages the activations. It is also FP8's fastest quantiser."""
+    if p.a_values == "fp8":
+        return prologue.why_not(p) is None
+    return _must_run_prologue(p) and (p.quantize_a is None or prologue.quantizes(p))
 
 
 def conversions(p: Matmul, form: str) -> tuple[str, ...]:
     """Which of "prologue", "dequantize" and "widen" run beside a quantiser to reach `form`."""
     dtype, v = p.a_values, variant(p)
+    if _prologue_does_all(p):  # If it quantises, it counts as the quantiser.
+        return () if p.quantize_a else ("prologue",)
     if dtype not in FORMATS:
-        if _runs_prologue(p):  # It writes any form, and for FP8 it counts as the quantiser.
-            return () if p.quantize_a else ("prologue",)
         is_ready = dtype == _mma_dtype(p) and p.k % 8 == 0
         is_copied = form == "permuted" or (form == "ordered" and v.routing == "gathered")
         return () if v.permuted_a or (is_ready and not is_copied) else ("widen",)
-    first = ("prologue",) if _runs_prologue(p) and not prologue.writes_fp4(p) else ()
+    first = ("prologue",) if _must_run_prologue(p) else ()
     is_aligned = p.a.layout == "plain" and round_up(p.k, FORMATS[dtype].block_size) % 32 == 0
     if form == "packed" and is_aligned:
         return first
@@ -82,10 +84,8 @@ def conversions(p: Matmul, form: str) -> tuple[str, ...]:
 
 def quantized(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Staged:
     """The activations, quantised into `layout` if the problem has `quantize_a`."""
-    if p.a_values == "fp8" and _runs_prologue(p) and target.has(Feature.MMA_SYNC):
-        return prologue.stage(p, target, scratch, "fp8", reordered=layout == "interleaved")
-    if _must_run_prologue(p) and prologue.writes_fp4(p) and layout == "plain":
-        return prologue.stage(p, target, scratch, p.a_values)
+    if p.quantize_a and _prologue_does_all(p) and target.has(Feature.MMA_SYNC):
+        return prologue.stage(p, target, scratch, p.a_values, reordered=layout == "interleaved")
     dense = prologue.stage(p, target, scratch, p.a.dtype) if _must_run_prologue(p) else None
     return staging.quantized(
         p, layout, scratch, lambda q, at: quantize_steps(q, target, at, scratch), dense
@@ -95,7 +95,7 @@ def quantized(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Stage
 def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
     """The activations, quantised if the problem asks for that, and converted to `form`."""
     needed, permuted = conversions(p, form), form == "permuted"
-    if _runs_prologue(p) and p.a_values not in FORMATS:
+    if _prologue_does_all(p):
         return prologue.stage(p, target, scratch, _mma_dtype(p), reordered=permuted)
     a = quantized(p, "plain", target, scratch)
     if variant(p).permuted_a:

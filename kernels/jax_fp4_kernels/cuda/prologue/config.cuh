@@ -3,6 +3,7 @@
 // The division of work:
 //   THREADS    The threads that share a row.
 //   CTA_ROWS   The rows of a CTA. It can have several if each has one warp and none is rotated.
+//   SLICES     The CTAs that share a row, along the grid's second axis.
 //   CHUNKS     The chunks of each thread. A chunk is eight consecutive elements of a row.
 //
 // The rows that are read:
@@ -17,11 +18,11 @@
 //   ROW_SCALE  Whether a global scale is computed for each row. Otherwise NVFP4's is given.
 //
 // The result:
-//   OUT_DTYPE  The `Dtype` that is written. E4M3 values can be written as bfloat16, exactly.
+//   OUT_DTYPE  The `Dtype` that is written. Quantised values can be written as bfloat16, exactly.
 //   A_TERMS    2 to write float32 as the sum of two bfloat16 matrices, or 1.
 //   REORDERED  Whether 16-bit rows are permuted, or FP8 rows are in the `interleaved` layout.
 #pragma once
-#include "cuda/common/types.cuh"
+#include "cuda/common/generated.cuh"
 
 constexpr int kWarps = THREADS / 32;
 static_assert(CTA_ROWS == 1 || (kWarps == 1 && ROTATION == 0));
@@ -34,6 +35,15 @@ __device__ inline u32 row_thread() { return CTA_ROWS > 1 ? threadIdx.x % 32 : th
 
 constexpr bool kFp4 = QUANTIZER == mxfp4 || QUANTIZER == nvfp4;
 
-// Threads read their chunks in the order in which they write them, unless a rotation needs each
-// quad to hold consecutive ones.
-constexpr bool kReadsReordered = REORDERED && ROTATION == 0;
+// If nothing depends on the whole row, each slice computes a part of it. Otherwise each computes
+// all of it, and they divide only the quantising and storing.
+constexpr bool kSlicesRead = SLICES > 1 && kSums == 0 && !ROW_SCALE;
+
+// The index in the row of this thread's chunk `c`.
+__device__ inline u32 my_chunk(int c) {
+  return row_thread() + THREADS * (c + (kSlicesRead ? blockIdx.y * CHUNKS : 0));
+}
+
+// Threads read their chunks in the order in which they write them, unless a rotation or a scale
+// block needs each quad to hold consecutive ones.
+constexpr bool kReadsReordered = REORDERED && ROTATION == 0 && !kFp4;

@@ -22,11 +22,12 @@ _MOST_ROW_BYTES = 128 << 10
 
 
 class _Division(NamedTuple):
-    """THREADS, CHUNKS and CTA_ROWS of config.cuh."""
+    """THREADS, CHUNKS, CTA_ROWS and SLICES of config.cuh."""
 
     threads: int
     chunks: int
     cta_rows: int = 1
+    slices: int = 1
 
 
 def expression_of(p: Matmul) -> Expression:
@@ -49,38 +50,48 @@ def why_not(p: Matmul) -> str | None:
     return None
 
 
-def writes_fp4(p: Matmul) -> bool:
-    """Whether this kernel can be the product's FP4 quantiser. If not, the usual one follows it."""
+def quantizes(p: Matmul) -> bool:
+    """Whether this kernel can be the product's quantiser. If not, the usual one follows it."""
     request = p.quantize_a
-    if request is None or request.format not in FORMATS or request.rule == "mse":
+    if request is None or request.rule == "mse":
         return False
+    if request.format == "fp8":
+        return True
     is_whole = p.k % FORMATS[request.format].block_size == 0
     return is_whole and request.global_scale in (None, "tensor")
 
 
-def _division(p: Matmul, target: Target, k: int) -> _Division:
-    """With few rows, one chunk for each thread gives the least latency.
+def _division(p: Matmul, target: Target, result: Staged) -> _Division:
+    """With few rows, one chunk for each thread gives the least latency, and idle SMs take slices.
 
     With many, small CTAs let several rows share an SM, so that one loads while another is summed.
     Short rows share a CTA, because an SM cannot start CTAs as fast as it would finish them.
     """
-    row_chunks, most = k // 8, _MOST_THREAD_BYTES // (8 * _element_bytes(p))
-    chunks = ceil_div(row_chunks, _MOST_THREADS)
-    if p.a_matrices * p.m > 2 * target.sm_count:
-        if row_chunks <= 32 * most and not p.rotation:
-            return _Division(32, ceil_div(row_chunks, 32), cta_rows=4)
-        wanted = ceil_div(row_chunks, 128 if row_chunks <= 512 else 256)
-        chunks = max(chunks, min(wanted, most))
+    rows, row_chunks, has_sums = p.a_matrices * p.m, result.k // 8, bool(expression_of(p).sums)
+    if rows <= 2 * target.sm_count:
+        slices = 1
+        if not (has_sums or p.saved):
+            slices = max(min(target.sm_count // rows, row_chunks // 128), 1)
+        if result.operand.global_scale != "row":
+            row_chunks = ceil_div(row_chunks, slices)
+        chunks = ceil_div(row_chunks, _MOST_THREADS)
+        return _Division(round_up(ceil_div(row_chunks, chunks), 32), chunks, slices=slices)
+    most = _MOST_THREAD_BYTES // (8 * (_element_bytes(p) if has_sums else ITEMSIZE[p.a.dtype]))
+    if row_chunks <= 32 * most and not p.rotation:
+        return _Division(32, ceil_div(row_chunks, 32), cta_rows=4)
+    wanted = ceil_div(row_chunks, 128 if row_chunks <= 512 else 256)
+    chunks = max(ceil_div(row_chunks, _MOST_THREADS), min(wanted, most))
     return _Division(round_up(ceil_div(row_chunks, chunks), 32), chunks)
 
 
 def _macros(p: Matmul, target: Target, result: Staged, reordered: bool) -> dict[str, object]:
     """The parameters that config.cuh lists."""
-    v, (threads, chunks, cta_rows) = variant(p), _division(p, target, result.k)
-    quantizer = p.quantize_a if p.a_values == "fp8" or result.operand.is_fp4 else None
+    v, (threads, chunks, cta_rows, slices) = variant(p), _division(p, target, result)
+    quantizer = p.quantize_a if quantizes(p) else None
     return {
         "THREADS": threads,
         "CTA_ROWS": cta_rows,
+        "SLICES": slices,
         "CHUNKS": chunks,
         "GATHERED": v.routing == "gathered",
         "REPEATS": v.top_k if v.routing == "repeated" else 1,
@@ -99,7 +110,7 @@ def _result(p: Matmul, scratch: Scratch, dtype: str, reordered: bool) -> Staged:
     """Takes the scratch memory for the activations in `dtype`."""
     k = round_up(p.k, 128 if reordered else 8)
     operand = replace(p.a, dtype=dtype)
-    if p.a_values == "fp8" or dtype in FORMATS:
+    if quantizes(p):
         layout = "interleaved" if reordered and dtype == "fp8" else "plain"
         operand = replace(staging.quantized_operand(p, layout), dtype=dtype)
     terms = staging.terms(p.a_values, dtype) if dtype == "bfloat16" else 1
@@ -116,11 +127,11 @@ def stage(
 ) -> Staged:
     """The activations in `dtype`, with a row for each row of the product.
 
-    They are quantised if the problem asks for "fp8", or if `dtype` is its FP4 format. `reordered`
+    They are quantised if the kernel `quantizes` them. `reordered`
     rows are permuted if they are 16-bit, and interleaved if they are FP8.
     """
     result = _result(p, scratch, dtype, reordered)
-    rows, division = p.a_matrices * p.m, _division(p, target, result.k)
+    rows, division = p.a_matrices * p.m, _division(p, target, result)
     inputs = [Pointer(buffer.name) for buffer in p.prologue_inputs] or [Pointer("a")]
     matrix = inputs.pop() if p.rotation else NULL
     source_rows = Pointer("routes") if variant(p).routing == "gathered" else NULL
@@ -142,7 +153,7 @@ def stage(
     launch = Launch(
         compile_kernel("cuda/prologue/prologue.cu", target, macros, generated),
         "cuda_prologue",
-        (ceil_div(rows, division.cta_rows), 1, 1),
+        (ceil_div(rows, division.cta_rows), division.slices, 1),
         division.threads * division.cta_rows,
         arguments,
         dependent=target.has(Feature.PDL),

@@ -2,9 +2,9 @@
 // them in the form that a matmul kernel reads. On the way it can rotate and quantise them, and it
 // writes the prologue's saved values. See config.cuh.
 //
-// Ownership: a CTA owns one row, or a few short ones. Each thread takes CHUNKS chunks of eight
-// elements. Why fast: the row is read once and stays in registers, through every sum and through
-// the search
+// Ownership: a CTA owns one row, a slice of one, or a few short ones. Each thread takes CHUNKS
+// chunks of eight elements. Why fast: the row is read once and stays in registers, through every
+// sum and through the search
 //   for its largest magnitude. The product that follows starts early.
 // Limits: K is a multiple of 8, and of the block size for FP4. The row fits in the CTA's registers.
 //   Rows that are reordered are padded with zeros to a multiple of 128.
@@ -46,13 +46,6 @@ __device__ inline void save(u8* matrix, u64 element, const PrologueRow& row, con
   rounded.store(matrix, element);
 }
 
-// Moves chunks from the lanes that read them in order to the lanes that write them reordered.
-__device__ inline void reorder(Values& values) {
-  const u32 lane = threadIdx.x % 32;
-#pragma unroll
-  for (u32& word : values.words) word = __shfl_sync(~0u, word, first_element<true>(lane) / 8);
-}
-
 // The global scale of a row. For NVFP4 it is taken over the finite blocks.
 __device__ inline float row_scale(const Values (&values)[CHUNKS]) {
   u32 largest = 0;
@@ -78,13 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS)
   if (CTA_ROWS > 1 && my_row() >= rows) return;
   PrologueRow row{{EACH_PROLOGUE_INPUT(PROLOGUE_POINTER)}};
   row.seek(GATHERED ? source_rows[my_row()] : my_row() / REPEATS, k);
-  const auto first = [](int c) {
-    return first_element<kReadsReordered>(row_thread() + THREADS * c);
-  };
+  const auto first = [](int c) { return first_element<kReadsReordered>(my_chunk(c)); };
 
+  // Without sums, only the rounded values need to stay in registers, so later chunks load later.
+  constexpr int kAhead = kSums ? CHUNKS : CHUNKS < 4 ? CHUNKS : 4;
   Chunk chunks[CHUNKS] = {};
 #pragma unroll
-  for (int c = 0; c < CHUNKS; ++c)
+  for (int c = 0; c < kAhead; ++c)
     if (first(c) < k) row.load(chunks[c], first(c));
   float global_scale = QUANTIZER == nvfp4 && !ROW_SCALE ? *global_scales : 1.f;
   __shared__ Rotation rotation;
@@ -112,19 +105,24 @@ extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS)
       row.evaluate(results[c - two], chunks[c], sums);
       EACH_SAVED_VALUE(SAVE)
     }
+#pragma unroll
+    for (int c = two + kAhead; c < min(two + kAhead + 2, CHUNKS); ++c)
+      if (first(c) < k) row.load(chunks[c], first(c));
     if (ROTATION) rotation.apply(results);
 #pragma unroll
     for (int c = two; c < min(two + 2, CHUNKS); ++c) {
       values[c].set(results[c - two]);
-      if (REORDERED && !kReadsReordered) reorder(values[c]);
+      if (REORDERED && !kReadsReordered && !kFp4) values[c].reorder();
     }
   }
   if (ROW_SCALE) {
     global_scale = row_scale(values);
-    if (row_thread() == 0) global_scales[my_row()] = global_scale;
+    if (row_thread() == 0 && blockIdx.y == 0) global_scales[my_row()] = global_scale;
   }
 
   const Results results{data, scales, rows, REORDERED ? (k + 127) / 128 * 16 : k / 8, global_scale};
 #pragma unroll
-  for (int c = 0; c < CHUNKS; ++c) results.store(row_thread() + THREADS * c, values[c]);
+  for (int c = 0; c < CHUNKS; ++c)
+    if (kSlicesRead || my_chunk(c) / 32 % SLICES == blockIdx.y)
+      results.store(my_chunk(c), values[c]);
 }

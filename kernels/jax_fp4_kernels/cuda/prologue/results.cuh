@@ -34,6 +34,14 @@ struct Rounded {
                             : __float_as_uint(Input{kType}.value(max(most & 0xFFFF, most >> 16)));
   }
 
+  // Moves the warp's chunks from the lanes that read them in order to the lanes that write them
+  // reordered.
+  __device__ void reorder() {
+#pragma unroll
+    for (u32& word : words)
+      word = __shfl_sync(~0u, word, first_element<true>(threadIdx.x % 32) / 8);
+  }
+
   // `element` is the index of the chunk's first in the whole matrix.
   __device__ void store(u8* matrix, u64 element) const {
     uint4* to = reinterpret_cast<uint4*>(matrix + element * (kWords / 2));
@@ -113,8 +121,21 @@ struct Results {
     const float multiplier = multiplier_of<QUANTIZER>(byte, __fdiv_rn(1.f, global_scale));
 #pragma unroll
     for (float& value : eight) value = __fmul_rn(value, multiplier);
-    if (!inside) return;
     const bool is_finite = largest < kInfinityBits;
+    if (OUT_DTYPE == bfloat16) {
+      const float scale = !is_finite           ? __uint_as_float(kNanBits)
+                          : QUANTIZER == mxfp4 ? e8m0_float(byte)
+                                               : normal_e4m3(byte);
+#pragma unroll
+      for (float& value : eight) value = copysignf(nearest_e2m1(fabsf(value)), value) * scale;
+      Rounded<bfloat16> decoded;
+      decoded.set(eight);
+      if (REORDERED) decoded.reorder();
+#pragma unroll
+      for (int j = 0; j < 8; ++j) eight[j] = decoded[j];
+      return store_dense(index, inside, eight);
+    }
+    if (!inside) return;
     reinterpret_cast<u32*>(data)[index] = is_finite ? pack_e2m1(eight) : 0;
     if (index % kBlockChunks == 0)
       scales[index / kBlockChunks] = is_finite ? byte : nan_scale(QUANTIZER);
