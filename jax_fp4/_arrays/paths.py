@@ -86,15 +86,15 @@ def by_pattern(
 ) -> dict[str, Any]:
     """The value of an option for each of `paths`. A path whose value is None is left out.
 
-    `given` is one value for all, or a dict from patterns to values. A key that is the path itself
-    wins, and otherwise the first pattern that matches it does.
+    `given` is one value for all, or a dict from patterns to values in which the first match wins. A
+    key that is a whole path stands for that path alone, so "1" does not also match "11".
     """
     found = dict.fromkeys(paths, given)
     if isinstance(given, Mapping):
         known, found = set(paths), {}
-        for pattern, value in reversed(list(given.items())):
-            found |= dict.fromkeys(matching(caller, argument, what, paths, pattern), value)
-        found |= {path: value for path, value in given.items() if path in known}
+        for key, value in reversed(list(given.items())):
+            hits = [key] if key in known else matching(caller, argument, what, paths, key)
+            found |= dict.fromkeys(hits, value)
     return {path: found[path] for path in paths if found.get(path) is not None}
 
 

@@ -21,7 +21,6 @@ from jax_fp4._models import rounding
 from jax_fp4._models.graph import Graph
 from jax_fp4._models.hessians import NO_SLOT, Accumulator, Pool
 from jax_fp4._models.intercept.jaxprs import is_array
-from jax_fp4._models.intercept.observer import mesh_of
 from jax_fp4._models.intercept.options import as_quantizers
 from jax_fp4._models.intercept.uses import Blocking
 from jax_fp4._models.quantize_for import Group, checked_formats, choose_weights, rounded
@@ -96,7 +95,7 @@ def calibrate(
     blockings = {name: group.blockings[name] for name, group in groups.items()}
     sample_rows = rounding.SAMPLE_ROWS if quantizers else 0
     slots, passes = _plan(blockings, sample_rows, max_bytes or _free_bytes() // 4)
-    accumulator = Accumulator(f, params, blockings, slots, sample_rows, mesh_of((params, batches)))
+    accumulator = Accumulator(f, params, blockings, slots, sample_rows, batches[0])
     fitted: dict[str, list[Any]] = {name: [] for name in groups}
     for number, tables in enumerate(passes, 1):
         # The two steps have a bar each, since neither's speed says anything about the other's.

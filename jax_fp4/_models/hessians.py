@@ -43,7 +43,10 @@ class Pool(NamedTuple):
 
 
 class Accumulator:
-    """Adds the inputs of the weights with `blockings` to pools that have `slots[K]` slots."""
+    """Adds the inputs of the weights with `blockings` to pools that have `slots[K]` slots.
+
+    The pools lie on the devices that the model runs `batch` on.
+    """
 
     def __init__(
         self,
@@ -52,17 +55,18 @@ class Accumulator:
         blockings: Mapping[str, Blocking],
         slots: Mapping[int, int],
         sample_rows: int,
-        mesh: jax.sharding.Mesh | None,
+        batch: Sequence[Any],
     ) -> None:
         def pool(count: int, k: int) -> Pool:
             shapes = [(k, k), (), (k,)] + [(sample_rows, k), (sample_rows,)] * bool(sample_rows)
-            where = mesh and jax.NamedSharding(mesh, jax.P())
             return Pool(*(jax.new_ref(jnp.zeros((count, *s), "f4", device=where)) for s in shapes))
 
-        self.pools = {k: pool(count, k) for k, count in slots.items()}
+        self.pools: dict[int, Pool] = {}
         self._spilled: list[tuple[np.ndarray, np.ndarray, int]] = []
         observe = functools.partial(_observe, self.pools, self._spilled)
         self._observer = Observer(f, params, blockings, observe)
+        where = self._observer.placement(batch)
+        self.pools.update({k: pool(count, k) for k, count in slots.items()})
 
     def add(self, tables: Mapping[str, np.ndarray], batch: Sequence[Any]) -> None:
         """Runs the model on one batch. `tables` has the slot of each matrix of each weight."""

@@ -52,13 +52,15 @@ def quantize_tree(
     names, leaves = graph.paths, list(graph.leaves)
     weights = [n for n, x in zip(names, leaves, strict=True) if is_float(x) and x.ndim >= 2]
     chosen = paths.choose(caller, what, weights, include, exclude)
-    axes = paths.by_pattern(caller, "axis", what, weights, axis)
+    axes: dict[str, Axis] = dict.fromkeys(chosen, -2 if isinstance(axis, Mapping) else axis)
+    for pattern, value in reversed(list(axis.items())) if isinstance(axis, Mapping) else ():
+        axes |= dict.fromkeys(paths.matching(caller, "axis", what, weights, pattern), value)
 
     for i, name in enumerate(names):
         if name in chosen:
             with paths.naming(caller, name):
                 options = {"scale_rule": scale_rule, "global_scale": global_scale}
-                w = quantize(leaves[i], format, axis=axes.get(name, -2), **options)
+                w = quantize(leaves[i], format, axis=axes[name], **options)
                 leaves[i] = placed_as(w, leaves[i])
     return graph.unflatten(leaves)
 

@@ -8,7 +8,6 @@ import pytest
 import jax_fp4
 import oracle
 from jax_fp4._models import calibration, gptq, hessians
-from jax_fp4._models.intercept.observer import mesh_of
 from jax_fp4._models.intercept.uses import Blocking
 
 K, N = 40, 64  # K ends inside a block.
@@ -60,7 +59,7 @@ def test_each_scanned_layer_and_expert_is_fitted_to_its_own_inputs():
 
 def pool_after(model, w, blocking, slots, x):
     sizes = {K: max(slots) + 1}
-    accumulator = hessians.Accumulator(model, {"w": w}, {"w": blocking}, sizes, 0, mesh_of(x))
+    accumulator = hessians.Accumulator(model, {"w": w}, {"w": blocking}, sizes, 0, [x])
     accumulator.add({"w": np.array(slots)}, [x])
     return jax.tree.map(lambda ref: ref[...], accumulator.pools[K])
 
@@ -72,6 +71,18 @@ def test_shards_add_up_to_the_same_hessian():
     pool = pool_after(model, weights(), Blocking((K, N), (0,), ()), [1], x)
     oracle.assert_product(pool.hessians[1], np.float64(x.T), np.float64(x), 2e-3)
     assert pool.tokens.tolist() == [0, 64]
+
+
+@pytest.mark.parametrize("constrained", [True, False])
+def test_the_hessians_lie_on_the_devices_that_the_model_runs_on(constrained):
+    def model(params, x):
+        return (jax.lax.with_sharding_constraint(x, by_rows) if constrained else x) @ params["w"]
+
+    mesh, x = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), correlated(0, 64)
+    by_rows = jax.NamedSharding(mesh, jax.P("x"))
+    given = x if constrained else jax.device_put(x, jax.devices()[1])
+    pool = pool_after(model, weights(), Blocking((K, N), (0,), ()), [0], given)
+    oracle.assert_product(pool.hessians[0], np.float64(x.T), np.float64(x), 2e-3)
 
 
 def test_gathered_experts_that_one_product_sums_over_get_their_own_hessians():

@@ -7,13 +7,14 @@ memory of compilation grows with the depth of the model.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.sharding import Mesh, NamedSharding
 
 from jax_fp4._arrays.weights import WEIGHTS
 from jax_fp4._backend.verify import NO_TUNING
@@ -54,21 +55,25 @@ class Observer(Interpreter):
         self._report = jax.jit(
             functools.partial(_report, observe), static_argnums=(0, 1, 2), inline=True
         )
-        self._programs: list[tuple[Any, Call, Callable[..., None]]] = []
+        self._programs: list[tuple[Any, Call, Callable[..., None], Any]] = []
         self._compiled: dict[Any, Callable[..., list[Any]]] = {}
 
     def __call__(self, ids: Mapping[str, np.ndarray], batch: Sequence[Any]) -> None:
         """Runs `f(params, *batch)`. The matrices of each weight have `ids`; -1 may be skipped."""
         args = self._params, *batch
         leaves = Graph(args, *WEIGHTS).leaves
-        call, on_mesh = self._program(args)
+        call, whole, placement = self._program(args)
         values = [leaves[i] for i in call.places]
-        if mesh_of(values) is not None:  # An operation without operands would not know the devices.
-            on_mesh(values, dict(ids))
+        if isinstance(placement, NamedSharding):  # Only a whole program knows all its devices.
+            whole(values, dict(ids))
         else:
             self._run(call, values, {name: own for name, own in ids.items() if own.max() >= 0})
 
-    def _program(self, args: Sequence[Any]) -> tuple[Call, Callable[..., None]]:
+    def placement(self, batch: Sequence[Any]) -> Any:
+        """The sharding that puts a whole array on each device that the model runs on, or None."""
+        return self._program((self._params, *batch))[2]
+
+    def _program(self, args: Sequence[Any]) -> tuple[Call, Callable[..., None], Any]:
         leaves, structure = jax.tree.flatten(args[1:])
         arrays = jax.Array | np.ndarray
         key = structure, [jax.typeof(x) if isinstance(x, arrays) else x for x in leaves]
@@ -76,7 +81,9 @@ class Observer(Interpreter):
             if known == key:
                 return program  # type: ignore[return-value]
         call = Call(self._f, args, {}, None, lambda x, _: isinstance(x, jax.Array))
-        self._programs.append((key, call, _jit(functools.partial(self._run, call))))
+        self._programs.append(
+            (key, call, _jit(functools.partial(self._run, call)), _placement(call))
+        )
         return self._programs[-1][1:]
 
     def _run(self, call: Call, values: Sequence[Any], ids: Mapping[str, Any]) -> None:
@@ -110,10 +117,23 @@ class Observer(Interpreter):
         return super()._product(eqn, operands, context)
 
 
-def mesh_of(tree: Any) -> jax.sharding.Mesh | None:
-    """The mesh that any array of `tree` lies on."""
-    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree))
-    return next((s.mesh for s in shardings if isinstance(s, jax.NamedSharding)), None)  # type: ignore[return-value]
+def _placement(call: Call) -> Any:
+    arrays = jax.tree.leaves(([x for _, x in call.inputs], call.program.consts))
+    shardings = [x.sharding for x in arrays if getattr(x, "committed", False)]
+    for found in jax.sharding.get_mesh(), *shardings, *_parameters(call.program.jaxpr):
+        mesh = found.mesh if isinstance(found, NamedSharding) else found
+        if isinstance(mesh, Mesh) and not mesh.empty:
+            return NamedSharding(mesh, jax.P())
+    return next(iter(shardings), None)
+
+
+def _parameters(jaxpr: Any) -> Iterator[Any]:
+    """The parameters of all equations at any depth. Some name a mesh that no argument lies on."""
+    for eqn in jaxpr.eqns:
+        for value in eqn.params.values():
+            yield from value if isinstance(value, tuple) else [value]
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _parameters(inner)
 
 
 def _report(
