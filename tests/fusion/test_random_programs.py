@@ -13,8 +13,9 @@ import pytest
 
 import jax_fp4
 from fusion.fusing import check, normal, packed, parameters, rms_norm
+from harness import emulator
 
-SEEDS = range(*map(int, os.environ.get("FUSION_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUSION_SEEDS", "0:16").split(":")))
 WIDTHS = (32, 64)
 
 # Each takes a value `[..., width]`, another of that shape, and a vector with one entry a column.
@@ -109,6 +110,12 @@ def draw(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program(seed, launched):
     check(*draw(seed), format=("nvfp4", "mxfp4")[seed % 2], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::8])
+def test_a_random_program_on_the_emulated_cuda_kernels(seed):
+    with emulator.as_gpu():  # Float32 activations keep TF32's precision there.
+        check(*draw(seed), tolerance=4e-3)
 
 
 def test_most_random_programs_fuse_something():

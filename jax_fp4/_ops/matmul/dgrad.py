@@ -46,7 +46,8 @@ def dense(product: Product, inputs: Inputs, platform: str) -> jax.Array:
         if out is not None:
             out = out.reshape(*(sizes[label] for label in batch + rows), -1)
             return arrange(out, batch + rows, axes.a, sizes)
-    return _dequantized(product, *_tied(cotangent, b, platform), platform)
+    # The barrier makes `b` wait for the cotangent, so XLA cannot dequantise all layers at once.
+    return _dequantized(product, *lax.optimization_barrier((cotangent, b)), platform)
 
 
 def grouped(product: Product, inputs: Inputs, platform: str) -> jax.Array:
@@ -57,7 +58,7 @@ def grouped(product: Product, inputs: Inputs, platform: str) -> jax.Array:
     out = _by_kernel(product, cotangent[None], b, 1, inputs.group_sizes, platform)
     if out is not None:
         return out[0]
-    cotangent, b = _tied(cotangent, b, platform)
+    cotangent, b = lax.optimization_barrier((cotangent, b))  # As in `dense`.
 
     def on_tiles(chosen: jax.Array, tiles: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda x: x[chosen] if x.ndim else x, b)
@@ -82,16 +83,6 @@ def _by_kernel(
     given = {**buffers, "cotangent": cotangent, "group_sizes": group_sizes}
     outputs = serve.if_any_kernel(problem, given, platform, product.kernel)
     return None if outputs is None else outputs["out"]
-
-
-def _tied(cotangent: jax.Array, b: FP4Array, platform: str) -> tuple[jax.Array, FP4Array]:
-    """Makes `b` depend on the cotangent, so that XLA cannot dequantise all layers at once."""
-    if platform != "cpu":
-        return lax.optimization_barrier((cotangent, b))
-    # The CPU's scheduler ignores barriers, so this uses a zero that XLA cannot simplify away.
-    first = lax.bitcast_convert_type(cotangent.ravel()[0].astype(jnp.float32), jnp.uint32)
-    zero = (lax.population_count(first) >> 6).astype(jnp.uint8)
-    return cotangent, dataclasses.replace(b, data=b.data | zero, scales=b.scales | zero)
 
 
 def _dequantized(product: Product, cotangent: jax.Array, b: FP4Array, platform: str) -> jax.Array:
