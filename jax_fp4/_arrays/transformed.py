@@ -110,8 +110,8 @@ class Transformed(Wrapper):
         """The same weight, whose transform and correction refuse to be differentiated."""
         base = self.base
         if isinstance(base, Adapted):
-            base = base.with_parts(base.base, **_frozen(base.parts()))
-        return self.with_parts(base, **_frozen(self.parts()))
+            base = base.with_parts(base.base, **jax.tree.map(_frozen, base.parts()))
+        return self.with_parts(base, **jax.tree.map(_frozen, self.parts()))
 
     def _folded(self, base: jax.Array) -> jax.Array:
         """The dense weight, given the dense values of the base."""
@@ -137,13 +137,12 @@ class Transformed(Wrapper):
 
 
 @jax.custom_jvp
-def _frozen(parts: Any) -> Any:
-    return parts
+def _frozen(x: jax.Array) -> jax.Array:
+    return x
 
 
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    zero = jax.custom_derivatives.SymbolicZero
-    if not all(isinstance(tangent, zero) for tangent in jax.tree.leaves(tangents)):
+    if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
         raise frozen_weight_error()
     return primals[0], tangents[0]
 
