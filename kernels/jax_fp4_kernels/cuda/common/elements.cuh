@@ -1,26 +1,18 @@
 // Converts elements of the dense types to and from float32. Plain C++ stands in for the
-// instructions that are missing on sm_75 and in the tests' CPU emulator.
+// instructions that are missing on sm_75.
 #pragma once
 #include "cuda/common/types.cuh"
 
 __device__ inline float half_to_float(u16 bits) {
-#ifdef __CUDA_ARCH__
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
-#else
-  return __builtin_bit_cast(_Float16, bits);
-#endif
 }
 
 __device__ inline u16 float_to_half(float value) {
-#ifdef __CUDA_ARCH__
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
-#else
-  return __builtin_bit_cast(u16, _Float16(value));
-#endif
 }
 
 // Rounds two values to a 16-bit type, `low` in the low half.

@@ -127,8 +127,8 @@ def stage(
 ) -> Staged:
     """The activations in `dtype`, with a row for each row of the product.
 
-    They are quantised if the kernel `quantizes` them. `reordered`
-    rows are permuted if they are 16-bit, and interleaved if they are FP8.
+    They are quantised if the kernel `quantizes` them. `reordered` rows are permuted if they are
+    16-bit, and interleaved if they are FP8.
     """
     result = _result(p, scratch, dtype, reordered)
     rows, division = p.a_matrices * p.m, _division(p, target, result)

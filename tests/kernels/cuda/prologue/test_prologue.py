@@ -1,0 +1,93 @@
+"""The prologue kernel's rotation and quantisers, through the products that it feeds.
+
+The activations, scales and rotations are small integers, so that their product is exact and the
+oracle quantises the very values that the kernel does.
+"""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import oracle
+from harness import emulator
+from jax_fp4_kernels import select
+from jax_fp4_kernels.core.expression import Expression, Input, Node
+from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization
+from jax_fp4_kernels.cuda.gemm_sm90.config import Config as Wgmma
+from jax_fp4_kernels.cuda.small_m.plan import Config as SmallM
+
+BF16 = ml_dtypes.bfloat16
+KERNELS = {
+    "plain": ("hopper_decode", SmallM(8, 32, 4)),
+    "permuted": ("hopper_gemm", Wgmma("permuted", 16, 64, 256, 64, 4, 1)),
+    "fp8": ("hopper_gemm", Wgmma("fp8", 16, 64, 256, 256, 4, 1)),
+}
+
+
+@pytest.fixture(params=["emulated", pytest.param("on_gpu", marks=pytest.mark.gpu)])
+def run(request):
+    if request.param == "on_gpu":
+        request.getfixturevalue("on_hopper")
+        return request.getfixturevalue("on_gpu")
+
+    def emulated(plan_for, problem, inputs):
+        with emulator.compiling():
+            return emulator.run(plan_for(emulator.target("sm_90")), problem, inputs)
+
+    return emulated
+
+
+@pytest.mark.parametrize(
+    "kernel, quantization, size, m, k",
+    [
+        ("plain", None, 32, 1, 288),
+        ("permuted", None, 0, 7, 352),
+        ("fp8", Quantization("fp8"), 0, 267, 352),
+        ("permuted", Quantization("mxfp4", "even"), 32, 1, 3104),
+        ("permuted", Quantization("nvfp4", "nearest"), 16, 1, 3104),
+        ("plain", None, 32, 5, 12320),
+        ("plain", None, 4, 7, 2440),
+        ("permuted", None, 16, 3, 352),
+        ("fp8", Quantization("fp8"), 32, 7, 2144),
+        ("fp8", Quantization("mxfp4", "floor"), 32, 3, 352),
+        ("plain", Quantization("mxfp4", "rceil"), 0, 7, 3104),
+        ("plain", Quantization("mxfp4", "mse"), 32, 3, 352),
+        ("plain", Quantization("nvfp4", "nearest"), 16, 7, 3104),
+        ("permuted", Quantization("nvfp4", "nearest", "tensor"), 8, 3, 352),
+        ("plain", Quantization("nvfp4", "nearest"), 8, 2, 328),
+    ],
+)
+def test_scaled_rotated_and_quantised(run, kernel, quantization, size, m, k):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-40, 41, (m, k)) * 2.0 ** rng.integers(-20, 20, (m, 1))
+    scale, matrix = rng.integers(1, 7, k), rng.integers(-200, 201, (size, size))
+    # Each operand needs a second bfloat16 term, but never in the same product.
+    scale[::2] *= 5
+    matrix[1::2] *= 3
+    nodes = Node("input"), Node("input", number=1), Node("mul", (0, 1))
+    described = Input("matrix", "bfloat16"), Input("column", "float32")
+    p = Matmul(
+        *(1, m, 24, k, Operand("bfloat16"), Operand("mxfp4"), "float32"),
+        quantize_a=quantization,
+        prologue=Expression(nodes, described, rotation=size),
+    )
+    a = (x * scale).reshape(-1, size) @ matrix if size else x * scale
+    a, global_scale = a.reshape(m, k).astype(BF16), np.float32(1e4)
+    if m > 2:
+        x[2, 5] = a[2] = np.nan
+    if quantization is not None:
+        given = global_scale if quantization.global_scale else "row"
+        given = given if quantization.format == "nvfp4" else None
+        a = oracle.quantized(a, quantization.format, quantization.rule, given)
+
+    data, scales, _ = oracle.random_parts(1, (24, k), "mxfp4", None)
+    inputs = {"prologue0": x, "prologue1": scale, "prologue2": matrix, "a_global": global_scale}
+    name, config = KERNELS[kernel]
+    (chosen,) = (each for each in select.KERNELS if each.name == name)
+    outputs = run(
+        lambda target: chosen.plan(p, target, config), p, inputs | {"b": data, "b_scales": scales}
+    )
+    b = oracle.decode(data, scales, "mxfp4", k=k)
+    oracle.assert_product(
+        outputs["out"][0], a.astype(np.float64), b.T, 1e-3 if kernel == "fp8" else 1e-5
+    )
