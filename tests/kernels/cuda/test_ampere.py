@@ -65,6 +65,26 @@ def test_older_gpus_get_code_that_fits_them(gpu, format, m, experts):
     assert m == 1 or "LDGSTS.E.BYPASS.LTC128B.128" in text
 
 
+@pytest.mark.parametrize(
+    "gpu, format, m, experts",
+    [
+        ("sm_80", "nvfp4", 256, None),
+        ("sm_80", "nvfp4", 4096, 8),
+        ("sm_89", "nvfp4", 256, None),
+        ("sm_89", "mxfp4", 16384, 8),
+        ("sm_120", "mxfp4", 2048, None),
+    ],
+)
+def test_the_tallest_tiles_spill_nothing_in_their_main_loop(gpu, format, m, experts):
+    """They may spill the scheduler's state, which is read once for each tile."""
+    target = TARGETS[gpu]
+    p = problem(format, m, target, experts=experts)
+    choice = served(p, target, "ampere_gemm")
+    assert choice.kernel.configs(p, target)[0].block_m >= 96
+    loop = sass.main_loop(sass.disassemble(choice.plan.steps[-1].binary), "HMMA")
+    assert not [opcode for opcode in loop if opcode.startswith(("LDL", "STL"))]
+
+
 @pytest.mark.parametrize("m", [1, 16, 3000])
 def test_hopper_runs_the_ptx_of_an_a100_when_asked(m):
     def ptx(target, kernel):

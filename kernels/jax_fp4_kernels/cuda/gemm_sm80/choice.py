@@ -53,4 +53,6 @@ def configs(p: Matmul, target: Target) -> list[Config]:
         for tile in tiles
         for stream_k in ((True,) if p.grouped else (False, True))
     ]
+    if p.grouped:  # With a table of groups too, the largest tile spills in its main loop.
+        found = [c for c in found if (c.block_m, c.block_n) != (128, 256)]
     return [c for c in found if fits(p, target, c)] or found[:1]
