@@ -84,6 +84,7 @@ def test_a_long_batch_has_a_configuration_that_needs_no_permuted_copy(format, a)
         (problem("nvfp4", 32), "HGMMA"),
         (problem("mxfp4", 128, 4096, 2880, a="float32", epilogue=Epilogue("float32")), "HGMMA"),
         (problem("nvfp4", 256), "HGMMA"),
+        (problem("nvfp4", 512, 1536, 2048, experts=128), "HGMMA"),
         (problem("nvfp4", 64, 5376, 21504), "HGMMA"),
         (problem("mxfp4", 512, a="float16"), "HGMMA"),
         (problem("mxfp4", 8192, 5760, 2880, experts=32), "HGMMA"),
@@ -106,6 +107,8 @@ def test_machine_code(p, instruction):
     if kernel.name == "hopper_gemm":
         # Where ptxas gives up on overlapping wgmma, it waits after every one.
         assert text.count("WARPGROUP.DEPBAR") < text.count(instruction)
+        # Where it suspects divergence, it gives up uniform registers, which slows the loop.
+        assert "BSSY" not in sass.main_loop(text, instruction)
         # setmaxnreg hangs if the block starts with fewer registers than it hands out.
         threads = plan.steps[-1].threads
         if "USETMAXREG" in text:

@@ -282,7 +282,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
   TileScheduler<Tiles<>> scheduler(tiles, (all.scale_blocks + kStageScales - 1u) / kStageScales,
                                    fixup_stages);
   Producer producer(shared.pipeline, all, scheduler, a, a_pitch, term_stride);
-  shared.groups.write_rest(all, kThreads);
 
   for (Work work; scheduler.next(work);) {
     const Product product = all.part(work.part);
@@ -315,5 +314,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
       epilogue.store(product, work, warp, totals);
     }
   }
+  shared.groups.write_rest(all, kThreads);  // Last, since ptxas treats what follows as divergent.
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -174,7 +174,6 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
   ConsumerState state;
   state.advance(slice);
   PingPong ping_pong(pipeline, warp / 4);
-  pipeline.groups.write_rest(all, 32 * kConsumerWarps);
   each_tile(tiles, fixup_stages, [&](const Work& work, u32 contributors) {
     const Product product = all.part(work.part);
     const int first = work.first_stage + turn;
@@ -221,4 +220,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
       }
     }
   });
+  // This comes last because its loop depends on the lane. ptxas would treat all the code after it
+  // as divergent, and would no longer use uniform registers in the main loop.
+  pipeline.groups.write_rest(all, 32 * kConsumerWarps);
 }
