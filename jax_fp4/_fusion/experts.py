@@ -110,10 +110,7 @@ def routed(graph: Graph, indices: Indices, chain: Chain) -> Routed:
             raise Unfusable("the experts' results are changed before they are added up")
         combine.weigh(chain.down.operands[0])
     result = combine.follow(chain.results[0])
-    layer = Routed(chain, tokens, ids, combine.weights, (result,), choices, clamps)
-    if not graph.is_function_of(layer.inputs, layer.results):
-        raise Unfusable("the routing reads other arrays than the tokens, ids and weights")
-    return layer
+    return Routed(chain, tokens, ids, combine.weights, (result,), choices, clamps)
 
 
 def _dispatch(graph: Graph, indices: Indices, rows: Any, m: int, k: int) -> tuple[Any, Any, int]:

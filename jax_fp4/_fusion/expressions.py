@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
@@ -64,6 +65,9 @@ def is_view(eqn: JaxprEqn) -> bool:
 def is_known(eqn: JaxprEqn, with_sums: bool = False) -> bool:
     """Whether `eqn` has only operations that an expression might stand for."""
     name = eqn.primitive.name
+    sizes = (n for v in (*eqn.invars, *eqn.outvars) for n in getattr(v.aval, "shape", ()))
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        return False
     if name in _CALLS:
         return not eqn.effects and all(is_known(inner, with_sums) for inner in _body(eqn).eqns)
     return name in _KNOWN or (with_sums and name == "reduce_sum")

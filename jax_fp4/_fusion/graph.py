@@ -65,12 +65,6 @@ class Graph:
             v = eqn.invars[0]
         return isinstance(v, Literal) and bool(np.all(np.asarray(v.val) == value))
 
-    def is_function_of(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-        """Whether `outputs` depend on no input of the jaxpr except through `inputs`."""
-        given = set(variables(inputs))
-        read = (v for i in self.ancestors(outputs, given.__contains__) for v in self.eqns[i].invars)
-        return all(v in given or v in self.producer for v in variables(read))
-
     def views_behind(self, v: Any) -> Iterator[Any]:
         """`v`, and then each variable of which the one before is a reshape or a cast."""
         while not isinstance(v, Literal):
@@ -95,8 +89,18 @@ class Graph:
         return self.ancestors(atoms, lambda v: self.producer[v] < position)
 
     def part(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        """The jaxpr that computes `outputs` from `inputs`."""
-        eqns = [self.eqns[i] for i in self.ancestors(outputs, set(inputs).__contains__)]
+        """The jaxpr that computes `outputs` from `inputs`.
+
+        Raises:
+            Unfusable: if the equations between them read other arrays, define one of the inputs or
+                have effects. A call with unused operands or several results can cause that.
+        """
+        given = set(inputs)
+        eqns = [self.eqns[i] for i in self.ancestors(outputs, given.__contains__)]
+        for eqn in eqns:
+            is_closed = all(v in given or v in self.producer for v in variables(eqn.invars))
+            if eqn.effects or not is_closed or not given.isdisjoint(eqn.outvars):
+                raise Unfusable("a step reads or computes more than the fused call would", eqn)
         return self.jaxpr.replace(
             constvars=[], invars=inputs, outvars=outputs, eqns=eqns, effects=frozenset()
         )

@@ -89,13 +89,14 @@ def _rewrite(jaxpr: Any) -> Any:
 
 def _with_groups(graph: Graph, may_save: bool) -> Any:
     groups = search.find_products(graph, may_save)
-    fused = [group for group in groups if not group.is_one_product]
+    fused = _equations(graph, [group for group in groups if not group.is_one_product])
     if not fused:
         return graph.jaxpr
-    graph = Graph(graph.replaced([_equation(graph, group) for group in fused]))
-    live = [group for group in groups if group.results[0] in graph.producer]
-    chains = search.find_chains(graph, live)
-    jaxpr = graph.replaced([_equation(graph, chain) for chain in chains])
+    graph = Graph(graph.replaced(fused.values()))
+    kept = (group for group in groups if group in fused or group.is_one_product)
+    live = [group for group in kept if group.results[0] in graph.producer]
+    chains = _equations(graph, search.find_chains(graph, live))
+    jaxpr = graph.replaced(chains.values())
     grouped = [chain for chain in chains if chain.problem.up.grouped]
     return _with_routing(Graph(jaxpr), grouped) if grouped else jaxpr
 
@@ -104,8 +105,8 @@ def _with_routing(graph: Graph, chains: Sequence[Chain]) -> Any:
     indices, layers = Indices(graph), []
     for chain in chains:
         with contextlib.suppress(Unfusable):
-            layers.append(_equation(graph, routed(graph, indices, chain)))
-    return graph.replaced(layers)
+            layers.append(routed(graph, indices, chain))
+    return graph.replaced(_equations(graph, layers).values())
 
 
 def _with_bodies_rewritten(eqn: JaxprEqn) -> JaxprEqn:
@@ -149,10 +150,18 @@ def _count_products(jaxpr: Any) -> int:
     return sum(eqn.primitive is matmul_p for eqn in jaxpr.eqns) + sum(map(_count_products, calls))
 
 
-def _equation(graph: Graph, group: Group) -> JaxprEqn:
-    inputs, results = variables(group.inputs), list(group.outputs)
-    params = {"group": group, "unfused": ClosedJaxpr(graph.part(inputs, results), ())}
-    return group.eqns[0].replace(primitive=fused_p, params=params, invars=inputs, outvars=results)
+def _equations(graph: Graph, groups: Sequence[Group]) -> dict[Any, JaxprEqn]:
+    """The equation of each group that can be cut out of the graph with only its own products."""
+    found = {}
+    for group in groups:
+        inputs, outputs = variables(group.inputs), list(group.outputs)
+        with contextlib.suppress(Unfusable):
+            part = graph.part(inputs, outputs)
+            if _count_products(part) == len(group.eqns):
+                params = {"group": group, "unfused": ClosedJaxpr(part, ())}
+                changes: Any = {"primitive": fused_p, "invars": inputs, "outvars": outputs}
+                found[group] = group.eqns[0].replace(params=params, **changes)
+    return found
 
 
 def _unfused(*operands: Any, group: Group, unfused: ClosedJaxpr) -> list[jax.Array]:

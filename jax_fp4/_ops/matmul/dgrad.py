@@ -47,7 +47,8 @@ def dense(product: Product, inputs: Inputs, platform: str) -> jax.Array:
             out = out.reshape(*(sizes[label] for label in batch + rows), -1)
             return arrange(out, batch + rows, axes.a, sizes)
     # The barrier makes `b` wait for the cotangent, so XLA cannot dequantise all layers at once.
-    return _dequantized(product, *lax.optimization_barrier((cotangent, b)), platform)
+    cotangent, b = lax.optimization_barrier((cotangent, b))
+    return _dequantized(product, cotangent, b, platform)
 
 
 def grouped(product: Product, inputs: Inputs, platform: str) -> jax.Array:
