@@ -167,6 +167,11 @@ def test_values(f, x, launched):
     check(f, W, x)
 
 
+@pytest.mark.parametrize("f", PROGRAMS)
+def test_values_where_no_kernel_takes_a_group(f):
+    check(f, W, X)
+
+
 def block(w, x):
     return x + jnp.tanh(rms_norm(x, w["gain"]) @ w["a"]) @ w["b"]
 
