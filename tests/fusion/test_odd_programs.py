@@ -22,8 +22,8 @@ def call_with_two_results(w, x):
 
 
 def call_whose_other_result_is_an_input(w, x):
-    first, second = jax.jit(lambda p: (p * 2, p**0.3))(jnp.abs(x))
-    return rms_norm(first + second, w["gain"]) @ w["a"]
+    first, second = jax.jit(lambda p, q: (p * 2, q**0.3))(x, jnp.abs(w["gain"]))
+    return rms_norm(first, second) @ w["a"]
 
 
 def call_with_an_unused_operand(w, x):
