@@ -44,6 +44,7 @@ nav:
       - guides/accuracy.md
       - guides/checkpoints.md
       - guides/flax.md
+      - guides/fusion.md
       - guides/layers.md
       - guides/training.md
       - guides/sharding.md
@@ -61,6 +62,7 @@ nav:
       - internals/architecture.md
       - internals/adding-a-kernel.md
       - internals/building.md
+      - internals/fusion.md
       - internals/cuda.md
       - internals/nvidia.md
       - internals/cpu.md
