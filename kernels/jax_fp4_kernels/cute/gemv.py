@@ -15,7 +15,7 @@ from jax_fp4_kernels.cute.variant import MAX_WARPS, Variant
 
 _SOURCE = Path(__file__).with_name("gemv_kernel.py")
 _MISSING = (
-    "The CuTe DSL is not installed. Install it with: pip install 'nvidia-cutlass-dsl>=4.9,<5'"
+    "The CuTe DSL is not installed. Install it with: pip install 'nvidia-cutlass-dsl>=4.8,<5'"
 )
 _compiler = threading.Lock()  # The DSL keeps its state in one object for the process.
 

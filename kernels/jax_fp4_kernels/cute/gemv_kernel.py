@@ -13,6 +13,7 @@ Exactness: a block's dot product is exact, and so is its product with the two sc
 Importing this module imports the DSL.
 """
 
+import inspect
 from typing import Any
 
 import cutlass
@@ -22,6 +23,9 @@ from cutlass.cute.runtime import make_ptr
 from jax_fp4_kernels.cute.variant import MAX_WARPS, Variant
 
 _DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
+# Version 4.8, which vLLM and SGLang pin, has no way to say that inline PTX may be moved.
+_CAN_BE_PURE = "has_side_effects" in inspect.signature(cute.arch.inline_ptx).parameters
+_PURE = {"has_side_effects": False} if _CAN_BE_PURE else {}
 
 
 def _ptx(code: str, results: list[type], *operands: Any) -> Any:
@@ -29,7 +33,7 @@ def _ptx(code: str, results: list[type], *operands: Any) -> Any:
         f"{{\n{code}\n}}",
         write_only_types=results,
         read_only_args=list(operands),
-        has_side_effects=False,
+        **_PURE,
     )
 
 
