@@ -6,19 +6,18 @@ same kernel and get the same bits.
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jax_fp4._backend import child, devices, first_use, ranks
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core import cache, estimate, tuning
 from jax_fp4_kernels.core.kernel import CompileError, Kernel, Unavailable
 from jax_fp4_kernels.core.problem import Epilogue, Matmul, Problem
-from jax_fp4_kernels.core.target import Target
+from jax_fp4_kernels.core.target import TARGETS, Target
 
 TIME_LIMIT = 20.0  # Seconds for each shape, compiling included.
 
@@ -26,7 +25,6 @@ _KIND = "measured1"  # With the version of these records.
 _SLOWEST_CANDIDATE = 5.0  # Seconds. No candidate is started with less than this left.
 _PLAUSIBLE = 3.0  # A kernel is timed if its predicted time is at most this many times the best.
 _MAX_KERNELS = 3
-_MAX_CANDIDATES = 8
 _MIN_WEIGHTS = 1 << 22  # Launching takes most of the time of a smaller product, on any kernel.
 _NOISE = 1.02  # A candidate must beat the predicted one by this factor to replace it.
 
@@ -47,7 +45,7 @@ def rank(forms: Sequence[Problem], target: Target, name: str | None) -> list[sel
 
 def _worth_measuring(forms: Sequence[Problem], target: Target) -> Matmul | None:
     """The form that is predicted to run, without the fused steps that do not move the winner."""
-    is_off = os.environ.get(first_use.SWITCH) == "0" or estimate.has_fitted_costs(target)
+    is_off = os.environ.get(first_use.SWITCH) == "0" or _has_costs(target)
     if is_off or devices.attached_target(target.platform) != target:
         return None
     bare = [
@@ -60,6 +58,13 @@ def _worth_measuring(forms: Sequence[Problem], target: Target) -> Matmul | None:
     if not isinstance(problem, Matmul) or any(tuning.preferred(p, target) for p in bare):
         return None
     return problem
+
+
+def _has_costs(target: Target) -> bool:
+    """Costs are in SM clocks, so the H200's also hold for other cards with the same chip."""
+    fitted = TARGETS["sm_90"]
+    is_same_chip = (target.name, target.sm_count) == (fitted.name, fitted.sm_count)
+    return is_same_chip or estimate.has_fitted_costs(target)
 
 
 def _plausible(problem: Matmul, target: Target) -> list[Kernel]:
@@ -85,18 +90,22 @@ def _settle(problem: Matmul, target: Target, kernels: Sequence[Kernel]) -> None:
     _settled.add(key)
 
 
-def candidates(
+def _candidates(
     problem: Matmul, target: Target, kernels: Sequence[Kernel]
-) -> Iterator[tuple[Kernel, object]]:
-    """Each kernel's first configuration, then each one's second, and so on."""
-    by_kernel = ([(k, config) for config in k.configs(problem, target)] for k in kernels)
-    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_kernel))
-    return itertools.islice(filter(None, in_turn), _MAX_CANDIDATES)
+) -> list[tuple[Kernel, object]]:
+    """Each kernel's first configuration, and then the others by their predicted time."""
+
+    def predicted(candidate: tuple[Kernel, object]) -> float:
+        kernel, config = candidate
+        return kernel.cost(problem, target, config) if kernel.cost else 0
+
+    others = [(k, config) for k in kernels for config in k.configs(problem, target)[1:]]
+    return [(k, k.configs(problem, target)[0]) for k in kernels] + sorted(others, key=predicted)
 
 
 def _measure(problem: Matmul, target: Target, kernels: Sequence[Kernel]) -> str | None:
     """The fastest candidate that passes its check, as JSON, or None if the GPU cannot tell now."""
-    listed = list(candidates(problem, target, kernels))
+    listed = _candidates(problem, target, kernels)
     if len(listed) < 2:
         return None
     deadline, timed = time.monotonic() + TIME_LIMIT, []

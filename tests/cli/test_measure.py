@@ -118,6 +118,14 @@ def test_the_prediction_serves_when_detached_fitted_small_or_switched_off(gpu, m
     assert chosen() == ("a", 90) and not state.timed
 
 
+@pytest.mark.parametrize("device,sm_count,winner", [("H100 80GB HBM3", 132, 90), ("H20", 78, 80)])
+def test_the_h200_s_costs_hold_for_the_same_chip(gpu, monkeypatch, device, sm_count, winner):
+    gpu(kernel("a", 10, 90, 80))
+    target = dataclasses.replace(TARGETS["sm_90"], device=f"NVIDIA {device}", sm_count=sm_count)
+    monkeypatch.setattr(devices, "attached_target", lambda platform: target)
+    assert chosen(target=target) == ("a", winner)
+
+
 def test_ranks_follow_the_first_winner_of_the_job(gpu, monkeypatch, tmp_path):
     job = {}
     monkeypatch.setattr(ranks, "published", job.get)
@@ -132,7 +140,7 @@ def test_ranks_follow_the_first_winner_of_the_job(gpu, monkeypatch, tmp_path):
 
 @pytest.mark.gpu
 def test_the_real_child_times_and_the_winner_is_cached(monkeypatch):
-    monkeypatch.setattr(estimate, "has_fitted_costs", lambda target: False)
+    monkeypatch.setattr(measure, "_has_costs", lambda target: False)
     new_process(monkeypatch)
     target = devices.target_of(jax.devices()[0])
     choice = dispatch.choose([[PROBLEM]], target.platform, target, None)
