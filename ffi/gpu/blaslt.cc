@@ -4,6 +4,7 @@
 #include "ffi/gpu/blaslt.h"
 
 #include <map>
+#include <tuple>
 
 #include "ffi/gpu/abi/hipblaslt.h"
 #include "ffi/gpu/errata.h"
@@ -64,18 +65,18 @@ struct BlasLibrary {
                               "): ", Opened<Cublas>().cublasLtGetStatusString(status));
   }
 
-  // One for each device, for good: destroying a handle waits for the whole device, which would
-  // break a graph that another thread is capturing.
-  void* HandleFor(Device device) const {
+  // Handles are never destroyed: that waits for the whole device, which would break a graph that
+  // another thread is capturing. Without `create`, it returns null if there is none yet.
+  void* HandleFor(Device device, Stream stream = nullptr, bool create = true) const {
     static std::mutex mutex;
-    static auto& handles = *new std::map<std::pair<bool, Device>, void*>;
+    static auto& handles = *new std::map<std::tuple<bool, Device, Stream>, void*>;
     const std::lock_guard lock(mutex);
-    if (!handles.count({cuda, device})) {
-      void* handle;
-      Check(cublasLtCreate(&handle), "Create");
-      handles[{cuda, device}] = handle;
-    }
-    return handles[{cuda, device}];
+    const auto found = handles.find({cuda, device, stream});
+    if (found != handles.end()) return found->second;
+    if (!create) return nullptr;
+    void* handle;
+    Check(cublasLtCreate(&handle), "Create");
+    return handles[{cuda, device, stream}] = handle;
   }
 
   const bool cuda;
@@ -88,13 +89,16 @@ struct BlasLibrary {
   const int desc_pointer_mode = cuda ? cu::kDescPointerMode : amd::kDescPointerMode;
   const int desc_epilogue = cuda ? cu::kDescEpilogue : amd::kDescEpilogue;
   const int desc_bias = cuda ? cu::kDescBiasPointer : amd::kDescBiasPointer;
+  const int desc_a_scales = cuda ? cu::kDescAScalePointer : amd::kDescAScalePointer;
+  const int desc_b_scales = cuda ? cu::kDescBScalePointer : amd::kDescBScalePointer;
   JAX_FP4_BLASLT_FUNCTIONS(JAX_FP4_IMPORT)
 };
 
 namespace {
 
 int TypeOf(BlasMatmul::Input input) {
-  constexpr int kTypes[] = {cu::kE2M1, cu::kE4M3, cu::kBfloat16, cu::kFloat16, cu::kFloat32};
+  constexpr int kTypes[] = {cu::kE2M1,    cu::kE4M3,    cu::kBfloat16,
+                            cu::kFloat16, cu::kFloat32, cu::kE2M1};
   return kTypes[static_cast<int>(input)];
 }
 
@@ -139,6 +143,7 @@ void BlasCall::Set(int attribute, T value) {
 BlasCall::BlasCall(Vendor vendor, const BlasMatmul& step, Device device)
     : lt_(BlasLibrary::Get(vendor)),
       step_(step),
+      device_(device),
       handle_(lt_.HandleFor(device)),
       operation_(Operation()),
       a_(Layout(TypeOf(step.input), step.k, step.m, step.k)),
@@ -155,11 +160,13 @@ BlasCall::BlasCall(Vendor vendor, const BlasMatmul& step, Device device)
     Set(lt_.desc_bias, At(kSomeAddress));
   }
   if (!step.a_scales.start.null()) {
-    const bool fp4 = step.input == BlasMatmul::Input::kNvfp4;
+    int32_t mode = cu::kScalePerRowFloat32;
+    if (step.input == BlasMatmul::Input::kNvfp4) mode = cu::kScalePer16E4M3;
+    if (step.input == BlasMatmul::Input::kMxfp4) mode = amd::kScalePer32E8M0;
     for (const int attribute : {cu::kDescAScaleMode, cu::kDescBScaleMode}) {
-      Set(attribute, fp4 ? cu::kScalePer16E4M3 : cu::kScalePerRowFloat32);
+      Set(attribute, mode);
     }
-    for (const int attribute : {cu::kDescAScalePointer, cu::kDescBScalePointer}) {
+    for (const int attribute : {lt_.desc_a_scales, lt_.desc_b_scales}) {
       Set(attribute, At(kSomeAddress));
     }
   }
@@ -197,7 +204,7 @@ void BlasCall::ChooseAlgorithm() {
     advice = std::string(", except ones that can give wrong results (NVIDIA's issue ") + fault +
              "). Install cuBLAS 13.8 or later";
   }
-  constexpr const char* kNames[] = {"NVFP4", "FP8", "bfloat16", "float16", "TF32"};
+  constexpr const char* kNames[] = {"NVFP4", "FP8", "bfloat16", "float16", "TF32", "MXFP4"};
   Throw<std::runtime_error>(
       lt_.cuda ? "cuBLASLt" : "hipBLASLt", " has no ", kNames[static_cast<int>(step_.input)],
       " algorithm on this GPU for M=", step_.m, ", N=", step_.n, ", K=", step_.k, advice);
@@ -230,6 +237,8 @@ std::string BlasCall::AlgorithmId() const {
           lt_.cuda ? sizeof algorithm_ : amd::kAlgorithmIdBytes};
 }
 
+void BlasCall::Prepare(Stream stream) const { lt_.HandleFor(device_, stream); }
+
 void BlasCall::Run(const Driver& driver, const Addresses& addresses, Stream stream) {
   static constexpr float kOne = 1, kZero = 0;
   const uintptr_t reserved = step_.workspace.In(addresses);
@@ -240,21 +249,24 @@ void BlasCall::Run(const Driver& driver, const Addresses& addresses, Stream stre
   const bool beta_on_device = has_alpha && !step_.alpha_per_column;
   if (beta_on_device) driver.Fill(reserved, 0, sizeof(float), stream);
 
+  void* const own = lt_.cuda ? nullptr : lt_.HandleFor(device_, stream, false);
+
   // One call for each entry: a strided batch cannot give each its own alpha.
   const std::lock_guard lock(mutex_);
   if (!step_.bias.null()) Set(lt_.desc_bias, At(step_.bias.In(addresses)));
   for (uint64_t i = 0; i < step_.batch; ++i) {
     if (!step_.a_scales.start.null()) {
-      Set(cu::kDescAScalePointer, At(step_.b_scales.In(addresses, i)));
-      Set(cu::kDescBScalePointer, At(step_.a_scales.In(addresses, i)));
+      Set(lt_.desc_a_scales, At(step_.b_scales.In(addresses, i)));
+      Set(lt_.desc_b_scales, At(step_.a_scales.In(addresses, i)));
     }
     void* out = At(step_.out.In(addresses, i));
     lt_.Check(
-        lt_.cublasLtMatmul(
-            handle_, operation_.get(), has_alpha ? At(step_.alpha.In(addresses, i)) : &kOne,
-            At(step_.b.In(addresses, i)), b_.get(), At(step_.a.In(addresses, i)), a_.get(),
-            beta_on_device ? At(reserved) : &kZero, out, out_.get(), out, out_.get(), &algorithm_,
-            At(workspace), step_.workspace_bytes - BlasMatmul::kReservedBytes, stream),
+        lt_.cublasLtMatmul(own ? own : handle_, operation_.get(),
+                           has_alpha ? At(step_.alpha.In(addresses, i)) : &kOne,
+                           At(step_.b.In(addresses, i)), b_.get(), At(step_.a.In(addresses, i)),
+                           a_.get(), beta_on_device ? At(reserved) : &kZero, out, out_.get(), out,
+                           out_.get(), &algorithm_, At(workspace),
+                           step_.workspace_bytes - BlasMatmul::kReservedBytes, stream),
         "Matmul");
   }
 }

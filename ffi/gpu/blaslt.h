@@ -18,6 +18,8 @@ class BlasCall {
  public:
   BlasCall(Vendor vendor, const BlasMatmul& step, Device device);
 
+  // Gives `stream` a handle of its own, as hipBLASLt asks. It must not be capturing a graph.
+  void Prepare(Stream stream) const;
   void Run(const Driver& driver, const Addresses& addresses, Stream stream);
 
   // Together these name the code that `Run` launches.
@@ -36,7 +38,9 @@ class BlasCall {
 
   const BlasLibrary& lt_;
   const BlasMatmul& step_;
-  void* const handle_;
+  const Device device_;
+  void* const
+      handle_;  // For choosing an algorithm, and for streams that have no handle of their own.
   std::mutex mutex_;  // The operation holds the addresses of scales and bias, which vary by call.
   const Descriptor operation_, a_, b_, out_;
   cublaslt::Algorithm algorithm_;

@@ -195,8 +195,9 @@ class Decoder {
     for (uint64_t* size : {&step.batch, &step.m, &step.n, &step.k}) {
       *size = Number("cuBLASLt size", 1, kMaxInt);
     }
-    step.input =
-        static_cast<BlasMatmul::Input>(Number("cuBLASLt operand type", 0, version_ == 1 ? 2 : 4));
+    constexpr uint64_t kLastInput[] = {2, 4, 5};  // By version.
+    step.input = static_cast<BlasMatmul::Input>(
+        Number("cuBLASLt operand type", 0, kLastInput[version_ - 1]));
     step.output = static_cast<BlasMatmul::Output>(Number("cuBLASLt result type", 0, 2));
     for (Strided* s : {&step.a, &step.b, &step.out, &step.a_scales, &step.b_scales, &step.alpha}) {
       *s = {ReadPointer(), Number("batch stride", 0, kMaxBytes)};
@@ -233,9 +234,11 @@ class Decoder {
     check("cuBLASLt's `b`", step.b, Times(step.n, row), 16);
     check("cuBLASLt's `out`", step.out, Times(step.m - 1, pitch) + out_row, 16);
     if (!step.bias.null()) CheckRange("cuBLASLt's `bias`", step.bias, out_row, 16);
-    if (fp4 || !step.a_scales.start.null() || !step.b_scales.start.null()) {
+    const bool mxfp4 = step.input == BlasMatmul::Input::kMxfp4;
+    if (fp4 || mxfp4 || !step.a_scales.start.null() || !step.b_scales.start.null()) {
       Require(!step.dense(), "the plan gives cuBLASLt scales for dense operands");
       const auto bytes = [&](uint64_t rows) {
+        if (mxfp4) return Times(rows, step.k / 32);
         return fp4 ? Times(RoundUp(rows, 128), RoundUp(step.k / 16, 4)) : rows * sizeof(float);
       };
       check("cuBLASLt's `a_scales`", step.a_scales, bytes(step.m), 16);

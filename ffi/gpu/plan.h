@@ -77,7 +77,7 @@ struct Strided {
 };
 
 struct BlasMatmul {
-  enum class Input { kNvfp4, kFp8, kBfloat16, kFloat16, kFloat32 };
+  enum class Input { kNvfp4, kFp8, kBfloat16, kFloat16, kFloat32, kMxfp4 };
   enum class Output { kBfloat16, kFloat16, kFloat32 };
   // The start of the workspace: room for a zero, and to align the rest to 256 bytes.
   static constexpr uint64_t kReservedBytes = 512;
@@ -92,9 +92,9 @@ struct BlasMatmul {
   uint64_t out_pitch;
   Pointer bias;
 
-  bool dense() const { return input >= Input::kBfloat16; }
+  bool dense() const { return input >= Input::kBfloat16 && input <= Input::kFloat32; }
   uint64_t row_bytes() const {
-    constexpr uint64_t kBits[] = {4, 8, 16, 16, 32};
+    constexpr uint64_t kBits[] = {4, 8, 16, 16, 32, 4};
     return k * kBits[static_cast<int>(input)] / 8;
   }
   uint64_t out_itemsize() const { return output == Output::kFloat32 ? 4 : 2; }

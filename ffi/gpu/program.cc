@@ -49,7 +49,8 @@ Program::Program(Vendor vendor, std::string_view plan, const std::vector<std::st
     const auto* matmul = std::get_if<BlasMatmul>(&step);
     if (vendor == Vendor::kCuda || !matmul) continue;
     // hipBLASLt reads any alpha on the device as one for each column.
-    Require(matmul->dense() && (matmul->alpha_per_column || matmul->alpha.start.null()),
+    const bool known = matmul->dense() || matmul->input == BlasMatmul::Input::kMxfp4;
+    Require(known && (matmul->alpha_per_column || matmul->alpha.start.null()),
             "the plan uses cuBLASLt's own features, which need an NVIDIA GPU");
   }
 }
@@ -82,7 +83,14 @@ const Program::OnDevice& Program::LoadOn(const Driver& driver, Device device) {
   return *entry.release();
 }
 
-void Program::Load(const Driver& driver, Stream stream) { LoadOn(driver, driver.DeviceOf(stream)); }
+void Program::Load(const Driver& driver, Stream stream) {
+  const OnDevice& loaded = LoadOn(driver, driver.DeviceOf(stream));
+  if (vendor_ == Vendor::kCuda) return;
+  const DeviceScope scope(driver, loaded.device);
+  for (const OnDevice::Step& step : loaded.steps) {
+    if (step.blas) step.blas->Prepare(stream);
+  }
+}
 
 void Program::Run(const Driver& driver, const Addresses& addresses, Stream stream) {
   const OnDevice& loaded = LoadOn(driver, driver.DeviceOf(stream));

@@ -10,7 +10,7 @@ from jax_fp4_kernels.core.problem import Matmul, Problem
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.cuda import ampere, hopper, quantize
 from jax_fp4_kernels.cuda.gemm_sm80.dgrad import DGRAD
-from jax_fp4_kernels.vendor import aiter, blas, cublaslt
+from jax_fp4_kernels.vendor import aiter, blas, cublaslt, hipblaslt
 
 # Of kernels that cost the same, the earlier one serves.
 KERNELS: tuple[Kernel, ...] = (
@@ -20,6 +20,7 @@ KERNELS: tuple[Kernel, ...] = (
     *cublaslt.KERNELS,
     *ampere.KERNELS,
     *blas.KERNELS,
+    hipblaslt.GEMM,
     *quantize.KERNELS,
     DGRAD,
     *triton.KERNELS,

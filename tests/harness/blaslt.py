@@ -16,6 +16,9 @@ def matmul(step, memory):
         return memory[strided.start.buffer][start : start + size].view(dtype).reshape(shape)
 
     def values(data, scales, rows, entry):
+        if step.dtype == "mxfp4":
+            codes = view(data, entry, np.uint8, rows, step.k // 2)
+            return oracle.decode(codes, view(scales, entry, np.uint8, rows, step.k // 32), "mxfp4")
         if step.dtype != "nvfp4":
             return view(data, entry, step.dtype, rows, step.k).astype(np.float64)
         across = -(-step.k // 64)
@@ -25,7 +28,7 @@ def matmul(step, memory):
         return oracle.decode(np.pad(codes, [(0, 0), (0, -step.k % 64 // 2)]), plain, "nvfp4")
 
     assert not step.b_transposed
-    assert step.dtype == "nvfp4" or step.out_dtype in (step.dtype, "float32")
+    assert step.dtype.endswith("fp4") or step.out_dtype in (step.dtype, "float32")
     pitch = step.out_pitch or step.n
     assert pitch * np.dtype(step.out_dtype).itemsize % 16 == 0
     at = pitch * np.arange(step.m)[:, None] + np.arange(step.n)

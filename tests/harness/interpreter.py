@@ -21,13 +21,19 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 import oracle
+from harness import blaslt
 from harness.gluon_on_triton import execute, interpretable
 from harness.problems import Memory
 from jax_fp4_kernels.core.kernel import Unavailable
-from jax_fp4_kernels.core.plan import Binary, Memset, Pointer, TensorMap
+from jax_fp4_kernels.core.plan import Binary, BlasMatmul, Memset, Pointer, TensorMap
 from jax_fp4_kernels.triton import compiler, product
 from jax_fp4_kernels.triton.device import expression, formats, schedule
 
+_NARROW = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
+}
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 # The check for overflow takes two fifths of the time, and reports nothing outside debug mode.
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
@@ -56,6 +62,8 @@ def run(kernel, problem, target, inputs, config=None, stand_in=None):
     for step in plan.steps:
         if isinstance(step, Memset):
             memory.at(step.start, step.nbytes)[:] = step.byte
+        elif isinstance(step, BlasMatmul):
+            blaslt.matmul(step, memory.bytes)
         elif variant := step.binary.metadata.get("variant"):
             _launch(step, variant, memory)
         else:
@@ -143,8 +151,9 @@ def _interpret(function, *args, **kwargs):
 
 
 def _floats(handle):
-    is_bfloat16 = handle.dtype.scalar == tl.bfloat16
-    return (handle.data.view(ml_dtypes.bfloat16) if is_bfloat16 else handle.data).astype(np.float32)
+    return handle.data.view(_NARROW.get(handle.dtype.scalar.name, handle.data.dtype)).astype(
+        np.float32
+    )
 
 
 def _handle(values, kind):

@@ -111,7 +111,7 @@ static_assert(amd::kCompute32F == HIPBLAS_COMPUTE_32F);
 static_assert(amd::kComputeTf32 == HIPBLAS_COMPUTE_32F_FAST_TF32);
 static_assert(amd::kTranspose == HIPBLAS_OP_T);
 static_assert(cu::kFloat32 == HIP_R_32F && cu::kFloat16 == HIP_R_16F &&
-              cu::kBfloat16 == HIP_R_16BF);
+              cu::kBfloat16 == HIP_R_16BF && cu::kE2M1 == HIP_R_4F_E2M1);
 #endif
 
 #ifdef CHECK_CUBLASLT

@@ -193,6 +193,25 @@ def test_a_dense_step_gives_each_library_its_own_constants(platform):
     ]
 
 
+def test_hipblaslt_gets_mxfp4_scales_and_a_handle_for_the_stream(monkeypatch):
+    monkeypatch.setattr(native, "GPU_LAUNCH", TARGETS["rocm"])
+    double.double_use_stream(7)
+    step = dataclasses.replace(EVERYTHING.steps[-1], batch=1, dtype="mxfp4", alpha=Strided())
+    run(program(step, scratch=2048))
+    *handles, matmul = calls("lt_handle", "lt_matmul")
+    x = X.unsafe_buffer_pointer()
+    assert matmul[3] == {
+        "100": 2,
+        "101": 0,
+        "0": 112,
+        "5": x + 2048,
+        "6": x + 1024,
+        "31": 2,
+        "32": 2,
+    }
+    assert matmul[7]["0"] == 33 and handles == [["lt_handle", 7, 0]] * 2
+
+
 def test_the_algorithm_can_be_asked_for_without_a_launch(platform):
     plan = encode(LaunchPlan((DENSE,), 2048), BUFFERS.inputs, BUFFERS.outputs).plan
     ((version, algorithm),) = native.module.blas_algorithms(platform, 3, plan)

@@ -1,7 +1,7 @@
 // Where hipBLASLt's ABI differs from cuBLASLt's, in ROCm 6 and 7. It has the functions of
 // JAX_FP4_BLASLT_FUNCTIONS with "hip" for "cu", and the same numbers for types, pointer modes, the
-// bias epilogue and the workspace preference. Its heuristic's result is smaller, and starts with
-// the algorithm too.
+// attributes for scale modes, the bias epilogue and the workspace preference. Its heuristic's
+// result is smaller, and starts with the algorithm too.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,11 @@ inline constexpr int32_t kTranspose = 112;
 inline constexpr int kDescTransposeA = 0;
 inline constexpr int kDescEpilogue = 2;
 inline constexpr int kDescBiasPointer = 3;
+inline constexpr int kDescAScalePointer = 5;
+inline constexpr int kDescBScalePointer = 6;
 inline constexpr int kDescPointerMode = 13;
+
+inline constexpr int32_t kScalePer32E8M0 = 2;
 
 inline constexpr int kAlgorithmIdBytes = 4;  // The rest is padding and the workspace's size.
 

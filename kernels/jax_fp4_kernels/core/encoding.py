@@ -15,8 +15,8 @@ an unsigned little-endian 64-bit word, and a text or a list starts with its leng
 
 Version 2 adds float16 and float32 operands to step 2, and ends that step with
 `b_transposed alpha_per_column out_pitch bias`. In version 1, `b` is transposed exactly when it is
-bfloat16. Version 3 adds argument kind 3, which is kind 2 with `padded_fp4`. A plan is written in
-the oldest version that can hold it.
+bfloat16. Version 3 adds argument kind 3, which is kind 2 with `padded_fp4`, and MXFP4 operands
+to step 2. A plan is written in the oldest version that can hold it.
 
 `block` is the argument block with its scalars filled in. Binaries travel beside the plan, so that
 calls with different plans share one copy of a binary.
@@ -42,7 +42,7 @@ from jax_fp4_kernels.core.plan import (
 from jax_fp4_kernels.core.problem import Buffer, round_up
 
 _ALIGNMENT = 16
-_CUBLAS_DTYPES = ("nvfp4", "fp8", "bfloat16", "float16", "float32")
+_CUBLAS_DTYPES = ("nvfp4", "fp8", "bfloat16", "float16", "float32", "mxfp4")
 _CUBLAS_OUT_DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -144,6 +144,8 @@ def _version(step: Step) -> int:
         return 3 if any(isinstance(a, TensorMap) and a.padded_fp4 for a in step.arguments) else 1
     if isinstance(step, Memset):
         return 1
+    if step.dtype == "mxfp4":
+        return 3
     is_old = step.dtype == "bfloat16" if step.b_transposed else step.dtype in ("nvfp4", "fp8")
     has_extras = step.alpha_per_column or step.out_pitch is not None or step.bias != NULL
     return 1 if is_old and not has_extras else 2

@@ -149,12 +149,13 @@ class BlasMatmul:
     theirs and of the scales, start at multiples of 16 bytes.
 
     Attributes:
-        dtype: of both operands: "nvfp4" (packed, Blackwell only), "fp8" (E4M3, NVIDIA only), or,
+        dtype: of both operands: "nvfp4" (Blackwell), "mxfp4" (gfx950), "fp8" (E4M3, NVIDIA), or,
             without scales, "bfloat16", "float16" or "float32" (multiplied as TF32).
         out_dtype: "bfloat16", "float16" or "float32".
         workspace_bytes: at least 512, which the launcher keeps for itself.
         a_scales, b_scales: for "nvfp4", E4M3 in the blocked layout, with finite padding. For
-            "fp8", both null, or both a float32 for each row (Hopper only).
+            "mxfp4", E8M0 in the plain layout. For "fp8", both null, or both a float32 for each
+            row (Hopper only).
         alpha: float32 on the device, or null for 1.
         alpha_per_column: whether `alpha` holds `n` factors, as hipBLASLt requires, or one.
         b_transposed: a dense `b` is given as `[k, n]`.

@@ -20,6 +20,8 @@ class Feature(enum.Flag):
     MFMA = enum.auto()
     WMMA = enum.auto()
     TMA = enum.auto()
+    FP8_MMA = enum.auto()  # on AMD GPUs; NVIDIA's have it together with CVT_E4M3
+    FP8_FNUZ = enum.auto()  # E4M3 has a bias of 8, and NaN in place of -0
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ _SINCE_HOPPER = _ADA | Feature.MUL_BF16 | Feature.PDL | Feature.CLUSTERS | Featu
 _FP4 = Feature.CVT_E2M1 | Feature.SCALED_MMA
 _BLACKWELL = _SINCE_HOPPER | _FP4
 _TCGEN05 = _BLACKWELL | Feature.TCGEN05
+_CDNA3 = Feature.MFMA | Feature.FP8_MMA | Feature.FP8_FNUZ
+_CDNA4 = Feature.MFMA | Feature.FP8_MMA | _FP4
 
 # The flagship of each architecture. An attached device brings its own model and count of SMs.
 TARGETS = {
@@ -82,8 +86,8 @@ TARGETS = {
         Target("sm_120", "NVIDIA GeForce RTX 5090", 170, 99 * _KIB, 4.4, 256, _BLACKWELL),
         Target("sm_121", "NVIDIA GB10", 48, 99 * _KIB, 2.3, 512, _BLACKWELL),
         Target("gfx90a", "AMD Instinct MI250X", 110, 64 * _KIB, 8.8, 512, Feature.MFMA),
-        Target("gfx942", "AMD Instinct MI300X", 304, 64 * _KIB, 8.3, 1024, Feature.MFMA),
-        Target("gfx950", "AMD Instinct MI355X", 256, 160 * _KIB, 13.0, 2048, Feature.MFMA | _FP4),
+        Target("gfx942", "AMD Instinct MI300X", 304, 64 * _KIB, 8.3, 1024, _CDNA3),
+        Target("gfx950", "AMD Instinct MI355X", 256, 160 * _KIB, 13.0, 2048, _CDNA4),
         Target("gfx1100", "AMD Radeon RX 7900 XTX", 96, 64 * _KIB, 4.0, 256, Feature.WMMA),
         Target("gfx1201", "AMD Radeon RX 9070 XT", 64, 64 * _KIB, 3.4, 512, Feature.WMMA),
     )

@@ -22,7 +22,7 @@ from jax_fp4_kernels.core.plan import NULL, Argument, Binary, Launch, Pointer, T
 from jax_fp4_kernels.core.target import Feature, Target
 
 _TYPES = {"uint8": "u8", "int32": "i32", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_TYPES |= {"int16": "i16", "fp8": "fp8e4nv"}
+_TYPES |= {"int16": "i16", "fp8": "fp8e4nv", "fp8_fnuz": "fp8e4b8"}
 _INSTALL = "Install it with: pip install 'triton>=3.9,<3.10' (jax_fp4's `cuda` or `rocm` extra)"
 _GFX950_LIBRARY = Path(__file__).with_name("device") / "gfx950.ll"
 _KNOWN_TO_CUDA_12 = ("sm_100", "sm_103", "sm_120", "sm_121")  # Of the Blackwell GPUs.

@@ -5,7 +5,7 @@ The constants are fitted to an H200. Other GPUs differ by the figures in their `
 
 from dataclasses import dataclass
 
-from jax_fp4_kernels.core.problem import Matmul, ceil_div
+from jax_fp4_kernels.core.problem import Matmul, Operand, ceil_div
 from jax_fp4_kernels.core.target import Feature, Target
 
 _START = 5000  # Clocks from the launch to the first useful work.
@@ -44,6 +44,16 @@ def widening_penalty(target: Target) -> int:
     return _STAND_IN if target.has(Feature.MMA_SYNC) else 1
 
 
+def bytes_per_element(x: Operand) -> float:
+    """Of an FP4 or FP8 operand, with its block scales."""
+    return 0.5 + 1 / x.format.block_size if x.is_fp4 else 1
+
+
+def pass_clocks(nbytes: float, target: Target) -> float:
+    """The time of one more launch, which moves this many bytes to or from memory."""
+    return _LAUNCH + nbytes / (_OF_PEAK_BYTES * target.bytes_per_clock * target.sm_count)
+
+
 def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
     """The time of `work`, plus that of the `launches` that prepare its activations."""
     matrices, row_tiles = p.batch, p.batch * ceil_div(p.m, work.block_m)
@@ -56,9 +66,9 @@ def clocks(p: Matmul, target: Target, work: Work, launches: int) -> float:
 
     loop = steps * work.block_n * work.block_k * work.clocks_per_weight
     arithmetic = programs * (loop + work.warps * _WARP / vector_lanes(target))
-    memory = matrices * p.n * p.k * (0.5 + 1 / p.b.format.block_size) / bytes_per_clock
+    memory = matrices * p.n * p.k * bytes_per_element(p.b) / bytes_per_clock
     waiting = ceil_div(programs, work.resident) * steps * _LATENCY / work.in_flight
     total = _START + _LAUNCH * launches + (arithmetic**3 + memory**3 + waiting**3) ** (1 / 3)
     if work.split_k > 1:
-        total += _LAUNCH + 8 * work.split_k * p.batch * p.m * p.n / bytes_per_clock
+        total += pass_clocks(8 * work.split_k * p.batch * p.m * p.n, target)
     return total

@@ -7,13 +7,14 @@ weights to bfloat16 in registers, which is exact.
 from dataclasses import replace
 
 from jax_fp4_kernels.core import staging
+from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch, Step
-from jax_fp4_kernels.core.problem import Matmul, Operand, ceil_div
+from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization, ceil_div
 from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Feature, Target
 from jax_fp4_kernels.triton import convert, product, tiles
-from jax_fp4_kernels.triton.arguments import CARRY, block_count
+from jax_fp4_kernels.triton.arguments import CARRY
 from jax_fp4_kernels.triton.compiler import Descriptor, Size, Typed, Value, launch, uses_cuda_13
 from jax_fp4_kernels.triton.product import Output, Side
 from jax_fp4_kernels.triton.tiles import Config
@@ -24,11 +25,20 @@ _NOTHING = Typed(NULL, "uint8")
 class _Planner:
     """Stages the activations of one problem, and makes the launches for each of its results."""
 
-    def __init__(self, p: Matmul, target: Target, config: Config, scratch: Scratch) -> None:
+    def __init__(
+        self,
+        p: Matmul,
+        target: Target,
+        config: Config,
+        scratch: Scratch,
+        quantize_out: Quantization | None,
+    ) -> None:
+        self.quantize_out = quantize_out
         self.p, self.target, self.config, self.scratch = p, target, config, scratch
         self.tma = tiles.uses_tma(p, target)
         self.form = tiles.activation_form(p, target, config)
-        self.blocks = ceil_div(p.k, p.b.format.block_size)
+        self.blocks = ceil_div(p.k, tiles.scale_block(p))
+        self.fp8 = "fp8_fnuz" if target.has(Feature.FP8_FNUZ) else "fp8"
         self.row_tiles = product.row_tiles(p, config.block_m)
         self.schedule = scratch.take(4 * (2 + 3 * self.row_tiles)) if p.grouped else NULL
         self.a = self._activations()
@@ -43,7 +53,7 @@ class _Planner:
             a = staging.given(p, "a")
         else:
             layout = "blocked" if needs_blocked and not p.grouped else "plain"
-            a = product.quantized(p, layout, target, scratch)
+            a = product.quantized(p, layout, target, scratch, fnuz=self.fp8 != "fp8")
         if p.grouped:
             a = replace(a, steps=(*a.steps, self._schedule_groups()))
         has_clean_padding = p.quantize_a is not None or self.blocks % 4 == 0
@@ -96,7 +106,8 @@ class _Planner:
         a, c = self.a, self.config
         rows = a.terms * self.p.a_matrices * self.p.m
         if not self.tma:
-            return Typed(a.data, _stored_dtype(a.operand)), Typed(a.scales, "uint8")
+            dtype = self.fp8 if self.form == "all_fp8" else _stored_dtype(a.operand)
+            return Typed(a.data, dtype), Typed(a.scales, "uint8")
         if not a.operand.is_fp4:
             return Descriptor(
                 a.data, a.operand.dtype, (rows, a.k), (c.block_m, c.block_k)
@@ -109,9 +120,14 @@ class _Planner:
         """The kernel's argument for `n` columns of one side. It may add a step that it needs."""
         p, block_n = self.p, self.config.block_n
         data, scales = Pointer(f"b{side.part}"), Pointer(f"b{side.part}_scales")
+        matrices = p.batch if p.b.batched else 1
+        if self.form == "all_fp8":
+            tiled = Descriptor(
+                data, "fp8", (matrices * side.stored_n, p.k), (block_n, self.config.block_k)
+            )
+            return tiled if self.tma else Typed(data, self.fp8), side.stored_n, side.first
         if not self.tma:
             return Typed(data, "uint8"), Typed(scales, "uint8"), side.stored_n, side.first, 0, 0
-        matrices = p.batch if p.b.batched else 1
         strips, first_strip = ceil_div(side.stored_n, 128), side.first // 128
         if tiles.must_copy_scales(p, self.target) or side.first % 128:
             source = convert.ScaleRows(
@@ -125,6 +141,13 @@ class _Planner:
             self._scales(scales, "blocked", 128 * matrices * strips, block_n),
             *(side.stored_n, side.first, strips, first_strip),
         )
+
+    def _fp4_out(self) -> Value:
+        request = self.quantize_out
+        if request is None:
+            return ()
+        global_scale = Typed(Pointer("out_global") if request.global_scale else NULL, "float32")
+        return Typed(Pointer("out_scales"), "uint8"), global_scale, CARRY.get(str(request.rule), 0)
 
     def _loads(self, sides: tuple[Side, ...]) -> str:
         if self.tma:
@@ -144,6 +167,7 @@ class _Planner:
         iterations = ceil_div(ceil_div(p.k, c.block_k), c.split_k)
         arguments: dict[str, Value] = {
             "out": output.out,
+            "fp4_out": self._fp4_out(),
             "a": a,
             "a_scales": a_scales,
             "weights": tuple(self._weights(side, n, steps) for side in sides),
@@ -152,8 +176,8 @@ class _Planner:
             "batches": p.batch,
             "m": p.m,
             "n": Size(n, 16 if interleaved else 8),
-            "k": Size(self.a.k, 16 if self.form == "fp8" else 8),
-            "blocks": block_count(p.k, p.b.dtype),
+            "k": Size(self.a.k, 16 if "fp8" in self.form else 8),
+            "blocks": Size(self.blocks, 128 // tiles.scale_block(p)),
             "a_batched": int(p.a.batched),
             "b_batched": int(p.b.batched),
             "split_k": c.split_k,
@@ -167,11 +191,14 @@ class _Planner:
             "TERMS": self.a.terms,
             "A_LAYOUT": self.a.operand.layout,
             "B_LAYOUT": "blocked" if self.tma else p.b.layout,
-            "SCALE_BLOCK": p.b.format.block_size,
+            "SCALE_BLOCK": tiles.scale_block(p),
             "DECODER": _decoder(target),
             "GROUPED": p.grouped,
             "FUNCTION": product.function(p, output),
             "INTERLEAVED": interleaved,
+            "OUT_BLOCK": FORMATS[self.quantize_out.format].block_size if self.quantize_out else 0,
+            # Ada and Hopper sum FP8 products with fewer bits than float32 has.
+            "PROMOTE": self.form == "all_fp8" and target.name in ("sm_89", "sm_90"),
             "LOADS": self._loads(sides),
             "EVEN_K": not self.tma and c.split_k * iterations * c.block_k == p.k,
             "SPECIALIZE": self.tma and target.has(Feature.TCGEN05),
@@ -197,9 +224,17 @@ def _decoder(target: Target) -> str:
     return "gfx950" if target.has(Feature.CVT_E2M1) else "float32"
 
 
-def plan(p: Matmul, target: Target, config: Config) -> LaunchPlan:
+def plan(
+    p: Matmul, target: Target, config: Config, quantize_out: Quantization | None = None
+) -> LaunchPlan:
+    """With `quantize_out`, the result is rounded to its dtype and then written as plain FP4.
+
+    That takes no split-K. The buffers are `out`, `out_scales` and, for NVFP4, one `out_global`.
+    """
+    assert quantize_out is None or config.split_k == 1
+
     def prepare(bare: Matmul, scratch: Scratch) -> tuple[Staged, product.Multiply]:
-        planner = _Planner(bare, target, config, scratch)
+        planner = _Planner(bare, target, config, scratch, quantize_out)
         return planner.a, planner.multiply
 
     return product.plan(p, target, config.split_k, prepare)

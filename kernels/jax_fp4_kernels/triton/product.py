@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from jax_fp4_kernels.core import staging
 from jax_fp4_kernels.core.kernel import Unavailable
-from jax_fp4_kernels.core.plan import NULL, Launch, LaunchPlan, Pointer, Scratch, Step
+from jax_fp4_kernels.core.plan import NULL, BlasMatmul, Launch, LaunchPlan, Pointer, Scratch, Step
 from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, Quantize, ceil_div
 from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Target
@@ -89,14 +89,19 @@ def group_slots(p: Matmul) -> int:
     return max(64, 1 << p.batch.bit_length()) if p.grouped else 0
 
 
-def quantized(p: Matmul, layout: str, target: Target, scratch: Scratch) -> Staged:
-    """The activations, quantised into `layout` if the problem has `quantize_a`."""
+def quantized(
+    p: Matmul, layout: str, target: Target, scratch: Scratch, fnuz: bool = False
+) -> Staged:
+    """The activations, quantised into `layout` if the problem has `quantize_a`.
+
+    With `fnuz`, FP8 has no -0, which an MI300 would read as NaN.
+    """
 
     def quantize_steps(problem: Quantize, at: staging.Buffers) -> staging.Steps:
         if target.platform == "cuda":  # The CUDA quantiser is faster, and gives the same bits.
             with contextlib.suppress(Unavailable):
                 return cuda_quantize_steps(problem, target, at, scratch)
-        return quantize.steps(problem, target, at, scratch)
+        return quantize.steps(problem, target, at, scratch, fnuz)
 
     return staging.quantized(p, layout, scratch, quantize_steps)
 
@@ -108,8 +113,12 @@ def as_bfloat16(p: Matmul, target: Target, scratch: Scratch) -> Staged:
         return staging.dequantized(
             a, p, scratch, lambda q, at: convert.plan_dequantize(q, target).moved(at).steps
         )
-    if a.operand.dtype == "bfloat16" and a.k % 8 == 0:
-        return a
+    is_ready = a.operand.dtype == "bfloat16" and a.k % 8 == 0
+    return a if is_ready else widened(a, p, target, scratch)
+
+
+def widened(a: Staged, p: Matmul, target: Target, scratch: Scratch) -> Staged:
+    """Dense or FP8 activations as bfloat16, in rows of a multiple of 16 bytes."""
 
     def widen(source: Staged, result: Staged) -> Launch:
         x = Typed(source.data, source.operand.buffers("", 1, 1, 1)[0].dtype)
@@ -214,9 +223,37 @@ def _in_splits(
         "batches": p.batch,
         "m": p.m,
         "n": Size(output.n, 8),
+        "pitch": Size(output.n, 8),
         "split_k": split_k,
     }
     stride = output.sides[0].stride
     constants = {"FUNCTION": function(p, output), "STEP": stride, "BLOCK_N": _SUM_BLOCK_N}
     programs = p.batch * p.m * ceil_div(output.n, _SUM_BLOCK_N)
     return [*steps, launch("epilogue.sum_splits", target, programs, arguments, constants)]
+
+
+def finish(
+    p: Matmul, target: Target, call: BlasMatmul, a: Staged, b: Staged, bias: Pointer, out: Pointer
+) -> Launch:
+    """Scales the float32 sums of one library `call`, adds the bias and rounds."""
+
+    def scale(x: Staged) -> Value:
+        by_row = int(x.operand.global_scale == "row")
+        return Unaligned(x.global_scale, "float32"), int(x.global_scale != NULL), 0, by_row
+
+    column_bias = Unaligned(bias, "int16"), _BIAS_KIND[p.epilogue.bias], 0, 1
+    kind = Unaligned if out.offset % 16 else Typed
+    sums = kind(call.out.start, "float32"), Size(call.out_pitch or call.n, 8)
+    arguments: dict[str, Value] = {
+        "out": kind(out, p.out_dtype),
+        "partial_sums": (sums,),
+        "epilogue": (scale(a), ((scale(b), column_bias),), ()),
+        "batches": 1,
+        "m": p.m,
+        "n": Size(call.n, 8),
+        "pitch": Size(p.n, 8),
+        "split_k": 1,
+    }
+    constants = {"FUNCTION": (("known", 0),), "STEP": 1, "BLOCK_N": _SUM_BLOCK_N}
+    programs = p.m * ceil_div(call.n, _SUM_BLOCK_N)
+    return launch("epilogue.sum_splits", target, programs, arguments, constants)

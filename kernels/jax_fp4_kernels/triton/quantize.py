@@ -124,9 +124,9 @@ def _find_global_scale(p: Quantize, target: Target, scratch: Scratch) -> list[La
     ]
 
 
-def steps(p: Quantize, target: Target, at: Buffers, scratch: Scratch) -> Steps:
+def steps(p: Quantize, target: Target, at: Buffers, scratch: Scratch, fnuz: bool) -> Steps:
     """The launches for `p`, with its buffers at these addresses."""
-    return LaunchPlan(_steps(p, target, scratch)).moved(at).steps
+    return LaunchPlan(_steps(p, target, scratch, fnuz)).moved(at).steps
 
 
 def _plan(p: Quantize, target: Target, config: Config) -> LaunchPlan:
@@ -134,7 +134,7 @@ def _plan(p: Quantize, target: Target, config: Config) -> LaunchPlan:
     return LaunchPlan(_steps(p, target, scratch), scratch.nbytes)
 
 
-def _steps(p: Quantize, target: Target, scratch: Scratch) -> Steps:
+def _steps(p: Quantize, target: Target, scratch: Scratch, fnuz: bool = False) -> Steps:
     q = p.q
     if q.dtype == "fp8":
         arguments: dict[str, Value] = {
@@ -144,8 +144,8 @@ def _steps(p: Quantize, target: Target, scratch: Scratch) -> Steps:
             "rows": p.batch * p.rows,
             "k": row_length(p.k),
         }
-        step = launch("quantize.quantize_fp8", target, p.batch * p.rows, arguments, _ROW_TILE)
-        return (step,)
+        constants = {"FNUZ": fnuz, **_ROW_TILE}
+        return (launch("quantize.quantize_fp8", target, p.batch * p.rows, arguments, constants),)
     first = _find_global_scale(p, target, scratch) if q.global_scale and not p.global_given else []
     return *first, _to_fp4(p, target, Pointer("x"), Pointer("q"), Pointer("q_scales"), q.layout)
 

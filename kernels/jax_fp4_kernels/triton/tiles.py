@@ -53,6 +53,10 @@ _TILES = {
         (256, 128, 128, 8, 4),
     ),
     ("tcgen05", "bfloat16"): ((32, 128, 128, 8, 8), (64, 128, 128, 8, 8), (128, 128, 128, 8, 5)),
+    ("tcgen05", "all_fp8"): ((128, 128, 128, 8, 6), (256, 128, 128, 8, 4)),
+    ("tma", "all_fp8"): ((128, 128, 64, 8, 5),),
+    ("mma", "all_fp8"): ((64, 128, 128, 8, 4), (128, 128, 128, 8, 3)),
+    ("mfma", "all_fp8"): ((128, 128, 128, 8, 3, 2), (256, 128, 128, 8, 3)),
     ("tma", "fp4"): ((128, 128, 128, 8, 5),),
     ("tma", "bfloat16"): ((32, 128, 128, 8, 4), (64, 128, 128, 8, 4), (128, 128, 128, 8, 4)),
     ("mma", "fp4"): ((128, 128, 128, 8, 3),),
@@ -104,9 +108,14 @@ def mma_kind(target: Target) -> str | None:
     return _AMD_MMAS.get(target.name[:6])
 
 
+def scale_block(p: Matmul) -> int:
+    """How many weights share a block scale. FP8 weights have none, and any number serves."""
+    return p.b.format.block_size if p.b.is_fp4 else 32
+
+
 def is_native(p: Matmul, target: Target) -> bool:
     """Whether the block-scaled instruction multiplies these two operands."""
-    if not target.has(Feature.SCALED_MMA):
+    if not (target.has(Feature.SCALED_MMA) and p.b.is_fp4):
         return False
     if target.platform == "rocm":
         return p.b.dtype == "mxfp4" and p.a_values in ("mxfp4", "fp8")
@@ -120,9 +129,8 @@ def is_native(p: Matmul, target: Target) -> bool:
 
 def uses_tma(p: Matmul, target: Target) -> bool:
     """Whether TMA can read the codes, which needs rows of a multiple of 16 bytes."""
-    block = p.b.format.block_size
     operands = (p.a, p.b) if is_native(p, target) else (p.b,)
-    is_aligned = ceil_div(p.k, block) * block % 32 == 0
+    is_aligned = p.b.buffers("b", 1, 1, p.k)[0].shape[-1] % 16 == 0
     if not (target.has(Feature.TMA) and is_aligned) or any(x.layout == "aiter" for x in operands):
         return False
     return bool(_fitting(p, target, "tcgen05" if target.has(Feature.TCGEN05) else "tma"))
@@ -133,8 +141,8 @@ def must_copy_scales(p: Matmul, target: Target) -> bool:
 
     The block-scaled instruction reads whole tiles, so it cannot skip padding, which may be NaN.
     """
-    is_padded = ceil_div(p.k, p.b.format.block_size) % 4 != 0
-    return p.b.layout != "blocked" or (is_padded and is_native(p, target))
+    is_padded = ceil_div(p.k, scale_block(p)) % 4 != 0
+    return p.b.is_fp4 and (p.b.layout != "blocked" or (is_padded and is_native(p, target)))
 
 
 def activation_form(p: Matmul, target: Target, config: Config) -> str:
@@ -146,6 +154,8 @@ def activation_form(p: Matmul, target: Target, config: Config) -> str:
 
 
 def _operand_form(p: Matmul, target: Target) -> str:
+    if not p.b.is_fp4:
+        return "all_fp8"
     if not is_native(p, target):
         return "bfloat16"
     return "fp8" if p.a_values == "fp8" else "fp4"
@@ -163,6 +173,13 @@ def _sides(p: Matmul) -> int:
     return 2 if function and function.pairing == "halves" else 1
 
 
+def _activation_bytes(p: Matmul, form: str) -> float:
+    """What the main loop reads for each activation."""
+    if form == "fp4":
+        return estimate.bytes_per_element(p.b)
+    return 1 if "fp8" in form else 2 * product.terms(p)
+
+
 def _max_stages(target: Target, stage_bytes: float, is_tma: bool) -> int:
     # A flattened loop's epilogue cannot reuse the pipeline's shared memory.
     reserved = is_tma * _EPILOGUE_BYTES[target.has(Feature.TCGEN05)]
@@ -175,7 +192,7 @@ def _max_stages(target: Target, stage_bytes: float, is_tma: bool) -> int:
 
 def _fitting(p: Matmul, target: Target, kind: str) -> list[Config]:
     """The tiles that suit the problem and fit the GPU, in order of `block_m`."""
-    form, block = _operand_form(p, target), p.b.format.block_size
+    form, block = _operand_form(p, target), scale_block(p)
     is_tma = kind in ("tcgen05", "tma")
     tiles = [Config(*row) for row in _TILES[kind, form]]
     # A second side, or a second term of the activations, needs the registers of the tallest tile.
@@ -190,9 +207,10 @@ def _fitting(p: Matmul, target: Target, kind: str) -> list[Config]:
             tile = replace(tile, block_k=16 * block)
         if kind in ("mma", "mfma") and form == "bfloat16" and product.terms(p) == 2:
             tile = replace(tile, block_k=tile.block_k // 2)
-        weight_bytes = (1 if (kind, form) == ("tcgen05", "fp8") else 0.5) + 1 / block
-        row_bytes = {"fp4": 0.5 + 1 / block, "fp8": 1, "bfloat16": 2 * product.terms(p)}[form]
-        stage = tile.block_k * (_sides(p) * tile.block_n * weight_bytes + tile.block_m * row_bytes)
+        # Beside FP8 activations, tcgen05 wants the codes spread out to a byte each.
+        weight_bytes = estimate.bytes_per_element(p.b) + 0.5 * ((kind, form) == ("tcgen05", "fp8"))
+        weights = _sides(p) * tile.block_n * weight_bytes
+        stage = tile.block_k * (weights + tile.block_m * _activation_bytes(p, form))
         stages = min(tile.stages, _max_stages(target, stage, is_tma))
         if stages >= _MIN_STAGES or not is_tma:
             found.append(replace(tile, stages=stages))
@@ -229,25 +247,24 @@ def _clocks(p: Matmul, target: Target, c: Config) -> float:
         each = max(multiplying, widening) if kind == "tcgen05" else multiplying + widening
         launches = product.staging_launches(p)
     else:
-        each = multiplying / (2 if form == "fp8" else 4)
+        each = multiplying / (2 if "fp8" in form else 4)
         launches = int(p.quantize_a is not None and form != "quantize")
     # Operands come from L2, which bounds small tiles even when their MMAs are fast.
-    row_bytes = {"fp4": 0.56, "fp8": 1}.get(form, 2)
-    each = max(each, (0.56 + row_bytes * c.block_m / c.block_n) / estimate.L2_BYTES_PER_CLOCK)
+    read = estimate.bytes_per_element(p.b) + _activation_bytes(p, form) * c.block_m / c.block_n
+    each = max(each, read / estimate.L2_BYTES_PER_CLOCK)
     copies = kind in ("tcgen05", "tma") and must_copy_scales(p, target)
     in_flight = max(c.stages - 1, 1)
     work = estimate.Work(
         c.block_m, c.block_n, c.block_k, c.warps, c.split_k, each, c.resident, in_flight
     )
-    clocks = estimate.clocks(p, target, work, launches + p.grouped + copies)
-    scale_bytes = p.batch * p.n * p.k / p.b.format.block_size
-    return clocks + copies * 2 * scale_bytes / (target.bytes_per_clock * target.sm_count)
+    clocks = estimate.clocks(p, target, work, launches + p.grouped)
+    return clocks + copies * estimate.pass_clocks(2 * p.batch * p.n * p.k / scale_block(p), target)
 
 
 def cost(p: Matmul, target: Target, config: Config) -> float:
     """The predicted time, raised where the CUDA kernels have the better claim."""
     penalty = estimate.widening_penalty(target)
-    if is_native(p, target) or _gpu_kind(p, target) == "tcgen05":
+    if _operand_form(p, target) != "bfloat16" or _gpu_kind(p, target) == "tcgen05":
         rows = p.m / p.matrices_read if p.grouped else p.m
         penalty = min(penalty, 2) if rows <= _MAX_STREAMED_ROWS else 1
     return penalty * _clocks(p, target, config)

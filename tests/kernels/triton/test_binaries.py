@@ -8,13 +8,15 @@ from dataclasses import replace
 import pytest
 
 from harness.code_object import assert_arguments_match, kernel_metadata
+from harness.layers import gated_mlp
 from harness.problems import product
 from harness.sass import disassemble
+from jax_fp4_kernels import select
 from jax_fp4_kernels.core.expression import Expression, Function, Node
 from jax_fp4_kernels.core.kernel import CompileError, Unavailable
-from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization, Quantize
+from jax_fp4_kernels.core.problem import Epilogue, Operand, Quantization, Quantize, Routing
 from jax_fp4_kernels.core.target import TARGETS, Feature
-from jax_fp4_kernels.triton import DECODE, GEMM, QUANTIZE, tiles
+from jax_fp4_kernels.triton import DECODE, FP8_GEMM, GEMM, LAYER, QUANTIZE, tiles
 
 pytest.importorskip("triton", minversion="3.9")
 
@@ -146,6 +148,33 @@ def test_the_other_targets_and_gated_epilogues_are_too(name, a, b, pairing):
     assert_pipelined(name, p, tile, checked_product(p, name, GEMM, tile))
     if name == "gfx950":
         checked_product(replace(p, m=4, quantize_a=None), name, DECODE)
+
+
+@pytest.mark.parametrize(
+    "name,instruction",
+    [
+        ("sm_89", r"mma\.sync\S*e4m3\.e4m3"),
+        ("sm_100", r"tcgen05\.mma\S*kind::f8f6f4"),
+        ("sm_120", r"mma\.sync\S*e4m3\.e4m3"),
+        ("gfx942", r"v_mfma_f32_\w+_fp8_fp8"),
+        ("gfx950", r"v_mfma\w+_f8f6f4|v_mfma_f32_\w+_fp8_fp8"),
+    ],
+)
+def test_many_rows_with_rounded_weights_get_the_fp8_tensor_cores(name, instruction):
+    p = layer(name, "fp8", "nvfp4", round_b_to_fp8=True)
+    assert select.rank([p], TARGETS[name])[0].kernel is FP8_GEMM
+    assert select.rank([replace(p, m=64)], TARGETS[name])[0].kernel is not FP8_GEMM
+    assert re.search(instruction, checked_gemm(p, name, FP8_GEMM))
+
+
+@pytest.mark.parametrize("name", ["sm_100", "gfx950"])
+def test_an_expert_layer_in_fp4_needs_no_pass_between_its_products(name):
+    p = gated_mlp(2048, 2048, 1024, layer(name, "mxfp4", "mxfp4", True).b, Routing(8, 2, "float32"))
+    up, down = (replace(q, quantize_a=Quantization("mxfp4", "floor")) for q in (p.up, p.down))
+    p = replace(p, up=up, down=down)
+    assert select.rank([p], TARGETS[name])[0].kernel is LAYER
+    symbols = [step.symbol for step in checked_steps(p, name, LAYER)]
+    assert symbols.count("gemm") == 2 and sum("quantize" in symbol for symbol in symbols) == 1
 
 
 def test_a_cuda_12_driver_gets_binaries_from_its_own_assembler(monkeypatch):

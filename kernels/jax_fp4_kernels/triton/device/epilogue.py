@@ -54,27 +54,27 @@ def scale_and_bias(sums, columns, epilogue, matrix, row, live):
 
 @triton.jit
 def sum_splits(
-    out, partial_sums, epilogue, batches, m, n, split_k,
+    out, partial_sums, epilogue, batches, m, n, pitch, split_k,
     FUNCTION: tl.constexpr, STEP: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Adds split-K's partial sums in a fixed order, and finishes BLOCK_N columns of one row.
 
     `partial_sums` has the address and the row pitch of each side's `[split_k, batches, m, n]`. Its
-    columns lie STEP elements apart.
+    columns lie STEP elements apart. The result's rows lie `pitch` elements apart.
     """
     line = (tl.program_id(0) // tl.cdiv(n, BLOCK_N)).to(tl.int64)
     column = tl.program_id(0) % tl.cdiv(n, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
     row, live, sums = line.to(tl.int32) % m, column < n, ()
     for side in tl.static_range(len(partial_sums)):
-        pointer, pitch = partial_sums[side]
+        pointer, sums_pitch = partial_sums[side]
         total = tl.zeros((BLOCK_N,), tl.float32)
         for first in range(0, split_k, 8):
             for i in tl.static_range(8):  # Unrolled, so that the loads wait for memory together.
-                offsets = (line + (first + i) * batches * m) * pitch + column * STEP
+                offsets = (line + (first + i) * batches * m) * sums_pitch + column * STEP
                 total += tl.load(pointer + offsets, live & (first + i < split_k), 0.0)
         sums += (total,)
     matrix = (line.to(tl.int32) // m).to(tl.int64)
     columns = load_columns(epilogue, matrix, column, live)
     sides = scale_and_bias(sums, columns, epilogue, matrix, row, True)
     result = evaluate(FUNCTION, sides, epilogue[2], line, column, True, live)
-    tl.store(out + line * n + column, result.to(out.dtype.element_ty), live)
+    tl.store(out + line * pitch + column, result.to(out.dtype.element_ty), live)

@@ -89,7 +89,7 @@ def _load_rows(
     a, rows, step, m, k,
     TMA: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_M: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """`[BLOCK_M, WIDTH]` elements of the activations."""
+    """`[BLOCK_M, WIDTH]` elements of the activations, or of FP8 weights."""
     matrix, first_row, end_row = rows
     if TMA:  # Rows past `end_row` belong to the next matrix or group. Their results are dropped.
         return a.load([matrix * m + first_row, step * WIDTH])
@@ -139,7 +139,24 @@ def _slices(tile):
 
 
 @triton.jit
-def _store(out, sums, epilogue, place, m, n, FUNCTION: tl.constexpr, INTERLEAVED: tl.constexpr):
+def _store_fp4(out, fp4_out, tile, row, live, first_column, n, SCALE_BLOCK: tl.constexpr):
+    """Quantises rows of the result, and stores their codes and scales in the plain layout."""
+    scales_out, global_scale, carry = fp4_out
+    factor = tl.load(global_scale + tl.zeros((1, 1), tl.int32)) if SCALE_BLOCK == 16 else None
+    words, scales = to_fp4(tile, carry, factor, None, SCALE_BLOCK, 8)
+    blocks = tl.cdiv(n, SCALE_BLOCK)
+    word, row_words = first_column // 8 + tl.arange(0, words.shape[1]), blocks * (SCALE_BLOCK // 8)
+    data = out.to(tl.pointer_type(tl.int32)) + row * row_words + word[None, :]
+    tl.store(data, words, live & (word < row_words)[None, :])
+    block = first_column // SCALE_BLOCK + tl.arange(0, scales.shape[1])[None, :]
+    tl.store(scales_out + row * blocks + block, scales, live & (block < blocks))
+
+
+@triton.jit
+def _store(
+    out, fp4_out, sums, epilogue, place, m, n,
+    FUNCTION: tl.constexpr, INTERLEAVED: tl.constexpr, OUT_BLOCK: tl.constexpr,
+):  # fmt: skip
     """Finishes and stores the transposed sums of each side."""
     plane, matrix, first_row, end_row, first_column, in_group = place
     COLUMNS: tl.constexpr = sums[0].shape[0]
@@ -147,7 +164,8 @@ def _store(out, sums, epilogue, place, m, n, FUNCTION: tl.constexpr, INTERLEAVED
     column = first_column + tl.arange(0, COLUMNS)[:, None]
     columns = load_columns(epilogue, matrix, column, (column < n) & in_group)
     if INTERLEAVED:
-        column, n = first_column // 2 + tl.arange(0, COLUMNS // 2)[:, None], n // 2
+        first_column, n = first_column // 2, n // 2
+        column = first_column + tl.arange(0, COLUMNS // 2)[:, None]
     slices = ()
     for side in tl.static_range(len(sums)):
         slices += (_slices(sums[side]),)
@@ -160,30 +178,40 @@ def _store(out, sums, epilogue, place, m, n, FUNCTION: tl.constexpr, INTERLEAVED
             sides = sides[0].reshape(COLUMNS // 2, 2, EPILOGUE_M).permute(0, 2, 1).split()
         row = rows_before + row
         result = evaluate(FUNCTION, sides, epilogue[2], row, column, live_row, live_column)
-        tl.store(out + row * n + column, result.to(out.dtype.element_ty), live_row & live_column)
+        result = result.to(out.dtype.element_ty)
+        if OUT_BLOCK:
+            result = tl.where(live_column, result, 0).broadcast_to(column.shape[0], EPILOGUE_M)
+            _store_fp4(out, fp4_out, result.T, row.T, live_row.T, first_column, n, OUT_BLOCK)
+        else:
+            tl.store(out + row * n + column, result, live_row & live_column)
 
 
 @triton.jit
 def gemm(
-    out, a, a_scales, weights, schedule, epilogue,
+    out, fp4_out, a, a_scales, weights, schedule, epilogue,
     batches, m, n, k, blocks, a_batched, b_batched, split_k, steps, carry,
     A_FORM: tl.constexpr, TERMS: tl.constexpr, A_LAYOUT: tl.constexpr, B_LAYOUT: tl.constexpr,
     SCALE_BLOCK: tl.constexpr, DECODER: tl.constexpr, GROUPED: tl.constexpr,
     FUNCTION: tl.constexpr, INTERLEAVED: tl.constexpr,
+    OUT_BLOCK: tl.constexpr, PROMOTE: tl.constexpr,
     LOADS: tl.constexpr, EVEN_K: tl.constexpr, SPECIALIZE: tl.constexpr, PDL: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Writes `out [split_k, batches, m, n]`, or `[m, n]` if GROUPED.
 
     Args:
+        fp4_out: with OUT_BLOCK, the result's scales, global scale and scale rule. The result
+            is then quantised in blocks of that size, and `out` holds its codes.
         weights: for each side, its codes, its scales, the columns of each stored matrix, the side's
             first column among them, and the same two numbers in strips of 128 for the scales.
+            FP8 weights have neither scales nor strips.
         schedule: the table from `schedule_groups`, if GROUPED.
         blocks: the scale blocks along K.
         steps: the iterations along K for each tile. Anything past the end of K reads as zero.
         carry: the MXFP4 scale rule, if A_FORM is "quantize".
         A_FORM: "bfloat16" widens the weights with DECODER. "fp4" and "fp8" use the block-scaled
             instruction. So does "quantize", which rounds dense activations to MXFP4 on the way.
+            "all_fp8" multiplies FP8 by FP8. PROMOTE then adds each iteration's sums in float32.
         TERMS: how many stacks of bfloat16 matrices add up to `a`.
         FUNCTION: the epilogue's program. With INTERLEAVED, its two sides are alternate columns.
         LOADS: "tma" if the operands are tensor descriptors, or else "pointers". "shuffled" is like
@@ -245,11 +273,20 @@ def gemm(
 
             updated = ()
             for side in tl.static_range(SIDES):
-                w, w_scales = _load_weights(
-                    weights[side], matrix * b_batched, first_column, step, n, blocks,
-                    B_LAYOUT, SCALE_BLOCK, LOADS, EVEN_K, BLOCK_N, BLOCK_K,
-                )  # fmt: skip
-                if A_FORM == "bfloat16":
+                if A_FORM == "all_fp8":
+                    data, stored_n, offset = weights[side]
+                    own = matrix * b_batched, offset + first_column, offset + n
+                    w = _load_rows(data, own, step, stored_n, k, TMA, EVEN_K, BLOCK_N, BLOCK_K)
+                else:
+                    w, w_scales = _load_weights(
+                        weights[side], matrix * b_batched, first_column, step, n, blocks,
+                        B_LAYOUT, SCALE_BLOCK, LOADS, EVEN_K, BLOCK_N, BLOCK_K,
+                    )  # fmt: skip
+                if PROMOTE:
+                    total = sums[side] + tl.dot(w, x.T, max_num_imprecise_acc=BLOCK_K)
+                elif A_FORM == "all_fp8":
+                    total = tl.dot(w, x.T, sums[side])
+                elif A_FORM == "bfloat16":
                     if TMA:
                         w_scales = _without_padding(w_scales, step, blocks)
                     w = decode_bfloat16(w, w_scales, SCALE_BLOCK, DECODER)
@@ -266,7 +303,7 @@ def gemm(
             sums = updated
 
         place = plane, matrix, first_row, end_row, first_column, True
-        _store(out, sums, epilogue, place, m, n, FUNCTION, INTERLEAVED)
+        _store(out, fp4_out, sums, epilogue, place, m, n, FUNCTION, INTERLEAVED, OUT_BLOCK)
 
     if GROUPED:  # The rows beyond the groups need no MMA.
         first_row = tl.load(schedule + 1)
@@ -275,4 +312,4 @@ def gemm(
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
             row, column = first_row + tile // column_tiles * 16, tile % column_tiles * BLOCK_N
             beyond = zero, zero, row, m, column, False
-            _store(out, zeros, epilogue, beyond, m, n, FUNCTION, INTERLEAVED)
+            _store(out, fp4_out, zeros, epilogue, beyond, m, n, FUNCTION, INTERLEAVED, OUT_BLOCK)

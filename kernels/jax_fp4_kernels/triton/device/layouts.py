@@ -40,9 +40,9 @@ def _load(pointers, live, index, end, EVEN_K: tl.constexpr):
     if live is None and EVEN_K:
         return tl.load(pointers)
     elif live is None:
-        return tl.load(pointers, (index < end)[None, :], 0)
+        return tl.load(pointers, (index < end)[None, :], 0.0)
     else:
-        return tl.load(pointers, live[:, None] & (index < end)[None, :], 0)
+        return tl.load(pointers, live[:, None] & (index < end)[None, :], 0.0)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 Their compile-time parameters:
   SCALE_BLOCK: how many elements share a scale: 32 for MXFP4 and 16 for NVFP4.
   DATA_LAYOUT, SCALE_LAYOUT: the layouts of the codes and of the scales.
+  FNUZ: whether FP8 is written for an MI300.
   SEARCH: whether the scale rule is "mse".
   STOCHASTIC, TRANSPOSED, HADAMARD, SQUARE: the options of `problem.Quantize`.
 """
@@ -10,10 +11,19 @@ Their compile-time parameters:
 import triton
 import triton.language as tl
 
-from jax_fp4_kernels.triton.device.formats import INF_BITS, NAN_BITS, as_bits, as_float
+from jax_fp4_kernels.triton.device.formats import (
+    INF_BITS,
+    NAN_BITS,
+    as_bits,
+    as_float,
+    decode_float32,
+    decode_scales,
+    spread,
+)
 from jax_fp4_kernels.triton.device.layouts import (
     data_offsets,
     load_dense,
+    load_fp4,
     load_global_scale,
     locate_tile,
     scale_offsets,
@@ -137,7 +147,13 @@ def find_scales(out, x, k, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def quantize_fp8(out, scales, x, rows, k, BLOCK_K: tl.constexpr):
+def _for_mi300(codes):
+    """An MI300's E4M3 has NaN in place of -0. It reads every other byte as half its usual value."""
+    return tl.where(codes == 0x80, 0, codes)
+
+
+@triton.jit
+def quantize_fp8(out, scales, x, rows, k, FNUZ: tl.constexpr, BLOCK_K: tl.constexpr):
     """A row as E4M3 with the scale amax / 448, which is NaN if the row is not finite."""
     row = (tl.program_id(0) + tl.arange(0, 1)).to(tl.int64)
     largest = tl.zeros((1, BLOCK_K), tl.int32)
@@ -152,4 +168,38 @@ def quantize_fp8(out, scales, x, rows, k, BLOCK_K: tl.constexpr):
     for step in range(tl.cdiv(k, BLOCK_K)):
         tile = load_dense(x, 0, row, row >= 0, step, 0, k, BLOCK_K).to(tl.float32)
         codes = encode_e4m3(tl.div_rn(tl.where(finite[:, None], tile, 0.0), scale[:, None]))
-        store_dense(out, codes, 0, row, step, rows, k)
+        store_dense(out, _for_mi300(codes) if FNUZ else codes, 0, row, step, rows, k)
+
+
+@triton.jit
+def round_to_fp8(
+    out, factors, data, scales, global_scale, rows, k, blocks,
+    SCALE_BLOCK: tl.constexpr, LAYOUT: tl.constexpr, FNUZ: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """One column of FP4 weights as E4M3, and the factor that restores its values.
+
+    The weights are divided by the power of two that brings the largest block scale into [32, 64),
+    so that none exceeds 384. The factor includes the global scale, and is NaN if any scale is.
+    """
+    matrix = (tl.program_id(0) // rows).to(tl.int64)
+    row = tl.program_id(0) % rows + tl.arange(0, 1)
+    largest = tl.zeros((1, BLOCK_K // SCALE_BLOCK), tl.int32)
+    for step in range(tl.cdiv(k, BLOCK_K)):
+        _, scale = load_fp4(
+            data, scales, matrix, row, None, step, rows, blocks, SCALE_BLOCK, LAYOUT, BLOCK_K
+        )
+        largest = tl.maximum(largest, as_bits(decode_scales(scale, SCALE_BLOCK)))
+    bits = tl.max(largest, 1)
+    exponent = tl.maximum((bits >> 23) - 5, 1)
+    factor = as_float(exponent << 23) * load_global_scale(global_scale, matrix, row, row >= 0)
+    factor *= 4.0 if FNUZ else 1.0  # Both operands count half.
+    tl.store(factors + matrix * rows + row, tl.where(bits < INF_BITS, factor, float("nan")))
+
+    inverse = as_float((254 - exponent) << 23)[:, None]
+    for step in range(tl.cdiv(k, BLOCK_K)):
+        packed, scale = load_fp4(
+            data, scales, matrix, row, None, step, rows, blocks, SCALE_BLOCK, LAYOUT, BLOCK_K
+        )
+        ratio = tl.where(bits[:, None] < INF_BITS, decode_scales(scale, SCALE_BLOCK) * inverse, 0.0)
+        codes = encode_e4m3(decode_float32(packed) * spread(ratio, SCALE_BLOCK))
+        store_dense(out, _for_mi300(codes) if FNUZ else codes, matrix, row, step, rows, k)
