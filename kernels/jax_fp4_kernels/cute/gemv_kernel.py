@@ -51,8 +51,9 @@ class _HardwareDot:
 
     @classmethod
     def dot(cls, a: list[Uint32], words: list[Uint32]) -> Float32:
-        total = Uint32(0)
-        for x, y in zip(a, cls.decode(words), strict=True):
+        first, *rest = zip(a, cls.decode(words), strict=True)
+        total = _ptx("mul.rn.f16x2 {$w0}, {$r0}, {$r1};", [Uint32], *first)
+        for x, y in rest:
             total = _ptx("fma.rn.f16x2 {$w0}, {$r0}, {$r1}, {$r2};", [Uint32], x, y, total)
         low, high = _widen(total)
         return low + high

@@ -113,12 +113,8 @@ def as_bfloat16(p: Matmul, target: Target, scratch: Scratch) -> Staged:
         return staging.dequantized(
             a, p, scratch, lambda q, at: convert.plan_dequantize(q, target).moved(at).steps
         )
-    is_ready = a.operand.dtype == "bfloat16" and a.k % 8 == 0
-    return a if is_ready else widened(a, p, target, scratch)
-
-
-def widened(a: Staged, p: Matmul, target: Target, scratch: Scratch) -> Staged:
-    """Dense or FP8 activations as bfloat16, in rows of a multiple of 16 bytes."""
+    if a.operand.dtype == "bfloat16" and a.k % 8 == 0:
+        return a
 
     def widen(source: Staged, result: Staged) -> Launch:
         x = Typed(source.data, source.operand.buffers("", 1, 1, 1)[0].dtype)

@@ -111,12 +111,12 @@ def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
             scratch,
             _mma_dtype(p),
             PERMUTED_RUN if permuted else 8,
-            lambda source, result: widen(p, target, source, result, permuted),
+            lambda source, result: _widen(p, target, source, result, permuted),
         )
     return a
 
 
-def widen(p: Matmul, target: Target, source: Staged, result: Staged, permuted: bool) -> Launch:
+def _widen(p: Matmul, target: Target, source: Staged, result: Staged, permuted: bool) -> Launch:
     gathered = variant(p).routing == "gathered" and not source.steps
     macros = {
         "IN_DTYPE": source.operand.dtype,
