@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import io
 import os
@@ -87,6 +88,7 @@ def _problems() -> Iterator[Problem]:
         yield Matmul(3, 1, 256, 1024, stack, stack, "float16")
         yield Matmul(1, 128, 2048, 1024, prepared, prepared, "bfloat16")
         yield Matmul(1, 40, 512, 1024, bf16, prepared, "bfloat16", quantize_a=fp4)
+        yield Matmul(1, 288, 512, 1024, bf16, plain, "bfloat16", quantize_a=fp4)
         yield Matmul(1, 130, 2048, 1024, bf16, plain, "bfloat16", quantize_a=fp8)
         yield Matmul(4, 300, 1032, 512, bf16, stack, "bfloat16", Epilogue("bfloat16"), grouped=True)
         yield Matmul(
@@ -97,7 +99,9 @@ def _problems() -> Iterator[Problem]:
             1, 3, 768, 1024, bf16, plain, "bfloat16", prologue=_NORM, parts=(512, 128, 128)
         )
         yield _layer(9, plain, "silu")
-        yield _layer(37, stack, "gpt_oss", Routing(8, 2, "float32"))
+        yield (experts := _layer(37, stack, "gpt_oss", Routing(8, 2, "float32")))
+        up, down = (dataclasses.replace(p, quantize_a=fp4) for p in (experts.up, experts.down))
+        yield dataclasses.replace(experts, up=up, down=down)
         yield Dgrad(1, 70, 520, 256, "bfloat16", plain, "bfloat16")
         yield Dgrad(4, 300, 264, 512, "bfloat16", stack, "bfloat16", grouped=True)
         yield Quantize(2, 67, 203, "float32", stack, rule)

@@ -4,6 +4,7 @@ It is for weights that may be rounded to E4M3's precision. One launch writes the
 with a power of two for each column, and `triton_gemm` multiplies those by the FP8 activations.
 """
 
+import math
 from dataclasses import replace
 
 from jax_fp4_kernels.core.kernel import Kernel
@@ -19,11 +20,17 @@ _MAX_SCRATCH = 1 << 30
 _BLOCK_K = 2048
 
 
-def why_not(p: Matmul, target: Target) -> str | None:
+def _why_not_wanted(p: Matmul, target: Target) -> str | None:
     if not (p.round_b_to_fp8 and p.quantize_a and p.quantize_a.format == "fp8"):
         return 'needs quantize_a="fp8" and quantize_b="fp8"'
     if not target.features & (Feature.CVT_E4M3 | Feature.FP8_MMA):
         return f"needs FP8 tensor cores, which {target.name} lacks"
+    return None
+
+
+def why_not(p: Matmul, target: Target) -> str | None:
+    if refusal := _why_not_wanted(p, target):
+        return refusal
     if p.k % 16:
         return f"needs K to be a multiple of 16, got K={p.k}"
     if _matrices(p) * p.n * p.k > _MAX_SCRATCH:
@@ -45,7 +52,13 @@ def _rounded(p: Matmul) -> Matmul:
     return replace(p, b=Operand("fp8", "plain", p.b.batched, "row"))
 
 
+def configs(p: Matmul, target: Target) -> list[tiles.Config]:
+    return tiles.configs(p if _why_not_wanted(p, target) else _rounded(p), target)
+
+
 def cost(p: Matmul, target: Target, config: tiles.Config) -> float:
+    if _why_not_wanted(p, target):  # So that no warning recommends it.
+        return math.inf
     moved = 1.56 * _matrices(p) * p.n * p.k
     return tiles.cost(_rounded(p), target, config) + estimate.pass_clocks(moved, target)
 
@@ -86,7 +99,7 @@ FP8_GEMM = Kernel(
     family="triton",
     solves=Matmul,
     why_not=why_not,
-    configs=lambda p, target: tiles.configs(_rounded(p), target),
+    configs=configs,
     plan=plan,
     fuses=product.FUSES,
     cost=cost,
