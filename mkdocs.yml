@@ -65,4 +65,5 @@ nav:
       - internals/fusion.md
       - internals/cuda.md
       - internals/nvidia.md
+      - internals/triton.md
       - internals/cpu.md

@@ -1,8 +1,8 @@
 """How `triton_gemm` runs a problem: which instruction, which way of loading and which tile.
 
-The large tcgen05 tiles are those of Triton's block-scaled matmul tutorial, transposed. The short
-ones follow `triton_kernels`, which also swaps the operands for few rows. gfx950's start from
-aiter's Triton GEMM. Depths are what shared memory holds. Only Hopper has timed any of them.
+The tallest tcgen05 tiles are those of Triton's block-scaled matmul tutorial, transposed. The short
+ones follow `triton_kernels`, which also swaps the operands for few rows. The depths are what shared
+memory holds. None has been timed on its own GPU, so first use chooses among them by measuring.
 """
 
 from dataclasses import dataclass, replace
