@@ -170,7 +170,8 @@ def _store(
     for side in tl.static_range(len(sums)):
         slices += (_slices(sums[side]),)
     for i in tl.static_range(len(slices[0])):
-        row = first_row + i * EPILOGUE_M + tl.arange(0, EPILOGUE_M)[None, :]
+        # Without the minimum, LLVM keeps every row's offset in a register across tiles, and spills.
+        row = tl.minimum(first_row + i * EPILOGUE_M, end_row) + tl.arange(0, EPILOGUE_M)[None, :]
         live_row, live_column = row < end_row, column < n
         sides = (slices[0][i],) if len(sums) == 1 else (slices[0][i], slices[1][i])
         sides = scale_and_bias(sides, columns, epilogue, matrix, row, live_row & in_group)
