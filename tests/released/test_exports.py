@@ -12,7 +12,7 @@ from jax_fp4._backend import devices, native
 from released.export_program import SIZES, operands
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0"])
 def exported(request):
     pytest.importorskip("flatbuffers")
     stored = Path(__file__).with_name(f"{request.param}.exported").read_bytes()
