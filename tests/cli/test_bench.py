@@ -10,7 +10,7 @@ import pytest
 import oracle
 from jax_fp4.__main__ import main
 from jax_fp4._cli import timing
-from jax_fp4._cli.bench import cases, data, models, programs, report, transformer
+from jax_fp4._cli.bench import cases, data, models, plot, programs, report, transformer
 from jax_fp4._cli.bench.worker import Worker
 from jax_fp4_kernels.core.target import TARGETS
 
@@ -94,7 +94,8 @@ def tiny_decoders(monkeypatch):
 def test_decoder_layers_agree_with_their_dense_twin(tmp_path, tiny_decoders):
     status, found = bench(tmp_path, "--sets", "decode,prefill")
     timed = [sorted(n for n, f in case["contenders"].items() if f["us"] > 0) for case in found]
-    assert status == 0 and timed == [["dense", "ours", "ours:by-hand"], ["ours", "ours:by-hand"]]
+    ours = ["ours", "ours:by-hand", "ours:fp8"]
+    assert status == 0 and timed == [["dense", *ours], ours]
 
 
 def test_a_wrong_decoder_layer_gets_no_time(tmp_path, tiny_decoders, monkeypatch):
@@ -105,9 +106,11 @@ def test_a_wrong_decoder_layer_gets_no_time(tmp_path, tiny_decoders, monkeypatch
 
 def test_a_run_is_compared_with_a_baseline(tmp_path, capsys):
     first, second = cases.SETS["gemv"][:2]
-    report.write_json(tmp_path / "old", {}, {c: {"ours": {"us": 8.0}} for c in (first, second)})
+    report.write_json(
+        tmp_path / "old", {"device": ""}, {c: {"ours": {"us": 8.0}} for c in (first, second)}
+    )
     now = {first: {"ours": {"us": 2.0}}, second: {"ours": {"us": 8.0}}}
-    assert "2.00 (1.00 to 4.00; 2)" in report.speedups(now, report.read_json(tmp_path / "old"))
+    assert "2.00 (1.00 to 4.00; 2)" in report.speedups(now, report.read_json(tmp_path / "old")[1])
     (tmp_path / "old").write_text("[]")
     assert main(["bench", "--baseline", str(tmp_path / "old")]) == 2
     assert "not a file from `bench --json`" in capsys.readouterr().err
@@ -136,9 +139,25 @@ def test_a_shape_too_large_is_refused_before_any_work(capsys, command, shape, wh
 def test_a_plot_needs_a_curve(tmp_path):
     pytest.importorskip("matplotlib")
     results = {c: {"dense": {"us": 9.0}, "ours": {"us": c.m}} for c in cases.SETS["cpu"][:2]}
-    assert report.plot(tmp_path / "plot.svg", "a device", results)
+    assert plot.draw(tmp_path / "plot.svg", "a device", results)
     assert "MXFP4, N = 4096" in (tmp_path / "plot.svg").read_text()
-    assert not report.plot(tmp_path / "none.svg", "a device", dict([*results.items()][:1]))
+    assert not plot.draw(tmp_path / "none.svg", "a device", dict([*results.items()][:1]))
+
+
+def test_a_saved_run_is_shown_and_its_layers_are_drawn(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    times = {"dense": 12.0, "ours": 6.0, "ours:by-hand": 5.0, "ours:fp8": 4.0}
+    run = {
+        case: {name: {"us": times[name]} for name in case.contenders if name in times}
+        for name in ("decode", "prefill", "wide")
+        for case in cases.SETS[name]
+    }
+    report.write_json(saved := tmp_path / "run.json", {"device": "a card"}, run)
+    options = ["--sets", "decode,prefill", "--plot", str(tmp_path / "layers.svg")]
+    assert main(["bench", "--show", str(saved), *options]) == 0
+    assert re.search(r"prefill, mxfp4 by FP8 +\| 3.00 ", capsys.readouterr().out)
+    drawn = (tmp_path / "layers.svg").read_text()
+    assert "Llama-3-8B" in drawn and "ours:fp8, MXFP4" in drawn and "Public models" not in drawn
 
 
 def test_a_worker_that_dies_fails_its_own_jobs():

@@ -17,13 +17,14 @@ _BRIEF = ("dense", "floor", "ours")
 _WIDE = ("dense", "cublas", "humming", "ours", "ours:prepared")
 _EXPERTS = ("dense", "floor", "cublas", "humming", "ours")
 _LAYERS = ("dense", "ours", "ours:composed")
-_DECODER = ("dense", "ours", "ours:by-hand")
+_DECODER = ("dense", "ours", "ours:by-hand", "ours:fp8")
 _SCAN = ("dense", "dense:scan", "ours", "ours:scan", "ours:scan-unroll")
 _CONVERT = ("copy", "ours:to-fp4", "ours:to-fp4-given", "ours:from-fp4")
 _LATENCY = ("ours:cold", "ours:warm")
 CONTENDERS = tuple(dict.fromkeys((*_PRODUCT, *_LAYERS, *_DECODER, *_SCAN, *_CONVERT, *_LATENCY)))
 
-_NEEDS_FORMAT = {"ours:fp8": "mxfp4", "humming:fp8": "mxfp4", "ours:to-fp4-given": "nvfp4"}
+_DECODER_FORMAT = "nvfp4"
+_NEEDS_FORMAT = {"humming:fp8": "mxfp4", "ours:to-fp4-given": "nvfp4"}
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Case:
     def contenders(self) -> tuple[str, ...]:
         names = {
             "wide": _WIDE,
+            "fp8": ("dense", "cublas", "ours:fp8"),
             "models": _BRIEF,
             "experts": _EXPERTS,
             "layers": _LAYERS,
@@ -79,6 +81,8 @@ class Case:
             "convert": _CONVERT,
             "latency": _LATENCY,
         }.get(self.set, _PRODUCT)
+        if self.set == "prefill" and self.format != _DECODER_FORMAT:
+            return ("ours:fp8",)  # The format matters most to the FP8 tensor cores.
         if self.chosen > 1 and (self.set != "experts" or self.batch > 32):
             names = names[1:]  # XLA's `ragged_dot` is no fair rival: it runs every expert.
         return tuple(n for n in names if _NEEDS_FORMAT.get(n, self.format) == self.format)
@@ -113,6 +117,19 @@ def wide(seed: int) -> list[Case]:
     return found
 
 
+def fp8(seed: int) -> list[Case]:
+    """Many rows by a layer of 30 MB or more from each of six models, in both formats."""
+    rng, large = random.Random(seed), [x for x in models.shards() if x.n * x.k / 2 >= 30e6]
+    chosen = rng.sample(sorted({layer.model for layer in large}), 6)
+    layers = [rng.choice([x for x in large if x.model == model]) for model in chosen]
+    return [
+        Case("fp8", format, 1, m, n, k, f"{model} {name}")
+        for model, name, n, k, _ in layers
+        for format in _BOTH
+        for m in (512, 3000)
+    ]
+
+
 _MODEL_FORMATS = {"Llama-3-8B": "nvfp4", "Qwen2.5-7B": "nvfp4", "gpt-oss-20b": "mxfp4"}
 
 _TOKENS = (1, 16, 64, 256, 2048)
@@ -120,12 +137,13 @@ _DECODERS = ("Llama-3.2-3B", "Llama-3-8B", "Qwen3-14B", "Qwen3-30B-A3B")
 _DEPTH = 16
 
 
-def _decoders(name: str, tokens: Sequence[int]) -> list[Case]:
+def _decoders(name: str, formats: Sequence[str], tokens: Sequence[int]) -> list[Case]:
     return [
-        Case(name, "nvfp4", _DEPTH, m, 2 * t.ffn, t.hidden, model, t.chosen)
+        Case(name, format, _DEPTH, m, 2 * t.ffn, t.hidden, model, t.chosen)
         for model, t in models.TRANSFORMERS.items()
         if model in _DECODERS
         for m in tokens
+        for format in formats
     ]
 
 
@@ -147,6 +165,7 @@ SETS = {
     "sweep": products("sweep", _BOTH, [(m, 8192, 8192) for m in (1, 16, 64, 256, 1024, 4096)]),
     "cpu": products("cpu", _BOTH, [(m, 4096, 4096) for m in (1, 16, 64, 512)]),
     "wide": wide(0),
+    "fp8": fp8(0),
     "models": [
         Case("models", _MODEL_FORMATS[model], 1, m, n, k, f"{model} {name}")
         for model, name, n, k, _ in models.LAYERS
@@ -168,7 +187,7 @@ SETS = {
         for g in (models.MLP, *models.MIXTURES)
         for tokens in _TOKENS
     ],
-    "decode": _decoders("decode", (1, 16, 64)),
-    "prefill": _decoders("prefill", (2048,)),
+    "decode": _decoders("decode", [_DECODER_FORMAT], (1, 16, 64)),
+    "prefill": _decoders("prefill", _BOTH, (2048,)),
 }
 STANDARD = ("gemv", "gemm", "amd", "sweep")

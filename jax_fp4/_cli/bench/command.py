@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from tqdm import tqdm
 from jax_fp4._backend import dispatch
 from jax_fp4._backend.verify import describe
 from jax_fp4._cli import options, timing
-from jax_fp4._cli.bench import cases, data, report
+from jax_fp4._cli.bench import cases, data, plot, report
 from jax_fp4._cli.bench.cases import Case
 from jax_fp4._cli.bench.programs import Program, Programs
 from jax_fp4._cli.bench.worker import Job, Measure, Worker
@@ -36,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of {', '.join(cases.SETS)}, standard ({'+'.join(cases.STANDARD)}) and all "
         "(default: standard on a GPU, cpu on a CPU, none beside your own shapes)",
     )
-    parser.add_argument("--seed", type=int, default=0, help="which sample of `wide` (default: 0)")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="which sample of `wide` and `fp8` (default: 0)"
+    )
     parser.add_argument("--format", choices=list(FORMATS), help="only this format")
     parser.add_argument(
         "--contenders",
@@ -54,7 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--baseline", type=Path, metavar="FILE", help="compare with this earlier run's --json"
     )
     parser.add_argument(
-        "--plot", type=options.image_file, metavar="FILE", help="draw speed against M"
+        "--show",
+        type=Path,
+        metavar="FILE",
+        help="time nothing, and present this earlier run's --json",
+    )
+    parser.add_argument(
+        "--plot", type=options.image_file, metavar="FILE", help="draw speed against dense"
     )
 
 
@@ -62,7 +71,16 @@ def run(args: argparse.Namespace) -> int:
     """Returns 1 if a contender of ours failed or gave a wrong result."""
     started = time.perf_counter()
     dispatch.check_kernel_name("bench", args.kernel)
-    earlier = report.read_json(args.baseline) if args.baseline else {}
+    earlier = report.read_json(args.baseline)[1] if args.baseline else {}
+    if args.show:
+        device, saved = report.read_json(args.show)
+        names = _set_names(args.sets or cases.SETS.keys() | {"custom"})
+        kept = {
+            case: {name: f for name, f in figures.items() if name in args.contenders}
+            for case, figures in saved.items()
+            if case.set in names and args.format in (None, case.format)
+        }
+        return _present(args, device, kept, earlier)
     on = timing.machine()
     chosen = _cases(args, on)
     jobs = [(c, n) for c in chosen for n in c.contenders if n in args.contenders and _runs(n, on)]
@@ -87,23 +105,32 @@ def run(args: argparse.Namespace) -> int:
                 report.write_json(args.json, machine, results)
     results = {case: figures for case, figures in results.items() if figures}
     machine["seconds"] = round(time.perf_counter() - started, 1)
-    print(f"\n{report.tables(results)}")
-    if speedups := report.speedups(results, earlier):
-        print(f"\n{speedups}")
     print(f"\n{machine['seconds']} s, of which {machine['seconds_compiling']} s compiling")
     if args.json:
         report.write_json(args.json, machine, results)
-    if args.plot and not report.plot(args.plot, machine["device"], results):
-        print("No plot: it needs `dense` and one N and K at two or more M.")
+    return _present(args, machine["device"], results, earlier)
+
+
+def _present(
+    args: argparse.Namespace, device: str, results: report.Results, earlier: report.Results
+) -> int:
+    print(f"\n{report.tables(results)}")
+    if speedups := report.speedups(results, earlier):
+        print(f"\n{speedups}")
+    if args.plot and not plot.draw(args.plot, device, results):
+        print("No plot: it needs a dense rival, and decoder layers or products at two or more M.")
     ours = (f for by_name in results.values() for n, f in by_name.items() if n.startswith("ours"))
     return int(any("failure" in figures for figures in ours))
 
 
-def _cases(args: argparse.Namespace, on: timing.Machine) -> list[Case]:
-    default = [] if args.shapes else ["standard" if on.target else "cpu"]
+def _set_names(given: Iterable[str]) -> list[str]:
     groups = {"standard": cases.STANDARD, "all": [s for s in cases.SETS if s != "cpu"]}
-    names = [name for given in args.sets or default for name in groups.get(given, [given])]
-    sets = cases.SETS | {"wide": cases.wide(args.seed)}
+    return [name for each in given for name in groups.get(each, [each])]
+
+
+def _cases(args: argparse.Namespace, on: timing.Machine) -> list[Case]:
+    names = _set_names(args.sets or ([] if args.shapes else ["standard" if on.target else "cpu"]))
+    sets = cases.SETS | {"wide": cases.wide(args.seed), "fp8": cases.fp8(args.seed)}
     found = [case for name in names for case in sets[name]]
     found += cases.products("custom", FORMATS, args.shapes)
     return [case for case in dict.fromkeys(found) if args.format in (None, case.format)]

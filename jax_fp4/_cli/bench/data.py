@@ -16,6 +16,8 @@ from jax_fp4_kernels.core.format import FORMATS
 from jax_fp4_kernels.core.problem import ceil_div
 
 TOLERANCE = 0.02  # The largest `relative_error` allowed. Rounding to bfloat16 gives up to 0.004.
+# Rounding NVFP4 weights to E4M3 moves each by about 3%, and the worst result by about 0.1.
+ROUNDED_TOLERANCE = 0.2
 GLOBAL_SCALE = 2.0**-14  # It makes NVFP4 weights about 0.02, as the MXFP4 weights are.
 
 _POOL = 127

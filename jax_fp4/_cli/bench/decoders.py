@@ -22,6 +22,7 @@ from jax_fp4_kernels.core.target import Feature
 
 CONTEXT = 256  # The tokens in each sequence's KV cache.
 TOLERANCE = 0.05  # Of the norm of what a layer adds. A wrong product gives an error near 1.
+FP8_TOLERANCE = 0.2  # Rounding to E4M3 moves each product by up to 4%, and a layer chains four.
 _CHECKED = 16  # The sequences, or the prompt's first tokens, that are compared.
 
 
@@ -53,7 +54,8 @@ class Stack:
         self, case: Case, contender: str, weights: LayerWeights, on: timing.Machine, autotune: bool
     ) -> None:
         self._case, self._dense = case, weights.dense
-        self._model = model = models.TRANSFORMERS[case.label]
+        self._tolerance = FP8_TOLERANCE if contender == "ours:fp8" else TOLERANCE
+        model = models.TRANSFORMERS[case.label]
         has_cudnn = on.target is not None and on.target.has(Feature.MMA_SYNC)
         layer = functools.partial(transformer.layer, model)
         step = functools.partial(_step, layer, "cudnn" if has_cudnn else None)
@@ -61,8 +63,15 @@ class Stack:
         if contender == "ours:by-hand":
             self._weights = transformer.join_by_hand(weights.packed)
 
-        x, positions, cache = self._inputs()
-        program = jax.jit(intercept(step) if contender == "ours" else step, donate_argnums=3)
+        fp8: dict[str, Any] = (
+            {"quantize_a": "fp8", "quantize_b": "fp8"} if contender == "ours:fp8" else {}
+        )
+        whole = intercept(step, **fp8) if contender in ("ours", "ours:fp8") else step
+
+        x, positions, cache = self._inputs = _inputs(
+            model, case.set, case.m, weights.dense["out"].dtype
+        )
+        program = jax.jit(whole, donate_argnums=3)
         lowered = program.lower([self._weights] * case.batch, x, positions, [cache] * case.batch)
         options = timing.compiler_options(on, autotune)
         self._step = lowered.compile(compiler_options=options)
@@ -70,10 +79,11 @@ class Stack:
         self._reference = jax.jit(layer).lower(self._dense, *sample).compile(options)
 
     def measure(self) -> dict[str, Any]:
-        depth, (x, positions, cache) = self._case.batch, self._inputs()
+        depth, (x, positions, cache) = self._case.batch, self._inputs
         # Each layer has buffers of its own, so that no weight stays in the cache.
-        layers, caches = jax.device_put(([self._weights] * depth, [cache] * depth), may_alias=False)
-        x, positions = jax.device_put((x, positions))
+        x, positions, entries = jax.device_put((x, positions, cache))
+        copies = [self._weights] * depth, [entries] * depth
+        layers, caches = jax.device_put(copies, may_alias=False)
         loop = wall_clock.Loop(lambda state: self._step(layers, x, positions, state[0]), [caches])
         calls = 4 if cache is None else 32
         seconds = wall_clock.take_turns({"": loop}, rounds=timing.REPEATS, calls=calls)[""]
@@ -87,25 +97,30 @@ class Stack:
         )
         error = np.linalg.norm(got - want) / np.linalg.norm(want - before)
         is_finite = np.isfinite(last.astype(np.float32)).all()
-        return figures | {"error": float(error) if is_finite else np.inf, "tolerance": TOLERANCE}
-
-    def _inputs(self) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Activations, positions and one layer's cache. Every step writes the same cache entry."""
-        model, rng, dtype = self._model, np.random.default_rng(0), self._dense["out"].dtype
-
-        def normal(*shape: int) -> np.ndarray:
-            return rng.standard_normal(shape, np.float32).astype(dtype)
-
-        if self._case.set == "prefill":
-            return normal(1, self._case.m, model.hidden), np.arange(self._case.m, dtype="i4"), None
-        cache = tuple(normal(self._case.m, CONTEXT, model.kv_heads, model.head) for _ in "kv")
-        return normal(self._case.m, 1, model.hidden), np.full(1, CONTEXT - 1, "i4"), cache
+        return figures | {
+            "error": float(error) if is_finite else np.inf,
+            "tolerance": self._tolerance,
+        }
 
     @staticmethod
     def _sample(x: Any, positions: Any, cache: Any, experts: Any) -> tuple[Any, ...]:
         """The reference's arguments. The tokens that it takes depend on no others."""
         cache = jax.tree.map(lambda entries: entries[:_CHECKED], cache)
         return _first(x), positions[:_CHECKED], cache, jax.tree.map(_first, experts)
+
+
+@functools.cache
+def _inputs(model: models.Transformer, set: str, m: int, dtype: Any) -> tuple[Any, Any, Any]:
+    """Activations, positions and one layer's cache. Every step writes the same cache entry."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32).astype(dtype)
+
+    if set == "prefill":
+        return normal(1, m, model.hidden), np.arange(m, dtype="i4"), None
+    cache = tuple(normal(m, CONTEXT, model.kv_heads, model.head) for _ in "kv")
+    return normal(m, 1, model.hidden), np.full(1, CONTEXT - 1, "i4"), cache
 
 
 def _first(x: Any) -> Any:

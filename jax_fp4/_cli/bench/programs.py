@@ -73,7 +73,7 @@ class Programs:
         kind = {"ours:fp4": case.format, "ours:quantize": case.format, "ours:fp8": "fp8"}.get(
             contender, "dense"
         )
-        kernel, factor = None, 1.0
+        kernel, factor, tolerance = None, 1.0, data.TOLERANCE
         function: Callable[[Any, Any], Any]
         if contender == "dense":
             function, w = _dense_product, self._weights(case, "dense")
@@ -94,14 +94,19 @@ class Programs:
                 if jax.eval_shape(prepare, w).layout == w.layout:
                     return None
                 w = prepare(w)
-            quantize_a = kind if contender in ("ours:quantize", "ours:fp8") else None
-            function = functools.partial(matmul, quantize_a=quantize_a, kernel=self._kernel)
-            kernel = explain(a, w, quantize_a=quantize_a, kernel=self._kernel).kernel
+            options: dict[str, Any] = {"kernel": self._kernel}
+            if contender in ("ours:quantize", "ours:fp8"):
+                options["quantize_a"] = kind
+            if contender == "ours:fp8":
+                options["quantize_b"] = "fp8"
+                if FORMATS[case.format].scale_dtype != "float8_e8m0fnu":  # Those scales are exact.
+                    tolerance = data.ROUNDED_TOLERANCE
+            function, kernel = functools.partial(matmul, **options), explain(a, w, **options).kernel
 
         def error(out: jax.Array) -> float:
             return relative_error(_checked(out), factor * data.product(case, kind))
 
-        return Program(Call(function, a, w, case.fewest_calls), error, kernel)
+        return Program(Call(function, a, w, case.fewest_calls), error, kernel, tolerance)
 
     def _floor(self, case: Case) -> Program | None:
         if self._on.target is None or not self._on.device_clock:

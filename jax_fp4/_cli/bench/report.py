@@ -1,10 +1,10 @@
-"""The benchmark's figures as tables, JSON and a plot."""
+"""The benchmark's figures as tables and JSON."""
 
 import itertools
 import json
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ Figures = Mapping[str, Mapping[str, Any]]
 Results = Mapping[Case, Figures]
 
 _FORMAT = 1
+DENSE = ("dense", "cublas")
 _RIVALS = {
-    "dense": ("dense", "cublas"),
+    "dense": DENSE,
     "Humming": ("humming",),
     "by hand": ("ours:composed", "ours:by-hand"),
     "baseline": ("baseline",),
 }
-_BY_ROWS = ("wide", "decode")  # These sets are also summarised for each M.
+_BY_ROWS = ("wide", "decode", "fp8")  # These sets are also summarised for each M.
 
 
 def line(case: Case, contender: str, figure: Mapping[str, Any]) -> str:
@@ -65,13 +66,25 @@ def fastest(figures: Figures, names: Iterable[str]) -> float | None:
     return min((figures[n]["us"] for n in names if "us" in figures.get(n, {})), default=None)
 
 
+def with_shared_dense(results: Results) -> Results:
+    """Gives a case with no dense rival that of the same case in another format."""
+    timed = {replace(c, format=""): f for c, f in results.items() if fastest(f, DENSE)}
+    return {
+        case: {n: f for n, f in timed.get(replace(case, format=""), {}).items() if n in DENSE}
+        | dict(figures)
+        for case, figures in results.items()
+    }
+
+
 def speedups(results: Results, earlier: Results) -> str:
-    """How many times as fast `ours` is as each rival, and as `ours` in an `earlier` run."""
-    groups: dict[tuple[str, int], list[Figures]] = {}
-    for case, figures in results.items():
-        baseline = {"baseline": earlier.get(case, {}).get("ours", {})}
-        for m in (0, case.m) if case.set in _BY_ROWS else (0,):
-            groups.setdefault((case.set, m), []).append({**figures, **baseline})
+    """How many times as fast we are as each rival, and as ourselves in an `earlier` run."""
+    groups: dict[tuple[str, str, int], list[Figures]] = {}
+    for case, figures in with_shared_dense(results).items():
+        for ours, variant in ("ours", ""), ("ours:fp8", f", {case.format} by FP8"):
+            baseline = earlier.get(case, {}).get(ours, {})
+            pair = {**figures, "ours": figures.get(ours, {}), "baseline": baseline}
+            for m in (0, case.m) if case.set in _BY_ROWS else (0,):
+                groups.setdefault((case.set, variant, m), []).append(pair)
 
     def cell(group: list[Figures], rivals: Iterable[str]) -> str:
         pairs = ((fastest(figures, rivals), fastest(figures, ["ours"])) for figures in group)
@@ -82,8 +95,8 @@ def speedups(results: Results, earlier: Results) -> str:
         return f"{mean:.2f} ({min(ratios):.2f} to {max(ratios):.2f}; {len(ratios)})"
 
     rows = [
-        [f"{name}, M = {m}" if m else name, *(cell(group, r) for r in _RIVALS.values())]
-        for (name, m), group in sorted(groups.items())
+        [name + variant + f", M = {m}" * (m > 0), *(cell(group, r) for r in _RIVALS.values())]
+        for (name, variant, m), group in sorted(groups.items())
     ]
     if not (rows := [row for row in rows if any(row[1:])]):
         return ""
@@ -99,51 +112,17 @@ def write_json(path: Path, about: Mapping[str, Any], results: Results) -> None:
         stage.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> Results:
+def read_json(path: Path) -> tuple[str, Results]:
+    """The name of the device, and the figures."""
     try:
-        results = {}
-        for fields in json.loads(path.read_text(encoding="utf-8"))["cases"]:
+        document, results = json.loads(path.read_text(encoding="utf-8")), {}
+        device = document["machine"]["device"]
+        for fields in document["cases"]:
             figures = fields.pop("contenders")
             results[Case(**fields)] = figures
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a file from `bench --json`: {error!r}") from None
-    return results
-
-
-def plot(path: Path, device: str, results: Results) -> bool:
-    """Draws speed against M for each weight shape timed at several M, and says if there was one."""
-    from matplotlib.figure import Figure
-
-    curves: dict[tuple[str, int, int, int], dict[int, Figures]] = {}
-    for case, figures in results.items():
-        if case.set in ("sweep", "cpu", "custom") and "us" in figures.get("dense", {}):
-            curves.setdefault(_weights(case), {})[case.m] = figures
-    curves = {weights: by_m for weights, by_m in curves.items() if len(by_m) > 1}
-    if not curves:
-        return False
-    figure = Figure(figsize=(5.5 * len(curves), 4.4), layout="constrained")
-    panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
-    for axes, ((format, _, n, k), by_m) in zip(panels, curves.items(), strict=True):
-        for color, name in enumerate(c for c in CONTENDERS if c not in ("dense", "floor")):
-            ms = [m for m in sorted(by_m) if "us" in by_m[m].get(name, {})]
-            if ms:
-                speeds = [by_m[m]["dense"]["us"] / by_m[m][name]["us"] for m in ms]
-                style = "o-" if name.startswith("ours") else ".--"
-                axes.plot(ms, speeds, style, color=f"C{color}", label=name)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(sorted(by_m), labels=map(str, sorted(by_m)))
-        axes.set(xlabel="M", title=f"{format.upper()}, N = {n}, K = {k}")
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
-    panels[0].set(ylabel="times as fast as dense", ylim=(0, None))
-    figure.suptitle(device)
-    figure.savefig(path, dpi=120)
-    return True
-
-
-def _weights(case: Case) -> tuple[str, int, int, int]:
-    return case.format, case.batch, case.n, case.k
+    return device, results
 
 
 def _cell(figure: Mapping[str, Any] | None) -> str:
