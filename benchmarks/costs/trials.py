@@ -40,6 +40,7 @@ class Case(NamedTuple):
             return Dgrad(self.experts, self.m, self.n, self.k, "bfloat16", b, "bfloat16", grouped)
         a = Operand("bfloat16" if fp8 else self.activations)
         options = {"quantize_a": Quantization("fp8") if fp8 else None, "grouped": grouped}
+        options["round_b_to_fp8"] = fp8
         return Matmul(self.experts, self.m, self.n, self.k, a, b, a.dtype, **options)
 
     @property
@@ -76,6 +77,10 @@ def cases() -> list[Case]:
         rows = sorted({4, 16, *(experts * each for each in (1, 2, 4, 16, 32, 64, 128, 256))})
         found += [Case(format, "bfloat16", experts, m, n, k) for m in rows]
         found += [Case(format, "cotangent", experts, m, n, k) for m in rows[-5:]]
+        found += [Case(format, "fp8", experts, experts * each, n, k) for each in (16, 64, 128, 256)]
+    for n, k in (3840, 5632), (5632, 3584), (9472, 7680), (19968, 3072), (4608, 11776):
+        rows = (16, 64, 200, 384, 512, 700, 1100, 2048, 3000)
+        found += [Case("nvfp4", "fp8", 1, m, n, k) for m in rows]
     return found
 
 

@@ -14,7 +14,9 @@ STREAM_K = Forced(wgmma.Config("permuted", 16, 64, 256, 64, 4, 1, "stream_k"), s
 FP8 = Forced(wgmma.Config("fp8", 128, 128, 256, 256, 1, 1))
 FP8_SUBTILES = Forced(wgmma.Config("fp8", 256, 128, 256, 256, 1, 1))
 MMA = Forced(mma.Config(16, 128, 256, 4, 2, 4, 2, True), "ampere", sm_count=5)
+FP8_HEIGHTS = Forced(wgmma.Config("fp8", 160, 128, 256, 256, 1, 1, "hybrid"), sm_count=5)
 HEIGHTS = [
+    FP8_HEIGHTS,
     Forced(wgmma.Config("permuted", 160, 128, 128, 32, 1, 1, "hybrid"), sm_count=5),
     Forced(wgmma.Config("ordered", 160, 128, 128, 32, 1, 1, "hybrid")),
     Forced(wgmma.Config("ordered", 256, 128, 128, 32, 1, 1, "hybrid"), sm_count=7),
@@ -42,6 +44,7 @@ EVERY_DIVISION = [
     Forced(wgmma.Config("ordered", 72, 64, 128, 64, 2, 3)),
     Forced(wgmma.Config("ordered", 32, 64, 256, 64, 2, 1, "stream_k"), sm_count=5),
     Forced(wgmma.Config("permuted", 16, 64, 256, 64, 4, 1)),
+    Forced(wgmma.Config("permuted", 8, 192, 256, 128, 1, 1, "stream_k")),
     Forced(wgmma.Config("permuted", 16, 256, 256, 64, 1, 1, "stream_k")),
     Forced(wgmma.Config("permuted", 24, 128, 256, 64, 2, 1, "stream_k")),
     Forced(wgmma.Config("permuted", 64, 64, 128, 64, 2, 3)),
@@ -53,6 +56,7 @@ EVERY_DIVISION = [
 ]
 FP8_CONFIGS = [
     FP8,
+    Forced(wgmma.Config("fp8", 208, 128, 256, 256, 1, 1, "hybrid"), sm_count=3),
     FP8_SUBTILES,
     Forced(wgmma.Config("fp8", 256, 128, 256, 256, 1, 2)),
     Forced(wgmma.Config("fp8", 32, 64, 256, 256, 2, 2)),

@@ -23,8 +23,8 @@ _TILES = {
         (8, 64, 256, 64, 4),
         (8, 128, 256, 64, 2),
         (8, 256, 256, 64, 1),
-        (16, 64, 256, 64, 4),
         (16, 64, 256, 64, 2),
+        (16, 64, 256, 64, 4),
         (16, 128, 256, 64, 2),
         (16, 256, 256, 64, 1),
         (24, 64, 256, 64, 4),
@@ -93,10 +93,21 @@ _TILES = {
         (128, 64, 256, 256, 2),
         (128, 128, 256, 256, 1),
         (160, 128, 256, 256, 1),
+        (176, 128, 256, 256, 1),
         (192, 128, 256, 256, 1),
+        (208, 128, 256, 256, 1),
+        (224, 128, 256, 256, 1),
+        (240, 128, 256, 256, 1),
         (256, 128, 256, 256, 1),
     ),
 }
+# More tiles for the permuted loop, which were faster only for small groups.
+_SMALL_GROUP_TILES = (
+    (8, 128, 256, 128, 2),
+    (8, 192, 256, 128, 1),
+    (24, 192, 256, 128, 1),
+    (32, 192, 256, 128, 1),
+)
 
 
 def why_not(p: Matmul, target: Target) -> str | None:
@@ -123,6 +134,8 @@ def _tiles(p: Matmul, mainloop: str) -> list[Config]:
     tiles = [Config(mainloop, *fields) for fields in _TILES[mainloop]]
     if not p.grouped:
         return tiles
+    if mainloop == "permuted":
+        tiles += [Config(mainloop, *fields) for fields in _SMALL_GROUP_TILES]
     # Grouped GEMMs use at most two-way sliced-K, because they have many short tiles and each ends
     # in a reduction. Real groups also vary more in size than random ones, so the shortest tile
     # needs room for four times the mean.
@@ -140,10 +153,9 @@ def _divisions(p: Matmul, tile: Config) -> list[Config]:
     """`tile` with each way of dividing the work among CTAs: split-K, and Stream-K."""
     found = [] if p.grouped else [replace(tile, k_splits=splits) for splits in USABLE_SMS]
     is_short = tile.block_m <= _MOST_STREAM_K_ROWS
-    # The tallest FP8 tiles have no registers for Stream-K's scheduler. Tall tiles with few columns
-    # need CTAs that move along K together, or else L2 cannot supply their activations.
-    can_stream = tile.block_m <= 160 if tile.mainloop == "fp8" else is_short or tile.block_n > 64
-    if can_stream:
+    # Tall 16-bit tiles with few columns need CTAs that move along K together, or else L2 cannot
+    # supply their activations.
+    if is_short or tile.block_n > 64 or tile.mainloop == "fp8":
         found.append(replace(tile, schedule="stream_k" if is_short else "hybrid"))
     return found
 

@@ -169,10 +169,11 @@ def _scales_overflow_l1(p: Matmul, c: Config) -> bool:
 def tile_heights(p: Matmul, c: Config) -> tuple[int, ...]:
     """The counts of rows for which the main loop is compiled.
 
-    Groups differ in size, so their tall tiles get several. ptxas gives each copy of the loop its
-    own registers for a unit's decoded weights, so that works only with the shortest units.
+    Groups differ in size, so their tall tiles get several. ptxas gives each copy of a 16-bit
+    loop its own registers for a unit's decoded weights, so that works only with the shortest units.
     """
-    if not (p.grouped and c.unit_k == 32 and c.block_m >= 160):
+    can_vary = c.m_subtiles == 1 if c.mainloop == "fp8" else c.unit_k == 32
+    if not (p.grouped and can_vary and c.block_m >= 160):
         return (c.block_m,)
     step = c.block_m // 128 * 16
     tallest = range(c.block_m - 2 * step, c.block_m + 1, step)

@@ -193,7 +193,11 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
         ping_pong, skipped};
     Accumulators acc = {};
     pin(acc);
+#if MAINLOOP == MAINLOOP_FP8  // It chooses the height itself, since its slow path has only one.
+    multiply_stages(acc, pipeline, state, my_work);
+#else
     multiply_tile<TILE_HEIGHTS>(acc, pipeline, state, my_work);
+#endif
     if (kChecksScaleRange && __any_sync(~0u, skipped))
       add_skipped_blocks<BLOCK_M / 8, MAINLOOP == MAINLOOP_PERMUTED>(
           acc, product, work.rows, {a, a_pitch}, work.first_column + column, first * kStageScales,

@@ -180,11 +180,12 @@ __device__ inline void multiply_by_blocks(Accumulators& acc, Partial& partial, i
   }
 }
 
-__device__ inline void promote(Accumulators& acc, Partial& partial, int subtile,
+template <int kCount>
+__device__ inline void promote(Accumulators& acc, float (&partial)[kCount], int subtile,
                                const float (&factors)[2]) {
   pin(partial);
 #pragma unroll
-  for (int i = 0; i < kSubtileAcc; ++i)
+  for (int i = 0; i < kCount; ++i)
     acc[subtile * kSubtileAcc + i] += partial[i] * factors[i / 2 % 2];
   pin(acc);
 }
@@ -234,12 +235,16 @@ struct StageWeights {
 
 // The fast path. It multiplies stages, counting them in `done`, until none is left or one needs the
 // slow path. A stage's last subtile is promoted while the next stage's codes are being read.
-__device__ inline void multiply_fast_stages(Accumulators& acc, Partial& partial, Pipeline& pipeline,
+// It is compiled for each of TILE_HEIGHTS, and the shortest that has room for the tile's rows runs.
+template <int kHeight, int... kTaller>
+__device__ inline void multiply_fast_stages(Accumulators& acc, Pipeline& pipeline,
                                             ConsumerState& state, const ThreadWork& work,
                                             int& done) {
-  float factors[2] = {};
-#pragma unroll
-  for (float& sum : partial) sum = 0;
+  if constexpr (kHeight < BLOCK_M) {
+    if (work.rows.count > kHeight)
+      return multiply_fast_stages<kTaller...>(acc, pipeline, state, work, done);
+  }
+  float factors[2] = {}, partial[kHeight / M_SUBTILES / 2] = {};
   for (; done < work.stages; ++done) {
     const Stage& stage = pipeline.acquire_b(state.b);
     const bool slow_path = B_FORMAT == mxfp4 && pipeline.needs_slow_path(state.b.index);
@@ -277,12 +282,12 @@ __device__ inline void multiply_fast_stages(Accumulators& acc, Partial& partial,
 
 __device__ inline void multiply_stages(Accumulators& acc, Pipeline& pipeline, ConsumerState& state,
                                        const ThreadWork& work) {
-  Partial partial;
   RowScales row_scales(work.product, work.rows);
   for (int done = 0;; ++done, state.b.advance(K_SLICES)) {
-    if (!row_scales.restored) multiply_fast_stages(acc, partial, pipeline, state, work, done);
+    if (!row_scales.restored) multiply_fast_stages<TILE_HEIGHTS>(acc, pipeline, state, work, done);
     row_scales.restore(acc);
     if (B_FORMAT == nvfp4 || done == work.stages) return;
+    Partial partial = {};
     const int first_block = (work.first_stage + done * K_SLICES) * kStageScales;
     const Stage& stage = pipeline.acquire_b(state.b);
 #pragma unroll

@@ -10,7 +10,7 @@ import pytest
 import jax_fp4
 import oracle
 from harness import emulator
-from harness.configs import FP8, FP8_CONFIGS, FP8_SUBTILES, FP8_SUMS
+from harness.configs import FP8, FP8_CONFIGS, FP8_HEIGHTS, FP8_SUBTILES, FP8_SUMS
 from harness.forcing import each
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization
@@ -25,8 +25,8 @@ def multiply(request, forced, monkeypatch):
     is_emulated = request.param == "emulated"
     if not is_emulated:
         request.getfixturevalue("on_hopper")
-    elif forced not in (FP8, FP8_SUBTILES):
-        pytest.skip("two configurations are enough for the emulator, which is slow")
+    elif forced not in (FP8, FP8_HEIGHTS, FP8_SUBTILES):
+        pytest.skip("three configurations are enough for the emulator, which is slow")
     forced.apply(monkeypatch)
 
     def call(*operands, product=jax_fp4.matmul):
@@ -80,7 +80,7 @@ def test_product(multiply, k, layout):
     oracle.assert_product(multiply(x, w.T), oracle.quantized(x, "fp8"), want.T, FP8_SUMS)
 
 
-@each(FP8, FP8_SUBTILES)
+@each(FP8_HEIGHTS, FP8_SUBTILES)
 def test_groups(multiply):
     sizes, (x, _) = np.int32([3, 0, 140, 17]), oracle.random_dense(0, (163, 320))
     data, scales, _ = oracle.random_parts(1, (4, 40, 320), "nvfp4", None)

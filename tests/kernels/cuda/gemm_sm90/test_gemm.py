@@ -8,6 +8,7 @@ import jax_fp4
 import oracle
 from harness.configs import (
     FP8_CONFIGS,
+    FP8_HEIGHTS,
     FP8_SUMS,
     HEIGHTS,
 )
@@ -62,12 +63,15 @@ def test_each_product_of_mxfp4_blocks_is_exact(run_forced, a_scales, w_scales):
 
 @each(*HEIGHTS)
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
-def test_groups_that_fill_and_overflow_each_height(run_forced, dtype):
+def test_groups_that_fill_and_overflow_each_height(run_forced, forced, dtype):
     sizes = np.array([1, 64, 65, 96, 97, 128, 129, 144, 145, 160, 161, 193, 225, 256, 257, 650])
     x, xv = oracle.random_dense(0, (sizes.sum() + 3, 1184), dtype)
     w, wv = oracle.random_fp4(1, (len(sizes), 140, 1184), "mxfp4")
-    y = run_forced(x, w.mT, sizes, product=jax_fp4.grouped_matmul)
+    options, tolerance = {}, 1e-5
+    if forced == FP8_HEIGHTS:
+        options, tolerance, xv = {"quantize_a": "fp8"}, FP8_SUMS, oracle.quantized(x, "fp8")
+    y = run_forced(x, w.mT, sizes, product=jax_fp4.grouped_matmul, **options)
     *groups, rest = np.split(np.arange(len(x)), np.cumsum(sizes))
     for rows, expert in zip(groups, wv, strict=True):
-        oracle.assert_product(y[rows], xv[rows], expert.T)
+        oracle.assert_product(y[rows], xv[rows], expert.T, tolerance)
     assert not y[rest].any()
