@@ -38,8 +38,13 @@ def test_few_rows_get_these_kernels_and_many_the_vendors(target, format):
     def family(m, **options):
         return select.rank([problem(format, m, target, **options)], target)[0].kernel.family
 
-    assert {family(m) for m in (1, 2, 8, 16, 32, 64)} == {"ampere"}
-    assert {family(m, n=2880, k=2880, experts=32) for m in (4, 64, 1024)} == {"ampere"}
+    experts = {"n": 2880, "k": 2880, "experts": 32}
+    assert {family(m) for m in (1, 2, 8, 16)} == {"ampere"}
+    assert {family(m, **experts) for m in (4, 64)} == {"ampere"}
+    # Where there is tcgen05, mma.sync cannot keep up with memory from a few dozen rows.
+    for_more = "triton" if target.has(Feature.TCGEN05) else "ampere"
+    assert family(64) == family(1024, **experts) == for_more
+    assert family(32) in ("ampere", for_more)
     if target.fma_per_clock >= 1024:  # Slower tensor cores hide the decoding at any M.
         assert family(4096) == "blas"
         other = Operand(next(f for f in FORMATS if f != format))  # No GPU mixes them natively.
