@@ -33,6 +33,8 @@ from jax_fp4_kernels.core.problem import ceil_div
 _MOST_ON_A_CPU = 8 << 30  # Bytes of Hessians. A container may have less than the host shows.
 # Matrices are fitted together up to this many elements: a CPU's cache, or enough to fill a GPU.
 _FITTED_AT_ONCE = (2**20, 2**26)
+# The bars predict no time, since their first steps are mostly compilation.
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}]"
 
 
 def calibrate(
@@ -98,13 +100,12 @@ def calibrate(
     accumulator = Accumulator(f, params, blockings, slots, sample_rows, batches[0])
     fitted: dict[str, list[Any]] = {name: [] for name in groups}
     for number, tables in enumerate(passes, 1):
-        # The two steps have a bar each, since neither's speed says anything about the other's.
         title = "calibrate" + f", pass {number} of {len(passes)}" * (len(passes) > 1)
-        bar = functools.partial(tqdm, disable=not progress, smoothing=0)
-        for batch in bar(batches, f"{title}: running the model", unit="batch"):
+        bar = functools.partial(tqdm, disable=not progress, bar_format=_BAR)
+        for batch in bar(batches, f"{title}: running the model", unit="batches"):
             accumulator.add(tables, batch)
         total = sum(_matrix_size(groups[n]) * int((t != NO_SLOT).sum()) for n, t in tables.items())
-        with bar(desc=f"{title}: rounding", total=total, unit=" weights", unit_scale=True) as done:
+        with bar(desc=f"{title}: rounding", total=total, unit="weights", unit_scale=True) as done:
             for name, group in groups.items():
                 pool, quantizer = accumulator.pools[blockings[name].k], quantizers.get(name)
                 for part in _fit_all(group, dense, quantizer, pool, tables[name]):
