@@ -105,7 +105,8 @@ class FP4Array(WeightMethods):
             >>> values.dtype.name, values.shape, scales.dtype.name, scales.shape
             ('float4_e2m1fn', (8, 64), 'float8_e8m0fnu', (8, 2))
         """
-        return *_in_jax_types(self), self.global_scale
+        values, scales = _in_jax_types(self)
+        return values, scales, self.global_scale
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:

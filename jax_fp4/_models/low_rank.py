@@ -62,7 +62,8 @@ def initial(
         raise ValueError(f"`batch_rank` must be from 0 to {count - 1} for {w}; got {batch_rank!r}.")
     a_shape, b_shape = factor_axes(w, w.shape, rank, batch_rank)
     k = math.prod(w.shape[i] for i in block_axes(w))
-    return Adapted(w, *_factors(key, a_shape, b_shape, k, jnp.dtype(dtype)), scale)
+    a, b = _factors(key, a_shape, b_shape, k, jnp.dtype(dtype))
+    return Adapted(w, a, b, scale)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_fp4._arrays.array import assemble
+from jax_fp4._arrays.array import FP4Array, assemble
 from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._backend.verify import NO_TUNING
 from jax_fp4._models import global_scales, gptq
@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
     Attributes:
         hessian: float32 `[K, K]`, `x.T @ x`.
         tokens: the number of rows of `x`.
-        sample: float32 `[rows, K]`, about `SAMPLE_ROWS` rows of `x`. Only `quantize_a` needs it.
+        sample: float32 `[rows, K]`, about `SAMPLE_ROWS` rows of `x`. Only a transform needs it.
     """
 
     hessian: Any
@@ -47,23 +47,9 @@ class Inputs(NamedTuple):
     sample: Any = None
 
 
-def round_weights(
-    weights: Sequence[Any],
-    inputs: Inputs,
-    format: str,
-    *,
-    quantize_a: Quantizer | str | None = None,
-    smooth: bool = True,
-    rotate: bool = True,
-) -> list[Any]:
-    """FP4 weights `[N, K]` for dense ones that all multiply the same `inputs`.
-
-    They share a global scale as `global_scales.shared` says. With `quantize_a` they may be
-    `Transformed`, all in the same way. `smooth` and `rotate` allow the two parts of a transform.
-    """
-    quantizer = Quantizer(quantize_a) if isinstance(quantize_a, str) else quantize_a
-    fitted, transform = _compiled_fit(list(weights), inputs, quantizer, format, smooth, rotate)
-    return with_transform(fitted, *transform)
+def round_weights(weights: Sequence[Any], inputs: Inputs, format: str) -> list[FP4Array]:
+    """FP4 weights `[N, K]` for dense ones that all multiply the same unquantised `inputs`."""
+    return _compiled_fit(list(weights), inputs, None, format)[0]
 
 
 def fit(
@@ -71,14 +57,15 @@ def fit(
     inputs: Inputs,
     quantizer: Quantizer | None,
     format: str,
-    smooth: bool = True,
-    rotate: bool = True,
 ) -> tuple[list[Any], tuple[Any, Any]]:
-    """The traceable part of `round_weights`: the `FP4Array`s, and the input scale and rotation."""
+    """FP4 weights `[N, K]`, and their input scale and rotation, which are None without `quantizer`.
+
+    The weights share a global scale as `global_scales.shared` says.
+    """
     w, hessian = jnp.concatenate(weights).astype(jnp.float32), inputs.hessian
     scale = rotation = None
     if quantizer is not None:
-        scale, rotation = _best_transform(w, inputs, quantizer, format, smooth, rotate)
+        scale, rotation = _best_transform(w, inputs, quantizer, format)
         w = _rotated(w / scale[None], rotation)
         hessian = _rotated(_rotated(hessian * jnp.outer(scale, scale), rotation).T, rotation)
     edges = list(itertools.accumulate(map(len, weights)))[:-1]
@@ -92,7 +79,7 @@ def fit(
     return [assemble(d, s, factor, format, x.shape) for d, s, factor, x in parts], (scale, rotation)
 
 
-_compiled_fit = jax.jit(fit, static_argnums=(3, 4, 5), compiler_options=NO_TUNING)
+_compiled_fit = jax.jit(fit, static_argnums=3, compiler_options=NO_TUNING)
 
 
 def with_transform(weights: Sequence[Any], scale: Any, rotation: Any) -> list[Any]:
@@ -121,18 +108,18 @@ def _rotated(x: jax.Array, rotation: jax.Array) -> jax.Array:
 
 
 def _best_transform(
-    w: jax.Array, inputs: Inputs, quantizer: Quantizer, format: str, smooth: bool, rotate: bool
+    w: jax.Array, inputs: Inputs, quantizer: Quantizer, format: str
 ) -> tuple[jax.Array, jax.Array]:
     """The input scale `[K]` and rotation `[R, R]` under which the product's error is least."""
     size = FORMATS.get(quantizer.format, FORMATS[format]).block_size
-    size = size if rotate and w.shape[1] % size == 0 else 1
+    size = size if w.shape[1] % size == 0 else 1
     ratio = _log_sizes(jnp.diagonal(inputs.hessian)) - _log_sizes(jnp.square(w).sum(0))
     # Without random signs, a Hadamard matrix gathers an input's mean in one channel of each block.
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), w.shape[1])
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), w.shape[1])
     mixers: list[Any] = [(1, np.eye(size))]
     if size > 1:
-        mixers += [(1, _hadamard(size))] + [(signs, _hadamard(size))] * smooth
-    pairs = list(itertools.product(_STRENGTHS if smooth else [0.0], mixers))
+        mixers += [(1, _hadamard(size)), (signs, _hadamard(size))]
+    pairs = list(itertools.product(_STRENGTHS, mixers))
     scales = jnp.stack([jnp.exp(-strength * ratio) * sign for strength, (sign, _) in pairs])
     rotations = jnp.asarray([rotation for _, (_, rotation) in pairs], jnp.float32)
 
@@ -150,7 +137,7 @@ def _best_transform(
         of_weights = (a / norms) @ (quantize(b, format).dequantize() - b).T
         return jnp.square(of_inputs).sum() + _LEFT_BY_GPTQ * jnp.square(of_weights).sum()
 
-    margins = np.float32([_STRENGTHS[strength] for strength, _ in pairs])
+    margins = np.array([_STRENGTHS[strength] for strength, _ in pairs], np.float32)
     best = jnp.nan_to_num(margins * lax.map(error, (scales, rotations)), nan=jnp.inf).argmin()
     return scales[best], rotations[best]
 
