@@ -135,19 +135,8 @@ def stage(
     inputs = [Pointer(buffer.name) for buffer in p.prologue_inputs] or [Pointer("a")]
     matrix = inputs.pop() if p.rotation else NULL
     source_rows = Pointer("routes") if variant(p).routing == "gathered" else NULL
-    arguments = (
-        *(
-            result.data,
-            result.scales,
-            result.global_scale,
-            source_rows,
-            matrix,
-            i32(rows),
-            i32(p.k),
-        ),
-        *inputs,
-        *(Pointer(buffer.name) for buffer in p.saved),
-    )
+    written = result.data, result.scales, result.global_scale
+    saved = [Pointer(buffer.name) for buffer in p.saved]
     generated = printer.header(prologue=expression_of(p))
     macros = _macros(p, target, result, reordered)
     launch = Launch(
@@ -155,7 +144,7 @@ def stage(
         "cuda_prologue",
         (ceil_div(rows, division.cta_rows), division.slices, 1),
         division.threads * division.cta_rows,
-        arguments,
+        (*written, source_rows, matrix, i32(rows), i32(p.k), *inputs, *saved),
         dependent=target.has(Feature.PDL),
     )
     return replace(result, steps=(launch,))

@@ -3,8 +3,8 @@
 // writes the prologue's saved values. See config.cuh.
 //
 // Ownership: a CTA owns one row, a slice of one, or a few short ones. Each thread takes CHUNKS
-// chunks of eight elements. Why fast: the row is read once and stays in registers, through every
-// sum and through the search
+//   chunks of eight elements.
+// Why fast: the row is read once and stays in registers, through every sum and through the search
 //   for its largest magnitude. The product that follows starts early.
 // Limits: K is a multiple of 8, and of the block size for FP4. The row fits in the CTA's registers.
 //   Rows that are reordered are padded with zeros to a multiple of 128.

@@ -96,8 +96,11 @@ def odd_columns(xp, g):
 
 
 def saved_stream(xp, g):
-    stream = g.cast(g.matrix(K) + rms_norm(xp, g.matrix(K), g.vector(K)))
-    return [stream, g.times(g.cast(rms_norm(xp, stream, g.vector(K))), 136)]
+    exact = g.matrix(K) + rms_norm(xp, g.matrix(K), g.vector(K))
+    stream = g.cast(exact)
+    # A prologue rounds only what it writes, as XLA's fusions do. One bit can change an FP8 code.
+    read = exact if xp is np else stream
+    return [stream, g.times(g.cast(rms_norm(xp, read, g.vector(K))), 136)]
 
 
 PROGRAMS = [
