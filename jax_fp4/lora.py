@@ -24,9 +24,10 @@ from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.weights import FROZEN, WEIGHTS
 from jax_fp4._models import low_rank
 from jax_fp4._models.graph import Graph
+from jax_fp4._models.layer import Layer
 from jax_fp4._models.peft import load, save
 from jax_fp4._models.tree import is_float
-from jax_fp4._models.weights import Layer, map_weights, named_weights, usual_axis
+from jax_fp4._models.weights import map_weights, named_weights, usual_axis
 
 __all__ = ["Adapted", "add", "load", "merge", "save"]
 

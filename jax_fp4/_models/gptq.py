@@ -118,7 +118,7 @@ def _round_block(
         errors, loss = state
         wanted = corrected[i][None] + jnp.tensordot(feedback[i], errors, 1)
         got = element_values(_codes(wanted / sizes)) * sizes
-        miss = (wanted - got) / sizes[:1]  # Relative, so that its square cannot underflow.
+        miss = (wanted - got) / sizes[:1]  # Scaled, so that its square cannot underflow.
         return errors.at[i].set(original[i][None] - got), loss + costs[i] * miss**2
 
     start = jnp.zeros_like(sizes, shape=(len(original), *sizes.shape)), jnp.zeros_like(sizes)

@@ -1,11 +1,11 @@
 """What all our primitives share: types, eager calls, lowering by platform, and sharding.
 
-A primitive has one parameter, an `Operation`, which states its axes and computes one shard. The
-three ways to shard then reduce to one:
+A primitive has one parameter, an `Operation`, which states its axes and computes one shard. JAX's
+three ways to shard all come down to calling it on each shard:
 
-- Inside `shard_map` the operands are shards already. Only their varying axes are kept track of.
-- With explicit mesh axes the cut follows from the types, and the lowering is a `shard_map`.
-- With automatic axes XLA picks the cut while it compiles, through `custom_partitioning`.
+- Inside `shard_map` the operands are shards already. Only their varying axes are tracked.
+- With explicit mesh axes the sharding follows from the types, and the lowering is a `shard_map`.
+- With automatic axes XLA picks the sharding while it compiles, through `custom_partitioning`.
 """
 
 import abc
@@ -29,7 +29,7 @@ private_jax.allow_export(native.CUSTOM_CALLS)
 
 
 class Operation(abc.ABC):
-    """The static part of a call. Subclasses are frozen dataclasses that hold no shard's sizes."""
+    """The static part of a call. Subclasses are frozen dataclasses that fit shards of any size."""
 
     @abc.abstractmethod
     def signature(self, *operands: Any) -> Signature:
@@ -37,11 +37,11 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def compute(self, platform: str, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
-        """One shard of the results from one shard of the operands, traced while lowering.
+        """Computes one shard of the results from one of the operands. It is traced during lowering.
 
         Args:
             platform: "cpu", "cuda", "rocm" or "other", to be passed to `dispatch.run`.
-            split: the mesh axes of each label that is cut, for collectives such as
+            split: the mesh axes of each sharded label, for collectives such as
                 `lax.psum(x, split["k"])`. It is empty on one device and inside `shard_map`.
         """
 
@@ -69,10 +69,10 @@ def bind(primitive: Primitive, operation: Operation, *operands: Any) -> list[jax
 def trace_on_shards(
     compute: partitioning.Compute, signature: Signature, *operands: Any
 ) -> Sequence[jax.Array]:
-    """Calls `compute` as an `Operation`'s is called, but now, so that it can be differentiated.
+    """Calls `compute` on shards during tracing and not lowering, so that it can be differentiated.
 
-    The cut along automatic mesh axes is not known yet. With any, it gets the whole arrays.
-    So it does under a sharded `vmap`, where XLA cannot partition a `shard_map` over the other axes.
+    `compute` gets whole arrays in two cases: if the mesh has automatic axes, whose sharding is not
+    known yet, and under a sharded `vmap`, where XLA cannot partition a nested `shard_map`.
     """
     types = [jax.typeof(x) for x in operands]
     mesh, split = _mesh_of(types), _explicit_split(signature, types)

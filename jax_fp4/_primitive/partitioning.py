@@ -1,4 +1,4 @@
-"""Lowers a computation on shards to the whole mesh."""
+"""Lowers a function of one shard to a program for the whole mesh."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -18,9 +18,10 @@ from jax_fp4._primitive.signature import Labels, Signature, Split, mesh_axes_of,
 # Takes a `Split` and a shard of each operand, and gives a shard of each result.
 Compute = Callable[..., Sequence[jax.Array]]
 
-# `custom_partitioning` needs the devices, which JAX passes to the lowering only if the program has
-# a primitive from a private list. Such a program can have just one mesh, and no abstract one. So
-# the list gets this identity, which is left out where no axis can be automatic.
+# `custom_partitioning` needs the devices, and JAX passes them to the lowering only if the program
+# has a primitive from a private list. Such a program can have only one mesh, and no abstract one.
+# So our real primitives stay off that list. This identity is on it, and is added to the program
+# only where a mesh axis may be automatic.
 _devices_p = Primitive("fp4_needs_devices")
 _devices_p.def_impl(lambda x: x)
 _devices_p.def_abstract_eval(lambda kind: kind)
@@ -39,7 +40,7 @@ def ask_for_devices(results: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def reshard(x: jax.Array, spec: PartitionSpec, mesh: AbstractMesh | None = None) -> jax.Array:
-    """`x` cut as `spec` says along explicit mesh axes, in steps that XLA can take.
+    """Reshards `x` to `spec` along explicit mesh axes, in steps that XLA can handle.
 
     XLA's partitioner can abort the process when several mesh axes move at once, so in that case
     `x` is first gathered along those that move.
@@ -57,7 +58,7 @@ def reshard(x: jax.Array, spec: PartitionSpec, mesh: AbstractMesh | None = None)
 
 
 def gathered(x: jax.Array, axes: Iterable[int]) -> jax.Array:
-    """`x`, whole along `axes`. Of axes that a reshape merges, only the first can stay cut."""
+    """`x`, unsharded along `axes`. When a reshape merges axes, only the first may be sharded."""
     spec = list(jax.typeof(x).sharding.spec)
     for axis in axes:
         spec[axis] = None
@@ -80,8 +81,8 @@ def lower(
     """Emits `compute` for every device of `mesh`.
 
     Args:
-        split: the cut along explicit mesh axes.
-        fingerprint: identifies all that `compute` may emit.
+        split: the sharding along explicit mesh axes.
+        fingerprint: gives a key that changes whenever the code that `compute` emits could.
     """
     context = ctx.module_context.axis_context
     manual = getattr(context, "manual_axes", ())
@@ -115,7 +116,7 @@ def lower(
 
 
 def _obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
-    """Where `custom_partitioning` does not work, if this is such a place."""
+    """A phrase that says why `custom_partitioning` cannot work here, or None if it can."""
     context = ctx.module_context.axis_context
     if not isinstance(context, mlir.ShardingContext):
         return "inside a shard_map over other axes"
@@ -172,7 +173,8 @@ def _automatic(compute: Compute, signature: Signature, fingerprint: str) -> Comp
     partitioned.def_partition(partition, sharding_rule=_shardy_rule(signature))
 
     def run(*operands: jax.Array) -> list[jax.Array]:
-        # `partition` runs after the compilation cache's key is made, so the key must stand for it.
+        # `partition` runs after the compilation cache's key is made. The fingerprint puts what it
+        # depends on into that key.
         with set_xla_metadata(jax_fp4_fingerprint=fingerprint):
             return partitioned(*operands)
 

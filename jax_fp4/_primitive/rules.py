@@ -1,4 +1,4 @@
-"""Pieces that the batching and differentiation rules share."""
+"""Helpers for the primitives' batching and differentiation rules."""
 
 import functools
 import operator
@@ -83,7 +83,7 @@ def mapped_first(operands: Sequence[jax.Array], dims: Sequence[int | None]) -> l
 def lift(tree: Any, dims: Any, size: int) -> Any:
     """Gives every leaf the mapped axis first. `dims` has -1 where a leaf has none.
 
-    A scalar stays one: it is a global scale, which covers any number of axes.
+    An unmapped scalar stays a scalar, since it is a global scale and applies to every matrix.
     """
 
     def one(x: jax.Array, dim: int) -> jax.Array:

@@ -7,9 +7,9 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-# One name per axis. Axes with the same name are cut into shards together; None is never cut.
+# One name per axis. Axes with the same name are sharded alike, and None is never sharded.
 Labels = tuple[str | None, ...]
-# The mesh axes along which each label is cut.
+# The mesh axes along which each label is sharded.
 Split = Mapping[str, tuple[str, ...]]
 
 
@@ -31,7 +31,7 @@ class Signature:
         results: the type and labels of each result.
         pieces: the number of indivisible pieces along a label, where that is not the greatest
             common divisor of its axes. A padded axis has one.
-        first: a label that keeps its mesh axes whenever any operand is cut along it.
+        first: a label that has the first claim to any mesh axis that shards it in an operand.
     """
 
     operands: tuple[Labels, ...]
@@ -53,12 +53,12 @@ class Signature:
         mesh_shape: Mapping[str, int],
         result_specs: Sequence[PartitionSpec] = (),
     ) -> Split:
-        """The cut that is closest to the given shardings and leaves every piece whole.
+        """The split that is closest to the given shardings and leaves every piece whole.
 
-        Where two labels want one mesh axis, the first of these gets it:
+        A mesh axis can shard only one label. If several claim it, they rank as follows:
 
-        1. `first`, or a reduced label that all its operands cut alike (a row-parallel layer).
-        2. A label that a result and an operand cut alike (a column-parallel layer).
+        1. `first`, or a reduced label that all its operands shard alike (a row-parallel layer).
+        2. A label that a result and an operand shard alike (a column-parallel layer).
         3. A kept label, in the order of the operands (FSDP: the batch wins, weights are gathered).
         4. Any other label of an operand, then of a result.
         """
@@ -106,7 +106,7 @@ def _claims(
 
 
 def mesh_axes_of(spec: PartitionSpec, rank: int) -> list[tuple[str, ...]]:
-    """The mesh axes that each axis of an array is cut along."""
+    """The mesh axes that each axis of an array is sharded along."""
     entries = [*spec, *[None] * rank][:rank]
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 
@@ -116,7 +116,7 @@ def spec_of(labels: Labels, split: Split) -> PartitionSpec:
 
 
 def common_pieces(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
-    """The `pieces` that respect both."""
+    """The numbers of pieces that both mappings allow, by label."""
     return {
         label: math.gcd(*(_count(side[label]) for side in (first, second) if label in side))
         for label in (*first, *second)
@@ -124,5 +124,5 @@ def common_pieces(first: Mapping[str, int], second: Mapping[str, int]) -> dict[s
 
 
 def _count(size: Any) -> int:
-    """A symbolic size is not known to divide."""
+    """`size` as a number of pieces. A symbolic size has no known divisor, so it counts as one."""
     return size if isinstance(size, int) else 1

@@ -408,6 +408,15 @@ def test_the_scaled_products_of_jax_run_on_our_kernels(format):
     assert str(jax.make_jaxpr(intercept(f))(*arguments)).count("fp4_matmul[") == 3
 
 
+def test_look_ups_with_a_symbolic_batch_size():
+    def f(p, ids):
+        return p["table"][ids] @ p["table"][ids].T
+
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), "int32")
+    y = jax.eval_shape(intercept(f), {"table": jax_fp4.quantize(W, "nvfp4")}, ids)
+    assert y.shape == 2 * ids.shape
+
+
 def test_a_clash_of_types_points_to_dtype():
     def f(p, x):
         return lax.scan(layer, x, p["w"])[0] * p["gain"] + p["bias"]

@@ -1,4 +1,4 @@
-"""The primitives that only move or pick a weight's elements, in terms of a `View`'s methods."""
+"""Expresses each primitive that only moves or picks elements through the methods of a `View`."""
 
 import itertools
 import math
@@ -172,7 +172,7 @@ def _gather(view: V, eqn: JaxprEqn, shape: Any, indices: Any) -> list[V]:
         ids = jnp.where(valid, ids, count)
         return jnp.take(leaf, ids, axis, mode="fill", fill_value=0 if fill == 0 else None)
 
-    # The picked axes become one, where the first of them lies.
+    # The indexed axes are merged into one, which takes the place of the first.
     before, after = kept[: picked[0]], kept[picked[0] :]
     order = (*before, *picked, *after)
     merged = (*shape[: picked[0]], count, *(shape[i] for i in after))

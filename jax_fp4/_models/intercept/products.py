@@ -116,7 +116,7 @@ def why_not(eqn: JaxprEqn, side: int) -> str | None:
 def blocks_fit(named: Letters, w: Weight, out: Any) -> bool:
     """Whether the product `named`, of type `out`, can leave `w` packed.
 
-    It must sum along the blocks; axes of size 1 do not matter. It may sum over other axes too, such
+    It must sum over the block axes, ignoring any of size 1. It may sum over other axes too, such
     as a token's experts, as long as its partial sums are no larger than the dense weight.
     """
     if not isinstance(w.view, Packed):

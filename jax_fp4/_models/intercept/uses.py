@@ -167,7 +167,7 @@ class _Origin:
         return dataclasses.replace(self, axes=tuple(made.get(j, _NONE) for j in range(len(new))))
 
     def along(self, axis: int, sizes: Shape, function: Any) -> Self:
-        own, is_range = self.axes[axis], len(sizes) == 1 and sizes[0] > 1
+        own, is_range = self.axes[axis], len(sizes) == 1 and sizes[0] not in (0, 1)
         axes = (
             *self.axes[:axis],
             *[own if is_range else _NONE] * len(sizes),
@@ -287,7 +287,7 @@ class _Walk:
             x.row_axis is not None if isinstance(x, _Origin) else None for x in operands[:2]
         ]
         side = products.weight_side(looked_up)
-        if looked_up == [False, False]:  # The smaller is an input, such as learnt queries.
+        if looked_up == [False, False]:  # The smaller one is the input, such as learnt queries.
             side = int(eqn.invars[1].aval.size >= eqn.invars[0].aval.size)  # type: ignore[attr-defined]
         w, named = operands[side], products.letters(eqn, side)
         self._dense(operands[1 - side])
@@ -303,7 +303,8 @@ class _Walk:
         use.summed.append(tuple(sorted(summed)))
         use.stacked |= (w.picked | w.of(others)) - w.of(rows)
         shape = eqn.invars[side].aval.shape  # type: ignore[attr-defined]
-        use.outputs = max(use.outputs, math.prod(shape[i] for i in rows))
+        if not jax.export.is_symbolic_dim(outputs := math.prod(shape[i] for i in rows)):
+            use.outputs = max(use.outputs, outputs)
         columns = tuple(named.x.index(named.w[i]) for i in named.summed)
         use.inputs.append((operands[1 - side], columns, *operands[2:]))
         return _Activation(frozenset({w.name}))
