@@ -1,5 +1,7 @@
 #include "ffi/cpu/handler.h"
 
+#include <atomic>
+#include <chrono>
 #include <memory>
 #include <new>
 #include <stdexcept>
@@ -265,13 +267,18 @@ ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingR
     return future;
   }
 
-  auto work = [job, promise]() mutable {
+  const auto is_done = std::make_shared<std::atomic<bool>>(false);
+  auto work = [job, promise, is_done]() mutable {
     if (!job->Work()) return;
-    if (job->out_of_memory()) return promise.SetError(OutOfMemory());
-    promise.SetAvailable();
+    job->out_of_memory() ? promise.SetError(OutOfMemory()) : promise.SetAvailable();
+    *is_done = true;
   };
   for (int64_t i = 1; i < job->workers(); ++i) pool.Schedule(decltype(work)(work));
   work();
+  // The other threads are on their last tasks. If those end soon, XLA carries on in this thread,
+  // which would otherwise go to sleep and have to be woken.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(40);
+  while (!*is_done && std::chrono::steady_clock::now() < deadline) continue;
   return future;
 }
 
