@@ -171,7 +171,7 @@ def _prepare(
 
     def compile_one(job: Job) -> Measure | None:
         if job[0].set in ("decode", "prefill"):
-            return programs.stack(*job, args.autotune).measure
+            return programs.stack(*job).measure
         if (program := programs.build(*job)) is None:
             return None
         # Where the hardware multiplies FP4, XLA's own kernels are the only fair `scaled_dot`.

@@ -1,7 +1,8 @@
 """The sets `decode` and `prefill`: a stack of unedited decoder layers, timed for each layer.
 
-A step of the whole stack is one program, which is called again and again as in a server. The first
-layer's result is compared with that of the same layer on dequantised weights.
+A step of the whole stack is one program, which is compiled with XLA's default options and called
+again and again, as in a server. The first layer's result is compared with that of the same layer on
+dequantised weights.
 """
 
 import functools
@@ -24,6 +25,9 @@ CONTEXT = 256  # The tokens in each sequence's KV cache.
 TOLERANCE = 0.05  # Of the norm of what a layer adds. A wrong product gives an error near 1.
 FP8_TOLERANCE = 0.2  # Rounding to E4M3 moves each product by up to 4%, and a layer chains four.
 _CHECKED = 16  # The sequences, or the prompt's first tokens, that are compared.
+
+# The caches, the first layer's output without its cache, and the last layer's result.
+State = tuple[list[Any], Output, jax.Array]
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Stack:
     """Compiles `case.batch` layers when it is made, which several threads may do at once."""
 
     def __init__(
-        self, case: Case, contender: str, weights: LayerWeights, on: timing.Machine, autotune: bool
+        self, case: Case, contender: str, weights: LayerWeights, on: timing.Machine
     ) -> None:
         self._case, self._dense = case, weights.dense
         self._tolerance = FP8_TOLERANCE if contender == "ours:fp8" else TOLERANCE
@@ -71,11 +75,15 @@ class Stack:
         x, positions, cache = self._inputs = _inputs(
             model, case.set, case.m, weights.dense["out"].dtype
         )
-        program = jax.jit(whole, donate_argnums=3)
-        lowered = program.lower([self._weights] * case.batch, x, positions, [cache] * case.batch)
-        options = timing.compiler_options(on, autotune)
-        self._step = lowered.compile(compiler_options=options)
-        sample = jax.eval_shape(self._sample, x, positions, cache, lowered.out_info[1].experts)
+        first = jax.eval_shape(layer, self._dense, x, positions, cache)._replace(cache=None)
+        self._results = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), (first, first.x))
+        # Every result reuses the last step's buffer. A new address would make XLA record its CUDA
+        # graph again, which slows dense weights most.
+        program = jax.jit(whole, donate_argnums=3, keep_unused=True)
+        state = [cache] * case.batch, *self._results
+        self._step = program.lower([self._weights] * case.batch, x, positions, state).compile()
+        sample = jax.eval_shape(self._sample, x, positions, cache, first.experts)
+        options = timing.compiler_options(on, autotune=False)
         self._reference = jax.jit(layer).lower(self._dense, *sample).compile(options)
 
     def measure(self) -> dict[str, Any]:
@@ -84,7 +92,8 @@ class Stack:
         x, positions, entries = jax.device_put((x, positions, cache))
         copies = [self._weights] * depth, [entries] * depth
         layers, caches = jax.device_put(copies, may_alias=False)
-        loop = wall_clock.Loop(lambda state: self._step(layers, x, positions, state[0]), [caches])
+        state = caches, *jax.device_put(self._results, may_alias=False)
+        loop = wall_clock.Loop(functools.partial(self._step, layers, x, positions), state)
         calls = 4 if cache is None else 32
         seconds = wall_clock.take_turns({"": loop}, rounds=timing.REPEATS, calls=calls)[""]
         figures = timing.summary([1e6 * each for each in seconds], depth, depth)
@@ -133,11 +142,10 @@ def _step(
     layers: list[Weights],
     x: jax.Array,
     positions: jax.Array,
-    caches: list[Any],
-) -> tuple[list[Any], Output, jax.Array]:
-    """The new caches, the first layer's output without its cache, and the last layer's result."""
+    state: State,
+) -> State:
     outputs = []
-    for w, cache in zip(layers, caches, strict=True):
+    for w, cache in zip(layers, state[0], strict=True):
         outputs.append(layer(w, x, positions, cache, attention=attention))
         x = outputs[-1].x
     return [each.cache for each in outputs], outputs[0]._replace(cache=None), x

@@ -63,11 +63,11 @@ class Programs:
         }.get(case.set, self._product)
         return builder(case, contender)
 
-    def stack(self, case: Case, contender: str, autotune: bool) -> decoders.Stack:
+    def stack(self, case: Case, contender: str) -> decoders.Stack:
         """The compiled program of a case in the sets "decode" and "prefill"."""
         make = functools.partial(decoders.layer_weights, case, dense_dtype())
         weights = self._shared((case.label, case.format), make)
-        return decoders.Stack(case, contender, weights, self._on, autotune)
+        return decoders.Stack(case, contender, weights, self._on)
 
     def _product(self, case: Case, contender: str) -> Program | None:
         kind = {"ours:fp4": case.format, "ours:quantize": case.format, "ours:fp8": "fp8"}.get(
