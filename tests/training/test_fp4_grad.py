@@ -12,6 +12,7 @@ import pytest
 import jax_fp4
 import oracle
 from jax_fp4 import Quantizer
+from jax_fp4._backend import serve
 
 KEYS = jax.random.split(jax.random.key(0), 32)
 
@@ -260,3 +261,17 @@ def test_a_second_derivative_is_refused_and_not_zero(inner, outer):
 def test_bad_quantizers_are_refused(given, message):
     with pytest.raises(ValueError, match=f"`quantize_grad`.*{message}"):
         jax_fp4.matmul(dense(0, 2, 32), dense(1, 32, 2), quantize_b="mxfp4", quantize_grad=given)
+
+
+@pytest.mark.parametrize("experts, tokens", [(0, 40), (0, 1000), (4, 40), (4, 144), (4, 200)])
+def test_any_number_of_tokens_reaches_the_fast_kernels(experts, tokens, monkeypatch):
+    """The wgrad sums over tokens, and Hopper's GEMM needs an even number of NVFP4 blocks."""
+    sizes = jnp.full(experts, tokens // 4)
+    grouped = functools.partial(jax_fp4.grouped_matmul, group_sizes=sizes)
+    step = functools.partial(gradients, grouped if experts else jax_fp4.matmul, "nvfp4")
+    w = jnp.zeros((experts, 256, 128) if experts else (256, 128))
+    summed, choose = [], serve.choose
+    monkeypatch.setattr(serve, "choose", lambda p, *rest: summed.append(p.k) or choose(p, *rest))
+    jax.jit(step).lower(KEYS[0], jnp.zeros((tokens, 256)), w, jnp.zeros((tokens, 128)))
+    assert set(summed) - {128, 256}, "no product sums over the tokens"
+    assert all(k % 32 == 0 for k in summed), summed

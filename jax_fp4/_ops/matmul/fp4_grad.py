@@ -112,7 +112,8 @@ class _Backward:
         order = batch + (along + rows if transposed else rows + along)
         at = order.index(along[0]) if along else len(batch)
         x = x.transpose([labels.index(n) for n in order])
-        x = _merged(x, at, at + len(along), FORMATS[quantizer.format].block_size if hadamard else 1)
+        is_padded = hadamard and not self.axes.grouped  # Experts' rows are in whole blocks already.
+        x = _merged(x, at, at + len(along), fp4_wgrad.TOKEN_MULTIPLE if is_padded else 1)
         w = apply_quantizer(quantizer, _first_order_only(x), at, hadamard)
         return dataclasses.replace(w, axis=-1), batch + rows
 

@@ -38,6 +38,9 @@ from jax_fp4._reference.quantize import HADAMARD_SIZE, NVFP4_MAX
 from jax_fp4._reference.rounding import bits_of, from_bits, skip_ahead
 from jax_fp4_kernels.core.format import FORMATS
 
+# The tokens of a product are padded to whole blocks, and to the 16 bytes that TMA needs.
+TOKEN_MULTIPLE = 32
+
 wgrad_p = primitive.define("fp4_grouped_wgrad")
 
 
@@ -190,7 +193,9 @@ class GroupedWgrad(primitive.Operation):
         location = jnp.where(is_head, blocks + experts[owner], source)
 
         def on_tiles(*tiles: jax.Array) -> jax.Array:
-            slot, source, location, start, end = (x[:, :: groups.TILE_MULTIPLE] for x in tiles)
+            once = [x[:, :: groups.TILE_MULTIPLE] for x in tiles]
+            padding = (0, 0), (0, -once[0].shape[1] % (TOKEN_MULTIPLE // block))
+            slot, source, location, start, end = (jnp.pad(x, padding) for x in once)
             rows = source[..., None] * block + jnp.arange(block, dtype=jnp.int32)[None, None]
             rows = jnp.where((start[..., None] <= rows) & (rows < end[..., None]), rows, m)
             own = cotangent.at[lax.collapse(rows, 1)].get(mode="fill", fill_value=0)
