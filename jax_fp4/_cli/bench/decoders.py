@@ -61,11 +61,15 @@ class Stack:
         self._tolerance = FP8_TOLERANCE if contender == "ours:fp8" else TOLERANCE
         model = models.TRANSFORMERS[case.label]
         has_cudnn = on.target is not None and on.target.has(Feature.MMA_SYNC)
-        layer = functools.partial(transformer.layer, model)
-        step = functools.partial(_step, layer, "cudnn" if has_cudnn else None)
+        layer = timed = functools.partial(transformer.layer, model)
         self._weights = weights.dense if contender == "dense" else weights.packed
         if contender == "ours:by-hand":
             self._weights = transformer.join_by_hand(weights.packed)
+        if contender == "dense" and case.m == 1:
+            # For one row, XLA is faster on weights that are stored as [outputs, inputs].
+            self._weights = _transposed(weights.dense)
+            timed = functools.partial(_on_transposed, layer)
+        step = functools.partial(_step, timed, "cudnn" if has_cudnn else None)
 
         fp8: dict[str, Any] = (
             {"quantize_a": "fp8", "quantize_b": "fp8"} if contender == "ours:fp8" else {}
@@ -134,6 +138,14 @@ def _inputs(model: models.Transformer, set: str, m: int, dtype: Any) -> tuple[An
 
 def _first(x: Any) -> Any:
     return x[:_CHECKED, :_CHECKED]
+
+
+def _transposed(weights: Weights) -> Weights:
+    return {name: w.T for name, w in weights.items()}
+
+
+def _on_transposed(layer: Callable[..., Output], w: Weights, *args: Any, **options: Any) -> Output:
+    return layer(_transposed(w), *args, **options)
 
 
 def _step(
