@@ -41,6 +41,10 @@ def awkward_case(p):
     x[:, ::3] = np.round(4 * x[:, ::3]) / 4
     if p.q.global_scale in (None, "row"):
         x[:, 1::2] *= np.float32(2) ** rng.integers(-135, 122, x[:, 1::2, :1].shape)
+    if p.hadamard:
+        # The transform starts with x / 4. XLA flushes a subnormal quotient only if it does not
+        # fuse that step into an FMA, so the reference has no one answer for such inputs.
+        x[np.abs(x) < 2.0**-124] = 0
     x[0, 2] = -0.0
     special = [np.nan, np.inf, -np.inf, np.uint32(0x01400001).view(np.float32)]
     x[-1, rng.integers(0, p.rows, 4), rng.integers(0, p.k, 4)] = special

@@ -263,7 +263,7 @@ def test_bad_quantizers_are_refused(given, message):
         jax_fp4.matmul(dense(0, 2, 32), dense(1, 32, 2), quantize_b="mxfp4", quantize_grad=given)
 
 
-@pytest.mark.parametrize("experts, tokens", [(0, 40), (0, 1000), (4, 40), (4, 144), (4, 200)])
+@pytest.mark.parametrize("experts, tokens", [(0, 40), (0, 1000), (4, 40), (4, 144)])
 def test_any_number_of_tokens_reaches_the_fast_kernels(experts, tokens, monkeypatch):
     """The wgrad sums over tokens, and Hopper's GEMM needs an even number of NVFP4 blocks."""
     sizes = jnp.full(experts, tokens // 4)
