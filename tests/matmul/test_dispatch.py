@@ -229,7 +229,8 @@ def test_steps_are_fused_only_within_the_family_of_the_usual_kernel(step, monkey
 )
 def test_only_a_product_that_needs_nothing_but_reshapes_can_be_fused_with(call, is_direct):
     w = jax.eval_shape(lambda: jax_fp4.quantize(jnp.ones((2, 64, 8)), "nvfp4", axis=1))
-    equations = jax.make_jaxpr(call)(jnp.ones((2, 3, 64)), w).eqns
+    with jax.disable_jit():  # Newer versions of JAX would leave the product inside a call.
+        equations = jax.make_jaxpr(call)(jnp.ones((2, 3, 64)), w).eqns
     (product,) = (eqn for eqn in equations if eqn.primitive.name == "fp4_matmul")
     leaves = [jnp.zeros(v.aval.shape, v.aval.dtype) for v in product.invars]
     found = product.params["operation"].as_problem(*leaves)
