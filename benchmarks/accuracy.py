@@ -51,6 +51,22 @@ def load(name: str) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
     return llama_logits, llama.gather_params(config, jax_fp4.load(name), jnp.float32)
 
 
+def rounded_to_fp8(params: Any) -> Any:
+    """Dense weights with the four significant bits that `quantize_b="fp8"` leaves on a GPU.
+
+    The CPU's kernels ignore that option, because they gain nothing from it. The global scales must
+    be powers of two, as those of `calibrate` are.
+    """
+
+    def is_fp4(w: Any) -> bool:
+        return isinstance(w, jax_fp4.FP4Array)
+
+    def rounded(w: Any) -> Any:
+        return jax.lax.reduce_precision(w.dequantize(jnp.float32), 8, 3) if is_fp4(w) else w
+
+    return jax.tree.map(rounded, params, is_leaf=is_fp4)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="GPT-2 or a Llama, as a hub name or a folder")
@@ -59,7 +75,10 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=512, help="tokens")
     parser.add_argument("--formats", nargs="+", default=["mxfp4", "nvfp4"])
     parser.add_argument("--quantize-a", action="store_true", help="quantise the activations too")
+    parser.add_argument("--fp8", action="store_true", help="add the FP8 options, after calibrate")
     options = parser.parse_args()
+    if options.fp8 and options.quantize_a:
+        parser.error("--fp8 and --quantize-a are two ways to round the activations; pass one")
 
     tokenizer = Tokenizer.from_str(llama.read_text(options.model, "tokenizer.json"))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
@@ -81,14 +100,20 @@ def main() -> None:
     reference = [jax.jit(predict)(params, tokens) for tokens in windows]
     linear = r"^h\.|^layers"  # The table and the head stay dense, tied or not.
 
+    recipes = ["standard", "mse", "calibrate", *["FP8 activations", "FP8 weights"] * options.fp8]
     rows = []
     for format in options.formats:
         quantize_a = format if options.quantize_a else None
         run = jax.jit(jax_fp4.intercept(predict, quantize_a=quantize_a))
         chosen = {"format": format, "include": linear}
-        for recipe in "standard", "mse", "calibrate":
+        small = params
+        for recipe in recipes:
             start = time.perf_counter()
-            if recipe == "calibrate":
+            if recipe == "FP8 activations":
+                run = jax.jit(jax_fp4.intercept(predict, quantize_a={linear: "fp8"}))
+            elif recipe == "FP8 weights":
+                small = rounded_to_fp8(small)
+            elif recipe == "calibrate":
                 small = jax_fp4.calibrate(model, params, batches, quantize_a=quantize_a, **chosen)
             else:
                 rule = None if recipe == "standard" else recipe
