@@ -49,6 +49,7 @@ nav:
       - guides/training.md
       - guides/sharding.md
       - guides/transforms.md
+      - guides/buffers.md
   - Reference:
       - api.md
       - reference.md
@@ -63,6 +64,7 @@ nav:
       - internals/adding-a-kernel.md
       - internals/building.md
       - internals/fusion.md
+      - internals/backward.md
       - internals/cuda.md
       - internals/nvidia.md
       - internals/triton.md
