@@ -34,6 +34,10 @@ def _replacements(graph: Graph, indices: Indices, product: Equation) -> list[Equ
         (y,) = add.outvars
     if add is None or add.primitive.name != "add" or {v.aval for v in add.invars} != {out.aval}:
         return []
+    # The new product is what JAX differentiates, so its bias must skip no `stop_gradient`.
+    views = (graph.definition(v) for operand in add.invars for v in graph.views_behind(operand))
+    if any(view is not None and view.primitive.name == "stop_gradient" for view in views):
+        return []
     gather = graph.definition(graph.source(add.invars[add.invars[0] is y]))
     if gather is None or gather.primitive.name != "gather" or not gathers_rows(gather):
         return []

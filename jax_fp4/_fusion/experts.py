@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fp4._arrays.formats import DENSE_DTYPES
 from jax_fp4._fusion.expressions import Built, Unfusable, is_view
 from jax_fp4._fusion.graph import Equation, Graph
 from jax_fp4._fusion.groups import Chain, Read, operand_of
@@ -110,6 +111,9 @@ def routed(graph: Graph, indices: Indices, chain: Chain) -> Routed:
             raise Unfusable("the experts' results are changed before they are added up")
         combine.weigh(chain.down.operands[0])
     result = combine.follow(chain.results[0])
+    for dtype in combine.weights.aval.dtype, result.aval.dtype:
+        if dtype.name not in DENSE_DTYPES:
+            raise Unfusable(f"no kernel adds up the experts' results with {dtype}")
     return Routed(chain, tokens, ids, combine.weights, (result,), choices, clamps)
 
 
@@ -176,7 +180,7 @@ class _Combine:
         """Records that each row is multiplied by its entry of `factors`."""
         factors = self.graph.source(factors)
         is_sum_pending = factors.aval.size == self.tokens * self.choices
-        if self.weights is not None or not is_sum_pending or factors.aval.dtype.kind not in "fV":
+        if self.weights is not None or not is_sum_pending:
             raise Unfusable("the experts' results do not have one weight for each choice")
         if self.is_sorted:
             gather = self.graph.definition(factors)

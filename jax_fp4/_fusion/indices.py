@@ -84,6 +84,8 @@ class Indices:
         *leading, count = eqn.invars[0].aval.shape
         if test is None or test.primitive.name != "eq" or count != sizes.aval.size:
             return None
+        if len(leading) in eqn.params["axes"]:  # The sum is over the experts.
+            return None
         for ids, classes in test.invars, test.invars[::-1]:
             known = self.of(classes)
             is_range = known is not None and known.is_table(np.arange(count), None, None)

@@ -116,6 +116,43 @@ def test_any_other_routing_stays_in_xla(changes, launched):
     assert [problem.routing for problem in launched] == [None]
 
 
+def test_sums_over_the_experts_are_no_group_sizes(launched):
+    run({"sizes": lambda ids: jax.nn.one_hot(ids, E).sum((1, 2)).astype(jnp.int32)}, tokens=E)
+    assert [problem.routing for problem in launched] == [None]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float8_e4m3fn"])
+def test_weights_of_a_type_that_no_kernel_reads(dtype, launched):
+    def combine(y, order, shares):
+        return jax.lax.dot_general(
+            by_token(y, order, shares),
+            shares.astype(dtype),
+            (((1,), (1,)), ((0,), (0,))),
+            preferred_element_type=jnp.float64 if dtype == "float64" else jnp.float32,
+        )
+
+    with jax.enable_x64():
+        run({"combine": combine, "sizes": lambda ids: USUAL["sizes"](ids).astype(jnp.int32)})
+    assert [problem.routing for problem in launched] == [None]
+
+
+@pytest.mark.parametrize(
+    "add", [lambda y, b: y + jax.lax.stop_gradient(b), lambda y, b: jax.lax.stop_gradient(y) + b]
+)
+def test_stop_gradient_beside_a_bias(add, launched):
+    def loss(w, x, logits):
+        ids = jax.lax.top_k(logits, 2)[1].ravel()
+        order, sizes = jnp.argsort(ids), jnp.bincount(ids, length=E)
+        y = add(jax.lax.ragged_dot(x[order // 2], w["up"], sizes), w["bias"][ids[order]])
+        return jnp.square(y).sum()
+
+    def gradient(f):
+        return lambda w, *rest: jax.grad(lambda b: f(w | {"bias": b}, *rest) + b.sum())(w["bias"])
+
+    weights = parameters(up=(E, K, F), bias=(E, F))
+    check(loss, weights, normal(5, K), normal(5, E), transform=gradient)
+
+
 @pytest.mark.parametrize(
     "rows,logits,is_fused",
     [
