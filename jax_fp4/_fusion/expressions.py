@@ -57,6 +57,8 @@ def is_view(eqn: JaxprEqn) -> bool:
         return source.sharding == result.sharding
     order = eqn.params.get("permutation") or eqn.params.get("dimensions") or ()
     moved = [axis for axis in order if source.shape[axis] != 1]
+    if name == "broadcast_in_dim":
+        moved = [axis for axis in eqn.params["broadcast_dimensions"] if result.shape[axis] != 1]
     is_float = source.dtype.name in DENSE_DTYPES and result.dtype.name in DENSE_DTYPES
     same_values = is_float or source.dtype == result.dtype
     return source.size == result.size and moved == sorted(moved) and same_values
@@ -342,10 +344,20 @@ def _operation(eqn: JaxprEqn, operands: list[_Term]) -> _Term:
         return _power(operands[0], eqn.params.get("y", 2))
     if name == "pow" and operands[1].op == "constant":
         return _power(operands[0], Node("constant", number=operands[1].number).constant)
+    if name in ("eq", "ne") and _depends_on_rounding(*operands):
+        raise Unfusable("a test for equality may depend on the rounding of its operands", eqn)
     is_logic = _type(eqn.outvars[0]).dtype.name == "bool" and name in _LOGIC
     if is_logic or ARITY.get(name) == len(operands):
         return _Term(_LOGIC.get(name, name), tuple(operands))
     raise Unfusable(f"no kernel has `{name}`", eqn)
+
+
+def _depends_on_rounding(x: _Term, y: _Term) -> bool:
+    """Whether dropping a cast could change `x == y`, as when `isinf` looks for float16's overflow.
+
+    Tests for NaN and for zero are common in activations and norms, and are left to fuse.
+    """
+    return x is not y and not any(t.op == "constant" and t.number == 0 for t in (x, y))
 
 
 def _power(x: _Term, exponent: float) -> _Term:

@@ -70,7 +70,10 @@ def find_chains(graph: Graph, groups: Sequence[Products]) -> list[Chain]:
         fits = (first.m, first.out_dtype) == (second.m, second.a.dtype)
         same_groups = _group_sizes(graph, up.eqns[0]) is _group_sizes(graph, down.eqns[0])
         position = graph.producer[up.results[0]]
-        if fits and same_groups and position not in graph.since(down.inputs[1:], position):
+        later = graph.since(down.inputs[1:], position)
+        # A chain that saves a value stands where `up` stood, so these equations would move up.
+        moves_effects = up.saved and any(graph.eqns[i].effects for i in later)
+        if fits and same_groups and position not in later and not moves_effects:
             chains.append(Chain(up, down))
             firsts.pop(down.results[0], None)
     return chains
@@ -221,7 +224,7 @@ class _Search:
             waiting |= {v: set(graph.users[v]) for v in eqn.outvars if graph.users[v]}
             # XLA widens values for nothing as it reads them, so a wider result is no gain.
             widens = is_view(eqn) and _nbytes(eqn.outvars[0]) > _nbytes(eqn.invars[0])
-            if list(waiting) == eqn.outvars and not widens:
+            if len(waiting) == 1 and list(waiting) == eqn.outvars and not widens:
                 found.append((eqn.outvars[0], list(after)))
         return found, None
 

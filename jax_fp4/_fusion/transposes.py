@@ -54,6 +54,9 @@ def _replacements(graph: Graph, index: int) -> list[Equation]:
         not graph.users[v] <= region for i in region - {index} for v in graph.eqns[i].outvars
     ):
         return []
+    # The region's values change their order, so none of them may be a product's operand.
+    if any(graph.producer.get(v) in region for eqn in products for v in variables(eqn.invars)):
+        return []
 
     new = [reshape(transpose, operand, result)]
     for product in products:

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jax_fp4
-from fusion.fusing import assert_close, check, normal, packed, parameters, rms_norm, widened
+from fusion.fusing import assert_close, check, normal, packed, parameters, rms_norm, steps, widened
 
 W = parameters(a=(32, 32), b=(32, 32), gain=(32,))
 X = normal(3, 32)
@@ -191,6 +191,45 @@ def test_effects_run_once_and_in_order(launched):
     jax.block_until_ready(jax.jit(jax_fp4.intercept(f))(packed(f, W, X), X))
     jax.effects_barrier()
     assert seen == [0, 1, 2, 3] and launched
+
+
+def test_a_read_of_a_reference_stays_behind_the_write(launched):
+    def f(w, x):
+        ref, stream = jax.new_ref(x), x + w["gain"]
+        hidden = jnp.tanh(rms_norm(stream, w["gain"]) @ w["a"])
+        ref[...] = jnp.sin(x)
+        return hidden @ w["b"] + ref[...], stream
+
+    check(f, W, X)
+    assert any(problem.saved for problem in launched)
+
+
+@pytest.mark.parametrize(
+    "parts", [lambda y: jnp.split(y, 2, axis=-1), jax.jit(lambda y: (y * 2, y + 1))]
+)
+def test_a_step_with_two_results_does_not_repeat_the_product(parts, launched):
+    def f(w, x):
+        return [jnp.sin(y) for y in parts(x @ w["a"] + w["gain"])]
+
+    check(f, W, X)
+    program = jax.make_jaxpr(jax_fp4.intercept(f))(packed(f, W, X), X)
+    assert [steps(problem) for problem in launched] == ["1 bias"]
+    assert "fp4_matmul" not in [eqn.primitive.name for eqn in program.eqns]
+
+
+def test_a_transposed_result_that_is_also_multiplied(launched):
+    def f(w, x):
+        h = jnp.einsum("mk,kn->nm", x, w["a"])
+        return (h + jnp.einsum("mk,kn->nm", h, w["b"])).T
+
+    check(f, W, normal(32, 32))
+
+
+def test_overflow_of_float16_is_still_seen(launched):
+    def f(w, x):
+        return jnp.nan_to_num((x @ w["a"] * 1e6).astype(jnp.float16))
+
+    check(f, W, X, tolerance=1e-3)
 
 
 def test_a_checkpoint_policy_still_sees_names_and_products(launched):
