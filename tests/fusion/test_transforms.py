@@ -206,3 +206,13 @@ def test_inside_shard_map_a_whole_layer_is_fused(launched):
         got = jax.jit(jax_fp4.intercept(sharded))(place(small, {}), jax.device_put(X, P("a")))
     assert_close(got, mlp(widened(small), X))
     assert [(steps(p), p.tokens) for p in launched] == [(FUSED_MLP, 3)]
+
+
+def test_explain_reports_the_launch_that_a_transformed_weight_runs(launched):
+    base = jax_fp4.quantize(normal(64, 32), "nvfp4", axis=0)
+    w = jax_fp4.Transformed(base, input_scale=MLP["gain"], rotation=normal(32, 32))
+    jax.jit(jax_fp4.matmul).lower(X, w)
+    assert list(map(steps, launched)) == ["prologue rotation 1"]
+    plan = jax_fp4.explain(X, w, target="sm_90")
+    assert "fused before the product: mul, then a rotation of size 32" in str(plan)
+    assert "fused" not in str(jax_fp4.explain(X, w, target="cpu"))

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import subjaxprs
+from jax.extend.core import jaxprs_in_params
 
 from jax_fp4._backend import devices, dispatch, serve
+from jax_fp4._fusion.rewrite import fused_p
 from jax_fp4._ops.matmul.dense import matmul
 from jax_fp4._ops.matmul.grouped import grouped_matmul
 from jax_fp4._ops.matmul.layer_primitive import layer_p
@@ -130,8 +131,17 @@ def resolve(name: str | None) -> tuple[str, Target | None]:
 
 
 def _plans(jaxpr: Any, platform: str, gpu: Target | None) -> Iterator[tuple[Matmul | Mlp, Plan]]:
-    for equation in _equations(jaxpr):
+    for equation in jaxpr.eqns:
+        # The steps of an input transform or an adapter may share their product's launch.
+        problem = equation.params["group"].problem if equation.primitive is fused_p else None
+        if problem and gpu and (choice := serve.optional_kernel(problem, gpu, None)):
+            is_layer = isinstance(problem, Mlp)
+            call = (_describe_layer(problem),) if is_layer else _describe_call(problem, problem)
+            yield problem, _plan(choice, gpu.name, call)
+            continue
         yield from plans_of(equation, platform, gpu)
+        for body in jaxprs_in_params(equation.params):
+            yield from _plans(body, platform, gpu)
 
 
 def plans_of(
@@ -183,18 +193,15 @@ def _joined(first: Plan, second: Plan) -> Plan:
     )
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
-
-
 def _describe_call(asked: Matmul, served: Matmul) -> tuple[str, ...]:
     count = f"{'experts' if asked.grouped else 'batch'}={asked.batch}"
     lines = [
         f"product: {_describe_operand(asked.a)} x {_describe_operand(asked.b)} -> "
         f"{asked.out_dtype}, {count} M={asked.m} N={asked.n} K={asked.k}"
     ]
+    if asked.prologue is not None:
+        rotation = f", then a rotation of size {asked.rotation}" if asked.rotation else ""
+        lines.append(f"fused before the product: {asked.prologue}{rotation}")
     if asked.quantize_a is not None:
         by = "the kernel" if served.quantize_a is not None else "a call before the kernel"
         lines.append(f"a is quantised to {asked.quantize_a.format} by {by}")
