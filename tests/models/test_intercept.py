@@ -365,9 +365,29 @@ def test_options_for_each_weight_and_a_static_scale_for_each_layer():
         quantize_for(f, params, X, format={"typo": "nvfp4"})
 
 
+@pytest.mark.parametrize(
+    "options, is_rounded",
+    [
+        ({"quantize_a": "mxfp4"}, False),
+        ({"quantize_a": "fp8", "quantize_b": "fp8"}, False),
+        ({"quantize_a": "mxfp4", "include": "."}, True),
+        ({"quantize_a": {"head": "mxfp4"}}, True),
+        ({"quantize_a": "mxfp4", "quantize_b": "nvfp4"}, True),
+    ],
+)
+def test_a_layer_that_stayed_dense_keeps_its_input_unless_asked(options, is_rounded):
+    params = {"head": W, "w": jax_fp4.quantize(W, "nvfp4", axis=0)}
+    got, _ = intercept(lambda p, x: (x @ p["head"], x @ p["w"]), **options)(params, X)
+    x, w = np.float64(X), np.float64(W)
+    if "quantize_b" in options and is_rounded:
+        w = oracle.quantized(np.float32(W).T, "nvfp4").T
+    x = oracle.quantized(np.float32(X), "mxfp4") if is_rounded else x
+    assert_close(got, np.float32(x @ w))
+
+
 def test_fp8_weights_are_asked_for_only_where_the_weight_is_fp4():
     def f(p, x):
-        return x @ p["dense"] @ p["w"]
+        return x @ p["dense"], x @ p["w"]
 
     params = {"dense": W, "w": jax_fp4.quantize(W, "nvfp4", axis=0)}
     text = str(jax.make_jaxpr(intercept(f, quantize_a="fp8", quantize_b="fp8"))(params, X))

@@ -49,7 +49,8 @@ def intercept(
             the first argument, dense or FP4. Each product and loop step gets its own random bits.
             Each may also be a dict from path patterns to the option. The first match wins, and a
             weight that no pattern matches does not get the option. `quantize_a` also takes the
-            dict of static scales that `calibrate` returns.
+            dict of static scales that `calibrate` returns. In a model with FP4 weights, a weight
+            that stays dense gets `quantize_a` only if a dict or `include` asks for that.
         include, exclude: the weights that the quantisers apply to, as in `quantize_for`.
 
     Example:

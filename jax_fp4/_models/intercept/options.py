@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_fp4._arrays import paths
+from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.paths import Filter
-from jax_fp4._arrays.weights import WEIGHTS
+from jax_fp4._arrays.weights import WEIGHTS, base_of
 from jax_fp4._models.intercept import jaxprs, uses
 from jax_fp4._models.intercept.products import Context
 from jax_fp4._models.intercept.views import Marks, Options
@@ -51,8 +52,12 @@ def resolve(
     quantizers: dict[tuple[str, int], Quantizer] = {}
     numbers: dict[Any, int] = {}
     result: dict[str, tuple[Options, Marks]] = {}
+    by_option = {o: paths.by_pattern("intercept", o, what, names, v) for o, v in given.items()}
+    if include is None and isinstance(given.get("quantize_a"), Quantizer):
+        for name in _left_dense(params, by_option.get("quantize_b", {})):
+            by_option["quantize_a"].pop(name, None)
     for option, value in given.items():
-        for name, q in paths.by_pattern("intercept", option, what, names, value).items():
+        for name, q in by_option[option].items():
             options, marks = result.get(name, ((), Marks()))
             if option == "quantize_a" and isinstance(value, Mapping) and name in found:
                 q, marks = _with_scale_apart(q, found[name], params[name].shape)
@@ -67,6 +72,17 @@ def resolve(
             "take both operands in FP8. Pass both, or leave `quantize_b` out."
         )
     return Context(quantizers), result
+
+
+def _left_dense(params: Mapping[str, Any], quantize_b: Mapping[str, Quantizer]) -> set[str]:
+    """The weights that stay dense in a model with FP4 weights, such as its output layer.
+
+    Quantising their inputs would cost accuracy and gain no speed.
+    """
+    in_fp4 = {name for name, x in params.items() if isinstance(base_of(x), FP4Array)}
+    if not in_fp4:
+        return set()
+    return set(params) - in_fp4 - {name for name, q in quantize_b.items() if q.format != "fp8"}
 
 
 def _with_scale_apart(
