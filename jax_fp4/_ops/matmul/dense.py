@@ -41,7 +41,7 @@ def matmul(
     Args:
         a: `[..., M, K]` or `[K]`; dense, or an `FP4Array` with blocks along K.
         b: `[..., K, N]` or `[K]`, likewise. Batch axes broadcast without a copy of `b`. Either
-            operand may be a `lora.Adapted` weight.
+            operand may be a `Transformed` or `lora.Adapted` weight.
         bias: `[N]`.
         quantize_a: "mxfp4", "nvfp4", "fp8" or a `Quantizer`, to quantise a dense `a` inside the
             call. Each row gets its own global scale unless one is given.
@@ -53,7 +53,7 @@ def matmul(
         out_dtype: bfloat16, float16 or float32. By default that of the dense operands, promoted,
             or bfloat16 if there is none.
         kernel: forces "reference", "cpu", "hopper", "triton", "cute", "cublaslt", "blas", "aiter",
-            or "ampere", which on Hopper is what an A100 gets.
+            "hipblaslt" or "ampere", which on Hopper is what an A100 gets.
         precision: as in JAX, and by default `jax.default_matmul_precision`. "highest" keeps every
             bit of a float32 operand on a GPU, where the default keeps TF32's. It has no effect on
             other operands.
