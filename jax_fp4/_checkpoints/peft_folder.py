@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_fp4._checkpoints import files
-from jax_fp4._checkpoints.load import list_entries
+from jax_fp4._checkpoints import files, safetensors_file
 from jax_fp4._checkpoints.save import save
 from jax_fp4_kernels.core.atomic import staged
 
@@ -60,7 +59,14 @@ def read(folder: Path) -> tuple[dict[str, Pair], dict[str, Any]]:
                 "PEFT's save_pretrained wrote, with safetensors."
             )
     config = _read_config(folder / CONFIG)
-    tensors = {e.name: np.asarray(e.read(), np.float32) for e in list_entries(folder / TENSORS)}
+    # A config.json in this folder describes the base model, so its quantisation does not apply.
+    stored, _ = safetensors_file.read_header(folder / TENSORS)
+    if not stored:
+        raise ValueError(
+            f"lora.load: {folder / TENSORS} holds no tensors. Save the adapter again, and gather "
+            "its weights first if training sharded them."
+        )
+    tensors = {name: np.asarray(tensor.read(), np.float32) for name, tensor in stored.items()}
     pairs = {}
     for key in filter(None, map(_FIRST_FACTOR.fullmatch, list(tensors))):
         a, b = (tensors.pop(name, None) for name in _keys(key["module"] + key["nesting"]))

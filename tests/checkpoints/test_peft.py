@@ -195,3 +195,17 @@ def test_peft_agrees_on_experts_and_dense_layers_in_both_directions(tmp_path, mo
         update = w.dequantize() - w.base.dequantize()
         np.testing.assert_allclose(update, want[name] - dense[name], atol=1e-6)
         np.testing.assert_allclose(again[name], want[name], atol=1e-6)
+
+
+def test_an_adapter_file_with_no_tensors_is_refused(tmp_path):
+    write_peft(tmp_path, {})
+    with pytest.raises(ValueError, match="holds no tensors"):
+        lora.load(tmp_path, {"q.weight": W0})
+
+
+def test_an_adapter_loads_beside_its_quantised_bases_config(tmp_path):
+    (update,) = write_peft(tmp_path, {"q": 4}).values()
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    merged = lora.merge(lora.load(tmp_path, {"q.weight": W0}))
+    np.testing.assert_allclose(merged["q.weight"], VALUES0 + 1.5 * update, 1e-5, 1e-6)
