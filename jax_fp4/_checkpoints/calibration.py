@@ -59,6 +59,8 @@ class Calibration:
             self.text = self.file.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise ValueError(f"{self.file} cannot be read: {error}. {advice}") from None
+        if "\0" in self.text:
+            raise ValueError(f"{self.file} holds NUL bytes, so it is UTF-16 or binary. {advice}")
         if not self.text.strip():
             raise ValueError(f"{self.file} is empty. {advice}")
         # This imports torch and transformers, which nothing else needs.
@@ -78,6 +80,13 @@ class Calibration:
             )
         self.model = self.lm.LanguageModel(folder, sum(t.nbytes for t in plan.tensors))
         windows, self.held_out = self._windows(start, tokens)
+        largest = max(window.max() for window in windows + self.held_out)
+        if largest >= self.model.vocabulary:
+            raise ValueError(
+                f"The tokeniser in {folder} finds token {largest} in {self.file}, but the model "
+                f"has only {self.model.vocabulary} tokens. Restore the model's own tokeniser, or "
+                "remove the added tokens from the text."
+            )
         self.dense = [self.lm.log_probabilities(self.model, window) for window in self.held_out]
 
         groups = _groups(plan)

@@ -4,6 +4,7 @@ Nothing here knows any architecture. transformers renames, joins and stacks weig
 them, so a weight is recognised by the values of its first row, whenever torch multiplies by it.
 """
 
+import codecs
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -40,11 +41,21 @@ def _explaining_failures(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers and the models' code raise errors of every type.
+        advice = "Upgrade transformers"
+        if marked := [file.name for file in folder.glob("[!.]*.json") if _has_bom(file)]:
+            advice = f"Save {', '.join(sorted(marked))} as UTF-8 without a byte-order mark"
         raise ValueError(
             f"transformers {transformers.__version__} cannot run {folder} as a causal language "
-            f"model, which --calibrate needs. Upgrade transformers, or leave out --calibrate. "
+            f"model, which --calibrate needs. {advice}, or leave out --calibrate. "
             f"It said: {type(error).__name__}: {error!s:.400}"
         ) from error
+
+
+def _has_bom(file: Path) -> bool:
+    """Whether `file` starts with a byte-order mark, which transformers does not accept."""
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
+    return False
 
 
 def tokenize(folder: Path, text: str) -> tuple[list[int], list[int]]:
@@ -60,6 +71,7 @@ class LanguageModel:
 
     Attributes:
         context: the most tokens that it takes at once, or None if it has no limit.
+        vocabulary: the number of rows in its embedding table.
     """
 
     def __init__(self, folder: Path, nbytes: int) -> None:
@@ -76,6 +88,7 @@ class LanguageModel:
             )
             if missing := sorted(loading["missing_keys"]):
                 raise ValueError(f"the checkpoint has no {missing[0]}")
+            self.vocabulary = len(self._model.get_input_embeddings().weight)
             self._probe = np.arange(1, _PROBE_TOKENS + 1)
             self._probe_logits = self.logits(self._probe)
         self.context = getattr(

@@ -121,3 +121,20 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, capsys, monkeypatch):
     refused("cannot run", f"--calibrate={text}")
     (tmp_path / "dense/tokenizer.json").unlink()
     refused("needs the model's tokeniser", f"--calibrate={text}")
+
+
+def test_a_token_that_the_model_lacks_is_named(tmp_path, capsys):
+    command = prepare(tmp_path, vocab_size=32, pad_token_id=31)[1]
+    (tmp_path / "text").write_text("w1 w40 " * 128)
+    assert main([*command, f"--calibrate={tmp_path / 'text'}"]) == 2
+    assert "token 40" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name,encoding", [("config.json", "utf-16"), ("tokenizer_config.json", "utf-8-sig")]
+)
+def test_a_byte_order_mark_that_stops_transformers_is_named(tmp_path, capsys, name, encoding):
+    command, file = prepare(tmp_path)[1], tmp_path / "dense" / name
+    file.write_text(file.read_text(), encoding)
+    assert main([*command, f"--calibrate={tmp_path / 'text'}"]) == 2
+    assert f"Save {name} as UTF-8 without a byte-order mark" in capsys.readouterr().err
