@@ -8,7 +8,6 @@ import fnmatch
 import json
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from jax_fp4._checkpoints import files
@@ -31,31 +30,38 @@ DOWNLOAD_PATTERNS = (*_NAMES, _TEMPLATES, "[0-9]*_*/*")
 
 def find(folder: Path) -> tuple[list[str], list[str]]:
     """The paths within `folder` to copy, and those that are left out because they are links."""
-    found = [*_matching(folder.iterdir(), _NAMES), *folder.glob(_TEMPLATES)]
+    found = _matching(folder, "*", _NAMES) + _matching(folder, _TEMPLATES, ("*",))
     for module in _modules(folder):
-        found += _matching(module.rglob("*"), _NAMES + _IN_A_MODULE)
+        found += _matching(module, "**/*", _NAMES + _IN_A_MODULE)
     own = {file: _is_own(file, folder) for file in sorted(found) if not file.is_dir()}
     names = {file.relative_to(folder).as_posix(): is_own for file, is_own in own.items()}
     return [name for name in names if names[name]], [name for name in names if not names[name]]
 
 
-def copy(source: Path, target: Path) -> None:
-    """Copies one file. What was private stays private."""
+def copy(name: str, folder: Path, output: Path) -> None:
+    """Copies the file at the path `name` within `folder`. What was private stays private."""
+    source, target = folder / name, output / name
+    parents = [folder / parent for parent in Path(name).parents]
     target.parent.mkdir(source.parent.stat().st_mode | 0o700, parents=True, exist_ok=True)
-    shutil.copyfile(source, create_like(target, source))
+    shutil.copyfile(source, create_like(target, source, *parents))
 
 
 def create_like(file: Path, *sources: Path) -> Path:
-    """Creates an empty file that others can read only if they can read all of `sources`."""
+    """Creates an empty file that others can read only if they can read all of `sources`.
+
+    A folder among `sources` counts as readable by those who may enter it.
+    """
     mode = 0o666
     for source in sources:
-        mode &= source.stat().st_mode
+        own = source.stat().st_mode
+        mode &= (own & 0o111) * 0o7 if source.is_dir() else own
     file.touch(mode | 0o600, exist_ok=False)
     return file
 
 
-def _matching(paths: Iterator[Path], patterns: tuple[str, ...]) -> list[Path]:
-    visible = (path for path in paths if not path.name.startswith("."))
+def _matching(folder: Path, glob: str, patterns: tuple[str, ...]) -> list[Path]:
+    """The paths that `glob` finds and whose names match, without hidden files and folders."""
+    visible = (path for path in folder.glob(glob) if "/." not in f"/{path.relative_to(folder)}")
     return [path for path in visible if any(fnmatch.fnmatchcase(path.name, p) for p in patterns)]
 
 

@@ -136,9 +136,11 @@ def write(
         originals = []
         if source:
             stage.chmod(stage.stat().st_mode & (source.stat().st_mode | 0o7700))
-            originals = [source / files.CONFIG, *filter(Path.exists, source.glob("*.safetensors"))]
+            weights = filter(Path.exists, source.glob("*.safetensors"))
+            # An output folder that exists keeps its own mode, so the files must carry the source's.
+            originals = [source, source / files.CONFIG, *weights]
             for name in companions.find(source)[0]:
-                companions.copy(source / name, stage / name)
+                companions.copy(name, source, stage)
         for name, shard in zip(names, shards, strict=True):
             likes = {tensor: like for item in shard for tensor, like in item.likes.items()}
             tensors = (pair for item in shard for pair in item.tensors())

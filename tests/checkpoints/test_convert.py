@@ -262,3 +262,37 @@ def test_compressed_tensors_reads_the_same_values(source, tmp_path, format):
     theirs = compressor.decompress(layer, scheme)["weight"].float().numpy()
     ours = oracle.values(jax_fp4.load(tmp_path / "out")[f"{LINEAR[0]}.weight"])
     np.testing.assert_allclose(theirs, ours, rtol=2**-8)  # It rounds to bfloat16.
+
+
+def test_a_private_folders_files_stay_private_in_an_existing_output(source, tmp_path):
+    (out := tmp_path / "out").mkdir(0o755)
+    source[0].chmod(0o700)
+    assert convert(source[0], out) == 0
+    assert {file.stat().st_mode & 0o777 for file in out.iterdir()} == {0o600}
+
+
+def test_files_below_a_private_subfolder_stay_private(source, tmp_path):
+    folder, out = source[0], tmp_path / "out"
+    (folder / "modules/1_Pooling").mkdir(parents=True)
+    (folder / "modules/1_Pooling/config.json").write_text("{}")
+    (folder / "modules.json").write_text('[{"path": "modules/1_Pooling"}]')
+    (folder / "modules").chmod(0o700)
+    assert convert(folder, out) == 0
+    assert (out / "modules/1_Pooling/config.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_hidden_files_and_folders_are_not_copied(source, tmp_path, capsys):
+    folder, templates = source[0], "additional_chat_templates"
+    for name in f"{templates}/a.jinja", f"{templates}/._a.jinja", "1_Dense/.old/config.json":
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("{}")
+    (folder / "modules.json").write_text('[{"path": "1_Dense"}]')
+    assert convert(folder, tmp_path / "out") == 0
+    assert f"Copied: {templates}/a.jinja, modules.json, tokenizer.json\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16", "cp1252"])
+def test_a_calibration_text_in_another_encoding_is_refused(source, tmp_path, capsys, encoding):
+    (text := tmp_path / "text").write_text("café" if encoding == "cp1252" else "tea", encoding)
+    assert convert(source[0], tmp_path / "out", "--calibrate", text) == 2
+    assert "takes a UTF-8 text file" in capsys.readouterr().err
