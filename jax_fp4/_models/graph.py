@@ -5,6 +5,7 @@ and a model whose class says `pytree=False` is one opaque leaf.
 """
 
 import copy
+import dataclasses
 import functools
 import operator
 import sys
@@ -25,6 +26,13 @@ def is_nnx(x: Any, *kinds: str) -> bool:
     """Whether `x` is an `nnx.Module`, or of the NNX classes named. This does not import Flax."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and any(isinstance(x, getattr(nnx, k)) for k in kinds or ["Module"])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    """A leaf that stands for the NNX object with this index in a `Graph`."""
+
+    index: int
 
 
 class Graph:
@@ -51,13 +59,18 @@ class Graph:
         """A copy of the tree with these leaves."""
         return self._build(list(leaves), {})
 
-    def watched(self, leaves: Iterable[Any]) -> tuple[Any, Callable[[], Changes]]:
-        """`unflatten`, and a function that tells how the copy's NNX objects have changed since."""
+    def watched(self, leaves: Iterable[Any]) -> tuple[Any, Callable[[Any], tuple[Any, Changes]]]:
+        """`unflatten`, and a function that reports what a call has done to the copy.
+
+        That function pairs the call's result with the changes to the copy's NNX objects. Where
+        either holds such an object, it puts a reference to the original. `update` takes the pair.
+        """
         copies: dict[int, Any] = {}
         tree = self._build(list(leaves), copies)
         before = {i: self._contents(x) for i, x in copies.items()}
+        references = {id(x): _Reference(i) for i, x in copies.items()}
 
-        def changes() -> Changes:
+        def report(result: Any) -> tuple[Any, Changes]:
             found: dict[tuple[int, str], Any] = {}
             for i, old in before.items():
                 new = self._contents(copies[i])
@@ -65,12 +78,19 @@ class Graph:
                 for name, (value, flat) in new.items():
                     if name not in old or not _same(flat, old[name][1]):
                         found[i, name] = value
-            return found
+            return jax.tree.map(
+                lambda x: references.get(id(x), x),
+                (result, found),
+                is_leaf=lambda x: id(x) in references,
+            )
 
-        return tree, changes
+        return tree, report
 
-    def update(self, changes: Changes) -> None:
-        """Makes the changes that `watched` reported to the original objects."""
+    def update(self, reported: tuple[Any, Changes]) -> Any:
+        """Makes the changes that `watched` reported to the originals, and returns the result."""
+        result, changes = jax.tree.map(
+            lambda x: self._objects[x.index] if isinstance(x, _Reference) else x, reported
+        )
         for (i, name), value in changes.items():
             if not name:
                 self._objects[i].set_raw_value(value)
@@ -78,6 +98,7 @@ class Graph:
                 delattr(self._objects[i], name)
             else:
                 setattr(self._objects[i], name, value)
+        return result
 
     def _is_whole(self, x: Any) -> bool:
         return isinstance(x, self._leaf_types) or is_nnx(x, "Variable", "Pytree")

@@ -113,3 +113,29 @@ def test_haiku():
     model = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([32, 32], name="net")(x)))
     small = check(model.apply, filled(lambda: model.init(KEY, X)), X)
     assert block_axes(small) == {"net/~/linear_0/w": -2, "net/~/linear_1/w": -2}
+
+
+def test_an_nnx_argument_that_is_returned_or_stored_is_the_callers_own_object():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.layer = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+            self.calls = nnx.Variable(jnp.zeros(()))
+
+    def step(model, x):
+        model.calls[...] += 1
+        return model, model.layer(x)
+
+    def tie(model):
+        model.also = model.calls
+
+    x = jnp.ones((3, 32))
+    model = jax_fp4.quantize_for(step, Counter(), x, format="nvfp4")
+    assert jax_fp4.intercept(step)(model, x)[0] is model
+    axes = (nnx.Carry, 0)
+    _, y = nnx.scan(jax_fp4.intercept(step), in_axes=axes, out_axes=axes)(model, x)
+    assert model.calls[...] == 4
+    np.testing.assert_allclose(y, x @ model.layer.kernel.get_value().dequantize(), atol=1e-2)
+    jax_fp4.intercept(tie)(model)
+    assert model.also is model.calls

@@ -56,8 +56,8 @@ class Call:
 
         def function(*arrays: jax.Array) -> Any:
             given = dict(zip(self.places, arrays, strict=True))
-            copied, changes = graph.watched(given.get(*pair) for pair in enumerate(graph.leaves))
-            return f(*copied[0], **copied[1]), changes()
+            copied, report = graph.watched(given.get(*pair) for pair in enumerate(graph.leaves))
+            return report(f(*copied[0], **copied[1]))
 
         dtype = jnp.dtype(dtype or _commonest_dtype(graph.leaves))
         types = [_dense_type(x, dtype) for _, x in self.inputs]
@@ -97,9 +97,7 @@ class Call:
 
     def finish(self, results: Sequence[Any]) -> Any:
         """The result of `f` from those of the jaxpr. Its NNX arguments are updated too."""
-        result, changes = self._rebuild(results)
-        self._graph.update(changes)
-        return result
+        return self._graph.update(self._rebuild(results))
 
 
 def check_callable(caller: str, f: Any) -> None:
