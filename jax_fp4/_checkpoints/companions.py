@@ -20,7 +20,11 @@ _NAMES = (
     *("tiktoken.model", "*.tiktoken", "source.spm", "target.spm", "normalizer.json"),
     *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
-    *("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*", "USAGE_POLICY*"),
+    *(
+        name + suffix
+        for name in ("LICEN[SC]E", "[Ll]icen[sc]e", "NOTICE", "USE_POLICY", "USAGE_POLICY")
+        for suffix in ("", ".txt", ".md", "-APACHE*", "-MIT", "-MODEL", "-CODE")
+    ),
 )
 _TEMPLATES = "additional_chat_templates/*.jinja"
 # A module of a sentence-transformers model, such as `1_Pooling`, has these besides `_NAMES`.

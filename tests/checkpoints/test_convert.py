@@ -150,11 +150,13 @@ def test_only_the_models_own_files_are_copied_and_stay_private(source, tmp_path,
     (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
     for name in "1_Pooling/config.json", "1_Pooling/notes.txt", "keys.json", "../secret":
         (folder / name).write_text("{}")
+    for name in "license.txt", "LICENSE_KEY.txt":
+        (folder / name).write_text("text")
     (folder / "vocab.txt").symlink_to("../secret")
     for private in "tokenizer.json", "m-00001-of-00002.safetensors":
         (folder / private).chmod(0o600)
     assert convert(folder, out) == 0
-    copied = ["1_Pooling/config.json", "modules.json", "tokenizer.json"]
+    copied = ["1_Pooling/config.json", "license.txt", "modules.json", "tokenizer.json"]
     found = {str(file.relative_to(out)) for file in out.rglob("*.*")}
     assert {name for name in found if ".safetensors" not in name} == {"config.json", *copied}
     assert f"Copied: {', '.join(copied)}\nNot copied: vocab.txt" in capsys.readouterr().out
