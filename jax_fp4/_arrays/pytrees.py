@@ -18,7 +18,7 @@ import jax
 
 T = TypeVar("T", bound="Pytree")
 
-_LABELLED = re.compile(r"(data|values|lora_[ab]):.*(axis|scale)=.*")
+_LABELLED = re.compile(r"(data|values|lora_[ab]|input_scale|rotation):(.*(axis|scale)=.*|alone)")
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:

@@ -48,6 +48,9 @@ class Transformed(Wrapper):
     base: Any
     input_scale: Any = None
     rotation: Any = None
+    # Orbax skips a stored leaf where the target holds None, so the key of a lone part says that it
+    # is alone. This is static because Orbax also puts objects of its own in the place of None.
+    _alone: str | None = dataclasses.field(default=None, init=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         inner = self.base.base if isinstance(self.base, Adapted) else self.base
@@ -62,7 +65,12 @@ class Transformed(Wrapper):
             if getattr(x, "dtype", None) != np.float32:
                 as_array = jnp.asarray if isinstance(x, jax.Array) else np.asarray
                 object.__setattr__(self, name, as_array(x, np.float32))
+        first, *others = self.parts()
+        object.__setattr__(self, "_alone", None if others else first)
         self.check_shapes()
+
+    def _key(self, child: str) -> str:
+        return f"{child}:alone" if child == self._alone else child
 
     def check_shapes(self) -> None:
         """Raises unless the transform fits the base. A transformation may have cut them apart."""

@@ -67,7 +67,9 @@ class Wrapper(WeightMethods):
             return f"{x.dtype}{list(x.shape)}" if isinstance(x, jax.Array) else repr(x)
 
         fields = ((f.name, getattr(self, f.name)) for f in dataclasses.fields(self)[1:])  # type: ignore[arg-type]
-        listed = "".join(f", {name}={short(x)}" for name, x in fields if x is not None)
+        listed = "".join(
+            f", {name}={short(x)}" for name, x in fields if x is not None and name[0] != "_"
+        )
         return f"{type(self).__name__}({self.base!r}{listed})"
 
 

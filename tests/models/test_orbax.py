@@ -58,6 +58,16 @@ def test_a_target_that_would_misread_the_leaves_is_refused(saved, w, other):
         restore({"w": other})
 
 
+@pytest.mark.parametrize("part", ["input_scale", "rotation"])
+def test_a_target_that_would_drop_part_of_a_transform_is_refused(saved, part):
+    both = jax_fp4.Transformed(SQUARE, jnp.asarray(normal(32)), jnp.asarray(normal(16, 16)))
+    one = dataclasses.replace(both, **{part: None})
+    restore = saved({"w": both, "other": one})
+    assert_restores(restore, {"w": both, "other": one})
+    with pytest.raises(ValueError, match="do not match"):
+        restore({"w": one, "other": one})
+
+
 def swapped_state(k=32, alpha=8):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     layer = jax_fp4.nnx.quantize_model(nnx.Linear(k, 8, rngs=nnx.Rngs(0)), "nvfp4")
