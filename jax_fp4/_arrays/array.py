@@ -58,6 +58,16 @@ class FP4Array(WeightMethods):
     _rows: int | None = static(None)
     _k: int | None = static(None)
     _inner: tuple[int, ...] = static(())
+    # Whether an NVFP4 array lacks its global scale. Orbax skips a stored leaf where the target
+    # holds None, so the keys must tell. It is static, as Orbax replaces None by its own objects.
+    _unscaled: bool = static(False)
+
+    def __post_init__(self) -> None:
+        if getattr(self.data, "dtype", None) == _UINT8:  # A tree of shardings keeps what it had.
+            object.__setattr__(self, "_unscaled", self._lacks_global_scale())
+
+    def _lacks_global_scale(self) -> bool:
+        return self.global_scale is None and FORMATS[self.format].has_global_scale
 
     @classmethod
     def from_parts(
@@ -126,6 +136,7 @@ class FP4Array(WeightMethods):
             return child
         sizes = {"rows": self._rows, "k": self._k, "inner": "x".join(map(str, self._inner))}
         extra = "".join(f",{name}={size}" for name, size in sizes.items() if size)
+        extra += ",unscaled" * self._unscaled
         return f"data:{self.format},{self.layout},axis={''.join(map(str, block_axes(self)))}{extra}"
 
     @classmethod
@@ -136,6 +147,15 @@ class FP4Array(WeightMethods):
         if getattr(data, "dtype", None) in _FLOATS and data.ndim:
             raise frozen_weight_error()
         return super()._unflatten(statics, children)
+
+    @classmethod
+    def _exported(cls, statics: Any) -> Any:
+        return statics[:-1]
+
+    @classmethod
+    def _from_exported(cls, statics: Any, children: Any) -> Self:
+        w = cls._unflatten((*statics, False), children)
+        return dataclasses.replace(w, _unscaled=w._lacks_global_scale())
 
     def __repr__(self) -> str:
         layout = "" if self.layout == "plain" else f", layout={self.layout!r}"
@@ -199,7 +219,7 @@ def stored_shape(w: FP4Array) -> tuple[int, ...]:
     """`[..., rows, K]`: the shape with the block axes merged and last. It checks the leaves."""
     _check_dtypes(w)
     global_shape = None if w.global_scale is None else w.global_scale.shape
-    return _stored_shape(w.data.shape, w.scales.shape, global_shape, *w._flattened[1])
+    return _stored_shape(w.data.shape, w.scales.shape, global_shape, *w._flattened[1][:-1])
 
 
 @functools.lru_cache(maxsize=4096)

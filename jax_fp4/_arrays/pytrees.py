@@ -55,6 +55,15 @@ class Pytree:
         vars(node).update(zip(cls._children + cls._statics, (*children, *statics), strict=True))
         return node
 
+    @classmethod
+    def _exported(cls, statics: Any) -> Any:
+        """The static fields that an exported function stores."""
+        return statics
+
+    @classmethod
+    def _from_exported(cls: type[T], statics: Any, children: Any) -> T:
+        return cls._unflatten(statics, children)
+
 
 def register(export_name: str, version: int | None = 1) -> Callable[[type[T]], type[T]]:
     """Registers a dataclass as a pytree, and for `jax.export` under `export_name`.
@@ -80,10 +89,10 @@ def register(export_name: str, version: int | None = 1) -> Callable[[type[T]], t
             cls,
             serialized_name=export_name,
             serialize_auxdata=lambda statics: json.dumps(
-                [*header, *statics], default=float
+                [*header, *cls._exported(statics)], default=float
             ).encode(),
             deserialize_auxdata=functools.partial(_deserialize, export_name, header),
-            from_children=cls._unflatten,  # type: ignore[arg-type]
+            from_children=cls._from_exported,  # type: ignore[arg-type]
         )
         return cls
 

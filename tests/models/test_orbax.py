@@ -16,6 +16,7 @@ from models.intercepting import normal
 ocp = pytest.importorskip("orbax.checkpoint")
 
 SQUARE = oracle.random_fp4(0, (32, 32), "nvfp4")[0]
+UNSCALED = dataclasses.replace(SQUARE, global_scale=None)
 ADAPTED = lora.Adapted(SQUARE, jnp.asarray(normal(32, 4)), jnp.asarray(normal(4, 32)), 0.5)
 
 
@@ -46,10 +47,19 @@ def alone(w):
     [
         (SQUARE, SQUARE.T),
         (SQUARE, dataclasses.replace(SQUARE, _k=30)),
+        (SQUARE, UNSCALED),
+        (UNSCALED, SQUARE),
         (ADAPTED, dataclasses.replace(ADAPTED, scale=2.0)),
         (alone(ADAPTED), alone(dataclasses.replace(ADAPTED, scale=2.0))),
     ],
-    ids=["axis", "padded K", "alpha", "alpha of adapters alone"],
+    ids=[
+        "axis",
+        "padded K",
+        "no global scale",
+        "a global scale",
+        "alpha",
+        "alpha of adapters alone",
+    ],
 )
 def test_a_target_that_would_misread_the_leaves_is_refused(saved, w, other):
     restore = saved({"w": w})
