@@ -89,7 +89,9 @@ class Graph:
     def update(self, reported: tuple[Any, Changes]) -> Any:
         """Makes the changes that `watched` reported to the originals, and returns the result."""
         result, changes = jax.tree.map(
-            lambda x: self._objects[x.index] if isinstance(x, _Reference) else x, reported
+            lambda x: self._objects[x.index] if isinstance(x, _Reference) else x,
+            reported,
+            is_leaf=lambda x: isinstance(x, self._leaf_types),
         )
         for (i, name), value in changes.items():
             if not name:
