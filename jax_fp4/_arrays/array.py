@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_fp4._arrays import parts, pytrees, tiles
 from jax_fp4._arrays.formats import DENSE_DTYPES, unpack
-from jax_fp4._arrays.methods import WeightMethods, as_axis, frozen_weight_error
+from jax_fp4._arrays.methods import WeightMethods, as_axis, frozen_weight_error, refuse_derivatives
 from jax_fp4._arrays.methods import block_axes as block_axes
 from jax_fp4._arrays.methods import outer_axes as outer_axes
 from jax_fp4._arrays.methods import row_rank as row_rank
@@ -146,6 +146,8 @@ class FP4Array(WeightMethods):
         # and cast back. A scalar, such as a norm for a log, is harmless.
         if getattr(data, "dtype", None) in _FLOATS and data.ndim:
             raise frozen_weight_error()
+        if data is None:
+            refuse_derivatives(children)
         return super()._unflatten(statics, children)
 
     @classmethod

@@ -33,6 +33,32 @@ def frozen_weight_error() -> TypeError:
     )
 
 
+@jax.custom_jvp
+def frozen(x: jax.Array) -> jax.Array:
+    """`x`, which refuses to be differentiated."""
+    return x
+
+
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
+        raise frozen_weight_error()
+    return primals[0], tangents[0]
+
+
+frozen.defjvp(_refuse_derivative, symbolic_zeros=True)
+
+
+def refuse_derivatives(floats: Any) -> None:
+    """Raises if these leaves, which a filter has parted from their bytes, are being differentiated.
+
+    Equinox does that to every weight. If the loss does not use one, no product can refuse it, and
+    the optimiser's weight decay would shrink it.
+    """
+    for x in jax.tree.leaves(floats):
+        if isinstance(x, jax.core.Tracer):
+            frozen(x)
+
+
 class WeightMethods(Pytree):
     """A pytree that stands for a dense array of `shape`, which products sum along `axis`."""
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jax_fp4._arrays import pytrees
 from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._arrays.methods import block_axes, frozen_weight_error, outer_axes
+from jax_fp4._arrays.methods import block_axes, frozen, outer_axes, refuse_derivatives
 from jax_fp4._arrays.wrapper import Wrapper
 
 
@@ -72,6 +72,14 @@ class Transformed(Wrapper):
     def _key(self, child: str) -> str:
         return f"{child}:alone" if child == self._alone else child
 
+    @classmethod
+    def _unflatten(cls, statics: Any, children: Any) -> Self:
+        w = super()._unflatten(statics, children)
+        inner = w.base.base if isinstance(w.base, Adapted) else w.base
+        if isinstance(inner, FP4Array) and inner.data is None:
+            refuse_derivatives(w._flattened[0])
+        return w
+
     def check_shapes(self) -> None:
         """Raises unless the transform fits the base. A transformation may have cut them apart."""
         extents = tuple(self.shape[i] for i in block_axes(self))
@@ -118,8 +126,8 @@ class Transformed(Wrapper):
         """The same weight, whose transform and correction refuse to be differentiated."""
         base = self.base
         if isinstance(base, Adapted):
-            base = base.with_parts(base.base, **jax.tree.map(_frozen, base.parts()))
-        return self.with_parts(base, **jax.tree.map(_frozen, self.parts()))
+            base = base.with_parts(base.base, **jax.tree.map(frozen, base.parts()))
+        return self.with_parts(base, **jax.tree.map(frozen, self.parts()))
 
     def _folded(self, base: jax.Array) -> jax.Array:
         """The dense weight, given the dense values of the base."""
@@ -142,17 +150,3 @@ class Transformed(Wrapper):
     def k(self) -> int:
         """The number of input channels."""
         return math.prod(self.shape[i] for i in block_axes(self))
-
-
-@jax.custom_jvp
-def _frozen(x: jax.Array) -> jax.Array:
-    return x
-
-
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    if not isinstance(tangents[0], jax.custom_derivatives.SymbolicZero):
-        raise frozen_weight_error()
-    return primals[0], tangents[0]
-
-
-_frozen.defjvp(_refuse_derivative, symbolic_zeros=True)

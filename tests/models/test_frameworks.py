@@ -139,3 +139,17 @@ def test_an_nnx_argument_that_is_returned_or_stored_is_the_callers_own_object():
     np.testing.assert_allclose(y, x @ model.layer.kernel.get_value().dequantize(), atol=1e-2)
     jax_fp4.intercept(tie)(model)
     assert model.also is model.calls
+
+
+@pytest.mark.parametrize("format, input_scale", [("nvfp4", False), ("mxfp4", True)])
+def test_equinox_cannot_decay_a_weight_that_the_loss_does_not_use(format, input_scale):
+    eqx = pytest.importorskip("equinox")
+    unused = jax_fp4.quantize(jnp.ones((32, 4)), format, axis=0)
+    model = jax_fp4.Transformed(unused, jnp.ones(32)) if input_scale else unused, jnp.ones(4)
+    gradient = eqx.filter_grad(lambda model: model[1].sum())
+    for step in gradient, eqx.filter_jit(gradient):
+        with pytest.raises(TypeError, match="An FP4 weight is frozen"):
+            step(model)
+    floats, rest = eqx.partition(model, eqx.is_inexact_array)
+    whole = eqx.combine(jax.jit(lambda floats: floats)(floats), rest)
+    np.testing.assert_array_equal(whole[0].dequantize(), model[0].dequantize())
