@@ -313,8 +313,9 @@ def test_every_operation(device):
         one = a @ w
         result = one
         for i, name in names:
-            value = getattr(jax.lax, name)(*(values * one, one)[: ARITY[name]])
-            result = jnp.where(which == i, value.astype(jnp.float32), result)
+            other = np.float32(0) if name in ("eq", "ne") else one  # Only these equalities fuse.
+            value = getattr(jax.lax, name)(*(values * one, other)[: ARITY[name]])
+            result = jnp.where(which >= i, value.astype(jnp.float32), result)
         return result
 
     numbered = list(enumerate(functions))
@@ -325,6 +326,7 @@ def test_every_operation(device):
         )
         assert device.problems[-1].epilogue.function is not None
         for i, name in names:
+            other = 0.0 if name in ("eq", "ne") else 1.0
             with np.errstate(all="ignore"):
-                want = functions[name](*(x[0].astype(np.float64), 1.0)[: ARITY[name]])
+                want = functions[name](*(x[0].astype(np.float64), other)[: ARITY[name]])
             np.testing.assert_allclose(got[i], want.astype(np.float64), 3e-6, 1e-37, err_msg=name)
