@@ -10,11 +10,12 @@ from jax.sharding import NamedSharding
 from jax_fp4._arrays import paths
 from jax_fp4._arrays.axes import reshape_groups
 from jax_fp4._arrays.joining import stack, stack_dense
+from jax_fp4._arrays.methods import block_axes
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.shardings import shardings
 from jax_fp4._arrays.weights import FROZEN
 from jax_fp4._models.graph import is_nnx
-from jax_fp4._models.names import Names, Source, listing, source, unboxed
+from jax_fp4._models.names import Names, listing, source, unboxed
 from jax_fp4._models.tree import is_dense
 
 
@@ -89,32 +90,43 @@ def _fitted(
     fitted = {}
     for path, found in sources.items():
         with paths.naming("assign", path):
-            x = _gathered(found, places[path].shape, arrays)
-            if isinstance(x, FROZEN):
-                _check_orientation(x, path, places[path])
-            fitted[path] = _placed(x, places[path])
+            place, transform = places[path], found.transform or (lambda x: x)
+            parts = [(name, transform(arrays[name])) for name in found.each(place.shape)]
+            x = _gathered(parts, place.shape, found.stack_rank)
+            # A weight may be square before its reshape or after it.
+            for _, w in *parts, (path, x):
+                _check_orientation(w, path, place)
+            fitted[path] = _placed(x, place)
     return fitted
 
 
 def _check_orientation(w: Any, path: str, place: Any) -> None:
     """Refuses a square weight that is the wrong way round, where its place shows that.
 
-    A place shows it by being packed itself, or by the name "kernel", which Flax and Keras give to
-    weights `[..., K, N]`. For any other place, `intercept` refuses the weight when it is used.
+    `place` is the model's own array. It shows the order by being packed itself, or by the name
+    "kernel", which Flax and Keras give to weights whose inputs come before their outputs. For any
+    other place, `intercept` refuses the weight when it is used.
     """
-    is_kernel = path.rpartition("/")[2] == "kernel"
-    wanted = place.axis if isinstance(place, FROZEN) else -2 if is_kernel else w.axis
-    if {w.axis, wanted} == {-1, -2} and w.shape[-1] == w.shape[-2]:
+    if not isinstance(w, FROZEN) or w.axis not in (-1, -2):
+        return
+    if w.ndim < 2 or w.shape[-1] != w.shape[-2]:
+        return
+    if isinstance(place, FROZEN):
+        wants_k_last = -1 in block_axes(place)
+    elif path.rpartition("/")[2] == "kernel":
+        wants_k_last = False
+    else:
+        return
+    if (w.axis == -1) != wants_k_last:
         raise ValueError(
-            f"the square weight {w} is the wrong way round, since the model sums over axis "
-            f"{wanted}. To transpose it, give (name, lambda w: w.T) in `names`."
+            f"the square weight {w} is the wrong way round, since the model sums over its other "
+            "axis. To transpose it, give (name, lambda w: w.T) in `names`."
         )
 
 
-def _gathered(found: Source, shape: tuple[int, ...], arrays: Mapping[str, Any]) -> Any:
-    transform, own = found.transform or (lambda x: x), shape[found.stack_rank :]
-    parts = [_reshaped(name, transform(arrays[name]), own) for name in found.each(shape)]
-    if not found.stack_rank:
+def _gathered(arrays: list[tuple[str, Any]], shape: tuple[int, ...], stack_rank: int) -> Any:
+    parts = [_reshaped(name, x, shape[stack_rank:]) for name, x in arrays]
+    if not stack_rank:
         return parts[0]
     packed = any(isinstance(x, FROZEN) for x in parts)
     return (stack(parts) if packed else stack_dense(parts)).reshape(shape)

@@ -52,6 +52,16 @@ def test_assign_refuses_a_square_weight_the_wrong_way_round():
         assert got.axis == -2
 
 
+@pytest.mark.parametrize("shape", [(64, 2, 32), (2, 32, 64)])
+def test_a_square_weight_the_wrong_way_round_is_refused_when_split_into_heads(shape):
+    model = {"kernel": jnp.zeros(shape)}
+    w = jax_fp4.quantize(jnp.arange(64.0 * 64).reshape(64, 64), "nvfp4")
+    with pytest.raises(ValueError, match="wrong way round"):
+        jax_fp4.assign(model, {"weight": w}, {".*": "weight"})
+    got = jax_fp4.assign(model, {"weight": w}, {".*": ("weight", lambda w: w.T)})["kernel"]
+    assert (got.dequantize() == w.dequantize().T.reshape(shape)).all()
+
+
 def test_a_weight_named_value_keeps_its_name_and_a_dtype_is_no_weight():
     model = {"attn": {"key": VALUES0, "value": VALUES0}, "types": [jnp.float32, np.float32]}
     params = jax_fp4.assign(model, {"attn.key": W0, "attn.value": W1})
