@@ -344,20 +344,23 @@ def _operation(eqn: JaxprEqn, operands: list[_Term]) -> _Term:
         return _power(operands[0], eqn.params.get("y", 2))
     if name == "pow" and operands[1].op == "constant":
         return _power(operands[0], Node("constant", number=operands[1].number).constant)
-    if name in ("eq", "ne") and _depends_on_rounding(*operands):
-        raise Unfusable("a test for equality may depend on the rounding of its operands", eqn)
+    if _depends_on_rounding(name, operands):
+        raise Unfusable("a comparison may depend on the rounding of its operands", eqn)
     is_logic = _type(eqn.outvars[0]).dtype.name == "bool" and name in _LOGIC
     if is_logic or ARITY.get(name) == len(operands):
         return _Term(_LOGIC.get(name, name), tuple(operands))
     raise Unfusable(f"no kernel has `{name}`", eqn)
 
 
-def _depends_on_rounding(x: _Term, y: _Term) -> bool:
-    """Whether dropping a cast could change `x == y`, as when `isinf` looks for float16's overflow.
+def _depends_on_rounding(name: str, operands: list[_Term]) -> bool:
+    """Whether this is a comparison that needs its casts, such as a test for float16's overflow.
 
     Tests for NaN and for zero are common in activations and norms, and are left to fuse.
     """
-    return x is not y and not any(t.op == "constant" and t.number == 0 for t in (x, y))
+    constants = [Node(t.op, number=t.number).constant for t in operands if t.op == "constant"]
+    if name in ("eq", "ne"):
+        return operands[0] is not operands[1] and 0 not in constants
+    return name in ("lt", "le", "gt", "ge") and any(map(math.isinf, constants))
 
 
 def _power(x: _Term, exponent: float) -> _Term:

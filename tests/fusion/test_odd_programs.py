@@ -232,6 +232,14 @@ def test_overflow_of_float16_is_still_seen(launched):
     check(f, W, X, tolerance=1e-3)
 
 
+def test_a_comparison_with_infinity_sees_the_overflow_of_float16(launched):
+    def f(w, x):
+        y = (x @ w["a"] * 1e6).astype(jnp.float16)
+        return jnp.where(jnp.abs(y) < jnp.inf, y, 0)
+
+    check(f, W, X, tolerance=1e-3)
+
+
 def test_a_checkpoint_policy_still_sees_names_and_products(launched):
     def f(w, x):
         return jnp.sin(jax.ad_checkpoint.checkpoint_name(jnp.tanh(x @ w["a"]), "kept") * 2).sum()
