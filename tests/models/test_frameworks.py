@@ -153,3 +153,13 @@ def test_equinox_cannot_decay_a_weight_that_the_loss_does_not_use(format, input_
     floats, rest = eqx.partition(model, eqx.is_inexact_array)
     whole = eqx.combine(jax.jit(lambda floats: floats)(floats), rest)
     np.testing.assert_array_equal(whole[0].dequantize(), model[0].dequantize())
+
+
+def test_a_router_that_compares_its_scores_with_their_maximum_stays_dense():
+    def f(p, x):
+        scores = x @ p["choice"]
+        return (x @ p["w"]) * (scores == scores.max(-1, keepdims=True))[:, :1]
+
+    params = {"choice": normal(32, 8), "w": normal(32, 32)}
+    small = jax_fp4.quantize_for(f, params, normal(4, 32), format="nvfp4")
+    assert [name for name in small if isinstance(small[name], jax_fp4.FP4Array)] == ["w"]

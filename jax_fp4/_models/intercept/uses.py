@@ -229,9 +229,11 @@ class _Walk:
             return self._nested(eqn, operands, backward or jaxprs.is_backward(eqn))
 
         sources = self._dense(*operands).sources
-        if name in ("top_k", "approx_top_k", "sort", "argmax", "argmin"):
-            for use in map(self.uses.__getitem__, sources):
-                use.router |= name.endswith("top_k") or use.outputs <= _MOST_EXPERTS
+        ranked = sources if name in ("top_k", "approx_top_k", "sort", "argmax", "argmin") else _NONE
+        if name == "eq" and not backward:  # `scores == scores.max()` also picks the best.
+            ranked = self._dense(operands[0]).sources & self._dense(operands[1]).sources
+        for use in map(self.uses.__getitem__, ranked):
+            use.router |= name.endswith("top_k") or use.outputs <= _MOST_EXPERTS
         return [_Activation(sources) for _ in eqn.outvars]
 
     def _nested(self, eqn: JaxprEqn, operands: list[Any], backward: bool) -> list[Any]:
