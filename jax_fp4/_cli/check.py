@@ -9,13 +9,13 @@ does, such as aiter's, are allowed more. `--report` needs a GPU.
 import argparse
 import contextlib
 import dataclasses
-import functools
 import io
 import os
+import queue
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 import jax
 
@@ -42,12 +42,14 @@ from jax_fp4_kernels.core.problem import (
     Quantize,
     Routing,
     ScaledDot,
+    ceil_div,
 )
 from jax_fp4_kernels.core.target import Target
 
 Verdicts = list[tuple[Problem, str]]
 
-_CHILDREN = 4  # At once. Each holds a context on the GPU.
+# The checks spend their time compiling, in child processes that each hold a context on the GPU.
+_CHILDREN = min(ceil_div(os.cpu_count() or 1, 2), 8)
 
 # `x * gain * rsqrt(sum(x * x))`, which has every kind of step that a norm has.
 _NORM = Expression(
@@ -62,6 +64,14 @@ _RESIDUAL = Function(
         (Node("product"), Node("input"), Node("add", (0, 1))), (Input("matrix", "bfloat16"),)
     )
 )
+
+
+class _Trial(NamedTuple):
+    """One problem to check a kernel on."""
+
+    problem: Problem
+    target: Target
+    config: object
 
 
 def _layer(tokens: int, weights: Operand, activation: str, routing: Routing | None = None) -> Mlp:
@@ -191,32 +201,56 @@ def _results(only: str | None) -> Iterator[tuple[str, Verdicts | str]]:
         yield from _check_cpu()
     kernels = [k for k in select.KERNELS if only in (None, k.family, k.name)]
     if (target := machine().target) is not None:
-        with ThreadPoolExecutor(_CHILDREN) as threads:
-            verdicts = threads.map(functools.partial(_check_gpu, target=target), kernels)
-            yield from zip((k.name for k in kernels), verdicts, strict=True)
+        yield from _check_gpu(kernels, target)
     elif kernels:
         yield ", ".join(dict.fromkeys(k.family for k in kernels)), "JAX has no GPU here"
 
 
-def _check_gpu(kernel: Kernel, target: Target) -> Verdicts | str:
+def _check_gpu(kernels: Sequence[Kernel], target: Target) -> Iterator[tuple[str, Verdicts | str]]:
+    """Any idle child takes the next trial, because a few kernels have most of the problems."""
+    idle: queue.SimpleQueue[child.Child] = queue.SimpleQueue()
+
+    def run(kernel: Kernel, trial: _Trial) -> tuple[Problem, str]:
+        own = idle.get()
+        try:
+            return trial.problem, first_use.check(own, kernel, *trial)
+        finally:
+            idle.put(own)
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(_CHILDREN):
+            idle.put(own := child.Child())
+            stack.callback(own.stop)
+        threads = ThreadPoolExecutor(_CHILDREN)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        started: dict[str, Any] = {}
+        for kernel in kernels:
+            trials = _trials(kernel, target)
+            started[kernel.name] = (
+                trials
+                if isinstance(trials, str)
+                else [threads.submit(run, kernel, t) for t in trials]
+            )
+        for name, found in started.items():
+            yield name, found if isinstance(found, str) else [each.result() for each in found]
+
+
+def _trials(kernel: Kernel, target: Target) -> list[_Trial] | str:
+    """What to try `kernel` on, or why it cannot run here."""
     target, _ = select.as_named(target, kernel.name)
     problems = [kernel.share(p) for p in _problems() if isinstance(p, kernel.solves)]
     refusals = [kernel.refusal(p, target) for p in problems]
     taken = [p for p, refusal in zip(problems, refusals, strict=True) if refusal is None]
     if not taken:
         return str(max(refusals, key=refusals.count))
-    trials = [(p, tuning.config_for(kernel, p, target)) for p in taken]
+    trials = [_Trial(p, target, tuning.config_for(kernel, p, target)) for p in taken]
     try:
-        kernel.plan(taken[0], target, trials[0][1])
+        kernel.plan(*trials[0])
     except Unavailable as error:
         return str(error)
     except CompileError:
         pass  # The child meets it too, and reports it with the problem.
-    own = child.Child()
-    try:
-        return [(p, first_use.check(own, kernel, p, target, config)) for p, config in trials]
-    finally:
-        own.stop()
+    return trials
 
 
 def _check_cpu() -> Iterator[tuple[str, Verdicts | str]]:

@@ -1,6 +1,7 @@
 import os
 import re
 import sys
+import threading
 import typing
 
 import jax
@@ -101,3 +102,29 @@ def test_quantised_bytes_must_match_except_in_padding():
 
 def test_check_has_every_kind_of_problem():
     assert {type(problem) for problem in check._problems()} == set(typing.get_args(Problem))
+
+
+def test_check_shares_a_kernels_problems_among_the_children(monkeypatch):
+    slow, absent, wrong = select.KERNELS[:3]
+    trials = {slow: [1, 2], absent: "it is not installed", wrong: [3]}
+    both_running, children = threading.Barrier(2, timeout=10), {}
+
+    def trials_of(kernel, target):
+        found = trials[kernel]
+        return found if kernel is absent else [check._Trial(p, target, None) for p in found]
+
+    def verdict(by, kernel, problem, target, config):
+        children[problem] = by
+        if kernel is slow:
+            both_running.wait()
+        return f"verdict {problem}"
+
+    monkeypatch.setattr(check, "_CHILDREN", 2)
+    monkeypatch.setattr(check, "_trials", trials_of)
+    monkeypatch.setattr(check.first_use, "check", verdict)
+    assert list(check._check_gpu(list(trials), TARGETS["sm_90"])) == [
+        (slow.name, [(1, "verdict 1"), (2, "verdict 2")]),
+        (absent.name, "it is not installed"),
+        (wrong.name, [(3, "verdict 3")]),
+    ]
+    assert children[1] is not children[2]
