@@ -66,6 +66,6 @@ nav:
       - internals/building.md
       - internals/fusion.md
       - internals/cuda.md
-      - internals/nvidia.md
+      - internals/libraries.md
       - internals/triton.md
       - internals/cpu.md
