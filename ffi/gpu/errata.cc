@@ -30,14 +30,16 @@ const char* KnownFault(const AlgorithmUse& use, const BlasMatmul& step) {
     return first <= use.version && use.version < fixed;
   };
   const bool nvfp4 = step.input == BlasMatmul::Input::kNvfp4;
-  // We know of this fault only from a summary of later notes, which names no algorithm.
+  // Grouped products. Our source is a summary of later release notes, which names no algorithm.
   if (step.grouped() && between(130700, 130801)) return "6798616";
-  // cuBLASLt's M is our N.
+  // NVFP4 on sm_103, unless cuBLASLt's M, which is our N, is a multiple of 64.
   if (nvfp4 && use.capability == 103 && step.n % 64 && use.version < 130300) return "CUB-9577";
   if (use.id != kFaultyFamily) return nullptr;
 
-  // The notes narrow this to certain stage sizes, which the library does not report in elements.
+  // A split that does not divide K, on Hopper too. The notes limit the fault to certain stage
+  // sizes, but the library does not report those in elements, so every such split is avoided.
   if (use.split_k > 1 && step.k % use.split_k && between(120603, 130800)) return "6580689";
+  // NVIDIA lists this one for sm_103 and sm_107.
   if (nvfp4 && use.stages == cublaslt::kStages768 &&
       (between(130501, 130602) || between(130700, 130800))) {
     return "CUB-10573";

@@ -1,6 +1,6 @@
 // The cuBLASLt algorithms that NVIDIA's release notes list as giving wrong results.
 //
-// The launcher passes over them when it chooses an algorithm. It does so on the machine that runs
+// The launcher skips them when it chooses an algorithm. It does so on the machine that runs
 // the program, so exported programs are protected too.
 #pragma once
 

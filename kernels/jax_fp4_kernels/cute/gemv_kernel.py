@@ -38,7 +38,7 @@ def _ptx(code: str, results: list[type], *operands: Any) -> Any:
 
 
 class _HardwareDot:
-    """Blocks as eight pairs of float16."""
+    """Dot products on Blackwell, which decodes a block to eight pairs of float16."""
 
     unit = 1.0
 
@@ -60,7 +60,7 @@ class _HardwareDot:
 
 
 class _SoftwareDot:
-    """Blocks as sixteen signed bytes, each twice its element."""
+    """Dot products on Hopper, which decodes a block to 16 signed bytes, each twice its element."""
 
     unit = 0.25
 
@@ -101,7 +101,7 @@ def _widen(pair: Uint32) -> tuple[Float32, Float32]:
 
 
 def _decode_scales(scales: Uint16) -> tuple[Float32, Float32]:
-    """Two E4M3 block scales, whose sign bits mean nothing."""
+    """Two E4M3 block scales, ignoring their sign bits."""
     code = ".reg .b16 s; and.b16 s, {$r0}, 0x7F7F; cvt.rn.f16x2.e4m3x2 {$w0}, s;"
     return _widen(_ptx(code, [Uint32], scales))
 
@@ -223,7 +223,7 @@ def _gemv(
         both = a_scale * b_scale
         if both >= 2.0**-126 and both <= 2.0**127:
             total *= both
-        else:  # Each scale is an ordinary number, though their product is not.
+        else:  # Each scale is a normal float32, but their product is out of range.
             total = total * a_scale * b_scale
         if const_expr(v.bias_dtype is not None):
             total += Float32(_element(bias, Int64(column))[0])

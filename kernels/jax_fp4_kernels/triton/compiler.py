@@ -26,7 +26,7 @@ _TYPES |= {"int16": "i16", "fp8": "fp8e4nv", "fp8_fnuz": "fp8e4b8"}
 _INSTALL = "Install it with: pip install 'triton>=3.9,<3.10' (jax_fp4's `cuda` or `rocm` extra)"
 _OLDEST = {"cuda": (3, 8), "rocm": (3, 9)}
 _GFX950_LIBRARY = Path(__file__).with_name("device") / "gfx950.ll"
-_KNOWN_TO_CUDA_12 = ("sm_100", "sm_103", "sm_120", "sm_121")  # The Blackwell GPUs that it knows.
+_KNOWN_TO_CUDA_12 = ("sm_100", "sm_103", "sm_120", "sm_121")  # Blackwell GPUs in its assembler.
 _lock = threading.Lock()  # Triton's settings are global.
 
 
@@ -40,7 +40,7 @@ class Typed:
 
 @dataclass(frozen=True)
 class Size:
-    """An integer that is compiled as a multiple of `unit` if it is one, for wider accesses."""
+    """An integer. If it is a multiple of `unit`, Triton is told so and can use wider accesses."""
 
     value: int
     unit: int

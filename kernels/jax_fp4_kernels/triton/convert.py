@@ -31,7 +31,7 @@ def _programs(matrices: int, rows: int, k: int) -> int:
 
 
 def to_bfloat16(target: Target, shape: Shape, x: Typed, out: Pointer, out_k: int) -> Launch:
-    """Converts E4M3 or copies bfloat16. A wider matrix becomes two that add up to it."""
+    """Converts E4M3 or copies bfloat16. Float16 and float32 become two terms that add up to `x`."""
     matrices, rows, k = shape
     arguments: dict[str, Value] = {
         "out": Typed(out, "bfloat16"),

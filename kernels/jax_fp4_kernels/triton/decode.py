@@ -58,7 +58,8 @@ _MIN_BLOCK_K = {"plain": 32, "blocked": 128, "aiter": 256}
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _WORTH_TIMING = 6
 
-# The main loop's vector instructions for each weight, by decoder and format.
+# The main loop's vector instructions for each weight, by decoder and format. To be limited by
+# memory, a GPU must issue them faster than weights arrive. test_amd_loops.py checks that on AMD's.
 _INSTRUCTIONS = {
     "shift": {"mxfp4": 3.4, "nvfp4": 3.1},
     "float": {"mxfp4": 5.6, "nvfp4": 5.9},

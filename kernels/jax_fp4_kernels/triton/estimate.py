@@ -14,8 +14,8 @@ _OF_PEAK_BYTES = 0.9
 _LATENCY = 1300  # Clocks that one iteration's loads take to arrive.
 _WARP = 17_000  # Lane-instructions that a warp spends on finding its tile and storing it.
 # From sm_80 on, the CUDA kernels widen FP4 faster. This factor on the predicted time makes a Triton
-# kernel serve there only when they cannot.
-_STAND_IN = 100
+# kernel run there only when they cannot.
+_CUDA_KERNELS_PREFERRED = 100
 L2_BYTES_PER_CLOCK = 64  # What one SM can read.
 
 
@@ -42,7 +42,7 @@ def vector_lanes(target: Target) -> int:
 
 
 def widening_penalty(target: Target) -> int:
-    return _STAND_IN if target.has(Feature.MMA_SYNC) else 1
+    return _CUDA_KERNELS_PREFERRED if target.has(Feature.MMA_SYNC) else 1
 
 
 def bytes_per_element(x: Operand) -> float:

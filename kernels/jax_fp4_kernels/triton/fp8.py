@@ -1,4 +1,4 @@
-"""Plans for `triton_fp8_gemm`, which takes many rows to the FP8 tensor cores.
+"""Plans for `triton_fp8_gemm`, which multiplies many rows on the FP8 tensor cores.
 
 It is for weights that may be rounded to E4M3's precision. One launch writes them to scratch as FP8,
 with a power of two for each column, and `triton_gemm` multiplies those by the FP8 activations.

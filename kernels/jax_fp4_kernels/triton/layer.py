@@ -1,8 +1,8 @@
 """Plans for `triton_layer`: an expert layer whose two products are both FP4 times FP4.
 
 Each token is quantised once, and only its codes are gathered for its experts. The first product
-quantises its own result for the second. The exception is NVFP4 with a global scale for each row,
-which is the default: that scale needs the whole row, so the quantiser runs between the products.
+quantises its own result for the second. A separate quantiser runs between them only for the rule
+"mse", and for NVFP4's default of a global scale for each row, which depends on the whole row.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from jax_fp4_kernels.triton.arguments import CARRY
 from jax_fp4_kernels.triton.compiler import Size, Typed, Value, launch
 
 _BLOCK = 1024
-_MAX_CHOICES = 32  # The loop over them is unrolled.
+_MAX_CHOICES = 32  # The experts of one token. The loop over them is unrolled.
 
 
 @dataclass(frozen=True)

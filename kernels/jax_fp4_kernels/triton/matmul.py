@@ -118,7 +118,7 @@ class _Planner:
         return self._codes(a.data, rows, c.block_m), scales
 
     def _weights(self, side: Side, n: int, steps: list[Step]) -> Value:
-        """The kernel's argument for `n` columns of one side. It may add a step that it needs."""
+        """The kernel's argument for `n` columns of one side. May append a launch to `steps`."""
         p, block_n = self.p, self.config.block_n
         data, scales = Pointer(f"b{side.part}"), Pointer(f"b{side.part}_scales")
         matrices = p.batch if p.b.batched else 1
@@ -237,9 +237,10 @@ def _decoder(target: Target) -> str:
 def plan(
     p: Matmul, target: Target, config: Config, quantize_out: Quantization | None = None
 ) -> LaunchPlan:
-    """With `quantize_out`, the result is rounded to its dtype and then written as plain FP4.
+    """Plans the product. With `quantize_out`, its result is rounded and then quantised.
 
-    That takes no split-K. The buffers are `out`, `out_scales` and, for NVFP4, one `out_global`.
+    That option excludes split-K. The result is in the plain layout, in the buffers `out` and
+    `out_scales`. NVFP4 also needs a single global scale, `out_global`.
     """
     assert quantize_out is None or config.split_k == 1
     scratch = Scratch()

@@ -83,7 +83,7 @@ def staging_launches(p: Matmul) -> int:
 
 
 def row_tiles(p: Matmul, block_m: int) -> int:
-    """The most that any group sizes need. Each group may end in a partial tile."""
+    """The number of row tiles. For groups, it is a bound that allows each a partial tile."""
     tiles = ceil_div(p.m, block_m)
     return min(p.m, tiles + p.batch) if p.grouped else tiles
 

@@ -1,8 +1,8 @@
 """How `triton_gemm` runs a problem: which instruction, which way of loading and which tile.
 
 The tallest tcgen05 tiles are those of Triton's block-scaled matmul tutorial, transposed. The short
-ones follow `triton_kernels`, which also swaps the operands for few rows. The depths are what shared
-memory holds. None has been timed on its own GPU, so first use chooses among them by measuring.
+ones follow `triton_kernels`, which also swaps the operands for few rows. Each pipeline is as deep
+as shared memory allows. No tile has been timed on its own GPU, so a shape's first call times a few.
 """
 
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Config:
 
 # Rows of (block_m, block_n, block_k, warps, stages, resident), by the kind of GPU and what the MMA
 # multiplies. A short tile is bound by memory, so it takes long steps along K. A tall one is bound
-# by the MMA, so it spends its registers on sums. `_fitting` adapts them to the problem.
+# by the MMA, so its registers go to accumulators. `_fitting` adapts them to the problem.
 _TILES = {
     ("tcgen05", "fp4"): (
         (32, 128, 256, 4, 8),
@@ -69,7 +69,7 @@ _TILES = {
     ),
     ("mfma", "fp8"): ((16, 64, 256, 4, 3, 4), (64, 128, 256, 4, 3), (128, 128, 256, 8, 3)),
     ("mfma", "bfloat16"): ((16, 64, 128, 4, 3, 4), (64, 64, 128, 4, 3, 2), (128, 128, 64, 8, 3, 2)),
-    # These GPUs have registers only for short steps.
+    # These GPUs have enough registers only for a small BLOCK_K.
     ("wmma", "bfloat16"): ((16, 64, 128, 4, 2, 4), (64, 128, 64, 8, 2, 4)),
     ("wmma", "fp4"): ((16, 64, 256, 4, 3, 4), (128, 128, 256, 8, 3)),
     ("wmma", "fp8"): ((16, 64, 256, 4, 3, 4), (128, 128, 128, 8, 3)),
@@ -86,7 +86,7 @@ _AMD_MMAS = {
     "gfx125": "wmma3",
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
-_SHORTEST_SPLIT = 512  # Less of K than this does not repay writing and adding the partial sums.
+_SHORTEST_SPLIT = 512  # A shorter range of K saves less than adding partial sums costs.
 _WORTH_TIMING = 4
 _MIN_STAGES = 3
 # The shared memory that barriers and transposing the result take, with and without tcgen05.
@@ -95,8 +95,8 @@ _EPILOGUE_BYTES = {True: 9 * 1024, False: 18 * 1024}
 _MAX_ROWS_QUANTIZED_INSIDE = 16
 _MAX_STREAMED_ROWS = 16  # Up to here, the CUDA kernels keep up with memory even on a B200.
 
-# A weight's time in the vector units, in instructions, when it is widened and handed to the MMA.
-# The first two are with a conversion instruction.
+# The vector instructions that it takes to widen one weight and pass it to the MMA. "cuda" and
+# "rocm" are for GPUs with an FP4 conversion instruction.
 _WIDENING = {"cuda": 2.5, "rocm": 7, "software": 10}
 _OF_PEAK_FMA = {"tcgen05": 0.65, "other": 0.6}
 
@@ -109,7 +109,7 @@ def mma_kind(target: Target) -> str | None:
 
 
 def scale_block(p: Matmul) -> int:
-    """How many weights share a block scale. FP8 weights have none, and any number serves."""
+    """How many weights share a block scale. FP8 weights have none, so any number will do."""
     return p.b.format.block_size if p.b.is_fp4 else 32
 
 
@@ -137,7 +137,7 @@ def uses_tma(p: Matmul, target: Target) -> bool:
 
 
 def specialization(target: Target) -> str | None:
-    """The kernel's SPECIALIZE, if it loads with TMA. Triton cannot specialise it for `wgmma`."""
+    """The kernel's SPECIALIZE when it uses TMA. Triton cannot specialise its warps for `wgmma`."""
     if target.has(Feature.WGMMA):
         return None
     return "tcgen05" if target.has(Feature.TCGEN05) else "mma.sync"
@@ -204,7 +204,7 @@ def _fitting(p: Matmul, target: Target, kind: str) -> list[Config]:
     form, block = _operand_form(p, target), scale_block(p)
     is_tma = kind in ("tcgen05", "tma")
     tiles = [Config(*row) for row in _TILES[kind, form]]
-    # A second side, or a second term of the activations, needs the registers of the tallest tile.
+    # A second tile of weights or term of activations leaves too few registers for the tallest tile.
     for _ in range(_sides(p) - 1 + (product.terms(p) - 1 if form == "bfloat16" else 0)):
         tiles = tiles[:-1] or tiles
     found = []
@@ -220,7 +220,7 @@ def _fitting(p: Matmul, target: Target, kind: str) -> list[Config]:
             tile = replace(tile, block_n=tile.block_n // _sides(p))
         if kind in ("mma", "mfma") and form == "bfloat16" and product.terms(p) == 2:
             tile = replace(tile, block_k=tile.block_k // 2)
-        # Beside FP8 activations, tcgen05 wants the codes spread out to a byte each.
+        # With FP8 activations, tcgen05 needs each FP4 code padded to a byte.
         weight_bytes = estimate.bytes_per_element(p.b) + 0.5 * ((kind, form) == ("tcgen05", "fp8"))
         weights = _sides(p) * tile.block_n * weight_bytes
         stage = tile.block_k * (weights + tile.block_m * _activation_bytes(p, form))
@@ -283,6 +283,6 @@ def cost(p: Matmul, target: Target, config: Config) -> float:
     return penalty * _clocks(p, target, config)
 
 
-def cost_of_a_rival(p: Matmul, target: Target, config: None) -> float:
-    """The cost of a vendor's kernel that should always be timed, but never be predicted to win."""
+def vendor_cost(p: Matmul, target: Target, config: None) -> float:
+    """Slightly more than `triton_gemm`'s cost, so that a vendor's kernel wins only by a timing."""
     return 1.01 * cost(p, target, configs(p, target)[0])

@@ -69,8 +69,8 @@ def block_scales(
     """Copies scales to NVIDIA's tiles of 128 x 4, padded with zeros. A strip is 128 rows of tiles.
 
     It takes `rows` of each matrix's `stored_rows`, from row `offset` on. With GROUP_STRIPS, each
-    row tile of the `schedule` gets that many strips instead, so that every group starts a strip. A
-    program writes BLOCK_K scales of each row of one strip.
+    row tile of the `schedule` gets that many strips instead, so that every group starts a new
+    strip. A program writes BLOCK_K scales of each row of one strip.
     """
     steps = tl.cdiv(blocks, BLOCK_K)
     strip, step = tl.program_id(0) // steps, tl.program_id(0) % steps

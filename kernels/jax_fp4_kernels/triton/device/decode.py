@@ -103,12 +103,12 @@ def decode(
 
     Args:
         parts: for `find_part`. Each has its `out`, `n`, `epilogue` and `weights`.
-        weights: for each side, its codes, its scales, the chunks from one matrix to the next in
-            each of those, the columns of a stored matrix, and the side's first column and stride.
+        weights: for each side, its codes and its scales, the stride of each from one matrix to the
+            next in chunks, the columns of a stored matrix, and the side's first column and stride.
         pairs: the length of a row of `a`, in pairs of bfloat16 values.
         chunks: the weights' K, in chunks of 32 elements.
         TERMS: how many stacks of bfloat16 matrices add up to `a`: 1, or 2 for float16 and float32.
-        LAYOUT, SCALE_BLOCK: the weights' layout, and how many of them share a scale.
+        LAYOUT, SCALE_BLOCK: the weights' layout, and how many weights share a scale.
         GROUPS: 0 for a dense product, or else a power of two above the number of groups.
         FUNCTION: the epilogue's program.
         MMA: the kind of matrix instruction, as `fragments` names it.

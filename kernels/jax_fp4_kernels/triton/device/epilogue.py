@@ -60,9 +60,9 @@ def sum_splits(
 ):  # fmt: skip
     """Adds split-K's partial sums in a fixed order, and finishes BLOCK_N columns of one row.
 
-    `parts` is for `find_part`. Each has its `out`, `n`, `epilogue` and `sources`. Those are the row
-    pitch of `out`, and the address and row pitch of each side's sums, `[split_k, batches, m, n]`.
-    The columns of the sums lie STEP elements apart.
+    `parts` is for `find_part`, and each part is (`out`, `n`, `epilogue`, `sources`). `sources`
+    holds the row pitch of `out`, and the address and row pitch of each side's partial sums. Those
+    have the shape `[split_k, batches, m, n]`, and their columns lie STEP elements apart.
     """
     part, column_tile = find_part(parts, tl.program_id(0) % column_tiles)
     out, n, epilogue, sources = part

@@ -82,7 +82,7 @@ def decode_float32(packed):
 
 @core.extern
 def call_llvm(name, arguments, _semantic=None):
-    """An LLVM intrinsic, or a function of gfx950.ll, from 32-bit integers to one."""
+    """Calls an LLVM intrinsic or a function of gfx950.ll. Its arguments and result are int32."""
     types = {(core.int32,) * len(arguments): (name.value, core.int32)}
     return core.extern_elementwise("", "", list(arguments), types, True, _semantic=_semantic)
 
@@ -94,7 +94,7 @@ def _unpack(pairs):
 
 @triton.jit
 def _convert_on_blackwell(packed, factors):
-    """Each byte as two bfloat16 values in one word, times both halves of its word of `factors`."""
+    """Converts each byte to a pair of bfloat16 values, and multiplies it by a pair of `factors`."""
     ASSEMBLY: tl.constexpr = """{
         .reg .b8 a, b, c, d;
         mov.b32 {a, b, c, d}, $4;

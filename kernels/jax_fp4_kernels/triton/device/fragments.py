@@ -103,7 +103,7 @@ def axis_range(shape: gl.constexpr, AXIS: gl.constexpr, layout: gl.constexpr):
 def zero_sums(
     BLOCK_N: gl.constexpr, BLOCK_M: gl.constexpr, WARPS_K: gl.constexpr, MMA: gl.constexpr
 ):
-    """Accumulators `[batch, BLOCK_N, BLOCK_M]`. Under "fma", each lane along K has its own."""
+    """Accumulators `[batch, BLOCK_N, BLOCK_M]`. With "fma", lanes that split K are a batch too."""
     BATCH: gl.constexpr = WARPS_K * (_lane_groups(MMA) if MMA == "fma" else 1)
     LAYOUT: gl.constexpr = _accumulator_layout(MMA, WARPS_K, gl.num_warps() // WARPS_K)
     return gl.zeros((BATCH, BLOCK_N, BLOCK_M), gl.float32, LAYOUT)

@@ -8,6 +8,9 @@ Why fast: it computes the transposed tile, `b @ a.T`. So the weights take the MM
   Blackwell, the loads have warps of their own. With tcgen05, so do the MMAs and the epilogue.
 Limits: TMA needs rows of a multiple of 16 bytes, and scales in NVIDIA's blocked layout. Other
   operands, and other GPUs, are read through pointers in any layout.
+
+A "side" is one tile of weights that feeds a tile of the result. A gated product has two: gate and
+up. A "term" is one of the bfloat16 matrices whose sum is a float16 or float32 activation.
 """
 
 import triton
@@ -20,7 +23,7 @@ from jax_fp4_kernels.triton.device.layouts import load_dense, load_fp4, store_fp
 from jax_fp4_kernels.triton.device.rounding import to_fp4
 from jax_fp4_kernels.triton.device.schedule import find_part, scheduled, tile_position
 
-EPILOGUE_M = tl.constexpr(16)  # The rows that are finished at a time, so that nothing spills.
+EPILOGUE_M = tl.constexpr(16)  # The epilogue takes this many rows at a time, to avoid spills.
 
 
 @triton.jit
@@ -133,7 +136,11 @@ def _load_fp4_rows(
 
 @triton.jit
 def _typed(scales, SCALE_BLOCK: tl.constexpr):
-    """Triton tells NVFP4 from MXFP4 by the type of the scales. TMA loads that type directly."""
+    """The scales in the type by which Triton distinguishes NVFP4 from MXFP4.
+
+    TMA loads that type directly, so those scales keep their sign bit. NVIDIA documents for cuBLAS
+    that the sign bit is ignored.
+    """
     if SCALE_BLOCK == 16 and scales.dtype == tl.uint8:
         return (scales & 0x7F).to(tl.float8e4nv, bitcast=True)
     else:
@@ -142,9 +149,9 @@ def _typed(scales, SCALE_BLOCK: tl.constexpr):
 
 @triton.jit
 def _copy(scales, zero):
-    """A copy that Triton cannot see through.
+    """A copy that Triton cannot optimise away.
 
-    It fails to compile two tcgen05 MMAs that share scales, if those come from registers.
+    Triton fails to compile two tcgen05 MMAs that share scales, if those come from registers.
     """
     return (scales.to(tl.uint8, bitcast=True) + zero.to(tl.uint8)).to(scales.dtype, bitcast=True)
 
@@ -153,7 +160,7 @@ def _copy(scales, zero):
 def _multiply_add(
     w, x, sums, A_FORM: tl.constexpr, SCALE_BLOCK: tl.constexpr, PROMOTE: tl.constexpr
 ):
-    """`sums + w @ x.T`. A scaled operand is its codes and scales, and a dense `x` its terms."""
+    """`sums + w @ x.T`. A block-scaled operand is (codes, scales). A dense `x` is its terms."""
     if PROMOTE:
         return sums + tl.dot(w, x[0].T, max_num_imprecise_acc=w.shape[1])
     elif A_FORM == "bfloat16" or A_FORM == "all_fp8":
@@ -205,7 +212,7 @@ def _store(
     out, fp4_out, sums, epilogue, place, m, n,
     FUNCTION: tl.constexpr, INTERLEAVED: tl.constexpr, OUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Finishes and stores the transposed sums of each side."""
+    """Applies the epilogue to the transposed sums of each side, and stores the result."""
     plane, matrix, first_row, end_row, first_column, in_group = place
     COLUMNS: tl.constexpr = sums[0].shape[0]
     matrix, rows_before = matrix.to(tl.int64), plane.to(tl.int64) * m
@@ -250,10 +257,11 @@ def gemm(
     """Writes each part's `out [split_k, batches, m, n]`, or `[m, n]` if GROUPED.
 
     Args:
-        loops: for each loop over tiles, the `parts` for `find_part` and all their column tiles. A
-            part has its `out`, `n`, `epilogue` and `weights`. Those have, for each side, its codes,
-            its scales, the columns of each stored matrix, the side's first column among them, and
-            the same two numbers in strips of 128 for the scales. FP8 has neither scales nor strips.
+        loops: a pair for each loop over tiles: the `parts` for `find_part`, and their total number
+            of column tiles. A part is (`out`, `n`, `epilogue`, `weights`). For each side, `weights`
+            holds the codes, the scales, the number of columns in a stored matrix and the side's
+            first column, and then those two numbers in strips of 128 columns, for the scales. FP8
+            weights have no scales and no strips.
         fp4_out: with OUT_BLOCK, the result's scales, global scale and scale rule. The result
             is then quantised in blocks of that size, and `out` holds its codes.
         schedule: the table from `schedule_groups`, if GROUPED.
@@ -264,7 +272,7 @@ def gemm(
             instruction. So does "quantize", which rounds dense activations to MXFP4 on the way.
             "all_fp8" multiplies FP8 by FP8. PROMOTE then adds each iteration's sums in float32.
         TERMS: how many stacks of bfloat16 matrices add up to `a`.
-        SIDES: how many tiles of weights feed one tile of the result: 2 for a gate of two halves.
+        SIDES: 2 if gate and up are separate ranges of columns, or else 1.
         FUNCTION: the epilogue's program. With INTERLEAVED, its two sides are alternate columns.
         LOADS: "tma" if the operands are tensor descriptors, or else "pointers". "shuffled" is like
             "pointers", but reads the weights' scales in whole tiles of aiter's layout.
@@ -354,7 +362,7 @@ def gemm(
             place = plane, matrix, first_row, end_row, first_column, True
             _store(out, fp4_out, sums, epilogue, place, m, n, FUNCTION, INTERLEAVED, OUT_BLOCK)
 
-        # The programs go on taking turns in the next loop.
+        # The next loop continues the round-robin from the program that would have been next.
         first_tile = (first_tile + programs - tiles % programs) % programs
 
         if GROUPED:  # The rows beyond the groups need no MMA.

@@ -2,7 +2,7 @@
 ; in one byte of a word as two bfloat16 values, times their block scale.
 ;
 ; An instruction takes its byte as an immediate, so all four are written out. Once a function is
-; inlined, the three that are not wanted fall away.
+; inlined, the compiler removes the three that are not used.
 
 declare <2 x bfloat> @llvm.amdgcn.cvt.scalef32.pk.bf16.fp4(i32, float, i32)
 declare <2 x float> @llvm.amdgcn.cvt.scalef32.pk.f32.fp4(i32, float, i32)

@@ -36,7 +36,7 @@ def scale_offsets(matrix, row, block, rows, blocks, LAYOUT: tl.constexpr):
 
 @triton.jit
 def _load(pointers, live, index, end, EVEN_K: tl.constexpr):
-    """Zero where a row is not `live`, unless that is None, and where `index` has reached `end`."""
+    """A load that gives zero where `index >= end`, and in rows that the optional `live` masks."""
     if live is None and EVEN_K:
         return tl.load(pointers)
     elif live is None:
@@ -81,8 +81,8 @@ def store_dense(out, tile, matrix, row, step, rows, k):
 def store_fp4(data, scales, fp4, place, SCALE_BLOCK: tl.constexpr, SCALE_LAYOUT: tl.constexpr):
     """Stores the words of codes and the scales that `to_fp4` made of a tile. Codes are plain.
 
-    `place` is the tile's matrix, its rows, which of those exist and its first column, and then the
-    operand's `rows` and `blocks`. Blocked scales are padded along K with those of the tile's zeros.
+    `place` is (matrix, row indices, mask of valid rows, first column, the operand's `rows`, its
+    `blocks`). In the blocked layout, the padding along K gets the scales of the tile's zeros.
     """
     matrix, row, live, first_column, rows, blocks = place
     word, row_words = first_column // 8 + tl.arange(0, fp4[0].shape[1]), blocks * (SCALE_BLOCK // 8)

@@ -26,7 +26,7 @@ def _dtype(name):
 
 @triton.jit
 def _load_rotation(matrix, SIZE: tl.constexpr):
-    """The two bfloat16 terms of a matrix. One smaller than an MMA is repeated along a diagonal."""
+    """A matrix as two bfloat16 terms. If it is smaller than an MMA, it is made block-diagonal."""
     index = tl.arange(0, SIZE if SIZE > 16 else 16)
     row, column = index[:, None], index[None, :]
     on_diagonal = row // SIZE == column // SIZE

@@ -163,7 +163,7 @@ def round_to_fp8(
     bits = tl.max(largest, 1)
     exponent = tl.maximum((bits >> 23) - 5, 1)
     factor = as_float(exponent << 23) * load_global_scale(global_scale, matrix, row, row >= 0)
-    factor *= 4.0 if FNUZ else 1.0  # An MI300 halves both operands' values.
+    factor *= 4.0 if FNUZ else 1.0  # An MI300 reads each operand as half its value.
     tl.store(factors + matrix * rows + row, tl.where(bits < INF_BITS, factor, float("nan")))
 
     inverse = as_float((254 - exponent) << 23)[:, None]

@@ -26,7 +26,7 @@ def encode_e4m3(x, FNUZ: tl.constexpr):
     """
     size = tl.minimum(tl.abs(x), 448.0)
     normal = _round_bits(as_bits(size), 20) - (120 << 3)
-    subnormal = as_bits(size + 2.0**14) & 0xF  # The sum's last place is E4M3's 2^-9.
+    subnormal = as_bits(size + 2.0**14) & 0xF  # The sum's ulp is 2^-9, as for E4M3's subnormals.
     codes = tl.where(size < 2.0**-6, subnormal, normal) | (as_bits(x) >> 24 & 0x80)
     return tl.where(codes == 0x80, 0, codes) if FNUZ else codes
 
@@ -62,7 +62,7 @@ def random_bits(seeds, step, BLOCK_K: tl.constexpr):
 
 @triton.jit
 def blocks_and_amax(x, SCALE_BLOCK: tl.constexpr, SQUARE: tl.constexpr = False):
-    """A tile in blocks, and the bits of each one's amax, where NaN is largest.
+    """Splits a tile into blocks, and returns them with the bits of their amax. NaN is largest.
 
     With SQUARE the tile has SCALE_BLOCK rows, which share one row of amax.
     """
@@ -146,7 +146,7 @@ def _least_error(blocks, usual, global_scale, SQUARE: tl.constexpr):
 
 @triton.jit
 def _pack(codes, COUNT: tl.constexpr):
-    """COUNT codes to an integer, the first in the lowest bits."""
+    """Packs each COUNT codes into an integer, with the first in the lowest bits."""
     if COUNT == 1:
         return codes
     else:
@@ -160,7 +160,7 @@ def to_fp4(
     x, carry, global_scale, random, SCALE_BLOCK: tl.constexpr, PACKED: tl.constexpr,
     SEARCH: tl.constexpr = False, SQUARE: tl.constexpr = False, FLUSH: tl.constexpr = False,
 ):  # fmt: skip
-    """A tile `[rows, K]` as codes, PACKED to an integer, and scale bytes.
+    """Quantises a tile `[rows, K]`. Returns integers of PACKED codes each, and the scale bytes.
 
     MXFP4's rule adds `carry` to amax's mantissa, and NVFP4 has a `global_scale` of `[rows, 1]`, or
     with SQUARE of `[1, 1]`. `random` is None or from `random_bits`. SEARCH is the rule "mse", and

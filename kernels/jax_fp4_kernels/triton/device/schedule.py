@@ -47,7 +47,7 @@ def _group_rows(group_sizes, index, groups, m):
 def find_group(group_sizes, index, groups, row_tile, m, BLOCK_M: tl.constexpr):
     """The group of a row tile, the tile's first row and the group's end. A spare tile gets no rows.
 
-    `index` is a range that goes beyond `groups`.
+    `index` is `arange(GROUPS)`, which must have more entries than there are groups.
     """
     starts, ends = _group_rows(group_sizes, index, groups, m)
     tiles = tl.cdiv(ends - starts, BLOCK_M)

@@ -46,7 +46,7 @@ def _multiply(pair, factor):
 
 @gluon.jit
 def _merge(signs, magnitudes):
-    # Inline assembly keeps this one instruction. The compiler would fold it into each later mask.
+    # Inline assembly keeps this as one instruction. The compiler would fold it into later masks.
     ASSEMBLY: gl.constexpr = "lop3.b32 $0, $1, $2, 0x01FC01FC, 0xE4;"
     return gl.inline_asm_elementwise(ASSEMBLY, "=r,r,r", [magnitudes, signs], gl.int32, True, 1)
 
@@ -106,7 +106,7 @@ def _by_conversion(word, scale, is_first, SCALE_BLOCK: gl.constexpr):
             pair = call_llvm("gfx950_nvfp4_pair", (word, byte, scale & 0x7F))
         else:
             pair = call_llvm("gfx950_mxfp4_pair", (word, byte, scale << 23))
-            if i == 0:  # The instruction may ignore a NaN scale. One NaN per block spoils the sum.
+            if i == 0:  # The instruction may ignore a NaN scale. One NaN makes the whole sum NaN.
                 pair = gl.where(is_first & (scale == 0xFF), -1, pair)
         pairs += (pair,)
     return pairs
@@ -146,7 +146,7 @@ def widen(words, scales, SCALE_BLOCK: gl.constexpr, DECODER: gl.constexpr):
 
 @gluon.jit
 def in_decoder_order(x, DECODER: gl.constexpr):
-    """`x [rows, chunks, 16 pairs]` as 32 elements, with each eight in the order of `widen`."""
+    """Unpacks `x [rows, chunks, 16 pairs]`, and orders each run of 8 elements as `widen` does."""
     eights = _unpack(x).reshape(x.shape[0], 4 * x.shape[1], 2, 2, 2)
     if DECODER == "shift" or DECODER == "float":
         eights = eights.permute(0, 1, 3, 4, 2)
