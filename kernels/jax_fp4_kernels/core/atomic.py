@@ -111,6 +111,6 @@ def _remove(path: Path) -> None:
 
 
 def _sync(file: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the contents."""
+    """Flushes a file to disk. Without this, a power cut could keep the rename but lose the data."""
     with file.open("rb") as stream:
         os.fsync(stream.fileno())

@@ -44,7 +44,7 @@ def cache_dir() -> Path:
 def cached_binary(key: tuple[str, ...], build: Callable[[], Binary]) -> Binary:
     """The binary for `key` (source, options and target), built if no cache has it."""
     name = _file_name("binary", key)
-    # Threads wait for one build. Processes may each build, and publish the same thing.
+    # Threads wait for a single build. Several processes may each build and write the same entry.
     with _building.setdefault(name, threading.Lock()):
         if name not in _memory:
             if (stored := _read(name)) is not None:
@@ -98,7 +98,7 @@ def _folder(create: bool = False) -> Path:
 
 
 def _require_private(path: Path, status: os.stat_result) -> None:
-    """Entries run as code, so only this user or root may write them. Images ship caches as root."""
+    """Entries run as code, so only this user or root (as in a container image) may write them."""
     if status.st_uid not in (os.getuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError(f"{path} can be written by another user")
 
@@ -146,7 +146,7 @@ def _trim(folder: Path) -> None:
         with contextlib.suppress(FileNotFoundError):  # Another process is trimming too.
             status = path.stat()
             if path.suffix != ".partial":
-                # Binaries go first: records are tiny, and tuning takes long to repeat.
+                # Binaries are evicted first, because records are tiny and tuning is slow to repeat.
                 entries.append((path.suffix != ".binary", status.st_mtime, status.st_size, path))
             elif status.st_mtime < time.time() - _ABANDONED_SECONDS:
                 path.unlink()

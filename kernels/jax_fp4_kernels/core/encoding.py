@@ -19,7 +19,7 @@ bfloat16. Version 3 adds argument kind 3, which is kind 2 with `padded_fp4`, and
 to step 2. Version 4 ends step 2 with the pointer `groups`. A plan is written in the oldest version
 that can hold it.
 
-`block` is the argument block with its scalars filled in. Binaries travel beside the plan, so that
+`block` is the argument block with its scalars filled in. Binaries are separate attributes, so that
 calls with different plans share one copy of a binary.
 """
 

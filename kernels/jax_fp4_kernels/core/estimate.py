@@ -14,7 +14,7 @@ from pathlib import Path
 from jax_fp4_kernels.core.target import Target
 
 COSTS_FOLDER = Path(__file__).with_name("costs")
-DEFAULT_DEVICE = "NVIDIA H200"  # Its costs serve every device that has none of its own.
+DEFAULT_DEVICE = "NVIDIA H200"  # Its costs are used for every device that has none of its own.
 NORM = 4  # Bounds are combined by this p-norm: the largest decides, and a close second adds a bit.
 OF_PEAK_FMA = 0.89  # The share of the data sheet's rate that cuBLAS gets on an H200, from 256 rows.
 

@@ -28,7 +28,7 @@ class Input:
     """An array that an expression reads.
 
     Attributes:
-        extent: whether it has one value in all, or one for each row, column or element.
+        extent: whether it has a single value, or one for each row, column or element.
         side: in a gated epilogue, an input may have as many columns as the product, which is twice
             as many as the result. This then says which column of each pair is read: 0 or 1.
     """
@@ -38,7 +38,7 @@ class Input:
     side: int | None = None
 
     def shape(self, rows: int, columns: int) -> tuple[int, int]:
-        """Its shape, for a result with so many rows and columns."""
+        """Its shape, for a result of `rows` by `columns`."""
         width = columns if self.side is None else 2 * columns
         return (rows if self.varies_by_row else 1, width if self.varies_by_column else 1)
 
@@ -180,7 +180,7 @@ class Expression:
 
 @dataclass(frozen=True)
 class Function:
-    """An expression of a product's values, which gives the product's result.
+    """A fused epilogue: an expression that computes the result from the product's values.
 
     Attributes:
         pairing: None if each column of the result comes from the same column of the product. A

@@ -31,11 +31,11 @@ class Kernel:
         plan: compiles what one of those configurations needs. Raises `Unavailable` or
             `CompileError`.
         ran_on: the targets on whose hardware it has passed its tests.
-        fuses: the steps of `Epilogue` that it knows, and whether it takes a `Matmul`'s "prologue"
-            and "parts" and its weights' "global_run". It is never given any other.
+        fuses: the names of the optional features that it supports. They are steps of `Epilogue`,
+            and "prologue", "saved", "rotation", "parts" and "global_run". It never gets any other.
         cost: the predicted time of a configuration, in SM clocks. It is also asked about problems
             that `why_not` refuses. A kernel without one is preferred wherever it is a default.
-        is_default: whether it may serve without being named or tuned.
+        is_default: whether it may be chosen without being named by `kernel=` or by `tune`.
         needs_sums: whether it must write float32 sums for another launch to finish.
         repeatable: whether it gives the same bits on every run. If not, it runs only when named.
     """

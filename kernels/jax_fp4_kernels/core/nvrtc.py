@@ -21,7 +21,10 @@ _EXTRAS = {13: "cuda", 12: "cuda12"}
 
 
 def cuda_major() -> int:
-    """The newest CUDA whose binaries will load: `JAX_FP4_CUDA_VERSION`, or else the driver's."""
+    """The major version of CUDA to compile for: `JAX_FP4_CUDA_VERSION`, or else the driver's.
+
+    A driver cannot load binaries from a later major version. With no driver, the default is 13.
+    """
     if not (chosen := os.environ.get("JAX_FP4_CUDA_VERSION")):
         return 12 if 0 < driver_version() < 13000 else 13
     if chosen not in ("12", "13"):
@@ -75,10 +78,11 @@ def _sources(path: str) -> dict[str, str]:
 
 
 def _places(newest: int) -> Iterator[str]:
+    """Where to look for NVRTC: pip's wheels, conda, `CUDA_HOME`, and then the system's path."""
     for major in range(newest, 11, -1):
         name = f"libnvrtc.so.{major}"
         yield from (str(Path(folder, _WHEEL_FOLDERS[major], name)) for folder in sys.path)
-        yield str(Path(sys.prefix, "lib", name))  # conda's
+        yield str(Path(sys.prefix, "lib", name))
         yield str(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64", name))
         yield name
 

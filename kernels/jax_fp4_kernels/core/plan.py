@@ -30,7 +30,7 @@ class Pointer:
     offset: int = 0
 
     def __add__(self, nbytes: int) -> "Pointer":
-        """Null stays null."""
+        """The address `nbytes` further on. A null pointer stays null."""
         return Pointer(self.buffer, self.offset + nbytes) if self.buffer else self
 
 
@@ -58,7 +58,7 @@ def f32(value: float) -> Scalar:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A recipe for a tiled TMA descriptor, passed by value. Elements out of bounds read as zero.
+    """The fields of a tiled TMA descriptor, passed by value. Elements out of bounds read as zero.
 
     Attributes:
         base: where the tensor starts.
@@ -96,7 +96,7 @@ class Launch:
         dependent: allow the kernel to start before the one ahead of it ends. It must then run
             `griddepcontrol.wait` before it touches a buffer that an unfinished kernel may use. A
             plan's last launch must never run `griddepcontrol.launch_dependents`: XLA's next kernel
-            may be a dependent launch too, whose read-only loads are free to rise above its wait.
+            may be a dependent launch too, and its read-only loads may be hoisted above its wait.
         slot_bytes: every argument starts at a multiple of this, for AMD code objects that take
             one padded struct.
     """
@@ -157,14 +157,14 @@ class BlasMatmul:
     """`out[l] = alpha[l] * a[l] @ b[l].T + bias`, summed in float32 in a fixed order, by cuBLASLt
     or, on an AMD GPU, hipBLASLt.
 
-    `a [m, k]`, `b [n, k]` and `out [m, n]` are row-major. Their rows, and every batch entry of
-    theirs and of the scales, start at multiples of 16 bytes.
+    `a [m, k]`, `b [n, k]` and `out [m, n]` are row-major. Each of their rows starts at a multiple
+    of 16 bytes, and so does each batch entry of the operands, the scales and the result.
 
     Attributes:
         dtype: of both operands: "nvfp4" (Blackwell), "mxfp4" (gfx950), "fp8" (E4M3, NVIDIA), or,
             without scales, "bfloat16", "float16" or "float32" (multiplied as TF32).
         out_dtype: "bfloat16", "float16" or "float32".
-        workspace_bytes: at least 512, which the launcher keeps for itself.
+        workspace_bytes: at least 512, because the launcher reserves the first 512 for itself.
         a_scales, b_scales: for "nvfp4", E4M3 in the blocked layout, with finite padding. For
             "mxfp4", E8M0 in the plain layout. For "fp8", both null, or both a float32 for each
             row (Hopper only).
@@ -177,7 +177,7 @@ class BlasMatmul:
             `batch` then counts the groups, and `m` the rows of them all. The table has ten arrays,
             each with an entry for every group and padded to a multiple of 4 entries. Seven hold the
             64-bit addresses of `a`, `b`, `out`, `a_scales`, `b_scales`, `alpha` and a float32 zero.
-            Three hold `m`, `n` and `k` as int32. The fields above only say where those lie.
+            Three hold `m`, `n` and `k` as int32. The other fields only name the whole buffers.
     """
 
     batch: int

@@ -96,7 +96,7 @@ def dequantized(
 
 
 def terms(source: str, dtype: str) -> int:
-    """How many values of the 16-bit `dtype` are added up to stand for one of the type `source`.
+    """How many values of the 16-bit `dtype` are summed to represent one of the type `source`.
 
     Two bfloat16 terms hold all the bits of a float16, and 16 bits of a float32.
     """

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 
 class Feature(enum.Flag):
-    """Instructions that only some GPUs have. Kernels ask for these, and not for a GPU's name."""
+    """Instructions that only some GPUs have. Kernels test for these, and not for a GPU's name."""
 
     NONE = 0
     MMA_SYNC = enum.auto()  # bfloat16 `mma.sync`, `ldmatrix` and `cp.async`

@@ -1,9 +1,9 @@
 """The kernels that won when they were timed, which replace the predicted choice.
 
-`python -m jax_fp4 tune` stores winners for exact shapes. A first call measures one for a range of
-rows, and passes it to `adopt`. A winner is stored as the names of a kernel and a configuration, and
-is used only if that kernel still offers it. So a stale winner can cost speed, but never selects
-code that does not fit the problem.
+`python -m jax_fp4 tune` stores winners for exact shapes. On a GPU without fitted costs, a shape's
+first call also finds a winner for a range of M, and passes it to `adopt`. A winner is the name of a
+kernel and of a configuration, and is used only if the kernel still offers that configuration. So a
+stale winner can cost speed, but never selects code that does not fit the problem.
 """
 
 import functools
@@ -29,7 +29,7 @@ def preferred(problem: Problem, target: Target) -> str | None:
 
 
 def measured(problem: Problem, target: Target) -> str | None:
-    """The name of the kernel that first use found fastest for problems like this one."""
+    """The name of the kernel that was fastest at the first call of a similar problem."""
     return _measured.get(range_key(problem, target), {}).get("kernel")
 
 

@@ -45,7 +45,7 @@ def why_not(p: Matmul, target: Target) -> str | None:
 
 
 def configs(p: Matmul, target: Target) -> list[Config]:
-    """The configurations that fit. If none does it is the first, since a refusal has a cost too."""
+    """The configurations that fit, or else the first, because refused problems are costed too."""
     found = [
         Config(block_m, *tile, stream_k=stream_k)
         for heights, tiles in _TILES.items()

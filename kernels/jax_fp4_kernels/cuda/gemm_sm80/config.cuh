@@ -5,7 +5,7 @@
 //   N_WARPS          The warps that divide a tile's columns.
 //   K_WARPS          The warps that divide each stage's K (sliced-K).
 //   LANE_WORDS       The consecutive words of a column that a lane reads at once: 2 or 4.
-//   PARKS_CURSORS    Whether the warps pack their place among the tiles into one register.
+//   PARKS_CURSORS    Whether a warp packs its scheduler state into one register (cursor.cuh).
 //   STAGES           The depth of the pipeline in shared memory.
 //   CTAS_PER_SM      How many CTAs should fit on an SM, which caps a thread's registers.
 //   SHARED_BYTES     The launch's shared memory. The kernel checks that its structures fit.

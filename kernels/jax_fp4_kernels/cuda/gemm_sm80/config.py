@@ -14,7 +14,7 @@ FORM = "dense"  # The form of common/activations.py that the kernel reads.
 _PORTABLE_SHARED_BYTES = 99 * 1024
 _TALL_BLOCK_M = 96
 _RESERVED_BYTES = 1024  # The shared memory that the driver takes for each CTA.
-_MOST_STAGES = 8
+_MAX_STAGES = 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Config:
 
     @property
     def parks_cursors(self) -> bool:
-        """Whether the accumulators take so many registers that cursor.cuh must save some."""
+        """Whether registers are so scarce that cursor.cuh must pack its state into one."""
         return self.fragments >= 24
 
 
@@ -77,7 +77,7 @@ def _stages(p: Matmul, target: Target, c: Config) -> int:
     room = (target.shared_bytes + _RESERVED_BYTES) // c.ctas_per_sm - _RESERVED_BYTES
     if c.block_m < _TALL_BLOCK_M:
         room = min(room, _PORTABLE_SHARED_BYTES)
-    return min((room - _fixed_bytes(p)) // _stage_bytes(p, c), _MOST_STAGES)
+    return min((room - _fixed_bytes(p)) // _stage_bytes(p, c), _MAX_STAGES)
 
 
 def shared_bytes(p: Matmul, target: Target, c: Config) -> int:

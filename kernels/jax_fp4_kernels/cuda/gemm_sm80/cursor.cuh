@@ -1,8 +1,8 @@
 // A warp's position in its CTA's sequence of tiles.
 //
 // It is needed only between tiles, and a large tile's main loop has no registers to spare for it.
-// All lanes hold the same values, so with PARKS_CURSORS they wait in one register, a word in each
-// lane. The compiler would otherwise spill them to local memory.
+// All lanes hold the same state, so PARKS_CURSORS packs it into one register during the main loop,
+// with one word in each lane. The compiler would otherwise spill it to local memory.
 #pragma once
 #include "cuda/common/schedule.cuh"
 #include "cuda/gemm_sm80/config.cuh"
@@ -41,11 +41,11 @@ class Cursor {
                  work.rows.matrix, work.rows.first, work.rows.count, work.part, work.first_column,
                  work.first_stage, work.end_stage);
     // If the loop over tiles ends on the result of a shuffle, ptxas treats all of it as divergent.
-    // With groups it does so anyway.
+    // It does that to a grouped product's loop anyway, so only those products pack these fields.
     if (GROUPED) move<kParks>(own, 10, scheduler.left, scheduler.stage);
   }
 
-  // The words take the lanes from `lane` on.
+  // Moves each word to or from its own lane, starting at `lane`.
   template <bool kParks, class Word, class... Rest>
   __device__ void move(u32 own, u32 lane, Word& word, Rest&... rest) {
     if (kParks)

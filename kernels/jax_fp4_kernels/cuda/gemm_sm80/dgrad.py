@@ -19,7 +19,7 @@ _TILE_CLOCKS = 4000  # To start and end a tile.
 _REDUCE_CLOCKS = 4000  # To launch cuda_dgrad_reduce.
 _DECODE_CLOCKS = 5  # The decoding, for each index of N, that the tensor cores do not hide.
 # With more rows for each matrix, it is faster to dequantise the weights and run a dense product.
-_MOST_DENSE_ROWS = 256
+_MAX_DENSE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def cost(p: Dgrad, target: Target, c: Config) -> float:
 
 
 def is_default(p: Dgrad, target: Target) -> bool:
-    return not target.has(Feature.WGMMA) and (p.grouped or p.m <= _MOST_DENSE_ROWS)
+    return not target.has(Feature.WGMMA) and (p.grouped or p.m <= _MAX_DENSE_ROWS)
 
 
 def _stage_bytes(p: Dgrad, c: Config) -> int:

@@ -16,7 +16,7 @@ def estimate(p: Matmul, target: Target, c: Config) -> Estimate:
     ctas = ceil_div(work.ctas, target.sm_count)  # On the busiest SM.
     steps = ctas * work.stages * c.block_n * c.block_k / common.STEP_WEIGHTS
     rows = c.block_m
-    if p.grouped:  # A group's tile skips the tensor cores' work on the rows that it lacks.
+    if p.grouped:  # A partial tile skips the MMAs for rows beyond the end of its group.
         rows = min(rows, round(8 * common.busy_m_tiles(p, 8) / common.busy_m_tiles(p, c.block_m)))
     rows *= activations.terms(p)
     tile = " ".join(map(str, astuple(c)[:-1]))  # Stream-K does not change the main loop.

@@ -34,9 +34,9 @@ constexpr int kOwnedFragments = (kFragments + K_WARPS - 1) / K_WARPS;
 
 using Accumulators = float[kNTiles][4 * kMTiles];
 
-// A warp's position along N and K, and a lane's position in the warp. Each instance reads them
-// again, so that the compiler cannot hold the epilogue's indices in registers through the main
-// loop.
+// A warp's position along N and K, and a lane's position in the warp. Each instance reads the
+// thread's indices again. Otherwise the compiler would keep the epilogue's indices in registers
+// throughout the main loop.
 struct Warp {
   u32 n = __shfl_sync(~0u, threadIdx.x / 32 / K_WARPS, 0);
   u32 k = __shfl_sync(~0u, threadIdx.x / 32 % K_WARPS, 0);
@@ -49,7 +49,7 @@ struct Warp {
 };
 
 // The offsets within a stage of a lane's operands for the first step, and its lookup tables. The
-// swizzles are exclusive ors, so a later word's offset is one of these xor a constant.
+// swizzles are XORs, so a later word's offset is one of these XORed with a constant.
 struct Offsets {
   u32 codes, scales[2], a;
   Lookup<kMmaType> lookup;
@@ -133,8 +133,8 @@ struct Weights {
   }
 };
 
-// Multiplies one step for the first kUsed tiles along M. A group's tile may have few rows, and then
-// takes a shorter copy of this code.
+// Multiplies one step for the first kUsed tiles along M. A group's last tile may have few rows, and
+// then runs an instantiation with a smaller kUsed.
 template <int kUsed, bool kAnyScale>
 __device__ inline void multiply_step(Accumulators& acc, const Stage& stage, const Weights& weights,
                                      const Offsets& at, int rows, Producer& producer, int step) {
@@ -184,8 +184,8 @@ __device__ inline bool multiply_stage(Accumulators& acc, const Stage& stage, con
   return skipped;
 }
 
-// Adds up the sums of the K_WARPS in the memory of the stage just used, in as many rounds as it
-// takes.
+// Reduces the partial sums of the K_WARPS through the shared memory of the stage just used. It
+// takes several rounds if they do not all fit.
 __device__ inline void reduce(float* totals, const Accumulators& acc, Stage& stage,
                               const Warp& warp) {
   const auto fragment = [&](int f) {
@@ -217,7 +217,7 @@ __device__ inline void reduce(float* totals, const Accumulators& acc, Stage& sta
   }
 }
 
-// The fragments that a warp owns return to the same columns after this many.
+// The period with which the fragments that a warp owns repeat the same columns.
 __device__ constexpr int column_period(int count = 1) {
   return count == kOwnedFragments || count * K_WARPS % kNTiles == 0 ? count
                                                                     : column_period(count + 1);

@@ -21,8 +21,8 @@ struct alignas(128) Stage {
   u8 scales[BLOCK_N][kScalePitch];
 };
 
-// The main loop has no __syncthreads. Warps that ran in step would all wait for shared memory at
-// the same time, and leave the tensor cores idle.
+// The main loop has no __syncthreads. Warps that ran in lockstep would all wait for shared memory
+// at the same time, and leave the tensor cores idle.
 struct Pipeline {
   Stage stages[STAGES];
   Barrier full[STAGES];
@@ -148,7 +148,7 @@ class Producer {
   static_assert(kPassColumns % 4 == 0 && kPassRows % 2 == 0, "each pass has the same swizzle");
 
   __device__ void begin_tile(const Work& work) {
-    // Reading the lane afresh keeps what follows from it out of the main loop's registers.
+    // Rereading the lane's id keeps the values derived from it out of the main loop's registers.
     const u32 thread = threadIdx.x / 32 * 32 + read_lane_id();
     stages_left = work.end_stage - work.first_stage, k = work.first_stage * BLOCK_K;
     const Product part = product.part(work.part);
@@ -220,8 +220,8 @@ class Producer {
   u32 a_pitch;
   i64 term_stride;
 
-  // Where in a stage this thread's first chunks go, and the `k` from which they are past the end of
-  // K.
+  // The offsets in a stage of this thread's first chunks, and the value of `k` from which those
+  // chunks lie past the end of K.
   static constexpr u32 kCodesAt = sizeof(Stage::a), kScalesAt = kCodesAt + sizeof(Stage::codes);
   const u32 codes_to =
       keep_in_register(kCodesAt + 16 * b_chunk(threadIdx.x / kBChunks, threadIdx.x));

@@ -6,7 +6,7 @@
 //   WARPS        The warps of a CTA, which divide K among them.
 //   CTAS_PER_SM  How many CTAs should fit on an SM, which caps a thread's registers.
 //
-// Two parts of an RMSNorm in bfloat16 take fewer instructions than their generated code would:
+// These select hand-written code for two steps of a bfloat16 RMSNorm, to save instructions:
 //   SQUARED_INPUT      The input of the prologue whose squares its first sum adds up, or -1.
 //   MULTIPLIES_INPUTS  Whether the activations are the product of the prologue's first two inputs.
 #pragma once

@@ -5,8 +5,8 @@
 //   token's experts gets its own warps, and that last sum is also the weighted sum over the
 //   experts.
 // Why fast: decoding limits the speed, and here no code is multiplied by its scale. mma.sync
-//   multiplies eight rows, of which a GEMV would leave seven idle. So each chunk of 32 along K is
-//   given one of the eight to itself, with zeros elsewhere. The tensor cores then return every
+//   multiplies eight rows, of which a GEMV would leave seven idle. So each chunk of 32 along K gets
+//   its own row of the eight, which is zero elsewhere. The tensor cores then return every
 //   block's sum separately, and a scale is applied once for each block. The kernel uses so few
 //   registers that 32 warps fit on an SM and hide the latency of memory.
 // Prologue: a CTA may evaluate one on the activations as it loads them. It adds up the prologue's
@@ -17,10 +17,10 @@
 #include "cuda/common/streaming.cuh"
 #include "cuda/gemv/config.cuh"
 
-// Where `decode_word` leaves codes too small by 2^126, the activations are first multiplied by
-// 2^113, so that no product underflows float32. Activations of 2^15 or more then overflow. A warp
-// that sees that happen starts again, with one pass for the small activations, prescaled, and one
-// for the large ones as they are.
+// If `decode_word` gives values that are too small by 2^126, the activations are first multiplied
+// by 2^113, so that no product underflows float32. Activations of 2^15 or more then overflow. A
+// warp that detects this starts again and makes two passes: one over the small activations, which
+// are prescaled, and one over the large ones, which are not.
 constexpr u32 kPrescale = 0x78007800;
 constexpr bool kPrescales = kCodeRescale<kMmaType> == 0x1p126f;
 constexpr float kPrescaledRescale = kPrescales ? 0x1p13f : kCodeRescale<kMmaType>;
@@ -42,7 +42,7 @@ struct Step {
   Chunk prologue_inputs;
 };
 
-// A warp's activations in shared memory, indexed by term, word and chunk, and as many zeros.
+// A warp's activations in shared memory, indexed by term, word and chunk, and an array of zeros.
 struct SharedActivations {
   uint4 pairs[A_TERMS][4][8], zeros[A_TERMS][4][8];
 };
@@ -172,9 +172,9 @@ struct Pointers {
   }
 };
 
-// The lane's share of the sum of the squares of the warp's bfloat16 values. Each quad multiplies
-// its values by themselves, so the sums lie on the diagonal. That takes a third of the
-// instructions.
+// This lane's part of the sum of squares of the warp's bfloat16 values. An mma.sync multiplies the
+// values by their own transpose, which leaves the sums on the diagonal. That takes a third as many
+// instructions as scalar code.
 __device__ inline float sum_of_squares(const u32* eight) {
   const u32 lane = threadIdx.x % 32;
   float products[4] = {};
@@ -263,9 +263,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CTAS_PER_SM)
     s.advance(kExperts > 1 ? warp % kKWarps : warp);
     return s;
   };
-  // The epilogue's operands are loaded first, because memory answers slowly once the weights are
-  // streaming. To save registers, a lane holds only one column's, and gets the other's by a
-  // shuffle.
+  // The epilogue's operands are loaded first, because memory latency is high once the weights are
+  // streaming. To save registers, a lane holds the operands of only one of its two columns, and
+  // gets the others by a shuffle.
   ColumnPair columns =
       product.column_pair(rows, first_column_of(threadIdx.x % 32) + threadIdx.x % 2);
   const RowInputs row_inputs = product.row_inputs(rows, 0, columns.first);

@@ -12,8 +12,8 @@ from jax_fp4_kernels.cuda.common import activations, estimate, product, streamin
 from jax_fp4_kernels.cuda.common.planner import Planner
 from jax_fp4_kernels.cuda.common.variant import variant
 
-_MOST_GRID_ROWS = 65535  # CUDA's limit on a grid's second and third axes.
-_MOST_PROLOGUE_BYTES = 6  # For each element, in all inputs. More would spill registers.
+_MAX_GRID_ROWS = 65535  # CUDA's limit on a grid's second and third axes.
+_MAX_PROLOGUE_BYTES = 6  # For each element, in all inputs. More would spill registers.
 _SHORTCUT_SHARE = 0.04
 _OPERATION_SHARE = 0.035
 _K_WARPS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
@@ -40,8 +40,8 @@ class Config:
 def _why_not(p: Matmul, target: Target) -> str | None:
     if p.k % 64:
         return f"needs K to be a multiple of 64, got {p.k}"
-    if max(p.m, p.batch) > _MOST_GRID_ROWS:
-        return f"takes at most {_MOST_GRID_ROWS} rows and as many matrices, got {p.m} and {p.batch}"
+    if max(p.m, p.batch) > _MAX_GRID_ROWS:
+        return f"takes at most {_MAX_GRID_ROWS} rows and as many matrices, got {p.m} and {p.batch}"
     return product.why_not_permuted(p) or product.why_not_layout(p)
 
 
@@ -52,14 +52,14 @@ def _configs(p: Matmul, target: Target) -> list[Config]:
 
 
 def _factored_prologue(p: Matmul) -> tuple[Expression, int] | None:
-    """The prologue as the GEMV evaluates it, and the node of its row factor, if the GEMV can.
+    """The prologue in the GEMV's form and the node of its row factor, or None if it has none.
 
     The activations are multiplied before the factor is applied, so they need bfloat16's range.
     """
     if p.prologue is None or p.a_values != "bfloat16" or p.batch > 1 or p.grouped:
         return None
     loaded_bytes = sum(ITEMSIZE[x.dtype] for x in p.prologue.inputs if x.varies_by_column)
-    return p.prologue.with_row_factor() if loaded_bytes <= _MOST_PROLOGUE_BYTES else None
+    return p.prologue.with_row_factor() if loaded_bytes <= _MAX_PROLOGUE_BYTES else None
 
 
 def _multiplied_inputs(expression: Expression, index: int) -> set[int]:
@@ -101,7 +101,7 @@ def _prologue_steps(p: Matmul, c: Config) -> float:
 
 
 def _ctas_per_sm(p: Matmul, target: Target, c: Config) -> int:
-    """Decoding in hardware needs a few more registers, and a second term twice as many."""
+    """Registers limit this. Hardware decoding needs a few more, and two terms twice as many."""
     sm_warps = 28 if target.has(Feature.CVT_E2M1) else 32
     return streaming.ctas_per_sm(sm_warps // activations.terms(p), c.warps)
 

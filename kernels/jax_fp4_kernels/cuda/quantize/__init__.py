@@ -1,4 +1,8 @@
-"""Quantisation, dequantisation and scale swizzling for NVIDIA GPUs, in CUDA C++."""
+"""Quantisation, dequantisation and scale swizzling for NVIDIA GPUs, in CUDA C++.
+
+Each kernel is compiled once for all sizes. The results have the same bits as those of the XLA
+reference, except that these kernels keep subnormal values, which XLA may flush to zero.
+"""
 
 from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.cuda.quantize.dequantize import DEQUANTIZE, dequantize_steps
