@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.18)
 project(jax_fp4 LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 
-# From Python 3.12 on, pip's build names the component for the stable ABI.
+# From Python 3.12 on, scikit-build-core sets SKBUILD_SABI_COMPONENT to build for the stable ABI.
 find_package(Python 3.11 REQUIRED
   COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)

@@ -1,4 +1,7 @@
-"""build_wheel.py FOLDER PYPROJECT FILE...: pip's wheel, with Bazel's files in place of CMake's."""
+"""Builds the same wheel as pip does, from files that Bazel has built in place of CMake.
+
+Usage: build_wheel.py FOLDER PYPROJECT FILE...
+"""
 
 import json
 import os

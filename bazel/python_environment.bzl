@@ -12,12 +12,12 @@ print(json.dumps({
 
 def _python_environment(ctx):
     name = ctx.getenv("JAX_FP4_PYTHON") or "python3"
-    ctx.getenv("PATH")  # Activating another environment starts afresh.
+    ctx.getenv("PATH")  # So that activating another environment reruns this rule.
     result = ctx.execute([name, "-c", _QUERY])
     if result.return_code:
         fail(
             ("{} cannot import jaxlib and nanobind. Install them, or set JAX_FP4_PYTHON to an " +
-             "interpreter that has them; see docs/building.md.\n{}").format(name, result.stderr),
+             "interpreter that has them; see docs/internals/building.md.\n{}").format(name, result.stderr),
         )
     paths = json.decode(result.stdout)
     for folder in ["python", "xla", "nanobind"]:

@@ -11,12 +11,12 @@
 
 namespace jax_fp4::gpu {
 
-// Whose code `image` is. Drivers take an image without its length, so this throws
+// The vendor of `image`. Drivers take an image without its length, so this throws
 // std::invalid_argument unless it is a GPU's ELF file with every table and section inside it.
 Vendor InspectImage(std::string_view image);
 
 // A cubin or code object. The process has one for each distinct content, however many calls use
-// it. It is loaded once on each device, and unloaded when the last program lets go.
+// it. It is loaded once on each device, and unloaded when the last program releases it.
 class Binary {
  public:
   static std::shared_ptr<Binary> Share(std::string_view image);
@@ -32,7 +32,7 @@ class Binary {
  private:
   struct Kernel {
     Function function = nullptr;
-    uint32_t shared_bytes = 0;  // The most that any plan has asked for.
+    uint32_t shared_bytes = 0;  // The largest amount that any plan has requested.
   };
   struct Loaded {
     const Driver& driver;

@@ -114,7 +114,7 @@ int TypeOf(BlasMatmul::Output output) {
 
 void* At(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
-// The heuristic wants addresses, but looks only at their alignment.
+// The heuristic needs addresses, but looks only at their alignment.
 constexpr uintptr_t kSomeAddress = 0x10010;
 
 // How many of cuBLASLt's suggestions are searched for one that has no known fault.
@@ -204,7 +204,7 @@ void BlasCall::ChooseAlgorithm() {
   };
   prefer(cu::kPreferenceMaxWorkspaceBytes, step_.workspace_bytes - BlasMatmul::kReservedBytes);
   if (lt_.cuda) {
-    // The other schemes add partial sums in the result's type.
+    // The other reduction schemes would add partial sums in the result's type, and lose bits.
     prefer(cu::kPreferenceReductionSchemes, cu::kReduceInComputeType);
     for (const int attribute : cu::kPreferenceMinAlignments) prefer(attribute, uint32_t{16});
   }

@@ -22,7 +22,7 @@ class BlasCall {
   void Prepare(Stream stream) const;
   void Run(const Driver& driver, const Addresses& addresses, Stream stream);
 
-  // Together these name the code that `Run` launches.
+  // Together these identify the code that `Run` launches.
   size_t LibraryVersion() const;
   std::string AlgorithmId() const;
 

@@ -1,4 +1,4 @@
-// All that the launcher asks of a GPU driver. Everything above it is shared by CUDA and HIP.
+// The launcher's interface to a GPU driver. All code that uses it is shared by CUDA and HIP.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@ using Module = void*;
 using Function = void*;
 using Device = uintptr_t;  // A CUDA context or a HIP device number.
 
-// Methods throw std::runtime_error with the driver's own words. From `Load` on, they act on the
+// Methods throw std::runtime_error with the driver's message. From `Load` on, they act on the
 // calling thread's current device.
 class Driver {
  public:
@@ -53,7 +53,7 @@ inline const Driver& Driver::Get(Vendor vendor) {
   return vendor == Vendor::kCuda ? CudaDriver() : HipDriver();
 }
 
-// Makes a device current, and puts back the thread's own afterwards.
+// Makes a device current, and restores the thread's previous device afterwards.
 class DeviceScope {
  public:
   DeviceScope(const Driver& driver, Device device)
@@ -66,7 +66,7 @@ class DeviceScope {
     try {
       if (switched_) driver_.MakeCurrent(before_);
     } catch (const std::exception&) {
-      // This fails only if the driver has failed for good, and its next call then reports that.
+      // This fails only if the driver has failed permanently, and its next call then reports that.
     }
   }
 

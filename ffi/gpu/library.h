@@ -13,7 +13,7 @@ namespace jax_fp4::gpu {
 class Library {
  public:
   // Prefers a library that the process has loaded already: XLA's streams belong to that copy, and
-  // JAX's plugin has found it, in a pip wheel or on the system. It stays open for good.
+  // JAX's plugin has found it, in a pip wheel or on the system. It is never closed.
   Library(std::initializer_list<const char*> names, const char* remedy) : remedy_(remedy) {
     std::string failures;
     for (const int mode : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW}) {

@@ -129,7 +129,7 @@ class Decoder {
     launch.threads = Number("count of threads", 1, 1024);
     launch.shared_bytes = Number("shared memory", 0, kMaxInt);
     launch.dependent = Number("dependent flag", 0, 1);
-    // A graph allows an early start only behind another kernel.
+    // In a CUDA graph, a dependent launch can follow only another kernel.
     if (!plan_.steps.empty() && !std::holds_alternative<Launch>(plan_.steps.back())) {
       launch.dependent = false;
     }

@@ -77,7 +77,7 @@ struct HeuristicResult {
   X(int, cublasLtMatrixLayoutSetAttribute,                                       \
     (void* layout, int attribute, const void* value, size_t bytes))
 
-// These have twins in hipBLASLt.
+// hipBLASLt has equivalents of these.
 #define JAX_FP4_BLASLT_FUNCTIONS(X)                                                             \
   X(int, cublasLtCreate, (void** handle))                                                       \
   X(int, cublasLtMatmulDescCreate, (void** desc, int compute_type, int scale_type))             \

@@ -19,7 +19,7 @@ inline constexpr int kFunctionNonPortableClusterSizeAllowed = 14;
 inline constexpr int kLaunchClusterDimension = 4;
 inline constexpr int kLaunchProgrammaticStreamSerialization = 6;
 
-// Each of these counts up from 0 as its size doubles.
+// The driver's enumerations for these sizes start at 0, and go up by one as the size doubles.
 constexpr int TensorMapType(uint32_t itemsize) { return itemsize / 2; }
 constexpr int TensorMapSwizzle(uint32_t bytes) { return bytes == 128 ? 3 : bytes / 32; }
 constexpr int TensorMapL2Promotion(uint32_t bytes) { return bytes == 256 ? 3 : bytes / 64; }
