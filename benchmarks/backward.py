@@ -2,7 +2,7 @@
 
     python benchmarks/backward.py
 
-Figures are wall-clock microseconds a layer, the best of five runs of calls kept in flight. Each
+Figures are wall-clock microseconds per layer, and the best of five runs of asynchronous calls. Each
 layer has a norm before it and a residual sum around it, and experts have a router.
 """
 

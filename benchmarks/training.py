@@ -23,7 +23,7 @@ LLAMA = models.TRANSFORMERS["Llama-3-8B"]
 
 
 def normal(seed: int, *shape: int) -> jax.Array:
-    # Drawn in bfloat16, the mean would be -0.01, which dominates long sums.
+    # Samples drawn directly in bfloat16 have a mean of -0.01, which would dominate long sums.
     return jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16)
 
 

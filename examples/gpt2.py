@@ -4,7 +4,7 @@
     python examples/gpt2.py mxfp4:floor mxfp4:rceil mxfp4:mse nvfp4:nearest nvfp4:mse
 
 Needs `pip install '.[examples]'`, and downloads 550 MB once. The model is written once: `x @ w`
-serves dense and FP4 weights alike.
+works on both dense and FP4 weights.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def load(name: str) -> tuple[Config, Params, Any]:
     params = {
         key.removeprefix("transformer."): value.astype(jnp.float32)
         for key, value in jax_fp4.load(name).items()
-        if not key.endswith(".attn.bias")  # The causal mask, which is no parameter.
+        if not key.endswith(".attn.bias")  # This is the causal mask, not a parameter.
     }
     tokenizer = Tokenizer.from_file(path("tokenizer.json"))
     if hasattr(tokenizer, "compile"):  # Needed since tokenizers 1.0.
@@ -91,7 +91,7 @@ def forward(
 
 @functools.partial(jax.jit, static_argnums=0)
 def loss(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
-    """The mean surprise, in nats, of each token after the first."""
+    """The mean cross-entropy, in nats, of each token after the first."""
     x, _ = forward(config, params, tokens, 0, empty_cache(config, params, len(tokens)))
     log_probabilities = jax.nn.log_softmax(x[:-1] @ params["wte.weight"].T)
     return -jnp.take_along_axis(log_probabilities, tokens[1:, None], axis=1).mean()
@@ -108,7 +108,7 @@ def next_token(
 def generate(
     config: Config, params: Params, prompt: list[int], count: int
 ) -> tuple[list[int], float]:
-    """`count` greedy tokens, and tokens a second after the first two, which compile."""
+    """`count` greedy tokens, and tokens per second. The first two compile, so are not timed."""
     cache = empty_cache(config, params, len(prompt) + count)
     tokens, start, found = jnp.array(prompt), 0, []
     for i in range(count):

@@ -161,7 +161,7 @@ def product(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """`cos` and `sin` span a whole head, so XLA can fuse all this with its reader."""
+    """Rotary embedding. `cos` and `sin` span a whole head, so XLA fuses it with the next step."""
     swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, -1), -2).reshape(x.shape)
     return x * cos + swapped * sin
 
@@ -184,7 +184,7 @@ def attend(
     """Causal attention of `q [batch, key heads, group, tokens, size]`, in that shape."""
     batch, heads, group, tokens, size = q.shape
     context = cache[0].shape[2]
-    # A head's sink takes a share of the softmax and adds nothing. It borrows the next free slot.
+    # An attention sink takes part in the softmax but has no value. It uses the next free slot.
     free = start + tokens
     span = min(-(-((window or context) + tokens) // 16) * 16, context)
     first = jnp.maximum(free + 1 - span, 0) if span < context else 0
@@ -229,7 +229,7 @@ def block(
     turn: tuple[jax.Array, jax.Array],
 ) -> tuple[jax.Array, Entries]:
     batch, tokens, _ = x.shape
-    # Dividing by the norm after the product lets that step join the next kernel.
+    # Dividing by the norm after the product lets XLA fuse that division into the next kernel.
     w, bias = layer["qkv"]
     qkv = product(x * layer["attention_norm"], w) * inverse_rms(x, config.norm_eps) + bias
     qkv = qkv.reshape(batch, tokens, config.kv_heads, -1, config.head_size).transpose(0, 2, 3, 1, 4)
@@ -239,7 +239,7 @@ def block(
         )
         for old, new in zip(cache, (rotate(qkv[:, :, -2], *turn), qkv[:, :, -1]), strict=True)
     )
-    cache = jax.lax.optimization_barrier(cache)  # Or XLA repeats the update in each reader.
+    cache = jax.lax.optimization_barrier(cache)  # Stops XLA from repeating the update.
     mixed = attend(rotate(qkv[:, :, :-2], *turn), cache, layer["sinks"], start, padding, window)
     mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1)
     w, bias = layer["out"]
@@ -265,7 +265,7 @@ def forward(
     """The logits that follow `tokens [batch, count]`, which go in the slots from `start`.
 
     `padding [batch]` counts the slots before each text. Rotation depends only on distances, so a
-    slot serves as a position. The cache needs one slot more than it holds.
+    slot's index can be its position. The cache needs one spare slot, for the attention sinks.
     """
     slots = start + jnp.arange(tokens.shape[1])
     angles = slots[:, None] * np.tile(np.float32(config.frequencies), 2)
@@ -291,7 +291,7 @@ def decode(
     padding: jax.Array,
     count: int,
 ) -> tuple[jax.Array, Cache]:
-    """The `[batch, count]` likeliest tokens in turn after `last`, with no return to Python."""
+    """Greedily decodes `[batch, count]` tokens after `last`, without returning to Python."""
 
     def step(state: tuple[jax.Array, Cache], slot: jax.Array) -> tuple[Any, jax.Array]:
         last, cache = state

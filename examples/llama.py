@@ -112,13 +112,13 @@ def empty_cache(config: Config, context: int, dtype: Any) -> Cache:
 
 
 def normed_product(x: jax.Array, gain: jax.Array, w: Weight, eps: float) -> jax.Array:
-    """`rms_norm(x) @ w.T`. Dividing afterwards lets that step join the next kernel."""
+    """`rms_norm(x) @ w.T`. It divides last, so that XLA fuses the division into the next kernel."""
     mean_square = jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True)
     return (((x * gain) @ w.T) * jax.lax.rsqrt(mean_square + eps)).astype(x.dtype)
 
 
 def add_product(residual: jax.Array, x: jax.Array, w: Weight) -> jax.Array:
-    """`residual + x @ w.T`. One token's residual is a bias, which the FP4 kernel adds itself."""
+    """`residual + x @ w.T`. For a single token, the FP4 kernel adds the residual as its bias."""
     if isinstance(w, PACKED) and len(x) == 1:
         return jax_fp4.matmul(x, w.T, bias=residual[0])
     return residual + x @ w.T
@@ -165,7 +165,7 @@ def block(
     cache = jax.lax.dynamic_update_slice_in_dim(
         cache, entries, positions[0], axis=1, allow_negative_indices=False
     )
-    cache = jax.lax.optimization_barrier(cache)  # Or XLA repeats the update in each reader.
+    cache = jax.lax.optimization_barrier(cache)  # Stops XLA from repeating the update.
     x = add_product(x, attend(rotate(q, *turn), cache, positions), layer["out"])
 
     gate_up = normed_product(x, layer["mlp_norm"], layer["gate_up"], config.norm_eps)
@@ -195,7 +195,7 @@ def forward(
 def decode(
     config: Config, params: Params, cache: Cache, token: jax.Array, start: jax.Array, count: int
 ) -> tuple[jax.Array, Cache]:
-    """The `count` likeliest tokens in turn after `token`, with no return to Python between them."""
+    """Greedily decodes `count` tokens after `token`, without returning to Python between them."""
 
     def step(state: tuple[jax.Array, Cache], position: jax.Array) -> tuple[Any, jax.Array]:
         token, cache = state
@@ -219,7 +219,7 @@ def generate(config: Config, params: Params, prompt: list[int], count: int) -> l
 
 
 def perplexity(config: Config, params: Params, tokens: list[int]) -> float:
-    """Of every token but the first, given those before it."""
+    """The perplexity of every token but the first, given those before it."""
     if len(tokens) < 2:
         raise ValueError(f"perplexity needs a text of two tokens or more; got {len(tokens)}")
     ids = jnp.asarray(tokens)
@@ -273,7 +273,7 @@ class Text:
         return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """A conversation as the model saw them in training, up to the start of its next answer."""
+        """A conversation's tokens in the model's chat template, up to the start of its answer."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         # Hugging Face's templates expect these settings and these two functions.

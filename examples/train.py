@@ -28,7 +28,7 @@ import jax_fp4
 
 Params = dict[str, Any]
 CONTEXT, HEAD_SIZE, BYTES = 128, 32, 256
-HELD_OUT = 256  # Windows.
+HELD_OUT = 256  # The windows of text that are kept for evaluation.
 
 
 def initialize(key: jax.Array, width: int, layers: int) -> Params:
@@ -65,7 +65,7 @@ def layer(x: jax.Array, w: Params) -> tuple[jax.Array, None]:
 
 
 def loss(params: Params, windows: jax.Array) -> jax.Array:
-    """Nats for each byte of `windows [batch, CONTEXT + 1]` after the first."""
+    """The mean cross-entropy, in nats, of the bytes of `windows [batch, CONTEXT + 1]`."""
     params = jax.tree.map(lambda w: w.astype(jnp.bfloat16), params)
     x, _ = jax.lax.scan(layer, params["embedding"][windows[:, :-1]], params["layers"])
     x, _ = layer(x, params["last"])

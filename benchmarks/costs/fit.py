@@ -54,7 +54,7 @@ def contests(timings: list[Timing]) -> dict[tuple[trials.Case, str], list[Timing
 def fit(timings: list[Timing], kept: dict[str, float]) -> dict[str, float]:
     """Least squares on the logarithms, for all costs but the `kept` ones.
 
-    Timings weigh more, the nearer they come to winning.
+    A timing has more weight the closer it is to the fastest one for its case.
     """
     best = {key: min(t.clocks for t in some) for key, some in contests(timings).items()}
     winners = np.array([best[t.case, t.family] for t in timings])

@@ -27,7 +27,7 @@ from jax_fp4._cli import timing
 from jax_fp4_kernels.core.target import TARGETS
 
 _WEIGHTS = ("b", "b_scales")
-_TRIAL_US = 300  # A trial is called for about this long, though from 3 to 11 times.
+_TRIAL_US = 300  # A trial is repeated for about this long, but from 3 to 11 times.
 _PROGRAM_US = 3000  # In a longer program, the power limit would slow the later trials.
 
 

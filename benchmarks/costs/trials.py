@@ -23,7 +23,7 @@ _EXPERTS = (
 
 
 class Case(NamedTuple):
-    """A backward pass has "cotangent" for its activations."""
+    """A product to time. For a backward pass, the type of the activations is "cotangent"."""
 
     format: str
     activations: str
@@ -49,7 +49,7 @@ class Case(NamedTuple):
 
 
 def cases() -> list[Case]:
-    """Shapes are random, so that none of the benchmark's is fitted on."""
+    """The products to time. Their shapes are random, so that the fit does not favour `bench`."""
     rng, found = random.Random(0), []
     for i in range(22):
         n, k = 128 * round(2 ** rng.uniform(3, 8)), 512 * round(2 ** rng.uniform(1.2, 5.5))
@@ -106,7 +106,7 @@ class Trial(NamedTuple):
 
 
 def every(case: Case, target: Target) -> list[Trial]:
-    """On Hopper, an A100's kernels are timed too."""
+    """Every kernel and configuration for a case. On Hopper, that includes an A100's kernels."""
     families = [("ampere", ampere.PLANNERS, target)]
     if case.activations == "cotangent":
         families = [("hopper", {"dgrad": hopper.dgrad.PLANNER}, target)] * target.has(Feature.WGMMA)
@@ -125,7 +125,7 @@ def every(case: Case, target: Target) -> list[Trial]:
 
 
 def worth_timing(case: Case, target: Target) -> list[Trial]:
-    """Leaves out what is plainly slow, by rules that owe nothing to the fit."""
+    """Leaves out the obviously slow trials, by rules that do not depend on the fitted costs."""
     return [trial for trial in every(case, target) if _is_plausible(case, trial)]
 
 

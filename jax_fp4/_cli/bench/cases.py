@@ -29,11 +29,11 @@ _NEEDS_FORMAT = {"humming:fp8": "mxfp4", "ours:to-fp4-given": "nvfp4"}
 
 @dataclass(frozen=True)
 class Case:
-    """`a [batch, m, k]` by weights `[batch, n, k]`. Layers and experts count as `batch`.
+    """One benchmark: activations `[batch, m, k]` times weights `[batch, n, k]`.
 
-    In the set "layers", these are the tokens and the gate and up weights. So they are in "decode"
-    and "prefill", where `label` names the model and `batch` is the number of its layers. `chosen`
-    is how many experts each token goes to.
+    `batch` is also the number of experts, or of stacked layers. In the sets "layers", "decode" and
+    "prefill", `m` is the number of tokens, and `n` and `k` describe the gate and up weights. In the
+    last two, `label` names the model. `chosen` is the number of experts that each token goes to.
     """
 
     set: str
@@ -63,7 +63,7 @@ class Case:
 
     @property
     def fewest_calls(self) -> int:
-        """Calls in a span: enough to hide the clock's own launch, too few to heat the card."""
+        """Enough calls in one timing to hide the clock's launch, but too few to heat the GPU."""
         return 4 if self.m >= 1024 else 16
 
     @property
@@ -84,7 +84,7 @@ class Case:
         if self.set == "prefill" and self.format != _DECODER_FORMAT:
             return ("ours:fp8",)  # The format matters most to the FP8 tensor cores.
         if self.chosen > 1 and (self.set != "experts" or self.batch > 32):
-            names = names[1:]  # XLA's `ragged_dot` is no fair rival: it runs every expert.
+            names = names[1:]  # XLA's `ragged_dot` runs every expert, so it is unfair.
         return tuple(n for n in names if _NEEDS_FORMAT.get(n, self.format) == self.format)
 
 

@@ -188,7 +188,7 @@ def _has_fp4_hardware(on: timing.Machine) -> bool:
 def _prepare(
     jobs: list[Job], args: argparse.Namespace, on: timing.Machine, stack: contextlib.ExitStack
 ) -> dict[Job, Measure]:
-    """Compiles everything, on all cores, and returns once the device is quiet."""
+    """Compiles everything, on all cores, and returns once the device is idle."""
     empty_cache = {
         "JAX_FP4_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory()),
         "CUDA_CACHE_DISABLE": "1",  # NVRTC keeps its results in the driver's cache too.

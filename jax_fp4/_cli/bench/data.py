@@ -1,8 +1,8 @@
-"""Random operands whose float64 product is cheap to know, in NumPy alone.
+"""Random operands whose float64 product is cheap to compute. It uses only NumPy.
 
 Each row of an operand is one of a small pool of random rows, picked at random. A kernel sees
 random bits and varied scales, while the whole product is a look-up in the product of two pools.
-Activations that a contender will quantise lie on that format's grid, so it loses nothing.
+Activations that a contender will quantise lie on that format's grid, so quantising is exact.
 """
 
 import functools
@@ -76,7 +76,7 @@ def weights(case: Case) -> tuple[Pool, np.ndarray]:
 
 
 def checked_rows(rows: int) -> np.ndarray:
-    """Every row of a small result, and of a large one a spread that includes both ends."""
+    """Every row of a small result, or a sample of a large one that includes both ends."""
     return np.linspace(0, rows - 1, min(rows, _ROWS_CHECKED)).round().astype(int)
 
 

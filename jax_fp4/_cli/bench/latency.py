@@ -16,7 +16,7 @@ from jax_fp4._ops.matmul.dense import matmul
 
 def _prepare(jobs: list[worker.Job]) -> list[worker.Measure]:
     jax.config.update("jax_enable_compilation_cache", False)
-    jax.jit(lambda x: x + 1)(np.ones(8)).block_until_ready()  # XLA's own start is not ours.
+    jax.jit(lambda x: x + 1)(np.ones(8)).block_until_ready()  # Excludes XLA's own start-up time.
     return [functools.partial(_measure, case) for case, _ in jobs]
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Layer(NamedTuple):
-    """Weights `[k, n]`. Tensor parallelism cuts `axis`, or with None keeps them whole."""
+    """Weights `[k, n]`. Tensor parallelism shards `axis`, unless that is None."""
 
     model: str
     name: str
@@ -47,7 +47,7 @@ TRANSFORMERS = {
 
 
 def _linear_layers(model: str, t: Transformer) -> list[Layer]:
-    """With one weight for q, k and v, and one for gate and up, as servers run them."""
+    """A model's layers, with q, k and v joined and gate and up joined, as servers run them."""
     return [
         Layer(model, "qkv", (t.heads + 2 * t.kv_heads) * t.head, t.hidden, "n"),
         Layer(model, "out", t.hidden, t.heads * t.head, "k"),
@@ -85,7 +85,7 @@ MIXTURES = (
 
 
 def shards() -> list[Layer]:
-    """Every layer whole, and cut 2 and 4 ways wherever that cuts no block of either format."""
+    """Every layer, and its 2-way and 4-way shards if they hold whole blocks of both formats."""
     found = list(LAYERS)
     for layer in LAYERS:
         for ways in (2, 4) if layer.axis else ():

@@ -1,4 +1,4 @@
-"""torch's bfloat16 and Humming, in a worker, timed by the same clock kernel in a CUDA graph."""
+"""Times torch's bfloat16 product and Humming in a worker process, with the same clock as ours."""
 
 import contextlib
 import ctypes

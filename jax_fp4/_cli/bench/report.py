@@ -67,7 +67,7 @@ def fastest(figures: Figures, names: Iterable[str]) -> float | None:
 
 
 def with_shared_dense(results: Results) -> Results:
-    """Gives a case with no dense rival that of the same case in another format."""
+    """Fills in each missing dense time from the same case in another format."""
     timed = {replace(c, format=""): f for c, f in results.items() if fastest(f, DENSE)}
     return {
         case: {n: f for n, f in timed.get(replace(case, format=""), {}).items() if n in DENSE}
@@ -77,7 +77,7 @@ def with_shared_dense(results: Results) -> Results:
 
 
 def speedups(results: Results, earlier: Results) -> str:
-    """How many times as fast we are as each rival, and as ourselves in an `earlier` run."""
+    """A table of our speed relative to each other contender, and to an `earlier` run."""
     groups: dict[tuple[str, str, int], list[Figures]] = {}
     for case, figures in with_shared_dense(results).items():
         for ours, variant in ("ours", ""), ("ours:fp8", f", {case.format} by FP8"):

@@ -50,7 +50,7 @@ def weight_shapes(model: Transformer) -> dict[str, tuple[int, ...]]:
 
 @functools.partial(jax.jit, static_argnames=("model", "dtype"))
 def random_weights(model: Transformer, dtype: Any, seed: int = 0) -> Weights:
-    """Matrices that keep the size of their inputs, and norm gains near 1."""
+    """Matrices that preserve the variance of their inputs, and norm gains near 1."""
     shapes, weights = weight_shapes(model), {}
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(shapes))
     for key, (name, shape) in zip(keys, shapes.items(), strict=True):

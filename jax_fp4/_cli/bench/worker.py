@@ -76,7 +76,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 def serve(prepare: Callable[[list[Job]], Sequence[Measure]]) -> None:
     """The child's side. `prepare` returns a way to measure each job."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Libraries that print must not be taken for an answer.
+    os.dup2(2, 1)  # What libraries print must not be mistaken for an answer.
     measures = prepare([(Case(**case), name) for case, name in json.loads(sys.stdin.readline())])
     print("{}", file=answers)
     for line in sys.stdin:
