@@ -9,7 +9,7 @@ if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = (
         os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
     ).strip()
-# LLVM's optimiser takes a third of the suite's time. It stays on under Bazel, and beside a GPU.
+# LLVM's optimiser takes a third of the suite's time. It stays on under Bazel and with a GPU.
 if "TEST_SRCDIR" not in os.environ and importlib.util.find_spec("jax_plugins") is None:
     os.environ["XLA_FLAGS"] = (
         "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "

@@ -239,7 +239,7 @@ def test_indices_that_are_refused(key):
     ("shape", "layout", "cut"),
     [
         ((4, 60), "plain", np.s_[:, :]),  # Half of a padded K.
-        ((200, 128), "blocked", np.s_[:]),  # 100 rows beside one tile look whole.
+        ((200, 128), "blocked", np.s_[:]),  # A shard of 100 rows would look like one whole tile.
         ((256, 256), "aiter", np.s_[:]),
     ],
 )

@@ -33,7 +33,7 @@ IMPORTS = {name: imported(ast.parse(file.read_text())) for name, file in FILES.i
 
 def test_there_is_no_import_circle():
     assert "jax_fp4._arrays.array" in IMPORTS["jax_fp4._arrays.axes"]
-    graphlib.TopologicalSorter(IMPORTS).prepare()  # Raises with the circle, if there is one.
+    graphlib.TopologicalSorter(IMPORTS).prepare()  # Raises with the cycle, if there is one.
 
 
 def test_the_containers_import_nothing_above_them():

@@ -35,7 +35,7 @@ def kernel(name, *configs):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """Puts kernels on a make-believe GPU."""
+    """Puts kernels on a fake GPU."""
 
     class Timer:
         def __init__(self, call, on):

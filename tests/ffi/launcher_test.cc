@@ -60,7 +60,7 @@ std::string Words(std::initializer_list<uint64_t> words) {
   return {reinterpret_cast<const char*>(words.begin()), 8 * words.size()};
 }
 
-// Written from the grammar in encoding.py. Names are whole words, so that damage can go by words.
+// Written from the grammar in encoding.py. Names fill whole words, so tests can damage any word.
 std::string SamplePlan(uint64_t grid, bool cublas = false) {
   std::string plan = "JFP4PLAN" + Words({1, 1});
   plan += Words({1, 8}) + "operands" + Words({4096, 16});

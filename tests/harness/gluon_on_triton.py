@@ -1,4 +1,4 @@
-"""Gluon for Triton's interpreter, which does not know it.
+"""Emulates Gluon in Triton's interpreter, which does not support it.
 
 Layouts change no value, so they are dropped. Every MMA is a product, and NumPy stands in for the
 assembly and the intrinsics.

@@ -50,7 +50,7 @@ def check_product(run, plan_for, p, tolerance=1e-5):
 
 
 def check_extreme_global_scales(run, plan_for, p):
-    """Three products of NVFP4 operands: with tiny global scales, with ordinary and with huge."""
+    """Checks products of NVFP4 operands whose global scales are tiny, ordinary and huge."""
     inputs, values = {}, []
     for seed, (name, operand, rows) in enumerate((("a", p.a, p.m), ("b", p.b, p.n))):
         data, scales, _ = oracle.random_parts(seed, (3, rows, p.k), "nvfp4", None)

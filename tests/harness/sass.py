@@ -23,7 +23,7 @@ def wide_loads(opcodes):
 
 
 def main_loop(text, marker):
-    """The opcodes of the innermost loop with `marker`, on the shortest way that loads the most."""
+    """The opcodes of the innermost loop with `marker`, on its shortest path with the most loads."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/ +(@!?U?P\w+ )?([\w.]+)([^;]*);", text)
     index = {int(line[0], 16): i for i, line in enumerate(lines)}
     jumps = {
@@ -33,13 +33,13 @@ def main_loop(text, marker):
     }
     marked = [i for i, line in enumerate(lines) if line[2].startswith(marker)]
     loops = [(to, at) for at, to in jumps.items() if any(to <= i <= at for i in marked)]
-    # A wait that spins out of line jumps back too, but nothing runs on into it.
+    # An out-of-line spin-wait also jumps backwards, but no code falls through into it.
     ways = (_shortest_way(lines, jumps, *loop) for loop in sorted(loops, key=lambda x: x[1] - x[0]))
     return next(filter(None, ways))
 
 
 def _shortest_way(lines, jumps, first, last):
-    ways = {first: ()}  # to each instruction, by the fewest
+    ways = {first: ()}  # The shortest path to each instruction.
     shorter = functools.partial(min, key=lambda way: (-wide_loads(way), len(way)))
     for i in range(first, last):
         is_certain = lines[i][2] == "BRA" and not lines[i][1] and "P" not in lines[i][3]

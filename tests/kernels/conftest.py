@@ -31,7 +31,7 @@ def on_gpu():
 
 @pytest.fixture
 def emulated():
-    """As `on_gpu`, on the CPU. With two SMs, small problems fill the card.
+    """As `on_gpu`, on the CPU. It has two SMs, so that small problems fill the GPU.
 
     The plans are a B200's, and the source takes the plain C++ paths of a T4.
     """

@@ -1,4 +1,4 @@
-"""Which kernel serves on GPUs that are not attached."""
+"""Which kernel is chosen for GPUs that are not attached."""
 
 from dataclasses import replace
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Each device has its own fitted costs, and the H200's serve the others."""
+"""Each device has its own fitted costs, and the H200's are the default."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Only a launch that another of its plan follows may start the next kernel early."""
+"""A plan's last launch must not let the next kernel start early."""
 
 import re
 

@@ -1,7 +1,7 @@
 // Stands in for both drivers and both BLAS libraries, and records each call as a line of JSON.
 //
 // It also lets XLA's CPU backend drive the real GPU handlers: `Execute` gives them a stream, and
-// runs the stages as XLA does on a GPU, with the last one inside a pretended graph capture.
+// runs the stages as XLA does on a GPU, with the last one inside a simulated graph capture.
 // Stream s belongs to device s. A CUDA kernel named "k_8_4" has parameters of 8 and 4 bytes. For a
 // real kernel, `double_declare` gives such a name.
 #include <atomic>

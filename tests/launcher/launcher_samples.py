@@ -58,7 +58,7 @@ def one_call_each(plans):
 
 
 def heap_bytes():
-    """What malloc has handed out and not got back."""
+    """The bytes that malloc has allocated and that have not been freed."""
 
     class Usage(ctypes.Structure):
         _fields_ = (("before", ctypes.c_size_t * 7), ("used", ctypes.c_size_t * 3))

@@ -60,7 +60,7 @@ def call(*steps, scratch=0):
 
 
 def modules_settle_at(count):
-    """XLA lets go of a program on a thread of its own, some time after the program has run."""
+    """XLA frees a program on a thread of its own, some time after the program has run."""
     for _ in range(100):
         jax.clear_caches()
         gc.collect()
@@ -223,7 +223,7 @@ def test_100_000_calls_of_1_000_plans_leak_nothing(target):
 
     before, after = usage(function, 20), usage(function, 100)
     assert after[0] - before[0] < 1_600_000  # The smallest allocation in each call is 3.2 MB.
-    assert after[1] - before[1] < 100_000  # A result or two may be on their way out.
+    assert after[1] - before[1] < 100_000  # A result or two may not have been freed yet.
     assert native.module.loaded_modules() <= modules + 1
     del function
     assert modules_settle_at(modules)

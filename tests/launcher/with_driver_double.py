@@ -1,5 +1,5 @@
 """The built handlers, run by XLA against driver_double.cc. test_drivers.py starts this file in a
-process of its own, where the double answers to the names of the real libraries."""
+process of its own, where the double is loaded under the names of the real libraries."""
 
 import ctypes
 import dataclasses
@@ -80,7 +80,7 @@ def forget_programs():
 
 
 def calls(*names):
-    """The calls since the last look, as [name, current device, capturing, *arguments]."""
+    """The calls since the last query, as [name, current device, capturing, *arguments]."""
     starts = tuple(f'["{name}"'.encode() for name in names) or b""
     lines = double.double_take_calls().split(b"\n")
     return [json.loads(line) for line in lines if line and line.startswith(starts)]

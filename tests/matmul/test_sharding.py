@@ -325,7 +325,7 @@ def test_einsum_gathers_what_is_cut_on_a_second_block_axis(random_weights):
 
 @pytest.mark.skipif(jax.device_count() < 6, reason="needs six devices")
 def test_operands_move_between_two_axes_of_an_odd_mesh():
-    """In one step, this reshard makes XLA abort the process."""
+    """If this reshard were done in a single step, XLA would abort the process."""
     mesh = jax.make_mesh((2, 3), ("a", "b"), devices=jax.devices()[:6])
     x, w = (oracle.random_dense(0, s, np.float32)[0] for s in [(6, 18, 96), (6, 96, 18)])
     loss = lambda w, x: jax_fp4.matmul(x, w, quantize_a="nvfp4", quantize_b="nvfp4").sum()  # noqa: E731

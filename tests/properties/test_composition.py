@@ -248,7 +248,7 @@ def transformed(kind, names, f, arrays):
 
 
 def specs_of(x, own, lead, cut):
-    """Those of an array's leaves, where `cut` has the mesh axes of some letters."""
+    """The shardings of an array's leaves. `cut` maps the letters of some axes to mesh axes."""
     if isinstance(x, jax_fp4.lora.Adapted):
         a, b = (specs_of(None, part, lead, cut) for part in factor_axes(own))
         return dataclasses.replace(x, base=specs_of(x.base, own, lead, cut), lora_a=a, lora_b=b)
@@ -267,7 +267,7 @@ def in_shard_map(case, arrays):
 
 
 def place(case, arrays, mesh, rng):
-    """Arrays cut at random: mostly alike along a letter, as in a real model, and sometimes not."""
+    """Randomly sharded arrays. Axes with the same letter usually agree, as in a real model."""
     free = ["a", "b"]
     maps = [i for i, (kind, _) in enumerate(case.transforms) if kind == "vmap"]
     mapped = {}

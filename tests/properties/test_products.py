@@ -1,6 +1,6 @@
 """Any product equals the oracle's: over shape, format, layout, dtype, scale range and kernel.
 
-One drawn case is one compiled program, which then meets every range of scales.
+Each drawn case is compiled once, and then run with every range of scales.
 """
 
 import dataclasses
@@ -64,7 +64,7 @@ class Case:
 
 @st.composite
 def cases(draw, sizes):
-    # Hypothesis favours each strategy's first values, and few cases are run, so it only seeds.
+    # Hypothesis favours each strategy's first values, and few cases are run, so use it as a seed.
     random = draw(st.randoms(use_true_random=True))
     pick = random.choice
     a, b = pick(DENSE * 2 + oracle.FORMATS), pick(oracle.FORMATS)

@@ -55,7 +55,7 @@ void mma(Type type, Registers d, Values a, Values b, Values c);
 void wgmma(Type a_type, Type b_type, Registers d, Values a, Bits descriptor, bool adds);
 void load_matrices(bool transposed, Registers to, Bits address);
 
-// cp.async. A copy lands as late as it may, so that a missing wait shows.
+// cp.async. A copy completes as late as is allowed, so that a missing wait gives a wrong result.
 void start_copy(Bits to, Bits from, Bits nbytes, Bits source_bytes);
 void commit_copies();
 void finish_copies(Bits groups_left);

@@ -20,7 +20,7 @@ constexpr unsigned kStaticSharedBytes = 48 * 1024;
 // Ends the launch. The message reaches Python as an `EmulationError`.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char* format, ...);
 
-// Lets other threads run. A loop that polls must call it, and whoever ends a wait `note_progress`.
+// Lets other threads run. A polling loop must call it. Code that ends a wait calls `note_progress`.
 void yield();
 void note_progress();
 

@@ -3,6 +3,7 @@
 It checks the compiled code, its layouts and its argument block, and that every address is inside a
 buffer or inside the workgroup's LDS. Each wave runs to its next barrier in turn, and a load arrives
 at once, so it checks neither timing nor waits. An instruction that it does not know is an error.
+The instructions follow our own reading of AMD's documents, which no hardware has confirmed.
 """
 
 import re

@@ -63,7 +63,7 @@ def execute(wave, name, operands, options):
         offsets = [options.get(f"offset{i}", 0) * step for i in (0, 1)] if pair else [offset]
         arrays, addresses = lds, [wave.words(operands[is_load])[0] + np.uint32(n) for n in offsets]
 
-    if action == "load_lds":  # The lanes' values land side by side, from the address in M0.
+    if action == "load_lds":  # The lanes' values are stored consecutively, from address M0.
         targets = wave.scalar("m0") % 2**18 + offset + LANES * size
         return _store(lds, targets, size, live, _load(arrays, addresses[0], size, live))
     if is_load:

@@ -151,7 +151,7 @@ def test_blackwells_main_loops_keep_up_with_memory(gpu, format, m):
 
 @pytest.mark.parametrize("target", [*OTHERS, TARGETS["sm_90"]], ids=lambda t: t.name)
 def test_the_cost_model_knows_every_configuration(target):
-    """Ranking looks up the constants of all that fit."""
+    """Ranking looks up the fitted costs of every configuration that fits."""
     base = problem("mxfp4", 40, target, 2880, 2880)
     for a in "bfloat16", "float16", "float32", "mxfp4":
         for p in base, problem("nvfp4", 40, target, experts=8):

@@ -1,4 +1,4 @@
-"""Holds the macros that each CUDA source lists against its code and against its planner."""
+"""Checks the macros that each CUDA source lists against its code and against its planner."""
 
 import functools
 import re

@@ -46,7 +46,7 @@ def test_widening_keeps_up_with_memory(name, format, m, experts):
         return sum(line.startswith(prefix) for line in loop)
 
     assert metadata[".vgpr_spill_count"] == metadata[".private_segment_fixed_size"] == 0
-    weights = config.block_n * config.block_k // step.threads  # of a lane, in one turn
+    weights = config.block_n * config.block_k // step.threads  # Per lane and iteration.
     assert count(DECODERS[name, format]) >= weights / 2
 
     # Weights and activations come 16 bytes at a time. Each 32 weights have one load of scales.

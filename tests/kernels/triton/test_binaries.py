@@ -40,7 +40,7 @@ def default_plan(p, name, kernel=GEMM):
 
 
 def checked_steps(p, name, kernel=GEMM, config=None):
-    """The plan's launches, once every binary is found fit to launch."""
+    """The plan's launches, after checking that each binary can be launched."""
     target = TARGETS[name]
     steps = kernel.plan(p, target, config or kernel.configs(p, target)[0]).steps
     for step in (step for step in steps if step.binary.compiler.startswith("Triton")):

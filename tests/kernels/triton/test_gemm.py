@@ -195,7 +195,7 @@ def test_wide_activations_keep_their_bits_and_range(run, kernel, dtype, values):
 
 def test_split_sums_and_the_bias_are_rounded_once(run):
     x = np.ones((1, 2048), BF16)
-    x[0, 0], x[0, 1152:] = 2, -1  # The sum, 257, is no bfloat16, nor are its parts.
+    x[0, 0], x[0, 1152:] = 2, -1  # bfloat16 holds neither the sum, 257, nor its parts.
     scales, config = np.full((8, 64), 127), tiles.Config(16, 64, 256, 4, 3, split_k=4)
     got = multiply(run, GEMM, "sm_80", x, 2, scales, "mxfp4", "bfloat16", 514, config)
     np.testing.assert_array_equal(got, np.full((1, 8), 772))

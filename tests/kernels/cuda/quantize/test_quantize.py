@@ -18,7 +18,7 @@ from jax_fp4_kernels.cuda.quantize import Swizzle, swizzle_steps
 from jax_fp4_kernels.cuda.quantize.dequantize import DEQUANTIZE
 from jax_fp4_kernels.cuda.quantize.quantize import QUANTIZE
 
-# One unit; several rows to a warp; a warp to a row; a block to a row, in slices; a full card.
+# These cover one unit, several rows per warp, a warp per row, several CTAs per row and a full GPU.
 SHAPES = [(1, 1, 8), (3, 5, 72), (2, 131, 528), (1, 1, 16392), (2, 7, 9000)]
 RAGGED = [(2, 3, 1), (2, 9, 75), (1, 2, 4099)]
 
