@@ -135,11 +135,16 @@ void ProductJob::Run(int64_t task, Workspace& space) {
 QuantizeJob::QuantizeJob(const Quantization& q, const Variant& variant, int64_t threads)
     : problem_(q),
       variant_(variant),
-      patch_rows_(q.transposed ? Patch::kTransposedRows : Patch::kRows),
-      patch_blocks_((q.transposed ? Patch::kTransposedK : Patch::kK) / BlockSize(q.format)),
+      patch_rows_(Patch::kRows),
+      patch_blocks_(Patch::kK / BlockSize(q.format)),
       maxima_(q.codes ? 0
                       : 1 + (q.batch - 1) * q.global_matrix_stride +
                             (q.rows - 1) * q.global_row_stride) {
+  if (q.transposed) {
+    // Finding maxima writes no codes, so its patches may follow the input's memory order.
+    patch_rows_ = q.codes ? Patch::kTransposedRows : Patch::kK;
+    patch_blocks_ = (q.codes ? Patch::kTransposedK : Patch::kRows) / BlockSize(q.format);
+  }
   const int64_t workers = WorkersFor(kQuantizeCost * q.batch * q.rows * q.k, threads);
   const int64_t across = CeilDiv(q.k, patch_blocks_ * BlockSize(q.format));
   const auto tasks = [&] { return q.batch * CeilDiv(q.rows, patch_rows_) * across; };
