@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 #include "ffi/cpu/formats.h"
 #include "ffi/cpu/variant.h"
@@ -53,12 +54,11 @@ inline Words WidenHalves(const uint16_t* halves) {
 }
 
 template <unsigned kCopies>
-inline Floats SpreadScales(const float* scales) {
-  if constexpr (kCopies == 4) {
-    return _mm256_blend_ps(Broadcast(scales[0]), Broadcast(scales[1]), 0xF0);
-  }
-  const __m256 loaded = _mm256_castps128_ps256(_mm_loadu_ps(scales));
-  return _mm256_permutevar8x32_ps(loaded, __m256i(kLane / kCopies));
+inline Words SpreadBytes(const uint8_t* bytes) {
+  std::conditional_t<kCopies == 2, int32_t, int16_t> run;
+  std::memcpy(&run, bytes, sizeof run);
+  const __m256i all = kCopies == 2 ? _mm256_set1_epi32(run) : _mm256_set1_epi16(run);
+  return Words(_mm256_shuffle_epi8(all, __m256i(kLane / kCopies | 0x80808000)));  // 0x80 gives 0.
 }
 
 // Transposes the 4 x 4 quarters, then swaps the two that are off the diagonal.

@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 #include "ffi/cpu/formats.h"
 #include "ffi/cpu/variant.h"
@@ -66,10 +67,11 @@ inline Words WidenHalves(const uint16_t* halves) {
 }
 
 template <unsigned kCopies>
-inline Floats SpreadScales(const float* scales) {
-  const __m512 loaded = kCopies == 4 ? _mm512_castps128_ps512(_mm_loadu_ps(scales))
-                                     : _mm512_castps256_ps512(_mm256_loadu_ps(scales));
-  return _mm512_permutexvar_ps(__m512i(kLane / kCopies), loaded);
+inline Words SpreadBytes(const uint8_t* bytes) {
+  std::conditional_t<kCopies == 2, int64_t, int32_t> run;
+  std::memcpy(&run, bytes, sizeof run);
+  const __m512i all = kCopies == 2 ? _mm512_set1_epi64(run) : _mm512_set1_epi32(run);
+  return Words(_mm512_shuffle_epi8(all, __m512i(kLane / kCopies | 0x80808000)));  // 0x80 gives 0.
 }
 
 // Transposes 16 x 16 words by four rounds of perfect shuffles.

@@ -8,7 +8,7 @@
 //   with activations near the ends of float32 are therefore redone by the general kernel.
 
 constexpr int kStep = 8 * kLanes;  // The weights in one vector of words.
-constexpr int kStretch = 4096;     // The weights of a row whose scales are decoded together.
+constexpr int kStretch = 4096;     // The most weights of a row that are gathered at once.
 static_assert(kChunk % kStep == 0);
 
 inline bool IsFewRows(const Problem& p, const Tile& tile) {
@@ -56,62 +56,92 @@ inline float SumOfLanes(Floats vector) {
   return lanes[0];
 }
 
+// The same stretch of K in each of kColumns rows of weights.
+template <int kColumns>
+struct Stretch {
+  int64_t count;  // The weights in each row.
+  const uint8_t *codes[kColumns], *scales[kColumns];
+
+  // Whether `DecodeUsualScales` can decode every scale. Quantisers rarely write any other.
+  template <Type kFormat>
+  bool HasUsualScales() const {
+    constexpr bool kIsE4M3 = kFormat == Type::kNvfp4;
+    constexpr uint8_t kLeast = kIsE4M3 ? 0x08 : 0, kNaN = kIsE4M3 ? 0x7F : 0xFF;
+    uint8_t farthest = 0;
+    for (int64_t i = 0; i < count / BlockSize(kFormat); ++i) {
+      JAX_FP4_UNROLL
+      for (const uint8_t* row : scales) farthest = std::max<uint8_t>(farthest, row[i] - kLeast);
+    }
+    return farthest < kNaN - kLeast;
+  }
+};
+
+// Adds the products of a stretch to `totals`. Meanwhile it prefetches as many bytes as it reads,
+// from `ahead` on. Decoding the scales here takes less time than a pass of their own, because this
+// loop is limited by its shifts and look-ups and leaves the other vector units partly idle.
+template <Type kFormat, bool kHasUsualScales, int kRows, int kColumns>
+[[gnu::always_inline]] inline void AddStretch(const Stretch<kColumns>& w, const float* x,
+                                              uintptr_t ahead, Floats (&totals)[kRows][kColumns]) {
+  constexpr int kBlock = BlockSize(kFormat);
+  for (int64_t step = 0; step < w.count / kStep; ++step) {
+    Words words[kColumns];
+    Floats parts[kRows][kColumns];
+    JAX_FP4_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      Prefetch(ahead);
+      ahead += kStep / 2;
+      words[j] = Load<Words>(w.codes[j] + step * (kStep / 2));
+    }
+    JAX_FP4_UNROLL
+    for (int nibble = 0; nibble < 8; ++nibble, x += kRows * kLanes) {
+      JAX_FP4_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        const Floats weights = DecodeCodes(words[j] >> (4 * nibble));
+        JAX_FP4_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          const Floats values = Load<Floats>(x + i * kLanes);
+          parts[i][j] = nibble == 0 ? weights * values : Fma(weights, values, parts[i][j]);
+        }
+      }
+    }
+    JAX_FP4_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      const Words bytes = SpreadBytes<kBlock / 8>(w.scales[j] + step * (kStep / kBlock));
+      const Floats scale =
+          kHasUsualScales ? DecodeUsualScales<kFormat>(bytes) : DecodeScales<kFormat>(bytes);
+      JAX_FP4_UNROLL
+      for (int i = 0; i < kRows; ++i) totals[i][j] = Fma(parts[i][j], scale, totals[i][j]);
+    }
+  }
+}
+
 // The sums of kRows rows with the kColumns weight rows from `column` on.
 template <Type kFormat, int kRows, int kColumns>
 inline void DotRows(const Problem& p, const PackedMatrix& b, int64_t column, const float* x,
                     float* sums) {
   constexpr int kBlock = BlockSize(kFormat);
   Floats totals[kRows][kColumns] = {};
-  // Later rows are prefetched in the order of their addresses. Following the kColumns rows side by
-  // side instead takes a quarter longer when the weights come from main memory.
-  uintptr_t ahead = b.CodesAhead(column, kColumns);
-  for (int64_t first = 0, count; first < p.k; first += count) {
+  Stretch<kColumns> w;
+  for (int64_t first = 0; first < p.k; first += w.count) {
     // A last partial chunk gets a stretch of its own, so that only it is copied for padding.
-    count = std::min<int64_t>(kStretch, std::max<int64_t>((p.k - first) / kChunk, 1) * kChunk);
-    const int64_t blocks = std::max<int64_t>(count / kBlock, kLanes);
-    const uint8_t* codes[kColumns];
-    alignas(64) uint8_t spare[kColumns][kStretch / 2];
-    alignas(64) float scales[kColumns][kStretch / kBlock];
+    w.count = std::min<int64_t>(kStretch, std::max<int64_t>((p.k - first) / kChunk, 1) * kChunk);
+    alignas(64) uint8_t spare_codes[kColumns][kStretch / 2];
+    alignas(64) uint8_t spare_scales[kColumns][kStretch / kBlock];
     for (int j = 0; j < kColumns; ++j) {
       const int64_t row = std::min(column + j, p.n - 1);
-      const uint8_t* bytes = b.Scales(row, first / kBlock, blocks, spare[j]);
-      for (int64_t i = 0; i < blocks; i += kLanes) {
-        const int64_t at = std::min(i, blocks - kLanes);
-        Store(scales[j] + at, DecodeScales<kFormat>(WidenBytes(bytes + at)));
-      }
-      for (int64_t i = 0; i < blocks; i += 64) {
+      w.codes[j] = b.Codes(row, first / 2, w.count / 2, spare_codes[j]);
+      w.scales[j] = b.Scales(row, first / kBlock, w.count / kBlock, spare_scales[j]);
+      for (int64_t i = 0; i < w.count / kBlock; i += 64) {
         Prefetch(b.ScalesAddress(row + kColumns, first / kBlock + i));
       }
-      codes[j] = b.Codes(row, first / 2, count / 2, spare[j]);
     }
-
-    for (int64_t step = 0; step < count / kStep; ++step) {
-      Words words[kColumns];
-      Floats parts[kRows][kColumns];
-      JAX_FP4_UNROLL
-      for (int j = 0; j < kColumns; ++j) {
-        Prefetch(ahead);
-        ahead += kStep / 2;
-        words[j] = Load<Words>(codes[j] + step * (kStep / 2));
-      }
-      JAX_FP4_UNROLL
-      for (int nibble = 0; nibble < 8; ++nibble, x += kRows * kLanes) {
-        JAX_FP4_UNROLL
-        for (int j = 0; j < kColumns; ++j) {
-          const Floats weights = DecodeCodes(words[j] >> (4 * nibble));
-          JAX_FP4_UNROLL
-          for (int i = 0; i < kRows; ++i) {
-            const Floats values = Load<Floats>(x + i * kLanes);
-            parts[i][j] = nibble == 0 ? weights * values : Fma(weights, values, parts[i][j]);
-          }
-        }
-      }
-      JAX_FP4_UNROLL
-      for (int j = 0; j < kColumns; ++j) {
-        const Floats scale = SpreadScales<kBlock / 8>(scales[j] + step * (kStep / kBlock));
-        JAX_FP4_UNROLL
-        for (int i = 0; i < kRows; ++i) totals[i][j] = Fma(parts[i][j], scale, totals[i][j]);
-      }
+    // Later rows are prefetched in the order of their addresses. Following the kColumns rows side
+    // by side instead takes a quarter longer when the weights come from main memory.
+    const uintptr_t ahead = b.CodesAhead(column, kColumns) + first / 2 * kColumns;
+    if (w.template HasUsualScales<kFormat>()) {
+      AddStretch<kFormat, true>(w, x + first * kRows, ahead, totals);
+    } else {
+      AddStretch<kFormat, false>(w, x + first * kRows, ahead, totals);
     }
   }
   JAX_FP4_UNROLL

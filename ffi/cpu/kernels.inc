@@ -10,7 +10,7 @@
 //   SpreadNibbles(bytes)          nibble i in the low four bits of lane i
 //   WidenBytes(bytes)             byte i in lane i
 //   WidenHalves(halves)           16-bit word i in lane i
-//   SpreadScales<n>(floats)       float i / n in lane i
+//   SpreadBytes<n>(bytes)         byte i / n in lane i
 //   Transpose(words)              of kLanes vectors, in place
 
 #include "ffi/cpu/rows.inc"

@@ -66,8 +66,8 @@ inline Words WidenHalves(const uint16_t* halves) {
 }
 
 template <unsigned kCopies>
-inline Floats SpreadScales(const float* scales) {
-  return Floats{scales[0], scales[0], scales[2 / kCopies], scales[2 / kCopies]};
+inline Words SpreadBytes(const uint8_t* bytes) {
+  return Words{bytes[0], bytes[0], bytes[2 / kCopies], bytes[2 / kCopies]};
 }
 
 inline void Transpose(Words* rows) {

@@ -19,15 +19,21 @@ inline void Prefetch(uintptr_t address) {
   asm volatile("");  // Without this, GCC drops calls to a function that only prefetches.
 }
 
+// As `DecodeScales`, for bytes that are not NaN. E4M3 bytes must also be positive and normal.
+template <Type kFormat>
+inline Floats DecodeUsualScales(Words bytes) {
+  return Floats(kFormat == Type::kMxfp4 ? bytes << 23 : (bytes << 20) + (120 << 23));
+}
+
 // The scales of lanes that each hold one byte. An E4M3 scale's sign bit is ignored.
 template <Type kFormat>
 inline Floats DecodeScales(Words bytes) {
   if constexpr (kFormat == Type::kMxfp4) {
-    const Floats scales = Floats(bytes << 23);
+    const Floats scales = DecodeUsualScales<kFormat>(bytes);
     return Fma(scales, Floats{}, scales);  // Turns byte 255 from Inf to NaN.
   } else {
     const Ints magnitude = Ints(bytes & 0x7F);
-    const Ints normal = ((magnitude << 20) + (120 << 23)) | (magnitude == 0x7F);
+    const Ints normal = Ints(DecodeUsualScales<kFormat>(Words(magnitude))) | (magnitude == 0x7F);
     const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-9f);
     return Floats(magnitude < 8 ? subnormal : normal);
   }

@@ -151,9 +151,11 @@ def test_the_backward_pass_of_groups(isa):
 @each_kernel
 def test_every_scale_byte(isa, format, m):
     scales = np.arange(format == "mxfp4", 256)  # E8M0's byte 0 is a subnormal, and may flush.
-    a = np.zeros((m, 32), ml_dtypes.bfloat16)
+    # Each byte alone decides how its eight columns are decoded, since K needs no padding.
+    scales = np.where(np.arange(8) == scales[:, None] % 7, scales[:, None], 0x38).ravel()
+    a = np.zeros((m, 128), ml_dtypes.bfloat16)
     a[:, 5] = 1
-    got = product(a, constant_weights(format, scales, 32), format)
+    got = product(a, constant_weights(format, scales, 128), format)
     np.testing.assert_array_equal(got, np.tile(oracle.scale_values(scales, format), (m, 1)))
 
 
