@@ -31,7 +31,7 @@ def imported(node):
 IMPORTS = {name: imported(ast.parse(file.read_text())) for name, file in FILES.items()}
 
 
-def test_there_is_no_import_circle():
+def test_there_is_no_import_cycle():
     assert "jax_fp4._arrays.array" in IMPORTS["jax_fp4._arrays.axes"]
     graphlib.TopologicalSorter(IMPORTS).prepare()  # Raises with the cycle, if there is one.
 

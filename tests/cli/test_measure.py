@@ -98,7 +98,7 @@ def test_layers_are_timed_when_several_kernels_take_them(gpu):
     assert chosen(layer(48)) == chosen(layer(33)) == ("b", 70) and state.timed == [90, 70, 80]
 
 
-def test_noise_does_not_unseat_the_prediction(gpu):
+def test_noise_does_not_override_the_prediction(gpu):
     gpu(kernel("a", 10, 100), kernel("b", 20, 99))
     assert chosen() == ("a", 100)
 

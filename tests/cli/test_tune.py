@@ -70,7 +70,7 @@ def test_the_fastest_correct_candidate_is_kept(kernels, capsys):
     assert tuning.config_for(second, PROBLEM, TARGET) == 50
 
 
-def test_noise_does_not_unseat_the_default(kernels):
+def test_noise_does_not_override_the_default(kernels):
     kernels(kernel("first", 100), kernel("second", 99))
     assert main(["tune", "2,16,64", "--format", "mxfp4"]) == 0
     assert tuning.preferred(PROBLEM, TARGET) == "first"

@@ -57,7 +57,7 @@ def attached(capability, count):
     return devices.target_of(SimpleNamespace(compute_capability=capability, **own))
 
 
-def test_unknown_gpus_take_after_their_family():
+def test_unknown_gpus_are_treated_as_their_family():
     assert attached("10.7", 200).has(Feature.TCGEN05) and attached("10.7", 200).sm_count == 200
     assert attached("13.0", 200).features == TARGETS["sm_80"].features
     assert attached("gfx1100", 48).sm_count == TARGETS["gfx1100"].sm_count

@@ -334,7 +334,7 @@ def test_cublas_with_no_algorithm_names_the_problem():
         (130300, 100, "float16", 1, 0, False),
     ],
 )
-def test_algorithms_with_known_faults_are_passed_over(
+def test_algorithms_with_known_faults_are_skipped(
     version, capability, dtype, split_k, stages, is_faulty
 ):
     double.double_install(version, capability, 66, split_k, stages)

@@ -76,7 +76,7 @@ def test_the_first_kernel_that_takes_the_problem_serves(lower):
     assert lower(kernels, kernel="reference") == []
 
 
-def test_the_least_cost_wins_and_a_dearer_kernel_can_still_be_named(lower):
+def test_the_lowest_cost_wins_and_a_slower_kernel_can_still_be_named(lower):
     few = kernel("hopper", name="few", cost=lambda p, *_: p.m)
     kernels = [kernel("hopper", name="many", cost=lambda *_: 3), few]
     assert lower(kernels) == lower(kernels, kernel="hopper") == ["many"]

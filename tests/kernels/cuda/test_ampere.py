@@ -95,7 +95,7 @@ def test_the_largest_tiles_spill_nothing(p, target, config):
     assert launch.shared_bytes <= target.shared_bytes
 
 
-def test_a_large_tile_finds_its_place_again_after_each_main_loop():
+def test_a_large_tile_restores_its_cursor_after_each_main_loop():
     """Two CTAs share three tiles, so each takes several, and one is split between them."""
     target = dataclasses.replace(TARGETS["sm_80"], sm_count=2)
     p, config = (

@@ -97,7 +97,7 @@ def test_every_option_matches_the_oracle_and_xla(run, format, rule, dtype, shape
         np.testing.assert_array_equal(found, want)
 
 
-def test_the_least_scales(run):
+def test_the_smallest_scales(run):
     x = np.zeros((1, 2, 32), np.float32)
     x[0, :, 0] = np.uint32([0x01400001, 0x01400002]).view(np.float32)
     p = Quantize(*x.shape, "float32", Operand("mxfp4", batched=True), "rceil")

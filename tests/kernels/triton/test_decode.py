@@ -70,7 +70,7 @@ def test_groups(run, b, sizes):
 
 
 @pytest.mark.parametrize("target", EACH_KIND[:4])
-def test_a_nan_spoils_only_the_results_that_it_feeds(run, target):
+def test_a_nan_reaches_only_the_results_that_depend_on_it(run, target):
     p = product(3, 20, 96, "bfloat16", "mxfp4")
     inputs, _ = random_product(p)
     inputs["a"][0, 1, 0], inputs["b_scales"][0, 7, 0] = np.nan, 255
