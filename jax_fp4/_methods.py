@@ -1,4 +1,4 @@
-"""Connects the methods of the weights, and `vmap`, to the functions that implement them."""
+"""Connects the methods of the weights, `vmap` and Flax's files to the code that implements them."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.interpreters import batching
 
-from jax_fp4._arrays import compiled, indexing, mapping, weights
+from jax_fp4._arrays import compiled, flax_state, indexing, mapping, weights
 from jax_fp4._arrays.methods import operations
 from jax_fp4._arrays.shardings import with_result_sharding
 from jax_fp4._backend import private_jax
@@ -44,3 +44,5 @@ vars(operations).update(
 for _kind in weights.FROZEN:
     batching.register_vmappable(_kind, int, int, mapping.to_element, mapping.from_element, None)
     private_jax.register_type(_kind, mapping.dense_type)
+
+flax_state.register_when_imported()

@@ -48,6 +48,9 @@ class Pytree:
         """The pytree key of a child: its name, with a label if it has one."""
         return child
 
+    def _by_key(self) -> dict[str, Any]:
+        return dict(zip(map(self._key, self._children), self._flattened[0], strict=True))
+
     @classmethod
     def _unflatten(cls: type[T], statics: Any, children: Any) -> T:
         """Skips the constructor's checks, since transformations put any object in the leaves."""
@@ -74,9 +77,8 @@ def register(export_name: str, version: int | None = 1) -> Callable[[type[T]], t
     header = [] if version is None else [version]
 
     def flatten_with_keys(node: Pytree) -> tuple[Any, Any]:
-        children, statics = node._flattened
-        keys = (jax.tree_util.GetAttrKey(node._key(name)) for name in node._children)
-        return list(zip(keys, children, strict=True)), statics
+        children = [(jax.tree_util.GetAttrKey(key), x) for key, x in node._by_key().items()]
+        return children, node._flattened[1]
 
     def decorate(cls: type[T]) -> type[T]:
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
+import numpy as np
 
 from jax_fp4._arrays.methods import WeightMethods, block_axes, outer_axes
 
@@ -64,7 +65,7 @@ class Wrapper(WeightMethods):
 
     def __repr__(self) -> str:
         def short(x: Any) -> str:
-            return f"{x.dtype}{list(x.shape)}" if isinstance(x, jax.Array) else repr(x)
+            return f"{x.dtype}{list(x.shape)}" if isinstance(x, jax.Array | np.ndarray) else repr(x)
 
         fields = ((f.name, getattr(self, f.name)) for f in dataclasses.fields(self)[1:])  # type: ignore[arg-type]
         listed = "".join(
