@@ -103,6 +103,9 @@ def test_changes_to_the_state_of_an_nnx_model_reach_the_caller(pytree):
             assert_close(run(small, X), dense(X), 1e-3)
             assert_close(state(small), state(dense))
     assert small.calls[...] == 4 and isinstance(small.linear.kernel.get_value(), jax_fp4.FP4Array)
+    for closed_over in small, lambda x: dense(x):
+        with pytest.raises(Exception, match="Pass the model to it"):
+            jax.eval_shape(jax_fp4.intercept(closed_over), X)
 
 
 def test_equinox():

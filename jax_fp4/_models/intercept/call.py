@@ -71,11 +71,7 @@ class Call:
                 )
             raise
         except Exception as error:
-            if type(error).__name__ == "TraceContextError":  # Flax's, which may not be installed.
-                error.add_note(
-                    "jax_fp4: `f` changes the state of an NNX model that is not among its "
-                    "arguments. Pass the model to it, as in intercept(lambda m, x: m(x))(model, x)."
-                )
+            _explain_outside_state(error)
             raise
 
     def uses(self) -> dict[str, uses.Use]:
@@ -104,7 +100,19 @@ class Call:
 
     def finish(self, results: Sequence[Any]) -> Any:
         """The result of `f` from those of the jaxpr. Its NNX arguments are updated too."""
-        return self._graph.update(self._rebuild(results))
+        try:
+            return self._graph.update(self._rebuild(results))
+        except Exception as error:
+            _explain_outside_state(error)
+            raise
+
+
+def _explain_outside_state(error: Exception) -> None:
+    if type(error).__name__ == "TraceContextError":  # Flax's, which may not be installed.
+        error.add_note(
+            "jax_fp4: `f` changes the state of an NNX model that is not among its arguments. Pass "
+            "the model to it, as in nnx.jit(jax_fp4.intercept(lambda m, x: m(x)))(model, x)."
+        )
 
 
 def check_callable(caller: str, f: Any) -> None:
