@@ -1,9 +1,9 @@
 """Fast, exact MXFP4 and NVFP4 matmul for JAX.
 
-`jax_fp4.nnx` (Flax) and `jax_fp4.torch` need their partner, and load when first used.
+`jax_fp4.nnx` needs Flax and `jax_fp4.torch` needs PyTorch, so each is imported at first use.
 """
 
-# This comes first: it refuses an unsupported JAX before anything else can trip over one.
+# This comes first: it refuses an unsupported JAX, on which later imports could fail obscurely.
 from jax_fp4._backend import native as _native  # noqa: F401
 
 # isort: split

@@ -40,7 +40,9 @@ def to_blocked(s: ArrayLike) -> jax.Array:
 
 
 def from_blocked(s: ArrayLike, shape: Sequence[int]) -> jax.Array:
-    """Undoes `to_blocked`, given the scales' `shape`. Also reads GPU MODE's 6-D view.
+    """Undoes `to_blocked`, and gives plain scales of `shape`, which is `[..., rows, K/block]`.
+
+    It also reads GPU MODE's 6-D view.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -69,7 +71,7 @@ def shuffle_scales(s: ArrayLike) -> jax.Array:
 
 
 def unshuffle_scales(s: ArrayLike, shape: Sequence[int]) -> jax.Array:
-    """Undoes `shuffle_scales`, given the scales' `shape`.
+    """Undoes `shuffle_scales`, and gives plain scales of `shape`, which is `[..., rows, K/32]`.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -97,7 +99,7 @@ def shuffle_weights(d: ArrayLike) -> jax.Array:
 
 
 def unshuffle_weights(d: ArrayLike) -> jax.Array:
-    """Undoes `shuffle_weights`.
+    """Undoes `shuffle_weights`. The input and the result are both uint8 `[..., rows, K/2]`.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4

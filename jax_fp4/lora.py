@@ -54,8 +54,9 @@ def add(
             adapt a layer that stayed dense, give it a pattern that matches no FP4 weight, as in
             `include=["layers", "head"]`.
         dtype: of the adapters. They are cast to the activations' dtype in a product.
-        batch_rank: how many of the axes that are not blocked count matrices, each with factors of
-            its own. By default those before the block axis, or before the last two.
+        batch_rank: the number of leading axes that index a stack of matrices, such as layers or
+            experts. Each matrix gets its own factors. By default they are the axes before the block
+            axis, or before the last two if the block axis is last.
         axis: the axis of a dense weight that its products sum over. By default -1 if most of the
             FP4 weights are `[..., N, K]`, and otherwise -2.
 

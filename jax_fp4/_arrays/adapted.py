@@ -49,11 +49,11 @@ class DenseWeight(WeightMethods):
 class Adapted(Wrapper):
     """A pytree that stands for `base + scale * lora_a @ lora_b`. Every product takes one.
 
-    `lora.add` and `lora.load` make it. The factors have the same shapes whichever way round the
-    weight lies. Each matrix of a stack, such as each expert, has factors of its own.
+    `lora.add` and `lora.load` make it. The factors have the same shapes whether the weight is
+    `[K, N]` or `[N, K]`. Each matrix of a stack, such as each expert, has factors of its own.
 
-    `vmap` and `scan` slice the base and both factors along one axis, which must therefore count
-    matrices. For any other axis JAX reports that their sizes differ. Put such a `vmap` inside a
+    `vmap` and `scan` slice the base and both factors along one axis, which must therefore index a
+    stack. For any other axis JAX reports that their sizes differ. Put such a `vmap` inside a
     function that `jax_fp4.intercept` wraps, where any axis but the block axis can be mapped.
 
     Attributes:

@@ -41,7 +41,8 @@ class FP4Array(WeightMethods):
         global_scale: None, or a float32 factor whose shape is a prefix of `[..., rows]`.
         format: "mxfp4" or "nvfp4".
         layout: "plain", or "blocked" or "aiter", whose leaves have axes of tiles.
-        axis: the block axis counted from the end, or a rising tuple of axes blocked as one.
+        axis: the block axis counted from the end, or an increasing tuple of axes that are
+            flattened into one block axis.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4

@@ -30,9 +30,9 @@ _JOINED_AT_ONCE = 32  # XLA's compile time grows faster than the number of opera
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Joins arrays along an axis that is not blocked. No value changes.
 
-    Joining rows gives a global scale per row, so each part keeps its own. The result has the
-    arrays' layout, or the plain one if they differ. `Transformed` weights can be joined along their
-    rows only if they have the same transform.
+    For example, `[K, N1]` and `[K, N2]` give `[K, N1 + N2]` with `axis=-1`. The arrays must have
+    one format, and each keeps its own global scale. The result has their layout, or the plain one
+    if they differ. `Transformed` weights can be joined along N only if they share a transform.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -90,6 +90,8 @@ def _concatenated(arrays: list[Any], axis: int) -> Any:
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Joins arrays of one shape along a new axis, as layers are for `scan`. No value changes.
 
+    For example, `L` weights `[K, N]` give `[L, K, N]`.
+
     Example:
         >>> import jax.numpy as jnp, jax_fp4
         >>> jax_fp4.stack([jax_fp4.quantize(jnp.ones((32, 4)), "nvfp4", axis=0)] * 3)
@@ -140,7 +142,8 @@ _stack_few = jax.jit(jnp.stack, inline=True)
 def pad(w: Any, pad_width: Any) -> Any:
     """Surrounds `w` with zeros, as `jax.numpy.pad` does. No value changes.
 
-    A block axis takes any number of zeros at its end, and whole blocks at its start.
+    A block axis takes any number of zeros at its end, and whole blocks at its start. For example,
+    `((0, 0), (0, 3))` makes `[K, N]` into `[K, N + 3]`.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4

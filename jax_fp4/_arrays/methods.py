@@ -110,7 +110,13 @@ class WeightMethods(Pytree):
         raise NotImplementedError
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """The values, as a dense array of bfloat16, float16 or float32."""
+        """The values, as a dense array of `shape` in float32 (the default), bfloat16 or float16.
+
+        Example:
+            >>> import jax.numpy as jnp, jax_fp4
+            >>> jax_fp4.quantize(jnp.array([6.0, 2.7, -0.4]), "mxfp4").dequantize().tolist()
+            [6.0, 3.0, -0.5]
+        """
         return operations.dequantize(self, dtype)
 
     def transpose(self, *axes: Any) -> Self:

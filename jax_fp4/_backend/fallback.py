@@ -4,7 +4,7 @@ import warnings
 
 
 class FallbackWarning(UserWarning):
-    """A slower path stands in for the usual kernel. The result is the same.
+    """jax_fp4 is using a slower path than usual. The result is the same.
 
     Each cause is reported once per process. Make it an error to forbid slow paths.
 

@@ -75,7 +75,7 @@ def load(
 
     Raises:
         ValueError: if a file is damaged, does not say how it is stored, or has a tensor that would
-            change a layer's result and is not understood. The message names the way forward.
+            change a layer's result and is not understood. The message says what to do.
         FileNotFoundError: if a shard is missing.
 
     Example:

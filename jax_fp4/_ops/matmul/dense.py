@@ -38,8 +38,9 @@ def matmul(
 
     Args:
         a: `[..., M, K]` or `[K]`; dense, or an `FP4Array` with blocks along K.
-        b: `[..., K, N]` or `[K]`, likewise. Batch axes broadcast without a copy of `b`. Either
-            operand may be a `Transformed` or `lora.Adapted` weight.
+        b: `[..., K, N]` or `[K]`; dense, or an `FP4Array` with blocks along K. Batch axes
+            broadcast without a copy of `b`. Either operand may be a `Transformed` or `lora.Adapted`
+            weight.
         bias: `[N]`.
         quantize_a: "mxfp4", "nvfp4", "fp8" or a `Quantizer`, to quantise a dense `a` inside the
             call. Each row gets its own global scale unless one is given.
@@ -50,8 +51,9 @@ def matmul(
         quantize_grad: a `Quantizer` with a key, to run both backward products in FP4.
         out_dtype: bfloat16, float16 or float32. By default that of the dense operands, promoted,
             or bfloat16 if there is none.
-        kernel: forces "reference", "cpu", "hopper", "triton", "cute", "cublaslt", "blas", "aiter",
-            "hipblaslt" or "ampere", which on Hopper is what an A100 gets.
+        kernel: forces one kernel by its name, or a family: "reference", "cpu", "hopper", "triton",
+            "cute", "cublaslt", "blas", "aiter", "hipblaslt" or "ampere". On Hopper, "ampere" runs
+            the code that an A100 would run.
         precision: as in JAX, and by default `jax.default_matmul_precision`. "highest" keeps every
             bit of a float32 operand on a GPU, where the default keeps TF32's. It has no effect on
             other operands.

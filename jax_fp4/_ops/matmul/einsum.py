@@ -38,6 +38,8 @@ def dot_general(
     """`jax.lax.dot_general` with FP4 operands, whose block axes must be the contracted ones.
 
     Args:
+        a, b: dense arrays or FP4 weights, as in `matmul`. The result has the shape that JAX's
+            function gives.
         dimension_numbers: `((a's contracted axes, b's), (a's batch axes, b's))`.
         bias: has the shape of the result's last axes.
 
@@ -105,6 +107,7 @@ def einsum(
     Args:
         spec: such as "btd,dhk->bthk". It may use "..." and may leave the result out. No letter may
             be repeated within an operand, or be summed in only one.
+        a, b: dense arrays or FP4 weights, as in `matmul`, with an axis for each of their letters.
         bias: has the shape of the result's last axes.
 
     The other arguments, and the numerics, are those of `jax_fp4.matmul`.

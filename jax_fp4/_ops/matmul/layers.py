@@ -106,13 +106,16 @@ def moe(
         gate_up: `[E, K, N]`.
         down: `[E, F, D]`.
         experts: `[..., choices]` integers. An id may repeat. One outside `range(E)` adds nothing,
-            which serves padding and sharded experts.
+            so use -1 for padding or for an expert that another shard holds.
         weights: `[..., choices]`, the factor of each choice's result.
         gate_up_bias: `[E, N]`.
         down_bias: `[E, D]`.
         quantize_a: as in `mlp`. A `global_scale` of shape `[E]` holds one for each expert.
 
     The other arguments are those of `jax_fp4.mlp`.
+
+    Returns:
+        `[..., D]`.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4

@@ -4,6 +4,9 @@
 XLA expands it to a masked product of every row with every expert. The ungrouped case uses the same
 primitive so that it shards as the FP4 product beside it does, and so that its transposes keep
 16-bit operands in 16 bits.
+
+The gradient of an expert's weights sums only its own rows, in a fixed order, so a NaN in one row
+reaches only that expert.
 """
 
 import dataclasses

@@ -37,6 +37,9 @@ class Quantizer:
     A pytree whose leaves are the key and a numeric global scale, so both may be traced. For
     `quantize_a` and `quantize_b`, `format` may also be "fp8", which has no options.
 
+    Attributes:
+        format, scale_rule, global_scale, key, square_blocks: as in `quantize`.
+
     Example:
         >>> import jax.numpy as jnp, jax_fp4
         >>> even = jax_fp4.Quantizer("mxfp4", scale_rule="even")
@@ -109,7 +112,7 @@ def quantize(
     Every device gives the same bits. A block that holds NaN or Inf decodes to NaN.
 
     Args:
-        x: bfloat16, float16 or float32.
+        x: bfloat16, float16 or float32 of any shape, such as `[K, N]` with `axis=0`.
         format: "mxfp4" (blocks of 32, power-of-two scales) or "nvfp4" (blocks of 16, E4M3 scales
             and a float32 global scale).
         axis: the axis that products will contract, or a tuple of adjacent axes to block as one.
@@ -121,7 +124,11 @@ def quantize(
             last.
         key: a PRNG key, for unbiased stochastic rounding. Scales then round up.
         square_blocks: one scale for each 16 x 16 tile of a matrix (MXFP4: 32 x 32), so that it has
-            the same values whichever of its axes is `axis`. The result is stored as any other.
+            the same values whichever of its axes is `axis`. The error is larger, and the result is
+            stored as any other.
+
+    Returns:
+        An `FP4Array` of `x`'s shape.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
