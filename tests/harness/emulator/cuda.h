@@ -92,6 +92,10 @@ T __ldcg(const T* at) {
   return *at;
 }
 template <class T>
+T __ldcs(const T* at) {
+  return *at;
+}
+template <class T>
 void __stcg(T* at, T value) {
   *at = value;
 }
@@ -169,6 +173,9 @@ inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
 }
 inline unsigned __reduce_min_sync(unsigned mask, unsigned value) {
   return emulator::fold(mask, value, ~0u, [](auto all, auto, auto x) { return min(all, x); });
+}
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
+  return emulator::fold(mask, value, 0, [](auto all, auto, auto x) { return all + x; });
 }
 
 // What build.py puts in place of `__shared__`, and after each kernel.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jax_fp4
+from harness import emulator
 from jax_fp4._backend import devices
 
 
@@ -11,6 +12,20 @@ from jax_fp4._backend import devices
 def on_hopper():
     if devices.target_for("cuda").name != "sm_90":
         pytest.skip("needs Hopper")
+
+
+@pytest.fixture(params=["emulated", pytest.param("on_gpu", marks=pytest.mark.gpu)])
+def run_plan(request):
+    """Runs a plan for Hopper, once in the emulator and once on the GPU."""
+    if request.param == "on_gpu":
+        request.getfixturevalue("on_hopper")
+        return request.getfixturevalue("on_gpu")
+
+    def emulated(plan_for, problem, inputs):
+        with emulator.compiling():
+            return emulator.run(plan_for(emulator.target("sm_90")), problem, inputs)
+
+    return emulated
 
 
 @pytest.fixture

@@ -122,9 +122,14 @@ def test_machine_code(p, instruction):
         (64, None, ["cuda_widen", "hopper_gemm", "hopper_gemm"]),
         (1, Routing(32, 4, "float32"), ["hopper_gemv", "hopper_gemv"]),
         (
-            256,
+            64,
             Routing(32, 4, "float32"),
-            ["cuda_route", "cuda_widen", "hopper_gemm", "hopper_gemm", "cuda_combine"],
+            ["cuda_dispatch", "hopper_gemm", "hopper_gemm", "cuda_combine"],
+        ),
+        (
+            512,
+            Routing(32, 4, "float32"),
+            ["cuda_route", "cuda_dispatch", "hopper_gemm", "hopper_gemm", "cuda_combine"],
         ),
     ],
 )

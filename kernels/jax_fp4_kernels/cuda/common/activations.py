@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from jax_fp4_kernels.core import staging
 from jax_fp4_kernels.core.format import FORMATS
-from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, i32, i64
+from jax_fp4_kernels.core.plan import NULL, Launch, Pointer, Scratch, Step, i32, i64
 from jax_fp4_kernels.core.problem import Matmul, ceil_div, round_up
 from jax_fp4_kernels.core.staging import Staged
 from jax_fp4_kernels.core.target import Feature, Target
@@ -26,6 +26,8 @@ from jax_fp4_kernels.cuda.quantize.dequantize import dequantize_steps
 from jax_fp4_kernels.cuda.quantize.quantize import quantize_steps
 
 PERMUTED_RUN = 128  # Elements of K are permuted within runs of this length.
+EXPERT_IDS = Pointer("experts")
+_MOST_ROWS_SORTED_BY_DISPATCH = 512  # With more, route.cu is faster.
 
 
 def _mma_dtype(p: Matmul) -> str:
@@ -70,7 +72,10 @@ def _prologue_does_all(p: Matmul) -> bool:
 
 
 def conversions(p: Matmul, form: str) -> tuple[str, ...]:
-    """Which of "prologue", "dequantize" and "widen" run beside a quantiser to reach `form`."""
+    """Which of "prologue", "dequantize" and "widen" run beside a quantiser to reach `form`.
+
+    For an expert layer's tokens, dispatch.cu takes the place of widen.cu.
+    """
     dtype, v = p.a_values, variant(p)
     if _prologue_does_all(p):  # If it quantises, it counts as the quantiser.
         return () if p.quantize_a else ("prologue",)
@@ -110,32 +115,57 @@ def stage(p: Matmul, target: Target, scratch: Scratch, form: str) -> Staged:
             a, p, scratch, lambda q, at: dequantize_steps(q, target, at, scratch)
         )
     if "widen" in needed:
+        launch = _dispatch if variant(p).routing == "gathered" and not a.steps else _widen
         a = staging.widened(
             a,
             p,
             scratch,
             _mma_dtype(p),
             PERMUTED_RUN if permuted else 8,
-            lambda source, result: _widen(p, target, source, result, permuted),
+            lambda source, result: launch(p, target, source, result, permuted),
         )
     return a
 
 
 def _widen(p: Matmul, target: Target, source: Staged, result: Staged, permuted: bool) -> Launch:
-    gathered = variant(p).routing == "gathered" and not source.steps
     macros = {
         "IN_DTYPE": source.operand.dtype,
         "OUT_DTYPE": result.operand.dtype,
         "A_TERMS": result.terms,
         "PERMUTED": permuted,
-        "GATHERED": gathered,
     }
-    source_rows = Pointer("routes") if gathered else NULL
     return Launch(
         compile_kernel("cuda/common/widen.cu", target, macros),
         "cuda_widen",
         (ceil_div(rows(p) * result.k // 8, 256), 1, 1),
         256,
-        (source.data, source_rows, result.data, i64(rows(p)), i32(source.k)),
+        (source.data, result.data, i64(rows(p)), i32(source.k)),
         dependent=target.has(Feature.PDL),
+    )
+
+
+def _dispatch(p: Matmul, target: Target, source: Staged, result: Staged, permuted: bool) -> Launch:
+    top_k = variant(p).top_k
+    sorts = p.m <= _MOST_ROWS_SORTED_BY_DISPATCH
+    macros = {
+        "A_DTYPE": result.operand.dtype,
+        "PERMUTED": permuted,
+        "TOP_K": top_k,
+        "LANE_IDS": round_up(p.m, 128) // 32 if sorts else 0,
+    }
+    routing = EXPERT_IDS if sorts else NULL, Pointer("group_sizes"), Pointer("sorted_rows")
+    return Launch(
+        compile_kernel("cuda/common/dispatch.cu", target, macros),
+        "cuda_dispatch",
+        (ceil_div(p.m // top_k * ceil_div(result.k, 256), 8), 1, 1),
+        256,
+        (source.data, *routing, result.data, *map(i32, (p.m // top_k, p.k, p.batch))),
+        dependent=target.has(Feature.PDL),
+    )
+
+
+def sorts_choices(step: Step) -> bool:
+    """Whether this launch sorts an expert layer's choices, and so writes the group sizes."""
+    return (
+        isinstance(step, Launch) and step.symbol == "cuda_dispatch" and EXPERT_IDS in step.arguments
     )

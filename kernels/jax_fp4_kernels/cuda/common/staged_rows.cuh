@@ -1,5 +1,5 @@
-// How widen.cu and prologue.cu write activations for the matmul kernels. Each thread has a chunk of
-// eight consecutive elements of a row.
+// How widen.cu, dispatch.cu and prologue.cu write activations for the matmul kernels. Each thread
+// has a chunk of eight consecutive elements of a row.
 #pragma once
 #include "cuda/common/numbers.cuh"
 
@@ -21,19 +21,29 @@ __device__ inline void transpose_quad(u32 (&words)[4]) {
   }
 }
 
-// Rounds a chunk to kTerms 16-bit terms and, if it is `inside` the row, stores them `term_stride`
-// chunks apart. With kPermuted they take the order of `permuted_index` in product.cuh.
+// A chunk as the sum of kTerms 16-bit terms. With kPermuted, a quad's chunks take the order of
+// `permuted_index` in product.cuh, and the whole warp must construct them together.
 template <Dtype kType, int kTerms, bool kPermuted>
-__device__ inline void store_chunk(uint4* to, i64 term_stride, float (&values)[8], bool inside) {
+struct DenseChunk {
+  uint4 terms[kTerms];
+
+  __device__ explicit DenseChunk(float (&values)[8]) {
 #pragma unroll
-  for (int term = 0; term < kTerms; ++term) {
-    u32 pairs[4];
+    for (int term = 0; term < kTerms; ++term) {
+      u32 pairs[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float &low = values[kPermuted ? i : 2 * i], &high = values[kPermuted ? i + 4 : 2 * i + 1];
-      pairs[i] = kTerms == 1 ? round_pair<kType>(low, high) : take_term(term, low, high);
+      for (int i = 0; i < 4; ++i) {
+        float &low = values[kPermuted ? i : 2 * i], &high = values[kPermuted ? i + 4 : 2 * i + 1];
+        pairs[i] = kTerms == 1 ? round_pair<kType>(low, high) : take_term(term, low, high);
+      }
+      if (kPermuted) transpose_quad(pairs);
+      terms[term] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
-    if (kPermuted) transpose_quad(pairs);
-    if (inside) to[term * term_stride] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
   }
-}
+
+  // Stores the terms `term_stride` chunks apart.
+  __device__ void store(uint4* to, i64 term_stride = 0) const {
+#pragma unroll
+    for (int term = 0; term < kTerms; ++term) to[term * term_stride] = terms[term];
+  }
+};

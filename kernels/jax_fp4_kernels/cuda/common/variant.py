@@ -14,7 +14,8 @@ class Variant:
 
             - "unrouted": the product is not part of an expert layer.
             - "sorted": rows are sorted by expert. No zeros are written beyond the groups.
-            - "gathered": like "sorted", but row `i` reads row `routes[i]` of `a`.
+            - "gathered": like "sorted", but row `i` reads row `routes[i]` of `a`. A launch that
+              copies the tokens uses the inverse, `sorted_rows`, which has the row of each choice.
             - "repeated": rows are in the order of the tokens, so row `i` reads row `i // top_k` of
               `a`. The buffer `group_sizes` holds each row's expert.
             - "combined": rows are in the order of the tokens, and `group_sizes` holds their

@@ -12,7 +12,6 @@
 //   A_TERMS    2 to write float32 as the sum of two bfloat16 matrices, or 1. Two terms keep 16 bits
 //              of each value, where TF32 keeps 11.
 //   PERMUTED   Whether to write each row in the order of `permuted_index` in product.cuh.
-//   GATHERED   Whether row i of the result comes from row `source_rows[i]`.
 #include "cuda/common/staged_rows.cuh"
 
 constexpr int kBytes = IN_DTYPE == float32 ? 4 : IN_DTYPE == fp8 ? 1 : 2;
@@ -26,7 +25,7 @@ __device__ inline float value_at(const u8* bytes) {
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    cuda_widen(const u8* a, const int* source_rows, uint4* out, i64 rows, int k) {
+    cuda_widen(const u8* a, uint4* out, i64 rows, int k) {
   wait_for_earlier_kernels();
   start_next_kernel();
   const u32 row_chunks = PERMUTED ? (u32(k) + 127) / 128 * 16 : (u32(k) + 7) / 8;
@@ -34,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const u32 inside = index < rows * row_chunks ? k : 0;
   const u64 row = index / row_chunks;
   const u32 first = first_element<PERMUTED>(index - row * row_chunks);
-  a += ((GATHERED && inside ? source_rows[row] : row) * k + first) * kBytes;
+  a += (row * k + first) * kBytes;
 
   float values[8] = {};
   if (k % 8 == 0 && first < inside) {
@@ -47,5 +46,6 @@ extern "C" __global__ void __launch_bounds__(256)
       if (first + i < k) values[i] = value_at(a + i * kBytes);
   }
 
-  store_chunk<OUT_DTYPE, A_TERMS, PERMUTED>(out + index, rows * row_chunks, values, inside);
+  const DenseChunk<OUT_DTYPE, A_TERMS, PERMUTED> chunk(values);
+  if (inside) chunk.store(out + index, rows * row_chunks);
 }

@@ -16,8 +16,8 @@
 //   A_STAGES          The depth of the activations' pipeline, in subtiles.
 //   B_STAGES          The depth of the weights' pipeline.
 //   SHARED_BYTES      The launch's shared memory. The kernel checks that `Pipeline` fits.
-//   HAS_PREDECESSOR   Whether the launch before this one belongs to the same plan. The weights and
-//                     group sizes are then ready, and can be read without waiting for it.
+//   HAS_PREDECESSOR   Whether the launch before this one belongs to the same plan and writes only
+//                     activations. The weights and group sizes can then be read without waiting.
 //
 // Global memory:
 //   HALVES_IN_TWO_BOXES  Whether PAIRING is `halves`, for the preprocessor.

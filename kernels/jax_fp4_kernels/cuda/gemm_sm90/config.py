@@ -223,6 +223,7 @@ def _wgmma_statement(rows: int, a_dtype: str, b_format: str) -> str:
 def macros(p: Matmul, target: Target, c: Config, a: Staged) -> dict[str, object]:
     """The parameters that config.cuh lists."""
     a_stages, b_stages = _stages(p, target, c)
+    has_predecessor = bool(a.steps) or variant(p).has_predecessor
     return {
         "MAINLOOP": f"MAINLOOP_{c.mainloop.upper()}",
         "K_SLICES": c.k_slices,
@@ -236,7 +237,7 @@ def macros(p: Matmul, target: Target, c: Config, a: Staged) -> dict[str, object]
         "A_STAGES": a_stages,
         "B_STAGES": b_stages,
         "SHARED_BYTES": shared_bytes(p, target, c),
-        "HAS_PREDECESSOR": bool(a.steps) or variant(p).has_predecessor,
+        "HAS_PREDECESSOR": has_predecessor and not any(map(activations.sorts_choices, a.steps)),
         "HALVES_IN_TWO_BOXES": product.pairing(p) == "halves",
         "TMA_STORE": uses_tma_store(p, target, c),
         "TMA_INPUT": tma_input(p, target, c),

@@ -134,8 +134,6 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
 #endif
   __syncthreads();
   if (CLUSTER_N > 1) sync_cluster();  // The peer's barriers must be initialised too.
-  // If the launch before belongs to this plan, it writes only the activations. The warp that loads
-  // the weights then need not wait for it, and neither did the one that read the group sizes.
   if (!HAS_PREDECESSOR || warp != kConsumerWarps) wait_for_earlier_kernels();
   if (HAS_SUCCESSOR && warp == 0) start_next_kernel();
 

@@ -1,7 +1,8 @@
 // The main loop for tiles with few rows, where decoding limits the speed.
 //
 // Of every run of 128 elements of K, a lane takes 32 consecutive codes of each of its two columns.
-// It decodes them in the cheapest order, with scales that no other lane needs. The activations have
+// It decodes them in the cheapest order, with scales that no other lane needs. That takes 15
+// instructions for eight codes, where mainloop_ordered.cuh takes 19. The activations have
 // been permuted to match, by widen.cu or by a layer's first product. The order of K does not matter
 // to wgmma.
 #pragma once

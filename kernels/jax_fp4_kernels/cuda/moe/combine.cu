@@ -3,7 +3,7 @@
 //
 // Ownership: a thread takes VECTOR_SIZE columns of one token.
 // Why fast: it reads the routing while the second product still runs. That is safe because
-//   route.cu, which wrote `sorted_rows`, ended before that product allowed this launch to start.
+//   the sort, which wrote `sorted_rows`, ended before that product allowed this launch to start.
 // Limits: a token's choices must fit in registers.
 //
 // `combine` in routing.py defines the parameters:
@@ -17,6 +17,17 @@
 struct alignas(4 * VECTOR_SIZE) Vector {
   float values[VECTOR_SIZE];
 };
+
+// These loads ask L2 to evict their lines first. Otherwise they would push out the latest results,
+// which are still there.
+__device__ inline Vector read_once(const Vector* from) {
+#if VECTOR_SIZE == 4
+  const float4 four = __ldcs(reinterpret_cast<const float4*>(from));
+  return {{four.x, four.y, four.z, four.w}};
+#else
+  return {{__ldcs(from->values)}};
+#endif
+}
 
 extern "C" __global__ void __launch_bounds__(256)
     cuda_combine(const Vector* results, const int* sorted_rows, const void* weights, u8* out,
@@ -36,8 +47,9 @@ extern "C" __global__ void __launch_bounds__(256)
   float sum[VECTOR_SIZE] = {};
 #pragma unroll
   for (int j = 0; j < TOP_K; ++j) {
-    const Vector y =
-        sorted_row[j] < 0 ? Vector{} : results[u64(sorted_row[j]) * row_vectors + column];
+    const Vector y = sorted_row[j] < 0
+                         ? Vector{}
+                         : read_once(results + u64(sorted_row[j]) * row_vectors + column);
 #pragma unroll
     for (int i = 0; i < VECTOR_SIZE; ++i)
       sum[i] += y.values[i] * (sorted_row[j] < 0 ? 0.f : weight[j]);

@@ -2,8 +2,8 @@
 
 A dense layer is two launches, because the first product's epilogue applies the activation. An
 expert layer with few tokens is also two: its GEMVs read the experts' ids, and the second adds up
-the experts' results. With more tokens, route.cu first sorts the tokens' choices by expert, two
-grouped products follow, and combine.cu adds up their results.
+the experts' results. With more tokens, route.cu or common/dispatch.cu first sorts the tokens'
+choices by expert, two grouped products follow, and combine.cu adds up their results.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jax_fp4_kernels.core.kernel import Kernel
 from jax_fp4_kernels.core.plan import LaunchPlan, Pointer, Scratch, Step
 from jax_fp4_kernels.core.problem import ITEMSIZE, Matmul, Mlp, round_up
 from jax_fp4_kernels.core.target import Target
-from jax_fp4_kernels.cuda.common.activations import PERMUTED_RUN
+from jax_fp4_kernels.cuda.common.activations import PERMUTED_RUN, sorts_choices
 from jax_fp4_kernels.cuda.common.variant import Variant, VariantMatmul
 from jax_fp4_kernels.cuda.moe import routing
 
@@ -102,19 +102,15 @@ class Layer:
         hidden = scratch.take(rows * f * ITEMSIZE[p.up.out_dtype])
         first = _buffers(p.up, "up") | {"out": hidden}
         second = _buffers(p.down, "down") | {"a": hidden, "group_sizes": Pointer("up_group_sizes")}
-        before, after = [], []
+        after = []
         if c.unsorted:
             first["group_sizes"] = second["group_sizes"] = Pointer("experts")
             second["routes"] = Pointer("weights")
         elif p.routing is not None:
-            sizes = first["group_sizes"] = second["group_sizes"] = scratch.take(
-                4 * p.routing.experts
-            )
-            first["routes"], sorted_rows = scratch.take(4 * rows), scratch.take(4 * rows)
+            first["group_sizes"] = second["group_sizes"] = scratch.take(4 * p.routing.experts)
+            first["routes"] = scratch.take(4 * rows)
+            sorted_rows = first["sorted_rows"] = scratch.take(4 * rows)
             second["out"] = scratch.take(4 * rows * p.down.n)
-            before = [
-                routing.route(p.tokens, p.routing, target, sizes, first["routes"], sorted_rows)
-            ]
             after = [routing.combine(p, p.routing, target, second["out"], sorted_rows)]
         steps: list[Step] = []
         for q, (name, config), to in zip(
@@ -122,7 +118,10 @@ class Layer:
         ):
             plan = self._kernels[name].plan(q, target, config)
             steps += plan.moved({**to, "scratch": scratch.take(plan.scratch_bytes)}).steps
-        return LaunchPlan((*before, *steps, *after), scratch.nbytes)
+        if p.routing is not None and not c.unsorted and not sorts_choices(steps[0]):
+            results = first["group_sizes"], first["routes"], first["sorted_rows"]
+            steps.insert(0, routing.route(p.tokens, p.routing, target, *results))
+        return LaunchPlan((*steps, *after), scratch.nbytes)
 
     def _rank(self, p: Mlp, target: Target) -> dict[Config, float]:
         """The predicted clocks of each feasible way to join the products, the fastest first."""

@@ -6,9 +6,10 @@
 //   SLICES     The CTAs that share a row, along the grid's second axis.
 //   CHUNKS     The chunks of each thread. A chunk is eight consecutive elements of a row.
 //
-// The rows that are read:
-//   GATHERED   Whether row i of the result comes from row `source_rows[i]`.
-//   REPEATS    Otherwise, row i comes from row i / REPEATS.
+// An expert layer needs a copy of each token for each of its choices:
+//   TOP_K      The choices of each token, or 1 outside an expert layer.
+//   COPIES     How many consecutive choices share the work on a row: 1, or TOP_K.
+//   SORTED     Whether choice i goes to row `sorted_rows[i]` of the result, and not to row i.
 //
 // The steps after the generated prologue, in order:
 //   ROTATION   The size of the matrix that multiplies each run of elements, or 0.
@@ -28,11 +29,30 @@
 constexpr int kWarps = THREADS / 32;
 static_assert(CTA_ROWS == 1 || (kWarps == 1 && ROTATION == 0));
 
-// The thread's row of the result, and its place among the threads of that row.
+// The row that the thread works on, and its place among the threads of that row.
 __device__ inline u32 my_row() {
   return blockIdx.x * CTA_ROWS + (CTA_ROWS > 1 ? threadIdx.x / 32 : 0);
 }
 __device__ inline u32 row_thread() { return CTA_ROWS > 1 ? threadIdx.x % 32 : threadIdx.x; }
+
+// The rows of the result that get a copy of the thread's row. An expert id that is out of range has
+// the row -1, and gets none.
+struct Copies {
+  int rows[COPIES];
+
+  __device__ explicit Copies(const int* sorted_rows) {
+#pragma unroll
+    for (int j = 0; j < COPIES; ++j)
+      rows[j] = SORTED ? sorted_rows[my_row() * COPIES + j] : my_row() * COPIES + j;
+  }
+
+  template <class Store>
+  __device__ void each(Store store) const {
+#pragma unroll
+    for (const int row : rows)
+      if (!SORTED || row >= 0) store(u64(u32(row)));
+  }
+};
 
 constexpr bool kFp4 = QUANTIZER == mxfp4 || QUANTIZER == nvfp4;
 constexpr bool kNarrows = OUT_DTYPE == mxfp4 && REORDERED;

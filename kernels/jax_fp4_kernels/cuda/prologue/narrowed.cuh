@@ -25,19 +25,21 @@ __device__ inline u32 nearest_e2m1_pair(u32 pair) {
 
 // Where a row's bytes and factors go. `NarrowedRow` describes both.
 struct NarrowedResults {
+  const Copies& copies;
   NarrowedRow row;
   u32 row_chunks, blocks;
   u32* words;
   u8* factors;
 
-  __device__ NarrowedResults(u8* data, u8* all_factors, u32 k, u32 scale_range)
-      : row(scale_range), row_chunks((k + 127) / 128 * 16), blocks(k / 32) {
+  __device__ NarrowedResults(const Copies& copies, u8* data, u8* all_factors, u32 k,
+                             u32 scale_range)
+      : copies(copies), row(scale_range), row_chunks((k + 127) / 128 * 16), blocks(k / 32) {
     // In a run of 16 chunks, the same chunk of each of four blocks lies side by side.
     const u32 chunk = my_chunk(0);
-    words = reinterpret_cast<u32*>(data) + 2 * u64(my_row()) * row_chunks +
-            (chunk / 16 * 32 + chunk % 4 * 8 + chunk / 4 % 4);
-    factors = all_factors + u64(my_row()) * (blocks + 1) + chunk / 4;
-    if (chunk == 0 && blockIdx.y == 0) factors[blocks] = row.common;
+    words = reinterpret_cast<u32*>(data) + (chunk / 16 * 32 + chunk % 4 * 8 + chunk / 4 % 4);
+    factors = all_factors + chunk / 4;
+    if (chunk == 0 && blockIdx.y == 0)
+      copies.each([&](u64 to) { factors[to * (blocks + 1) + blocks] = row.common; });
   }
 
   // Stores this thread's chunk `c`. A block that is not finite gives arbitrary bytes, but its
@@ -55,10 +57,12 @@ struct NarrowedResults {
     for (int i = 0; i < 2; ++i) {
       const u32 low = pairs[2 * i], high = pairs[2 * i + 1];
       const u32 signs = permute(low, high, 0x7531), sizes = permute(low << 3, high << 3, 0x7531);
+      const u32 bytes = select_bits(0x80808080, signs, sizes);
       if (my_chunk(c) < row_chunks)
-        words[2 * THREADS * c + 4 * i] = select_bits(0x80808080, signs, sizes);
+        copies.each([&](u64 to) { words[2 * to * row_chunks + 2 * THREADS * c + 4 * i] = bytes; });
     }
     if (row_thread() % 4 == 0 && my_chunk(c) < 4 * blocks)
-      factors[THREADS / 4 * c] = row.factor(scale);
+      copies.each(
+          [&](u64 to) { factors[to * (blocks + 1) + THREADS / 4 * c] = row.factor(scale); });
   }
 };

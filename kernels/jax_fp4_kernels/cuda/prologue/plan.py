@@ -73,6 +73,12 @@ def narrowed(p: Matmul, scratch: Scratch) -> Staged:
     return Staged(Operand("mxfp4", "interleaved", p.a.batched), k, data, factors)
 
 
+def _copies(p: Matmul, target: Target) -> int:
+    """COPIES of config.cuh. With few rows, each choice works on its own, for the least latency."""
+    v = variant(p)
+    return v.top_k if v.routing == "gathered" and p.m > 2 * target.sm_count else 1
+
+
 def _division(p: Matmul, target: Target, result: Staged) -> _Division:
     """With few rows, one chunk for each thread gives the least latency, and idle SMs take slices.
 
@@ -80,7 +86,8 @@ def _division(p: Matmul, target: Target, result: Staged) -> _Division:
     Short rows share a CTA, because an SM cannot start CTAs as fast as it would finish them.
     A rotation needs too many registers if a thread has more than four chunks.
     """
-    rows, row_chunks, has_sums = p.a_matrices * p.m, result.k // 8, bool(expression_of(p).sums)
+    rows = p.a_matrices * p.m // _copies(p, target)
+    row_chunks, has_sums = result.k // 8, bool(expression_of(p).sums)
     if rows <= 2 * target.sm_count:
         slices = 1
         if not (has_sums or p.saved):
@@ -106,8 +113,9 @@ def _macros(p: Matmul, target: Target, result: Staged, reordered: bool) -> dict[
         "CTA_ROWS": cta_rows,
         "SLICES": slices,
         "CHUNKS": chunks,
-        "GATHERED": v.routing == "gathered",
-        "REPEATS": v.top_k if v.routing == "repeated" else 1,
+        "TOP_K": v.top_k if v.routing in ("gathered", "repeated") else 1,
+        "COPIES": _copies(p, target),
+        "SORTED": v.routing == "gathered",
         "ROTATION": p.rotation,
         "A_DTYPE": p.a.dtype,
         "QUANTIZER": quantizer.format if quantizer else "none",
@@ -149,7 +157,7 @@ def stage(
     rows, division = p.a_matrices * p.m, _division(p, target, result)
     inputs = [Pointer(buffer.name) for buffer in p.prologue_inputs] or [Pointer("a")]
     matrix = inputs.pop() if p.rotation else NULL
-    source_rows = Pointer("routes") if variant(p).routing == "gathered" else NULL
+    sorted_rows = Pointer("sorted_rows") if variant(p).routing == "gathered" else NULL
     written = result.data, result.scales, result.global_scale
     saved = [Pointer(buffer.name) for buffer in p.saved]
     generated = printer.header(prologue=expression_of(p))
@@ -157,9 +165,9 @@ def stage(
     launch = Launch(
         compile_kernel("cuda/prologue/prologue.cu", target, macros, generated),
         "cuda_prologue",
-        (ceil_div(rows, division.cta_rows), division.slices, 1),
+        (ceil_div(rows // _copies(p, target), division.cta_rows), division.slices, 1),
         division.threads * division.cta_rows,
-        (*written, source_rows, matrix, i32(rows), i32(p.k), *inputs, *saved),
+        (*written, sorted_rows, matrix, i32(rows), i32(p.k), *inputs, *saved),
         dependent=target.has(Feature.PDL),
     )
     return replace(result, steps=(launch,))

@@ -61,14 +61,15 @@ constexpr int kLeastCtasPerSm = ROTATION && THREADS > 256 && THREADS <= 512 ? 2 
 
 // A given global scale is one number for all rows.
 extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS, kLeastCtasPerSm)
-    cuda_prologue(u8* data, u8* scales, float* global_scales, const int* source_rows,
+    cuda_prologue(u8* data, u8* scales, float* global_scales, const int* sorted_rows,
                   const float* matrix, u32 rows,
                   u32 k EACH_PROLOGUE_INPUT(PROLOGUE_PARAMETER) EACH_SAVED_VALUE(SAVED_PARAMETER)) {
   wait_for_earlier_kernels();
   start_next_kernel();
-  if (CTA_ROWS > 1 && my_row() >= rows) return;
+  if (CTA_ROWS > 1 && my_row() * COPIES >= rows) return;
   PrologueRow row{{EACH_PROLOGUE_INPUT(PROLOGUE_POINTER)}};
-  row.seek(GATHERED ? source_rows[my_row()] : my_row() / REPEATS, k);
+  row.seek(my_row() / (TOP_K / COPIES), k);
+  const Copies copies(sorted_rows);
   const auto first = [](int c) { return first_element<kReadsReordered>(my_chunk(c)); };
 
   // Without sums, only the rounded values need to stay in registers, so later chunks load later.
@@ -125,7 +126,8 @@ extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS, kLeastCtasPerSm)
   }
   if (ROW_SCALE) {
     global_scale = row_scale(values);
-    if (row_thread() == 0 && blockIdx.y == 0) global_scales[my_row()] = global_scale;
+    if (row_thread() == 0 && blockIdx.y == 0)
+      copies.each([&](u64 out_row) { global_scales[out_row] = global_scale; });
   }
 
   const auto is_mine = [](int c) { return kSlicesRead || my_chunk(c) / 32 % SLICES == blockIdx.y; };
@@ -138,14 +140,15 @@ extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS, kLeastCtasPerSm)
     }
     __shared__ u32 ranges[kWarps];
     range = reduce_row(range, ranges, NarrowedRow::range_of_warp);
-    const NarrowedResults results(data, scales, k, range);
+    const NarrowedResults results(copies, data, scales, k, range);
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c)
       if (is_mine(c)) results.store(c, values[c], block_scales[c]);
     return;
   }
 
-  const Results results{data, scales, rows, REORDERED ? (k + 127) / 128 * 16 : k / 8, global_scale};
+  const Results results{copies,      data, scales, rows, REORDERED ? (k + 127) / 128 * 16 : k / 8,
+                        global_scale};
 #pragma unroll
   for (int c = 0; c < CHUNKS; ++c)
     if (is_mine(c)) results.store(my_chunk(c), values[c]);

@@ -65,35 +65,42 @@ __device__ inline u32 block_largest(const Values& values) {
 
 // Where a row's results go. `chunk` counts from the start of the row, which has `row_chunks`.
 struct Results {
+  const Copies& copies;
   u8 *data, *scales;
   u32 rows, row_chunks;
   float global_scale;
 
   // The whole warp must call this together.
   __device__ void store(u32 chunk, const Values& values) const {
-    const u64 index = u64(my_row()) * row_chunks + chunk;
-    const bool inside = chunk < row_chunks;
     float eight[8];
 #pragma unroll
     for (int j = 0; j < 8; ++j) eight[j] = values[j];
     if constexpr (kFp4) {
-      store_fp4(index, inside, eight, block_largest(values));
+      store_fp4(chunk, eight, block_largest(values));
     } else if constexpr (QUANTIZER == fp8) {
-      store_fp8(index, inside, eight);
+      store_fp8(chunk, eight);
     } else if constexpr (OUT_DTYPE == A_DTYPE && !REORDERED) {
-      if (inside) values.store(data, 8 * index);
+      each_copy(chunk, [&](u64 index) { values.store(data, 8 * index); });
     } else {
-      store_dense(index, inside, eight);
+      store_dense(chunk, eight);
     }
   }
 
  private:
-  __device__ void store_dense(u64 index, bool inside, float (&eight)[8]) const {
-    store_chunk<OUT_DTYPE, A_TERMS, REORDERED>(reinterpret_cast<uint4*>(data) + index,
-                                               i64(rows) * row_chunks, eight, inside);
+  // Calls `store` with the index in the whole result of each copy of a chunk.
+  template <class Store>
+  __device__ void each_copy(u32 chunk, Store store) const {
+    if (chunk < row_chunks) copies.each([&](u64 row) { store(row * row_chunks + chunk); });
   }
 
-  __device__ void store_fp8(u64 index, bool inside, float (&eight)[8]) const {
+  __device__ void store_dense(u32 chunk, float (&eight)[8]) const {
+    const DenseChunk<OUT_DTYPE, A_TERMS, REORDERED> dense(eight);
+    each_copy(chunk, [&](u64 index) {
+      dense.store(reinterpret_cast<uint4*>(data) + index, i64(rows) * row_chunks);
+    });
+  }
+
+  __device__ void store_fp8(u32 chunk, float (&eight)[8]) const {
     const Divider divide_by_scale(global_scale);
     u32 pairs[4];
 #pragma unroll
@@ -103,18 +110,19 @@ struct Results {
       const u32 halves = e4m3_to_halves(pairs[j]);
       eight[2 * j] = half_to_float(halves), eight[2 * j + 1] = half_to_float(halves >> 16);
     }
-    if (OUT_DTYPE != fp8) return store_dense(index, inside, eight);
-    if (!inside) return;
+    if (OUT_DTYPE != fp8) return store_dense(chunk, eight);
     const uint2 words{pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
-    if (REORDERED) {  // In the interleaved layout, a chunk's two words lie 16 bytes apart.
-      u32* to = reinterpret_cast<u32*>(data) + index / 4 * 8 + index % 4;
-      to[0] = words.x, to[4] = words.y;
-    } else {
-      reinterpret_cast<uint2*>(data)[index] = words;
-    }
+    each_copy(chunk, [&](u64 index) {
+      if (REORDERED) {  // In the interleaved layout, a chunk's two words lie 16 bytes apart.
+        u32* to = reinterpret_cast<u32*>(data) + index / 4 * 8 + index % 4;
+        to[0] = words.x, to[4] = words.y;
+      } else {
+        reinterpret_cast<uint2*>(data)[index] = words;
+      }
+    });
   }
 
-  __device__ void store_fp4(u64 index, bool inside, float (&eight)[8], u32 largest) const {
+  __device__ void store_fp4(u32 chunk, float (&eight)[8], u32 largest) const {
     constexpr int kBlockChunks = block_of(QUANTIZER) / 8;
     const u32 byte =
         QUANTIZER == mxfp4 ? e8m0_scale<RULE>(largest) : e4m3_scale<false>(largest, global_scale);
@@ -133,11 +141,13 @@ struct Results {
       if (REORDERED) decoded.reorder();
 #pragma unroll
       for (int j = 0; j < 8; ++j) eight[j] = decoded[j];
-      return store_dense(index, inside, eight);
+      return store_dense(chunk, eight);
     }
-    if (!inside) return;
-    reinterpret_cast<u32*>(data)[index] = is_finite ? pack_e2m1(eight) : 0;
-    if (index % kBlockChunks == 0)
-      scales[index / kBlockChunks] = is_finite ? byte : nan_scale(QUANTIZER);
+    const u32 codes = is_finite ? pack_e2m1(eight) : 0;
+    each_copy(chunk, [&](u64 index) {
+      reinterpret_cast<u32*>(data)[index] = codes;
+      if (index % kBlockChunks == 0)
+        scales[index / kBlockChunks] = is_finite ? byte : nan_scale(QUANTIZER);
+    });
   }
 };

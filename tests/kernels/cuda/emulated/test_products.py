@@ -123,7 +123,7 @@ def test_moe(tokens, is_sorted):
     ids[::7, 1] = 5  # An id outside the range adds nothing.
     weights = rng.standard_normal((tokens, 3)).astype(np.float32)
     got, symbols = call("sm_90", jax_fp4.moe, *operands, ids, weights, activation="gelu")
-    assert ("cuda_route" in symbols) == is_sorted
+    assert ("cuda_combine" in symbols) == is_sorted
     shares = (ids[..., None] == np.arange(5)) * weights[..., None]
     want = np.einsum("tje,etd->td", shares, results)
     assert (np.abs(got - want) <= np.einsum("tje,etd->td", np.abs(shares), bounds)).all()

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import oracle
-from harness import emulator
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.expression import Expression, Input, Node
 from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization
@@ -24,19 +23,6 @@ KERNELS = {
     "permuted": ("hopper_gemm", Wgmma("permuted", 16, 64, 256, 64, 4, 1)),
     "fp8": ("hopper_gemm", Wgmma("fp8", 16, 64, 256, 256, 4, 1)),
 }
-
-
-@pytest.fixture(params=["emulated", pytest.param("on_gpu", marks=pytest.mark.gpu)])
-def run(request):
-    if request.param == "on_gpu":
-        request.getfixturevalue("on_hopper")
-        return request.getfixturevalue("on_gpu")
-
-    def emulated(plan_for, problem, inputs):
-        with emulator.compiling():
-            return emulator.run(plan_for(emulator.target("sm_90")), problem, inputs)
-
-    return emulated
 
 
 @pytest.mark.parametrize(
@@ -62,7 +48,7 @@ def run(request):
         ("plain", Quantization("nvfp4", "nearest"), 8, 2, 328),
     ],
 )
-def test_scaled_rotated_and_quantised(run, kernel, quantization, size, m, k):
+def test_scaled_rotated_and_quantised(run_plan, kernel, quantization, size, m, k):
     sm_count = 132 if m < 10 else 2  # With few SMs, these rows count as many.
     rng = np.random.default_rng(0)
     x = rng.integers(-40, 41, (m, k)) * 2.0 ** rng.integers(-20, 20, (m, 1))
@@ -90,7 +76,7 @@ def test_scaled_rotated_and_quantised(run, kernel, quantization, size, m, k):
     inputs = {"prologue0": x, "prologue1": scale, "prologue2": matrix, "a_global": global_scale}
     name, config = KERNELS[kernel]
     (chosen,) = (each for each in select.KERNELS if each.name == name)
-    outputs = run(
+    outputs = run_plan(
         lambda target: chosen.plan(p, dataclasses.replace(target, sm_count=sm_count), config),
         p,
         inputs | {"b": data, "b_scales": scales},
