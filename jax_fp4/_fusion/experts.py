@@ -33,6 +33,7 @@ class Routed:
     Attributes:
         tokens, ids, weights: their variables, in any shape.
         clamps_ids: whether a negative id stands for expert 0, as it does in `jnp.bincount`.
+        is_in_range: whether the dataflow proves that no id is too large.
     """
 
     chain: Chain
@@ -42,6 +43,7 @@ class Routed:
     results: tuple[Any]
     choices: int
     clamps_ids: bool
+    is_in_range: bool
 
     obstacles = ()
 
@@ -72,11 +74,17 @@ class Routed:
             """The sorted rows and the group sizes are no buffers of a routed problem."""
             return read(v) if id(v) in given else jnp.empty(v.aval.shape, v.aval.dtype)
 
-        ids = integers("intercept", "ids", read(self.ids))
+        ids, weights = integers("intercept", "ids", read(self.ids)), read(self.weights)
+        if not self.is_in_range:
+            # The kernels skip an id that is too large. The program multiplies its weight by a row
+            # of zeros, which gives NaN unless that weight is finite.
+            weights = weights.reshape(ids.shape)
+            gives_nan = (ids >= self.chain.up.problem.batch) & ~jnp.isfinite(weights)
+            ids, weights = jnp.where(gives_nan, 0, ids), jnp.where(gives_nan, jnp.nan, weights)
         return self.chain.buffers(read_or_skip) | {
             "up_a": read(self.tokens).astype(self.problem.up.a.dtype),
             "experts": jnp.maximum(ids, 0) if self.clamps_ids else ids,
-            "weights": read(self.weights),
+            "weights": weights,
         }
 
 
@@ -113,7 +121,8 @@ def routed(graph: Graph, indices: Indices, chain: Chain) -> Routed:
     for dtype in combine.weights.aval.dtype, result.aval.dtype:
         if dtype.name not in DENSE_DTYPES:
             raise Unfusable(f"no kernel adds up the experts' results with {dtype}")
-    return Routed(chain, tokens, ids, combine.weights, (result,), choices, clamps)
+    is_in_range = indices.is_below(ids, up.batch)
+    return Routed(chain, tokens, ids, combine.weights, (result,), choices, clamps, is_in_range)
 
 
 def _dispatch(graph: Graph, indices: Indices, rows: Any, m: int, k: int) -> tuple[Any, Any, int]:

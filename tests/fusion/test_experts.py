@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_fp4
-from fusion.fusing import check, normal, parameters, steps
+from fusion.fusing import check, normal, packed, parameters, steps
 
 E, K, F = 4, 32, 64
 WEIGHTS = parameters(gate=(E, K, F), up=(E, K, F), down=(E, F, K))
@@ -119,6 +119,20 @@ def run(changes, tokens=3, choices=3, wrap=lambda f: f, **options):
 def test_every_spelling_of_the_usual_routing_is_fused(changes, launched):
     run(changes)
     assert list(map(steps, launched)) == ["routed 2 halves > 1"]
+
+
+@pytest.mark.parametrize("share", [np.inf, np.nan])
+def test_an_id_that_is_too_large_still_spreads_a_weight_that_is_not_finite(share, launched):
+    def layer(w, x, ids, shares):
+        order, sizes = USUAL["order"](ids), USUAL["sizes"](ids)
+        hidden = jax.nn.relu(jax.lax.ragged_dot(x[order // 2], w["up"], sizes))
+        return USUAL["combine"](jax.lax.ragged_dot(hidden, w["down"], sizes), order, shares)
+
+    ids, shares = np.int32([[0, E], [1, E]]), np.float32([[1, share], [1, 2]])
+    operands = normal(2, K), ids, shares
+    got = jax.jit(jax_fp4.intercept(layer))(packed(layer, WEIGHTS, *operands), *operands)
+    assert [p.routing.choices for p in launched] == [2]
+    assert np.isnan(got[0]).all() and np.isfinite(got[1]).all()
 
 
 @pytest.mark.parametrize("tokens,choices", [(1, 2), (5, 1)])
