@@ -93,7 +93,9 @@ def _calls(jaxpr: Any, platform: str, gpu: Target | None) -> Iterator[FusedCall]
         for problem, plan in explain.plans_of(eqn, platform, gpu):
             group = alone.get(id(eqn))
             if group is None:
-                obstacles: tuple[str, ...] = (_NO_GROUP,) * isinstance(problem, Matmul)
+                obstacles: tuple[str, ...] = (
+                    (_why_no_group(problem),) if isinstance(problem, Matmul) else ()
+                )
             elif group.is_one_product:
                 obstacles = tuple(map(_describe_obstacle, group.obstacles))
             else:
@@ -105,10 +107,12 @@ def _calls(jaxpr: Any, platform: str, gpu: Target | None) -> Iterator[FusedCall]
             yield from _calls(body, platform, gpu)
 
 
-_NO_GROUP = (
-    "a product fuses only if it has dense activations, one matrix of weights or experts, no "
-    "transposed axes, no named kernel and no more precision than TF32's"
-)
+def _why_no_group(problem: Matmul) -> str:
+    if problem.a.is_fp4:
+        return "the activations are already FP4; pass dense ones with `quantize_a` instead"
+    if problem.out_matrices > 1:
+        return "batches of matrices are not fused"
+    return "the product has transposed axes, a `kernel` or a `precision` above TF32's"
 
 
 def _fused_calls(eqn: JaxprEqn, platform: str, gpu: Target | None) -> Iterator[FusedCall]:

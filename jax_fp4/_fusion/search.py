@@ -216,9 +216,7 @@ class _Search:
                 return found, Unfusable("the result has several uses") if is_shared else None
             eqn = graph.eqns[i]
             if not is_known(eqn):
-                return found, Unfusable(
-                    "a step after the product is not one that kernels have", eqn
-                )
+                return found, Unfusable("the kernels cannot compute a step after the product", eqn)
             after.append(i)
             waiting = {v: users - {i} for v, users in waiting.items() if users != {i}}
             waiting |= {v: set(graph.users[v]) for v in eqn.outvars if graph.users[v]}
@@ -292,7 +290,7 @@ class _Search:
         if is_known(graph.eqns[last], with_sums=True):
             return a, Unfusable("the input is also used outside this call", graph.eqns[last])
         return a, Unfusable(
-            "the step before the product is not one that kernels have", graph.eqns[last]
+            "the kernels cannot compute the step before the product", graph.eqns[last]
         )
 
     def _rotation(self, operands: Sequence[Any], siblings: list[int]) -> set[int]:

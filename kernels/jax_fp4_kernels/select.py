@@ -12,7 +12,7 @@ from jax_fp4_kernels.cuda import ampere, hopper, quantize
 from jax_fp4_kernels.cuda.gemm_sm80.dgrad import DGRAD
 from jax_fp4_kernels.vendor import aiter, blas, cublaslt, hipblaslt
 
-# Of kernels that cost the same, the earlier one serves.
+# If two kernels have the same cost, the earlier one is chosen.
 KERNELS: tuple[Kernel, ...] = (
     *hopper.KERNELS,
     *aiter.KERNELS,
@@ -63,7 +63,7 @@ def predict(forms: Sequence[Problem], target: Target, name: str | None = None) -
     Args:
         forms: the same problem with more and then less of its work fused. Each kernel gets the
             first that it takes.
-        name: keep only this family or kernel. None keeps those that may serve unasked.
+        name: keep only this family or kernel. None keeps the default kernels.
     """
     reason = (
         "it was asked for" if name else f"it is the first choice on {target.name} for this call"
