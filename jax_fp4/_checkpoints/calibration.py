@@ -58,6 +58,12 @@ class Calibration:
         if most_tokens < _FEWEST_TOKENS:
             raise ValueError(f"--calibration-tokens must be {_FEWEST_TOKENS} or more.")
         advice = "--calibrate takes a UTF-8 text file of a few thousand words or more."
+        if self.file.suffix.lower() in (".json", ".jsonl"):
+            raise ValueError(
+                f"{self.file} is JSON, whose syntax and escapes would be taken for text. {advice} "
+                "Extract the text, as `jq -r .text` does. To calibrate on the JSON itself, give "
+                "the file another suffix."
+            )
         try:
             self.text = _excerpts(self.file, most_tokens + _HELD_OUT_WINDOWS * _WINDOW)
         except (OSError, UnicodeError) as error:

@@ -47,8 +47,12 @@ def _explaining_failures(folder: Path) -> Iterator[None]:
         raise ValueError(
             f"transformers {transformers.__version__} cannot run {folder} as a causal language "
             f"model, which --calibrate needs. {advice}, or leave out --calibrate. "
-            f"It said: {type(error).__name__}: {error!s:.400}"
+            f"It said: {type(error).__name__}: {_first_line(error):.400}"
         ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]  # The next ones may list every class of transformers.
 
 
 def _has_bom(file: Path) -> bool:

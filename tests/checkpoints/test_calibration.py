@@ -110,6 +110,8 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, capsys, monkeypatch):
     for content, message in (b" \n", "is empty"), (b"w1 w2", "has 2 tokens"), (b"\xff", "UTF-8"):
         (tmp_path / "bad").write_bytes(content)
         refused(message, "--calibrate", str(tmp_path / "bad"))
+    (tmp_path / "set.jsonl").write_text('{"text": "w1 w2\\n"}\n' * 200)
+    refused("Extract the text", "--calibrate", str(tmp_path / "set.jsonl"))
     refused("Leave out --scale-rule", f"--calibrate={text}", "--scale-rule=nearest")
     refused("needs --calibrate", "--calibration-tokens=512")
     with monkeypatch.context() as bare:
