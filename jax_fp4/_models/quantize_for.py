@@ -1,5 +1,6 @@
 """`quantize_for`, and the choice of weights and global scales that `calibrate` shares with it."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +12,14 @@ import jax.numpy as jnp
 from jax_fp4._arrays import paths
 from jax_fp4._arrays.array import FP4Array
 from jax_fp4._arrays.formats import check_format
-from jax_fp4._arrays.graph import Graph
+from jax_fp4._arrays.graph import Graph, is_nnx
 from jax_fp4._arrays.paths import Filter
 from jax_fp4._arrays.weights import WEIGHTS
 from jax_fp4._models import global_scales
 from jax_fp4._models.intercept import uses
 from jax_fp4._models.intercept.call import Call, check_callable, is_dense_weight
 from jax_fp4._models.intercept.uses import Blocking
-from jax_fp4._models.tree import placed_as
+from jax_fp4._models.tree import is_float, placed_as
 from jax_fp4._ops.quantize.quantize import Quantizer, quantize
 from jax_fp4_kernels.core.format import FORMATS
 
@@ -107,9 +108,11 @@ def choose_weights(
     exclude: Filter,
 ) -> list[Group]:
     """The dense weights to convert, by their paths in `params`, in the order of their first use."""
-    check_callable(caller, f)
+    _check_model(caller, f, params)
     call = Call(f, (params, *args), {}, None, is_dense_weight)
     found = {n: use for n, use in call.uses().items() if is_dense_weight(call.params.get(n), True)}
+    if not found and any(isinstance(x, WEIGHTS) for x in call.params.values()):
+        raise ValueError(f"{caller}: `params` is already quantised. Pass the dense original.")
     ordinary = {name: use.is_ordinary for name, use in found.items()}
     chosen = uses.choose(caller, ordinary, list(call.params), include, exclude)
     what = "weights to quantise (routers and tables count only if `include` names them)"
@@ -131,6 +134,21 @@ def choose_weights(
             "stays dense unless `include` names it."
         )
     return list(groups.values())
+
+
+def _check_model(caller: str, f: Any, params: Any) -> None:
+    check_callable(caller, f)
+    if is_nnx(f) or (dataclasses.is_dataclass(f) and any(map(is_float, jax.tree.leaves(f)))):
+        raise TypeError(
+            f"{caller}: `f` must be a function of the weights, and {type(f).__name__} holds its "
+            f"own. Pass the model as `params`, as in {caller}(lambda m, x: m(x), model, ...)."
+        )
+    counts = collections.Counter(Graph(params, *WEIGHTS).paths)
+    if repeated := [path for path, count in counts.items() if count > 1]:
+        raise ValueError(
+            f"{caller}: two leaves of `params` have the path {repeated[0]!r}, because paths join "
+            "keys with '/'. Rename one of them."
+        )
 
 
 def _matrices_first(x: jax.Array, blocking: Blocking) -> tuple[jax.Array, list[int], range]:

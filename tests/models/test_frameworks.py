@@ -187,3 +187,11 @@ def test_a_router_that_compares_its_scores_with_their_maximum_stays_dense():
     params = {"choice": normal(32, 8), "w": normal(32, 32)}
     small = jax_fp4.quantize_for(f, params, normal(4, 32), format="nvfp4")
     assert [name for name in small if isinstance(small[name], jax_fp4.FP4Array)] == ["w"]
+
+
+def test_a_model_in_the_place_of_a_function_is_refused():
+    linen, eqx = pytest.importorskip("flax.linen"), pytest.importorskip("equinox")
+    with pytest.raises(TypeError, match=r"such as model\.apply; got Dense"):
+        jax_fp4.intercept(linen.Dense(4))
+    with pytest.raises(TypeError, match="Pass the model as `params`"):
+        jax_fp4.quantize_for(eqx.nn.LayerNorm(X.shape), X, format="nvfp4")

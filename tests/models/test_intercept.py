@@ -551,6 +551,16 @@ def test_an_observer_sees_what_meets_each_matrix():
         (lambda: intercept(jnp.dot, include="w"), ValueError, "where the quantisers apply"),
         (lambda: quantize_for(jnp.dot, W, W, format="int4"), ValueError, "`format` must be"),
         (lambda: quantize_for(jnp.add, W, W, format="nvfp4"), ValueError, "found no weights"),
+        (
+            lambda: quantize_for(jnp.dot, jax_fp4.quantize(W.T, "mxfp4"), W, format="nvfp4"),
+            ValueError,
+            "already quantised",
+        ),
+        (
+            lambda: quantize_for(jnp.dot, {"a/b": W, "a": {"b": W}}, W, format="nvfp4"),
+            ValueError,
+            "two leaves of `params` have the path 'a/b'",
+        ),
     ],
 )
 def test_refusals(call, error, message):

@@ -1,6 +1,7 @@
 """One call of a model: its arguments, and the jaxpr that it traces to on dense weights."""
 
 import collections
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -116,7 +117,8 @@ def _explain_outside_state(error: Exception) -> None:
 
 
 def check_callable(caller: str, f: Any) -> None:
-    if not callable(f):
+    linen = sys.modules.get("flax.linen")
+    if not callable(f) or (linen and isinstance(f, linen.Module) and f.scope is None):
         raise TypeError(
             f"{caller}: `f` must be a function whose first argument is the parameters, such as "
             f"model.apply; got {type(f).__name__}."
