@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fp4._arrays import paths
 from jax_fp4._arrays.graph import Graph, is_nnx
 from jax_fp4._arrays.weights import WEIGHTS
 from jax_fp4._checkpoints import safetensors_file, saved
 from jax_fp4._models.layer import Layer
 from jax_fp4._models.names import unboxed
+from jax_fp4._models.tree import is_dense
 from jax_fp4_kernels.core.atomic import staged
 
 
@@ -28,7 +30,8 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
         arrays: a mapping from names to arrays, or any pytree of them. An array may be an
             `FP4Array`, a `Transformed` or `lora.Adapted` weight, or a JAX or NumPy array. A nested
             one is named by its keys joined with dots, so `assign(tree, load(path))` restores the
-            tree. A model's functions and the state of its `nnx.Rngs` are left out.
+            tree. Functions are left out. So are an NNX or Equinox model's settings that are not
+            arrays, such as a dropout rate, and the state of its `nnx.Rngs`.
 
     Example:
         >>> import tempfile, jax.numpy as jnp, jax_fp4
@@ -57,7 +60,7 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
 
 
 def _is_array(x: Any) -> bool:
-    return isinstance(x, WEIGHTS) or hasattr(x, "shape")
+    return isinstance(x, WEIGHTS) or is_dense(x)
 
 
 def _flattened(tree: Any) -> dict[str, Any]:
@@ -78,15 +81,24 @@ def _named_leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves to store. A swapped NNX layer gives the names that its dense layer has."""
     nnx = sys.modules.get("flax.nnx")
     graph = Graph(tree, *WEIGHTS, Layer, *([nnx.RngState] if nnx else []))
-    plain, layers = unboxed(graph.paths), set()
+    plain, layers, models = unboxed(graph.paths), set(), _model_prefixes(tree)
     for path, leaf in zip(graph.paths, graph.leaves, strict=True):
         name = ".".join(filter(None, (prefix, plain[path].replace("/", "."))))
+        is_setting = path.startswith(models) and plain[path] == path and not _is_array(leaf)
         if isinstance(leaf, Layer) and id(leaf) not in layers:
             layers.add(id(leaf))
             others = {key: x for key, x in leaf._others().items() if nnx and nnx.is_data(x)}
             yield from _named_leaves(others | {"kernel": leaf._weight()}, name)
-        elif not (callable(leaf) or is_nnx(leaf, "RngState")):
+        elif not (is_setting or callable(leaf) or is_nnx(leaf, "RngState")):
             yield name, leaf
+
+
+def _model_prefixes(tree: Any) -> tuple[str, ...]:
+    """How the paths inside each NNX or Equinox model of `tree` begin."""
+    libraries = filter(None, map(sys.modules.get, ("flax.nnx", "equinox")))
+    kinds = tuple(library.Module for library in libraries)
+    pairs = zip(*paths.flatten(tree, *kinds)[:2], strict=True)
+    return tuple(path and f"{path}/" for path, x in pairs if isinstance(x, kinds))
 
 
 def storable(caller: str, name: str, tensor: Any) -> Any:
@@ -99,6 +111,8 @@ def storable(caller: str, name: str, tensor: Any) -> Any:
             f"{where} must be an FP4Array, a JAX array or a NumPy array; got "
             f"{type(tensor).__name__}. Convert it to an array, or leave it out."
         )
+    if jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{where} is a PRNG key. Save jax.random.key_data(key) in its place.")
     if tensor.dtype not in safetensors_file.DTYPE_NAMES:
         raise TypeError(
             f"{where} has dtype {tensor.dtype}. Cast it to one that can be stored: "

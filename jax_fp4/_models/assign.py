@@ -30,8 +30,9 @@ def assign(
 
     Args:
         model: a pytree, or an NNX model, whose `nnx.Param`s and `nnx.BatchStat`s are set in
-            place. A layer that `nnx.quantize_model` could swap is swapped if its kernel is FP4, and
-            one that is swapped already is replaced if `arrays` has its kernel.
+            place. Its other arrays, such as caches, are set only if `arrays` has the names that
+            `save` gives them. A layer that `nnx.quantize_model` could swap is swapped if its kernel
+            is FP4, and one that is swapped already is replaced if `arrays` has its kernel.
         arrays: by name.
         names: a dict from regular expressions for whole paths to templates of names, where the
             first match wins, or a function of the path. A path that matches none joins its keys
@@ -59,6 +60,9 @@ def assign(
         raise TypeError(
             f"assign: `arrays` must be a dict, as jax_fp4.load gives; got {type(arrays).__name__}."
         )
+    ignored: set[str] = set()
+    if ignore is not None:
+        ignored = paths.matching("assign", "ignore", "arrays", [*arrays], ignore)
     if is_nnx(model):
         from jax_fp4._models import nnx_graph
 
@@ -66,28 +70,26 @@ def assign(
             found = source("assign", names, path)
             return found and arrays.get(next(iter(found.each(shape)), ""))
 
-        return nnx_graph.set_params(
-            model, _fitted(nnx_graph.params(model, offered), arrays, names, ignore)
-        )
+        given, others = arrays.keys() - ignored, nnx_graph.other_arrays(model)
+        others = {path: x for path, x in others.items() if path.replace("/", ".") in given}
+        fitted = _fitted(nnx_graph.params(model, offered) | others, arrays, names, ignored)
+        return nnx_graph.set_params(model, fitted)
     # `load` gives an adapted weight as one entry. Otherwise its parts have names of their own.
     has_adapted = any(isinstance(x, Adapted) for x in arrays.values())
     own, leaves, structure = paths.flatten(model, *(WEIGHTS if has_adapted else FROZEN))
     own = list(map(unboxed(own).__getitem__, own))
     pairs = zip(own, leaves, strict=True)
     places = {path: x for path, x in pairs if isinstance(x, WEIGHTS) or is_dense(x)}
-    fitted = _fitted(places, arrays, names, ignore)
+    fitted = _fitted(places, arrays, names, ignored)
     return structure.unflatten([fitted.get(path, x) for path, x in zip(own, leaves, strict=True)])
 
 
 def _fitted(
-    places: Mapping[str, Any], arrays: Mapping[str, Any], names: Names, ignore: Filter
+    places: Mapping[str, Any], arrays: Mapping[str, Any], names: Names, ignored: set[str]
 ) -> dict[str, Any]:
     """The array for each path in `places` that has a name."""
     sources = {path: found for path in places if (found := source("assign", names, path))}
     wanted = {name: path for path, s in sources.items() for name in s.each(places[path].shape)}
-    ignored = (
-        set() if ignore is None else paths.matching("assign", "ignore", "arrays", [*arrays], ignore)
-    )
     missing = [f"{name}, for {path}" for name, path in wanted.items() if name not in arrays]
     spare = [name for name in arrays if name not in wanted and name not in ignored]
     if missing or spare:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jax_fp4._arrays import paths
@@ -14,13 +15,18 @@ from jax_fp4._models.layer import kernel_path
 from jax_fp4._models.nnx_layers import DENSE, FP4Layer, contracted_axes, stand_in, why_not_swapped
 
 _TRANSPOSE = "To transpose it, give (name, lambda w: w.T) in `names`."
-_STORED = (nnx.Param, nnx.BatchStat)  # The variables that a checkpoint holds.
+_STORED = (nnx.Param, nnx.BatchStat)  # The variables that a checkpoint must hold.
+_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+
+def _joined(keys: Any) -> str:
+    return "/".join(map(str, keys))
 
 
 def nodes(model: Any, kinds: Any) -> dict[str, Any]:
     """The layers or variables of these `kinds`, by path. A shared one is listed once."""
     found = nnx.iter_graph(model)
-    return {"/".join(map(str, path)): node for path, node in found if isinstance(node, kinds)}
+    return {_joined(path): node for path, node in found if isinstance(node, kinds)}
 
 
 def dense_layers(model: Any) -> dict[str, Any]:
@@ -93,9 +99,21 @@ def params(model: Any, offered: Callable[[str, tuple[int, ...]], Any]) -> dict[s
     return {path: x.get_value() for path, x in variables if id(x) not in covered} | kernels
 
 
+def other_arrays(model: Any) -> dict[str, Any]:
+    """The values, by path, of the plain arrays and of the variables that `params` leaves out."""
+    layers = nodes(model, FP4Layer).values()
+    of_kernels = {id(vars(layer)[name]) for layer in layers for name in layer._own_names()}
+    values = {
+        path: x.get_value() if isinstance(x, nnx.Variable) else x
+        for path, x in nodes(model, (nnx.Variable, *_ARRAYS)).items()
+        if not isinstance(x, (*_STORED, nnx.RngState)) and id(x) not in of_kernels
+    }
+    return {path: x for path, x in values.items() if isinstance(x, _ARRAYS)}
+
+
 def set_params(model: Any, arrays: Mapping[str, Any]) -> Any:
     """Sets parameters by path. A layer that is given an FP4 kernel is swapped, if it can be."""
-    variables = nodes(model, _STORED)
+    variables = nodes(model, nnx.Variable)
     values = {id(variables[path]): array for path, array in arrays.items() if path in variables}
     replacements = {}
     swapped = {p: x for p, x in nodes(model, FP4Layer).items() if kernel_path(p) in arrays}
@@ -112,6 +130,9 @@ def set_params(model: Any, arrays: Mapping[str, Any]) -> Any:
                 replacements[id(dense)] = packed_stand_in(dense, w, fix=_TRANSPOSE)
     for path in arrays.keys() & variables.keys():
         variables[path].set_value(arrays[path])
+    plain = {key: _joined(key) for key, x in nnx.iter_graph(model) if isinstance(x, _ARRAYS)}
+    given = {key: arrays[path] for key, path in plain.items() if path in arrays}
+    nnx.update(model, nnx.from_flat_state(given))
     for path, layer in swapped.items():
         w, old = arrays[kernel_path(path)], layer._weight()
         keeps_adapter = isinstance(old, Adapted) and not isinstance(w, Adapted)

@@ -69,9 +69,32 @@ def test_an_nnx_model_comes_back_through_assign(tmp_path, swapped):
     np.testing.assert_array_equal(jax_fp4.assign(built(1), arrays)(x), model(x))
 
 
-def test_an_equinox_models_functions_are_left_out(tmp_path):
+@pytest.mark.parametrize("pytree", [True, False])
+def test_every_array_of_an_nnx_model_comes_back(tmp_path, pytree):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Model(nnx.Module, pytree=pytree):
+        def __init__(self, fill):
+            self.heads, self.dtype = 4, np.dtype("float32")
+            self.gain, self.cache = nnx.Param(np.float32([fill])), nnx.Cache(np.float32([fill]))
+            self.tables = nnx.data([np.float32([fill])])
+
+    jax_fp4.save(tmp_path / "f", Model(1))
+    for ignore, cache in (None, 1), ("cache", 2):
+        model = jax_fp4.assign(Model(2), jax_fp4.load(tmp_path / "f"), ignore=ignore)
+        assert [model.gain[0], model.tables[0][0], model.cache[0]] == [1, 1, cache]
+    model.step = nnx.Variable(3)  # This is state, which must not be dropped like a setting.
+    with pytest.raises(TypeError, match=r"'step'.* got int"):
+        jax_fp4.save(tmp_path / "f", model)
+
+
+def test_an_equinox_models_functions_and_settings_are_left_out(tmp_path):
     eqx = pytest.importorskip("equinox")
-    model, other = (eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(seed)) for seed in (0, 1))
+    model, other = (
+        [eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(seed)), eqx.nn.Dropout()] for seed in (0, 1)
+    )
+    with pytest.raises(TypeError, match=r"'2'.* got int"):
+        jax_fp4.save(tmp_path / "f", [*model, 3])
     jax_fp4.save(tmp_path / "f", model)
     assert eqx.tree_equal(jax_fp4.assign(other, jax_fp4.load(tmp_path / "f")), model)
 
@@ -183,7 +206,7 @@ def test_what_cannot_be_saved_is_named(tmp_path):
         ({("a", "b"): w}, "cannot be a name"),
         ({"w": w, "w.data": np.ones(1)}, "'w.data'.*Rename"),
         ({"o": np.array([None])}, "dtype object"),
-        ({"key": jax.random.key(0)}, "has dtype key"),
+        ({"key": jax.random.key(0)}, "PRNG key.*key_data"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             jax_fp4.save(tmp_path / "f", arrays)
