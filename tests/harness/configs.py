@@ -21,6 +21,8 @@ HEIGHTS = [
     Forced(wgmma.Config("ordered", 160, 128, 128, 32, 1, 1, "hybrid")),
     Forced(wgmma.Config("ordered", 256, 128, 128, 32, 1, 1, "hybrid"), sm_count=7),
     Forced(wgmma.Config("permuted", 160, 128, 128, 32, 1, 1, "hybrid"), sm_count=6),  # multicast
+    Forced(wgmma.Config("permuted", 96, 192, 128, 32, 1, 1, "hybrid"), sm_count=5),
+    Forced(wgmma.Config("permuted", 160, 192, 128, 32, 1, 1, "hybrid"), sm_count=6),  # multicast
 ]
 MMA_WIDE = Forced(mma.Config(48, 128, 128, 4, 2, 2, 1, True), "ampere")
 

@@ -88,6 +88,7 @@ def test_a_long_batch_has_a_configuration_that_needs_no_permuted_copy(format, a)
         (problem("nvfp4", 64, 5376, 21504), "HGMMA"),
         (problem("mxfp4", 512, a="float16"), "HGMMA"),
         (problem("mxfp4", 8192, 5760, 2880, experts=32), "HGMMA"),
+        (problem("nvfp4", 8192, 5760, 2880, experts=32), "HGMMA"),
         (problem("mxfp4", 64, quantize_a=Quantization("fp8")), "QGMMA"),
         (problem("mxfp4", 1024, quantize_a=Quantization("fp8")), "QGMMA"),
         (problem("mxfp4", 1024, a="mxfp4"), "QGMMA"),

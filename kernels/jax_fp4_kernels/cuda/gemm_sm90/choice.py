@@ -143,10 +143,17 @@ def _tiles(p: Matmul, mainloop: str) -> list[Config]:
     tiles = [c for c in tiles if c.k_slices <= 2 and c.block_m >= min(4 * mean, 16)]
     if mainloop == "fp8":
         return tiles
-    short = [c for c in tiles if c.block_m <= 96 and (c.block_m < 48 or c.block_m % 16 == 0)]
-    # The only taller tiles are those whose loop adapts to the group: see `config.tile_heights`.
-    heights = (160, 256) if mean > 128 and mainloop != "permuted" else (160,)
-    return short + [Config(mainloop, block_m, 128, 128, 32) for block_m in heights]
+    # Taller tiles must adapt their loop to the group: see `config.tile_heights`. A tile of 192
+    # columns reads the activations less often, which saves power.
+    if mainloop == "permuted":
+        tallest_fixed, shapes = 64, [(96, 192), (160, 128)]
+        if p.a_values != "float16":  # That loop would run out of registers.
+            shapes.append((160, 192))
+    else:
+        tallest_fixed, shapes = 96, [(160, 128), (256, 128)] if mean > 128 else [(160, 128)]
+    short = [c for c in tiles if c.block_m <= tallest_fixed]
+    short = [c for c in short if c.block_m < 48 or c.block_m % 16 == 0]
+    return short + [Config(mainloop, *shape, 128, 32) for shape in shapes]
 
 
 def _divisions(p: Matmul, tile: Config) -> list[Config]:

@@ -11,10 +11,15 @@ from jax_fp4_kernels.cuda.common.variant import variant
 _BARRIER_BYTES = 1000
 _L1_BYTES = 16 << 10  # The L1 cache that is left for scales beside a full pipeline.
 _MOST_STAGES = 12
-# For each tall `block_m` of a grouped product, the counts of rows that get a main loop of their
-# own. Below 64 rows decoding limits the speed, so a shorter loop would gain nothing. The 144 under
+# For the `block_m` and `block_n` of a grouped product's tile, the counts of rows that get a main
+# loop of their own. Each loop needs registers, so a larger tile has room for fewer. The 144 under
 # 256 is for a group that is just too large for one tile, and so is cut into two halves.
-_HEIGHTS = {160: (64, 96, 128, 144, 160), 256: (64, 144, 192, 224, 256)}
+_HEIGHTS = {
+    (96, 192): (32, 48, 64, 80, 96),
+    (160, 128): (64, 96, 128, 144, 160),
+    (160, 192): (128, 144, 160),
+    (256, 128): (64, 144, 192, 224, 256),
+}
 
 
 @dataclass(frozen=True)
@@ -188,7 +193,8 @@ def tile_heights(p: Matmul, c: Config) -> tuple[int, ...]:
     loop its own registers for a unit's decoded weights, so that works only with the shortest units.
     """
     can_vary = c.m_subtiles == 1 if c.mainloop == "fp8" else c.unit_k == 32
-    return _HEIGHTS.get(c.block_m, (c.block_m,)) if p.grouped and can_vary else (c.block_m,)
+    heights = _HEIGHTS.get((c.block_m, c.block_n))
+    return heights if heights and p.grouped and can_vary else (c.block_m,)
 
 
 def _wgmma_rows(p: Matmul, c: Config) -> list[int]:

@@ -9,7 +9,8 @@ __device__ inline u32 part_of(u32 warp) {
 }
 
 // Whether there are registers to hold the epilogue's operands through the main loop.
-constexpr bool kLoadsEarly = M_SUBTILES == 1 && !(kChained && kConsumerWarps == 16);
+constexpr bool kLoadsEarly = M_SUBTILES == 1 && !(kChained && kConsumerWarps == 16) &&
+                             !(kConsumerWarps == 12 && BLOCK_M > 128);
 
 // Inputs that vary by row, such as a residual, are loaded for a batch of fragments at a time, so
 // that the loads overlap. If the warp's fragments make one small batch, it is loaded with the

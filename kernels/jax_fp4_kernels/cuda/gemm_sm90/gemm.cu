@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(32 * kConsumerWarps + 128, 1)
     const bool finishes = !kChained || turn == K_SLICES - 1;
     Epilogue epilogue{product, work.rows};
     if (kLoadsEarly && finishes) epilogue.load(work, warp);
-    if (kChained && !kLoadsEarly && finishes)
+    if (M_SUBTILES == 1 && !kLoadsEarly && finishes)
       product.prefetch_column(work.rows, work.first_column + column);
     const int stages = (work.end_stage - first + K_SLICES - 1) / K_SLICES;
     const u32 misalignment0 = scale_misalignment(product, work.rows, work.first_column + column),

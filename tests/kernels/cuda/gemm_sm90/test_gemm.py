@@ -96,9 +96,10 @@ def test_activations_quantised_straight_to_e5m2_are_exact(run_forced, rule, bina
 @each(*HEIGHTS)
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 def test_groups_that_fill_and_overflow_each_height(run_forced, forced, dtype):
-    sizes = np.array([1, 64, 65, 96, 97, 128, 129, 144, 145, 160, 161, 193, 225, 256, 257, 650])
+    heights = np.array([32, 48, 64, 80, 96, 128, 144, 160, 256])
+    sizes = np.array([1, *heights, *heights + 1, 193, 225, 650])
     x, xv = oracle.random_dense(0, (sizes.sum() + 3, 1184), dtype)
-    w, wv = oracle.random_fp4(1, (len(sizes), 140, 1184), "mxfp4")
+    w, wv = oracle.random_fp4(1, (len(sizes), 204, 1184), "mxfp4")
     options, tolerance = {}, 1e-5
     if forced == FP8_HEIGHTS:
         options, tolerance, xv = {"quantize_a": "fp8"}, FP8_SUMS, oracle.quantized(x, "fp8")

@@ -25,12 +25,14 @@ GEMV, DECODE = ("gemv", gemv.Config(3)), ("decode", small_m.Config(8, 32, 4))
 MMA = "gemm", mma.Config(16, 128, 256, 4, 2, 4, 2, True)
 PERMUTED = "gemm", wgmma.Config("permuted", 16, 64, 256, 64, 4, 1, "stream_k")
 ORDERED = "gemm", wgmma.Config("ordered", 128, 128, 128, 64, 1, 1, "hybrid")
+WIDE = "gemm", wgmma.Config("permuted", 96, 192, 128, 32, 1, 1, "hybrid")
 SPLIT = "gemm", wgmma.Config("permuted", 64, 128, 256, 64, 1, 2)
 # The GPU, `unsorted` and `permuted` of `layer.Config`, and the kernels of the two products.
 JOINS = {
     "gemv": ("hopper", False, False, GEMV, GEMV),
     "decode": ("hopper", False, True, DECODE, SPLIT),
     "permuted": ("hopper", False, True, PERMUTED, PERMUTED),
+    "wide": ("hopper", False, True, WIDE, WIDE),
     "ordered": ("hopper", False, False, ORDERED, ORDERED),
     "split": ("hopper", False, False, SPLIT, DECODE),
     "ampere": ("ampere", False, False, MMA, MMA),
