@@ -41,11 +41,13 @@ class Graph:
     Attributes:
         keys: the pytree key path of each leaf.
         leaves: arrays, instances of `leaf_types`, and any other leaves.
+        state: the indices of the leaves that NNX holds as caches or statistics.
     """
 
     def __init__(self, tree: Any, *leaf_types: type) -> None:
         self.keys: list[tuple[Any, ...]] = []
         self.leaves: list[Any] = []
+        self.state: set[int] = set()
         self._leaf_types = leaf_types
         self._objects: list[Any] = []
         self._builders: dict[int, _Build] = {}
@@ -121,7 +123,10 @@ class Graph:
         index = len(self._objects)
         self._objects.append(x)
         children, rebuild = _one_level(x)
+        start = len(self.leaves)
         builders = [self._visit(child, keys + key) for key, child in children]
+        if is_nnx(x, "Cache", "BatchStat", "Intermediate"):
+            self.state.update(range(start, len(self.leaves)))
 
         def build(leaves: list[Any], copies: dict[int, Any]) -> Any:
             if index not in copies:

@@ -53,9 +53,10 @@ def quantize_for(
             global scales are powers of two, and weights that multiply the same input share one, so
             that an engine can join them without changing a value.
         include, exclude: as in `quantize_tree`. These stay dense unless `include` names them:
-            routers, tables that are looked up, weights that are summed along different axes in
-            different places, and weights whose summed axes are shorter than a block. A pattern such
-            as "layers", which matches the same text in other weights' paths, does not name them.
+            routers, tables that are looked up, Flax's caches and statistics, weights that are
+            summed along different axes in different places, and weights whose summed axes are
+            shorter than a block. A pattern such as "layers", which matches the same text in other
+            weights' paths, does not name them.
 
     Returns:
         A copy of `params` with `FP4Array`s in place of those weights.

@@ -95,6 +95,14 @@ def partition(params: Any, *, include: Filter = None, exclude: Filter = None) ->
     pairs = list(zip(names, leaves, strict=True))
     floats = [name for name, leaf in pairs if is_float(leaf)]
     chosen = paths.choose("partition", "floating-point arrays", floats, include, exclude)
+    first_paths = set(Graph(params, *FROZEN).paths)
+    shared = {id(leaf) for name, leaf in pairs if name not in first_paths}
+    if tied := [name for name, leaf in pairs if name in chosen and id(leaf) in shared]:
+        raise ValueError(
+            f"partition: the NNX model uses {tied[0]!r} in several places, and training would "
+            "separate them. Partition the state from `graph, state = nnx.split(model)`, and call "
+            "nnx.merge(graph, jax_fp4.combine(trainable, frozen)) inside the loss."
+        )
     return (
         structure.unflatten([leaf if name in chosen else None for name, leaf in pairs]),
         structure.unflatten([None if name in chosen else leaf for name, leaf in pairs]),

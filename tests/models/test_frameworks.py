@@ -195,3 +195,37 @@ def test_a_model_in_the_place_of_a_function_is_refused():
         jax_fp4.intercept(linen.Dense(4))
     with pytest.raises(TypeError, match="Pass the model as `params`"):
         jax_fp4.quantize_for(eqx.nn.LayerNorm(X.shape), X, format="nvfp4")
+
+
+def test_a_cache_that_is_multiplied_stays_dense():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    w, memory = normal(32, 32), normal(32, 16)
+    as_nnx = {"params": {"w": nnx.Param(w)}, "state": {"m": nnx.Cache(memory)}}
+    as_linen = {"params": {"w": w}, "cache": {"m": memory}}
+
+    def f(variables, x):
+        memory, w = sorted(jax.tree.leaves(variables), key=jnp.size)
+        return x @ w @ memory
+
+    for variables in as_nnx, as_linen:
+        for include, count in (None, 1), (["w", "/m"], 2):
+            small = jax_fp4.quantize_for(f, variables, X, format="mxfp4", include=include)
+            assert jax_fp4.summary(small).count("mxfp4") == count
+
+
+def test_partition_does_not_untie_a_shared_nnx_layer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    twice, head = (nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0)) for _ in range(2))
+    model = nnx.Sequential(twice, twice, head)
+    with pytest.raises(ValueError, match=r"'layers/0/kernel/value' in several places"):
+        jax_fp4.partition(model, exclude="layers/1")
+    assert len(jax.tree.leaves(jax_fp4.partition(model, include="layers/2")[0])) == 1
+    graph, state = nnx.split(model)
+    merged = nnx.merge(graph, jax_fp4.combine(*jax_fp4.partition(state)))
+    assert merged.layers[0] is merged.layers[1]
+
+
+def test_a_weight_that_is_closed_over_is_explained():
+    w = jax_fp4.quantize(normal(32, 8), "mxfp4", axis=0)
+    with pytest.raises(TypeError, match="do not close over them"):
+        jax_fp4.intercept(lambda x: jnp.dot(x, w))(X)

@@ -19,6 +19,8 @@ from jax_fp4._arrays.weights import WEIGHTS, base_of
 from jax_fp4._models.intercept import jaxprs, uses
 from jax_fp4._models.intercept.views import Marks, Options, Packed, Weight
 
+_LINEN_STATE = ("cache/", "batch_stats/", "intermediates/")  # The collections beside "params".
+
 
 class Call:
     """A call of `f`, which is traced when this is made.
@@ -46,6 +48,9 @@ class Call:
         names = [paths.joined(keys[2:]) for keys in graph.keys[:count]]
         names += [f"argument {paths.joined(keys[1:])}" for keys in graph.keys[count:]]
         self.params = dict(zip(names, graph.leaves[:count], strict=False))
+        self._state = {names[i] for i in graph.state}
+        if any(name.startswith("params/") for name in self.params):
+            self._state |= {name for name in self.params if name.startswith(_LINEN_STATE)}
         self.places = [
             i
             for i, x in enumerate(graph.leaves)
@@ -70,6 +75,11 @@ class Call:
                     f"intercept: `f` saw its FP4 weights as {dtype}. If it expects another type, "
                     "pass that as `dtype`."
                 )
+            if "FP4Array" in str(error):
+                error.add_note(
+                    "jax_fp4: `f` sees an FP4 weight as dense only if it is among its arguments. "
+                    "Pass the weights to `f`, and do not close over them."
+                )
             raise
         except Exception as error:
             _explain_outside_state(error)
@@ -81,7 +91,10 @@ class Call:
             name if isinstance(x, WEIGHTS) or is_dense_weight(x, name in self.params) else None
             for name, x in self.inputs
         ]
-        return uses.find(self.program, names)
+        found = uses.find(self.program, names)
+        for name in self._state & found.keys():
+            found[name].state = True
+        return found
 
     def arguments(
         self, values: Sequence[Any], chosen: Mapping[str, tuple[Options, Marks]]

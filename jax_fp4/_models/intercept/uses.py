@@ -85,6 +85,7 @@ class Use:
         row_axis: for a table, the axis of the vectors that are looked up.
         indexed: whether a single vector is sliced out, as from a stack of biases.
         router: whether its product is ranked in order to choose among its outputs.
+        state: whether the model holds it as a cache or a statistic, like linear attention's memory.
     """
 
     summed: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
@@ -95,10 +96,11 @@ class Use:
     row_axis: int | None = None
     indexed: bool = False
     router: bool = False
+    state: bool = False
 
     @property
     def is_ordinary(self) -> bool:
-        special = self.row_axis is not None or self.indexed or self.router
+        special = self.row_axis is not None or self.indexed or self.router or self.state
         return bool(self.summed) and len({*self.summed, *self.partly_summed}) == 1 and not special
 
     def blocking(self, shape: Shape) -> Blocking:
@@ -144,8 +146,9 @@ def choose(
         chosen -= paths.matching(caller, "exclude", "parameters", names, exclude)
     if not chosen:
         raise ValueError(
-            f"{caller}: no weight is chosen. Routers, tables and weights that are summed along "
-            f"different axes are left out unless `include` names them. `f` uses {list(ordinary)}."
+            f"{caller}: no weight is chosen. Routers, tables, caches and weights that are summed "
+            "along different axes are left out unless `include` names them. "
+            f"`f` uses {list(ordinary)}."
         )
     return chosen
 
