@@ -4,6 +4,8 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+# A checkpoint does not record its modules' classes, so linear layers are known by their names.
+TABLE_OR_ROUTER = re.compile(r"embed|_emb$|relative_attention_bias|(^|[._])router(\.|$)|[._]gate$")
 # vLLM joins an attention's q, k and v into one layer, and decodes that with one global scale. Their
 # names differ in this word alone, as in `q_proj`, `to_q`, `add_q_proj`, `wq` and `query`.
 _QKV_WORD = re.compile(r"(?<![^_])(w?[qkv]|query|key|value)(?![^_])")

@@ -15,8 +15,6 @@ from jax_fp4._checkpoints.checkpoint import dig
 from jax_fp4._checkpoints.stored import Stored
 from jax_fp4_kernels.core.format import FORMATS
 
-# A checkpoint does not record its modules' classes, so linear layers are known by their names.
-_TABLE_OR_ROUTER = re.compile(r"embed|_emb$|relative_attention_bias|(^|[._])router(\.|$)|[._]gate$")
 # A norm's weight is a matrix if it has a row for each head, as in Command R+, or for each expert.
 _NORM = re.compile(r"norm\d*(\.scale|\.shift)?$", re.IGNORECASE)
 _DRAFT_HEAD = re.compile(r"(shared_head\.head|eh_proj)$")  # vLLM takes these only dense.
@@ -127,7 +125,7 @@ def choose(
             return "gpt-oss is published with only its experts in FP4"
         if not layer_names.IN_A_BLOCK.search(layer):
             return "outside the numbered blocks"
-        if _TABLE_OR_ROUTER.search(layer):
+        if layer_names.TABLE_OR_ROUTER.search(layer):
             return "a table or a router"
         if layer_names.NAMED_LIKE_A_WEIGHT.search(tensor.name):
             return "transformers cannot load a layer of this name in FP4"

@@ -97,6 +97,27 @@ def test_every_linear_layer_takes_the_one_stored_matrix(tmp_path):
             jax_fp4.load(write(tmp_path, tensors, config))
 
 
+@pytest.mark.parametrize(
+    ("stored", "listed"),
+    [("mlp.gate", "mlp.gate"), ("embed_out", "embed_out"), ("embed_out", "lm_head")],
+    ids=["router", "head named as a table", "renamed head"],
+)
+def test_a_dense_layer_of_unknown_class_must_be_named(tmp_path, stored, listed):
+    tensors, values = mxfp4("a", suffix="_packed")
+    tensors |= {f"{stored}.weight": np.float32(values), "a.v_input.weight": np.float32(SIGNS)}
+
+    def load(targets=(), ignore=()):
+        use = {"targets": ["Linear", *targets], "location": "input", "ignore": list(ignore)}
+        groups = {"config_groups": {"v": {"type": "hadamard", "head_dim": 4, "apply": [use]}}}
+        config = COMPRESSED | {"ignore": [listed], "transform_config": groups}
+        return jax_fp4.load(write(tmp_path, tensors, config))[f"{stored}.weight"]
+
+    with pytest.raises(ValueError, match=f"add '{stored}' to the transform's `targets`"):
+        load()
+    assert_layer(load(targets=[stored]), values @ ROTATION.T)
+    assert_layer(load(ignore=[stored]), values)
+
+
 @pytest.mark.parametrize("scaled", [(0, 1), (1,)])
 def test_experts_stack_and_shard_with_their_scales(tmp_path, scaled):
     tensors, values = mxfp4("experts.0.up", "experts.1.up")

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_fp4._checkpoints.checkpoint import Checkpoint, UnknownScheme, dig, expect, sections
+from jax_fp4._checkpoints.layer_names import TABLE_OR_ROUTER
 from jax_fp4._checkpoints.stored import Entry, Stored
 from jax_fp4._checkpoints.transforms import Rotation, RotationFinder
 
@@ -64,22 +65,44 @@ class _InputRotation:
         if not self.targets or (unmatched and not checkpoint.is_one_shard):
             raise UnknownScheme(f"a target of transform_config's {name!r:.100} matches no layer")
         self.ignore_is_sure = all(any(map(p.match, layers)) for p in self.ignore)
+        # These dense linear layers are not ignored, but are stored under some other name.
+        self.renamed = [
+            name
+            for name in checkpoint.config.get("ignore") or []
+            if not (name.startswith("re:") or f"{name}.weight" in checkpoint.tensors)
+            if not (checkpoint.is_one_shard or _matches(self.ignore, name))
+        ]
 
     def applies_to(self, weight: Entry) -> bool:
         layer, is_quantized = weight.name.removesuffix(".weight"), len(weight.parts) > 1
         if f"{layer}{self.module}.weight" in self.checkpoint.tensors:
             return True
-        # A checkpoint lists the linear layers that it leaves dense.
-        is_linear = is_quantized or ("embed" not in layer and _matches(self.unquantized, layer))
         if layer.endswith("_input") or _matches(self.ignore, layer):
             return False
-        is_target = _matches(self.targets, layer) or (is_linear and _LINEAR in self.targets)
+        is_target = _matches(self.targets, layer) or (
+            _LINEAR in self.targets and (is_quantized or self._is_linear(weight, layer))
+        )
         if is_target and not is_quantized and not self.ignore_is_sure:
             raise weight.parts[0].fault(
                 "may or may not be rotated, since transform_config ignores layers by names that "
                 "the checkpoint does not use. To load the rest, leave it out with `exclude=`."
             )
         return is_target
+
+    def _is_linear(self, weight: Entry, layer: str) -> bool:
+        """Whether a dense weight is that of a `torch.nn.Linear`.
+
+        A checkpoint lists the linear layers that it leaves dense. It also lists routers, whose
+        class depends on the model and on the version of transformers.
+        """
+        is_listed = _matches(self.unquantized, layer)
+        if TABLE_OR_ROUTER.search(layer) if is_listed else self.renamed:
+            raise weight.parts[0].fault(
+                "may or may not be rotated. transform_config rotates every torch.nn.Linear, and "
+                "the checkpoint does not record whether this layer is one. In config.json, add "
+                f"{layer!r} to the transform's `targets` if it is, or to its `ignore` if it is not."
+            )
+        return is_listed
 
     def of(self, weight: Entry) -> Rotation:
         size = self.group.get("head_dim") or weight.shape[-1]
