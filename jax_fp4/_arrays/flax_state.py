@@ -35,7 +35,8 @@ class _Finder:
 
             def execute_and_register(module: ModuleType) -> None:
                 execute(module)
-                _register(module)
+                if module.__name__ == _MODULE:  # The modules of a zip file share their loader.
+                    _register(module)
 
             spec.loader.exec_module = execute_and_register
         return spec
