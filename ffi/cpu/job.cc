@@ -20,8 +20,7 @@ constexpr double kDecodeCost = 2;
 constexpr double kWorkPerThread = 1.5e6;
 // With this many tiles each, a thread that starts late or is interrupted delays the others little.
 constexpr int64_t kTilesPerThread = 8;
-// A transposed product reads its weights in runs as long as a tile is wide, so it takes fewer
-// tiles.
+// A transposed product reads one tile's width of weights at a time, so it uses fewer, wider tiles.
 constexpr int64_t kTransposedTilesPerThread = 2;
 // Quantising and dequantising an element take about as long as this many multiply-adds.
 constexpr double kQuantizeCost = 16, kDequantizeCost = 8;

@@ -29,7 +29,7 @@ struct Tile {
 
 // A rectangle of one matrix's rows and blocks, which one thread quantises.
 struct Patch {
-  // The largest sizes, in elements. Either way round, the input is read in long runs.
+  // The largest sizes, in elements. Transposed or not, the input is read in long runs.
   static constexpr int64_t kRows = 16, kK = 8192, kTransposedRows = 1024, kTransposedK = 512;
 
   int64_t matrix, row, end_row, block, end_block;

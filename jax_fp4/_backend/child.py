@@ -1,6 +1,6 @@
 """The child process in which unproven kernels are checked and timed.
 
-A bad address or a hang would otherwise take the user's process with it. The parent writes a pickled
+A bad address or a hang would otherwise bring down the user's process. The parent writes a pickled
 `Request` to the child, which is `jax_fp4._cli.trial`, and reads one line back.
 """
 
@@ -19,7 +19,7 @@ from jax_fp4._backend import devices
 from jax_fp4_kernels.core.problem import Problem
 from jax_fp4_kernels.core.target import Target
 
-# The child's lines of output. Whatever goes wrong after LAUNCHING is the kernel's doing.
+# The child's lines of output. Any failure after LAUNCHING is blamed on the kernel.
 LAUNCHING = "jax_fp4 trial: launching"
 ANSWER = "jax_fp4 trial: answer "
 # The answers. Any other says what the kernel did wrong.
@@ -51,7 +51,7 @@ def ordinal(target: Target) -> int | None:
 
 
 def environment() -> dict[str, str]:
-    """For a Python that imports what this one does, and leaves it the GPU's memory."""
+    """The environment for a child that has the same import path and preallocates no GPU memory."""
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -73,7 +73,7 @@ class Child:
             self._stop_when_idle()
 
     def ask(self, request: Request, seconds: float) -> str:
-        """The child's answer, or what became of the child."""
+        """The child's answer, or a description of how it crashed or timed out."""
         with self._lock:
             try:
                 answer = self._exchange(*self._started(), request, seconds)

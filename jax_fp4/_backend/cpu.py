@@ -43,7 +43,7 @@ def why_not(problem: Problem) -> str | None:
 
 
 def requested_isa() -> str:
-    """The instruction set that JAX_FP4_CPU_ISA names, or "auto" for the best where it runs."""
+    """The instruction set that JAX_FP4_CPU_ISA names, or "auto" to choose at run time."""
     name = os.environ.get("JAX_FP4_CPU_ISA") or "auto"
     known = ["auto", *native.module.cpu_variants()]
     if name not in known:
@@ -112,7 +112,7 @@ def dequantize_transposed(problem: Dequantize, inputs: Mapping[str, jax.Array]) 
 
 
 def _quantize(problem: Quantize, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """A global scale that is not given takes a call of its own."""
+    """Emits the quantiser's call. Computing a global scale takes one more call before it."""
     q, options, operands, found = problem.q, attributes(problem), [inputs["x"]], {}
     if q.global_scale and not problem.global_given:
         first = options | {"finds_global": True}

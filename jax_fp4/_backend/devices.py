@@ -8,9 +8,9 @@ import jax
 
 from jax_fp4_kernels.core.target import TARGETS, Feature, Target
 
-_LEAST_SHARED_BYTES = 48 * 1024  # What every GPU gives a block.
-_MOST_SHARED_BYTES = 227 * 1024  # More needs a launch attribute that the launcher does not set.
-# By the start of a name. A family shares its matrix instructions, as sm_107 does with sm_100.
+_MIN_SHARED_BYTES = 48 * 1024  # What every GPU gives a block.
+_MAX_SHARED_BYTES = 227 * 1024  # More needs a launch attribute that the launcher does not set.
+# Keyed by a name's prefix. A family shares its matrix instructions, as sm_107 does with sm_100.
 _FAMILIES = {
     "sm_10": TARGETS["sm_100"],
     "sm_11": TARGETS["sm_110"],
@@ -66,8 +66,8 @@ def target_of(device: Any) -> Target:
     like = TARGETS.get(name) or _most_like(name)
     shared_bytes = like.shared_bytes
     if name not in TARGETS:
-        reported = int(getattr(device, "shared_memory_per_block_optin", _LEAST_SHARED_BYTES))
-        shared_bytes = min(reported, _MOST_SHARED_BYTES)
+        reported = int(getattr(device, "shared_memory_per_block_optin", _MIN_SHARED_BYTES))
+        shared_bytes = min(reported, _MAX_SHARED_BYTES)
     return dataclasses.replace(
         like, name=name, device=device.device_kind, sm_count=sm_count, shared_bytes=shared_bytes
     )

@@ -29,7 +29,7 @@ class Choice:
         family: "reference", "cpu", or the family of `kernel`.
         reason: why, as a sentence.
         kernel, plan: set for a GPU kernel.
-        warning: set if this stands in for something faster.
+        warning: the text of a `FallbackWarning`, if a faster kernel could not be used.
     """
 
     problem: Any
@@ -149,7 +149,7 @@ def _unserved(problem: Problem, kernel: str | None, able: Sequence[str], why: st
             f"`kernel={kernel!r}` cannot serve this call: {why.rstrip('.')}. "
             f"Kernels that can: {options}."
         )
-    if isinstance(problem, ScaledDot):  # XLA's own dense product is no slow path.
+    if isinstance(problem, ScaledDot):  # XLA's own dense product is fast, so do not warn.
         return Choice(problem, "reference", why)
     step = type(problem).__name__.lower()
     warning = f"jax_fp4 is using plain XLA for {step}, which is much slower: {why}"

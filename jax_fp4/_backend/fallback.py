@@ -1,4 +1,4 @@
-"""The warning that a slower path stands in."""
+"""The warning that is issued when a slower path is used."""
 
 import warnings
 

@@ -1,8 +1,8 @@
 """Tries a kernel that has never run on this kind of GPU before the user's program does.
 
-The trial runs in a child process. Its verdict is cached by the driver and by the code that would
-run: the kernel's binaries, and the version and algorithms of a BLAS library. So new sizes need no
-new trial, and changed code gets one.
+The trial runs in a child process. Its verdict is cached under a key made of the driver's version
+and the code that would run: the kernel's binaries, and a BLAS library's version and algorithms. So
+new sizes need no new trial, but changed code does.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from jax_fp4_kernels.core.problem import Problem
 from jax_fp4_kernels.core.target import Target
 
 SWITCH = "JAX_FP4_FIRST_USE_CHECK"
-TIME_LIMIT = 120.0  # Seconds for each check. Most go on starting JAX and compiling the reference.
+TIME_LIMIT = 120.0  # Seconds for each check. Starting JAX and compiling take most of the time.
 
 _FORMAT = "3"
 _SIZES = re.compile(r"\b(batch|m|n|k|rows|experts|choices)=\d+|(?<=parts=\()[\d, ]+")
@@ -112,7 +112,7 @@ def check(by: child.Child, kernel: Kernel, problem: Problem, target: Target, con
 
 
 def _driver(target: Target) -> str:
-    """A text that changes with the driver."""
+    """A string that identifies the driver's version, for cache keys."""
     device, release = devices.attached_device(target.platform), ""
     with contextlib.suppress(OSError):
         module = "nvidia" if target.platform == "cuda" else "amdgpu"

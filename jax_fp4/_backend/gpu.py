@@ -25,7 +25,7 @@ class Buffers(Protocol):
 def launch(
     plan: LaunchPlan, problem: Buffers, inputs: Mapping[str, jax.Array], name: str
 ) -> dict[str, jax.Array]:
-    """The problem's outputs by name, from its inputs by name, as kernel `name` plans them.
+    """Runs the plan of kernel `name`. The problem's inputs and outputs are keyed by name.
 
     The call carries the plan and its binaries, so a compiled or exported program needs neither a
     compiler nor the cache.
@@ -39,7 +39,7 @@ def launch(
         raise ValueError(f"jax_fp4 kernel {name}: `inputs` must be {wanted}, got {given}.")
     try:
         encoded = encode(plan, problem.inputs, problem.outputs)
-        # The launcher checks again, but a program lowered here may first be compiled far away.
+        # The launcher checks again, but a program lowered here may be compiled on another machine.
         native.module.check_plan(encoded.plan)
         for image in encoded.images:
             native.module.check_image(image)

@@ -33,7 +33,7 @@ _lock = threading.Lock()
 
 
 def rank(forms: Sequence[Problem], target: Target, name: str | None) -> list[select.Candidate]:
-    """`select.rank`, once the fastest kernel has been measured if this GPU calls for that."""
+    """`select.rank`, after timing the candidates if this GPU has no fitted costs."""
     problem = _worth_measuring(forms, target)
     if problem is not None:
         kernels = _plausible(problem, target)
@@ -71,7 +71,7 @@ def _has_costs(target: Target) -> bool:
 
 
 def _plausible(problem: Problem, target: Target) -> list[Kernel]:
-    """The kernels worth timing, the predicted one first. One without a cost model always is."""
+    """The kernels worth timing, the predicted one first. Any without a cost model is included."""
     kernels = [c.kernel for c in select.predict([problem], target)]
     kernels = [k for k in kernels if not select.copies_result(k, problem, target)]
     costs = {kernel.name: select.cost(kernel, problem, target) for kernel in kernels}
@@ -108,7 +108,7 @@ def _candidates(
 
 
 def _measure(problem: Problem, target: Target, kernels: Sequence[Kernel]) -> str | None:
-    """The fastest candidate that passes its check, as JSON, or None if the GPU cannot tell now."""
+    """The fastest candidate that passes its check, as JSON, or None if nothing could be timed."""
     listed = _candidates(problem, target, kernels)
     if len(listed) < 2:
         return None

@@ -28,7 +28,7 @@ def check_version(package: str, version: str) -> None:
 
 
 def _import_module() -> ModuleType:
-    # First, since a handler that is too new for its jaxlib stops the CPU backend from starting.
+    # Check first, since a handler too new for its jaxlib stops the CPU backend from starting.
     check_version("jax", jax.__version__)
     check_version("jaxlib", jaxlib.version.__version__)
     try:
@@ -42,7 +42,7 @@ def _import_module() -> ModuleType:
 
 
 def _register_handlers() -> None:
-    # JAX holds each of these back until its platform starts, and then registers types first.
+    # JAX defers each registration until its platform starts, and then registers the types first.
     jax.ffi.register_ffi_target(CPU_MATMUL, module.cpu_matmul(), platform="cpu")
     jax.ffi.register_ffi_target(CPU_DGRAD, module.cpu_dgrad(), platform="cpu")
     jax.ffi.register_ffi_target(CPU_QUANTIZE, module.cpu_quantize(), platform="cpu")

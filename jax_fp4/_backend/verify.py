@@ -42,7 +42,7 @@ NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference, over the element's size plus the typical size. NaN if any is."""
+    """The largest error, relative to an element's size plus the typical size. NaN propagates."""
     typical = np.sqrt(np.mean(np.square(expected, dtype=np.float64))) or 1.0
     difference = np.abs(got.astype(np.float32).reshape(expected.shape) - expected)
     return float(np.max(difference / (np.abs(expected) + np.float32(typical))))

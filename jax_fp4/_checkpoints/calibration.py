@@ -210,7 +210,7 @@ def _passes(groups: list[list[Part]]) -> list[list[list[Part]]]:
 
 
 def _round(group: list[Part], inputs: tuple[np.ndarray, int] | None, format: str) -> list[FP4Array]:
-    """The group's matrices in FP4. With no inputs, each block gets its least squared error."""
+    """The group's matrices in FP4. Without inputs, it minimises each block's squared error."""
     hessian, tokens = inputs or (np.zeros(2 * group[0].shape[1:], np.float32), 0)
     if not np.isfinite(hessian).all():
         raise group[0].tensor.fault(

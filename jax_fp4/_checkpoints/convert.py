@@ -132,7 +132,7 @@ def _items(
     in_fp4: Callable[[Part], tuple[FP4Array, np.ndarray]],
     finished: Callable[[Stored, float], None],
 ) -> Iterator[Item]:
-    """The arrays that `tensor` becomes. Making the last calls `finished` with their error."""
+    """The arrays that `tensor` becomes. `finished` gets their error once the last is computed."""
     parts = plan.parts[tensor.name]
     squares = np.zeros(2)  # Of the change and of the weight, summed over the parts.
 

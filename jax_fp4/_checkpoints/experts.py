@@ -84,7 +84,7 @@ def read_local(entry: Entry, sharding: Sharding) -> Any:
     everything = range(len(entry.experts))
     try:
         indices = sharding.addressable_devices_indices_map(entry.shape).values()
-    except (ValueError, AssertionError, IndexError):  # Placing the array reports the misfit.
+    except (ValueError, AssertionError, IndexError):  # `device_put` reports a bad sharding.
         return entry.read()
     local = {number for index in indices if index for number in everything[index[0]]}
     return _read(entry.experts, local if local and entry.kind in FORMATS else everything)

@@ -191,7 +191,7 @@ class Hessians:
 
 
 def log_probabilities(model: LanguageModel, window: np.ndarray) -> Any:
-    """Of each next token, `[tokens - 1, vocabulary]`."""
+    """The log-probabilities of each next token, `[tokens - 1, vocabulary]`."""
     return model.logits(window)[:-1].log_softmax(-1).cpu()
 
 

@@ -73,13 +73,13 @@ def _proven(checkpoint: Checkpoint) -> Layout:
     high_first = bool(config.get("swap_weight_nibbles"))
     if recorded := config.get("checkpoint_weight_scale_layout"):
         return Layout(recorded == "swizzled", high_first)
-    # Only the diffusion export, which puts its settings in the header, may swizzle without a word.
+    # Only the diffusion export, which puts its settings in the header, may swizzle unannounced.
     is_diffusion_export = "quantization_config" in checkpoint.metadata
     return Layout(_swizzled_by_shape(checkpoint) if is_diffusion_export else False, high_first)
 
 
 def _swizzled_by_shape(checkpoint: Checkpoint) -> bool | None:
-    """Swizzled scales are padded to whole tiles, so a layer with a partial tile settles it."""
+    """Swizzled scales are padded to whole tiles, so a partial tile reveals the layout."""
     for name, data in checkpoint.tensors.items():
         scales = checkpoint.find(f"{name}_scale")
         if scales and f"{name}_scale_2" in checkpoint.tensors and len(scales.shape) == 2:

@@ -1,4 +1,4 @@
-"""Accounts for the tensors that are no part of a weight that a dialect has read.
+"""Accounts for the tensors that are not part of any weight that a dialect has read.
 
 Most are plain dense arrays. One that could change a layer's values stops that layer from loading.
 """

@@ -170,7 +170,7 @@ def choose(
 def _experts(
     tensor: Stored, shapes: dict[str, tuple[int, ...]], config: dict[str, Any]
 ) -> list[Part]:
-    """The weights or biases of each expert's linear layers, if `tensor` stacks such."""
+    """The weights or biases of each expert's linear layers, if `tensor` is a stack of them."""
     name = layer_names.STACKED.fullmatch(tensor.name)
     if name is None or not name["part"].endswith("_proj") or not tensor.nbytes:
         return []

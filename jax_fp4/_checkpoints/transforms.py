@@ -115,7 +115,7 @@ def _attached(checkpoint: Checkpoint, weight: Entry, find: RotationFinder | None
         matrix = for_each_matrix(rotation.read(), 2) if rotation else None
         if not isinstance(w, FP4Array):
             return _folded(w, low_rank, scales, matrix)
-        if scales is None and matrix is None:  # A correction alone would pass for a LoRA adapter.
+        if scales is None and matrix is None:  # A correction alone would look like a LoRA adapter.
             scales = np.ones((*batch, k), np.float32)
         return Transformed(Adapted(w, *low_rank) if low_rank else w, scales, matrix)
 

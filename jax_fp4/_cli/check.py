@@ -87,7 +87,7 @@ def _layer(tokens: int, weights: Operand, activation: str, routing: Routing | No
 
 
 def _problems() -> Iterator[Problem]:
-    """Between them, every operand type, layout and option, at whole and at ragged sizes."""
+    """Problems that cover every operand type, layout and option, at aligned and ragged sizes."""
     bf16, f16, f32 = (Operand(dtype) for dtype in ("bfloat16", "float16", "float32"))
     for format, rule, scale, tiled in (
         ("mxfp4", "floor", None, "aiter"),
@@ -249,7 +249,7 @@ def _trials(kernel: Kernel, target: Target) -> list[_Trial] | str:
     except Unavailable as error:
         return str(error)
     except CompileError:
-        pass  # The child meets it too, and reports it with the problem.
+        pass  # The child gets the same error, and reports it with the problem.
     return trials
 
 

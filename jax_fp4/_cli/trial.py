@@ -46,7 +46,7 @@ def _cut(problem: Problem, name: str, enough: int) -> Problem:
 
 
 def smaller(kernel: Kernel, problem: Problem, target: Target, config: object) -> Problem:
-    """`problem`, with each size cut down that can be while the same code runs it."""
+    """`problem`, with each size reduced if that does not change the code that runs."""
 
     def code(problem: Problem) -> list[str]:
         return first_use.code_of(kernel.plan(problem, target, config), problem, target)

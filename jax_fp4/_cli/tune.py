@@ -98,7 +98,7 @@ def problem_of(args: argparse.Namespace, shape: tuple[int, ...]) -> Matmul:
 
 
 def _candidates(problem: Matmul, target: Target, only: str | None) -> list[tuple[Kernel, Any]]:
-    """The kernel that serves now comes first."""
+    """The kernels and configurations to time, starting with the current choice."""
     kernels = [
         kernel
         for kernel, refusal in select.verdicts(problem, target)

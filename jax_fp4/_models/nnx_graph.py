@@ -30,7 +30,7 @@ def nodes(model: Any, kinds: Any) -> dict[str, Any]:
 
 
 def dense_layers(model: Any) -> dict[str, Any]:
-    """The layers that have stand-ins, apart from those whose kernels a wrapper normalises."""
+    """The layers that can be swapped, apart from those whose kernels a wrapper normalises."""
     wrappers = nodes(model, (nnx.SpectralNorm, nnx.WeightNorm)).values()
     wrapped = {id(layer) for wrapper in wrappers for layer in nodes(wrapper, DENSE).values()}
     return {path: layer for path, layer in nodes(model, DENSE).items() if id(layer) not in wrapped}

@@ -37,7 +37,7 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def compute(self, platform: str, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
-        """Computes one shard of the results from one of the operands. It is traced during lowering.
+        """Computes a shard of the results from a shard of each operand. Traced during lowering.
 
         Args:
             platform: "cpu", "cuda", "rocm" or "other", to be passed to `dispatch.run`.

@@ -30,7 +30,7 @@ class Signature:
         operands: the labels of each operand.
         results: the type and labels of each result.
         pieces: the number of indivisible pieces along a label, where that is not the greatest
-            common divisor of its axes. A padded axis has one.
+            common divisor of its axes. A padded axis is a single piece.
         first: a label that has the first claim to any mesh axis that shards it in an operand.
     """
 

@@ -1,1 +1,1 @@
-"""Every problem in plain XLA: what kernels must equal, and what runs where none does."""
+"""Every problem in plain XLA: kernels must match these, and they run if no kernel can."""

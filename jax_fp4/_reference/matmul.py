@@ -1,4 +1,4 @@
-"""The product in plain XLA: what every kernel must equal, and what runs where none does."""
+"""The product in plain XLA. Every kernel must match it, and it runs if no kernel can."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

@@ -1,6 +1,6 @@
 """The quantisers in plain XLA. Kernels must give the same bits.
 
-The bits are those of torchao 0.18, except on purpose in four corners:
+The bits are those of torchao 0.18, with four deliberate exceptions:
 
 - A block that holds NaN or Inf decodes to NaN, and the global scale skips it.
 - "rceil" is exact just above a threshold, where a float32 logarithm is not.

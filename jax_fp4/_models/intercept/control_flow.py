@@ -185,7 +185,9 @@ def _shard_map(
         if isinstance(x, Weight):
             try:
                 specs[i] = x.specs(specs[i], params["mesh"].shape, strict=True)
-                if any(x.aval.sharding.spec):  # Explicit axes need every leaf placed already.
+                if any(
+                    x.aval.sharding.spec
+                ):  # With explicit axes, each leaf must be sharded first.
                     operands[i] = jax.sharding.reshard(x, shardings_of(x, x.aval.sharding))
             except ValueError as error:
                 operands[i] = run.dense(

@@ -41,7 +41,7 @@ class _Call:
         return [self.run.dense(x, f"a result of `{self.eqn.primitive}`") for x in results]
 
     def original(self, operands: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-        """The call as it was written, as a function of the operands that can vary, and those."""
+        """The original call as a function of its differentiable operands, and those operands."""
 
         def function(*inputs: Any) -> list[Any]:
             given = dict(zip(self.varying, inputs, strict=True))

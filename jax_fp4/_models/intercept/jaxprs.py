@@ -76,7 +76,7 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 
 def forwarded(eqn: JaxprEqn) -> list[int | None]:
-    """For each result of `eqn`, which operand it is, if one is handed back unchanged.
+    """For each result of `eqn`, the index of the operand that it returns unchanged, or None.
 
     Libraries such as NNX pass every weight into each call, branch and loop, and out again.
     """

@@ -27,8 +27,8 @@ class Context:
     """What a product needs to know of its surroundings.
 
     Attributes:
-        quantizers: by a product's keyword, such as "quantize_a", and a number that tells apart the
-            values that different weights have for it.
+        quantizers: keyed by an option's name, such as "quantize_a", and a number. The number
+            distinguishes the values that different weights have for that option.
         derivative: whether the product computes tangents or cotangents, and so must stay linear.
     """
 
