@@ -59,14 +59,20 @@ class Sample:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self.inputs = jax.device_put(random_inputs(problem))
-        self._expected = jax.device_get(_run(_reference(problem), self.inputs))
+        references = [_reference(problem)]
+        # A kernel may rotate in TF32. If that changes a row's largest value, a quantiser rounds the
+        # whole row differently, so such a kernel needs a reference that rotates as it does.
+        if isinstance(problem, Matmul) and problem.rotation:
+            references.append(functools.partial(references[0], rotates_in_tf32=True))
+        self._answers = [jax.device_get(_run(each, self.inputs)) for each in references]
 
     def mismatch(self, outputs: Arrays, family: str) -> str | None:
         """How the outputs of a kernel of this family are wrong, or None if they are right."""
-        got, expected = jax.device_get(dict(outputs)), self._expected
+        got, expected = jax.device_get(dict(outputs)), self._answers[0]
         if isinstance(self._problem, Matmul | Mlp | Dgrad | ScaledDot):
-            error = np.max(
-                [relative_error(got[n], x.astype(np.float32)) for n, x in expected.items()]
+            error = min(
+                np.max([relative_error(got[n], x.astype(np.float32)) for n, x in answer.items()])
+                for answer in self._answers
             )
             if error <= _tolerance(self._problem, family):
                 return None
@@ -97,7 +103,7 @@ def _run(function: Callable[[Arrays], Any], inputs: Arrays) -> Any:
     return jax.jit(function).lower(inputs).compile(compiler_options=NO_TUNING)(inputs)
 
 
-def _reference(problem: Problem) -> Callable[[Arrays], Arrays]:
+def _reference(problem: Problem) -> Callable[..., Arrays]:
     if isinstance(problem, Matmul):
         return functools.partial(
             matmul_reference, dataclasses.replace(problem, out_dtype="float32")

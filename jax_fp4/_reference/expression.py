@@ -39,18 +39,22 @@ def apply_prologue(
     inputs: Sequence[jax.Array],
     shape: tuple[int, int],
     mesh_axes: tuple[str, ...] = (),
+    rotates_in_tf32: bool = False,
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The float32 result of a prologue and the values that it saves, each of that `shape`.
 
     Args:
         inputs: those of the expression, and then its rotation if it has one.
         mesh_axes: those that shard the columns. Sums are taken across them.
+        rotates_in_tf32: whether to round the rotation's operands, as NVIDIA's tensor cores do.
     """
     values = _evaluate(prologue, inputs, mesh_axes=mesh_axes)
     result = jnp.broadcast_to(values[-1], shape)
     if prologue.rotation:
-        runs = result.reshape(-1, prologue.rotation)
-        result = jnp.matmul(runs, inputs[-1], precision="highest").reshape(shape)
+        operands = [result.reshape(-1, prologue.rotation), inputs[-1]]
+        if rotates_in_tf32:
+            operands = [lax.reduce_precision(x, 8, 10) for x in operands]
+        result = jnp.matmul(*operands, precision="highest").reshape(shape)
     return result, [jnp.broadcast_to(values[i], shape).astype(dtype) for i, dtype in prologue.saved]
 
 

@@ -17,10 +17,12 @@ from jax_fp4_kernels.core.problem import Dgrad, Epilogue, Matmul, Operand, Quant
 Arrays = Mapping[str, jax.Array]
 
 
-def reference(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
+def reference(
+    problem: Matmul, inputs: Arrays, rotates_in_tf32: bool = False
+) -> dict[str, jax.Array]:
     """The outputs of `problem`, from inputs keyed and shaped as it says."""
     if problem.prologue is not None:
-        return _with_prologue(problem, inputs)
+        return _with_prologue(problem, inputs, rotates_in_tf32)
     if problem.quantize_a is not None:
         inputs = with_quantized_a(problem, inputs, quantize_reference.reference)
         problem = unfused(problem)
@@ -46,11 +48,13 @@ def rounded(x: jax.Array, dtype: str) -> jax.Array:
     return lax.reduce_precision(x.astype(jnp.float32), 8, kind.nmant).astype(dtype)
 
 
-def _with_prologue(problem: Matmul, inputs: Arrays) -> dict[str, jax.Array]:
+def _with_prologue(problem: Matmul, inputs: Arrays, rotates_in_tf32: bool) -> dict[str, jax.Array]:
     assert problem.prologue is not None
     given = [inputs[buffer.name] for buffer in problem.prologue_inputs]
     count, m, k = problem.a_matrices, problem.m, problem.k
-    values, saved = expression.apply_prologue(problem.prologue, given, (count * m, k))
+    values, saved = expression.apply_prologue(
+        problem.prologue, given, (count * m, k), rotates_in_tf32=rotates_in_tf32
+    )
     a = rounded(values, problem.a.dtype).reshape(count, m, k)
     results = reference(dataclasses.replace(problem, prologue=None), {**inputs, "a": a})
     return results | {buffer.name: x for buffer, x in zip(problem.saved, saved, strict=True)}

@@ -6,11 +6,13 @@ oracle quantises the very values that the kernel does.
 
 import dataclasses
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
 import oracle
+from jax_fp4._backend.verify import Sample
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.expression import Expression, Input, Node
 from jax_fp4_kernels.core.problem import Matmul, Operand, Quantization
@@ -85,3 +87,23 @@ def test_scaled_rotated_and_quantised(run_plan, kernel, quantization, size, m, k
     oracle.assert_product(
         outputs["out"][0], a.astype(np.float64), b.T, 1e-3 if kernel == "fp8" else 1e-5
     )
+
+
+def test_the_first_use_check_accepts_a_rotation_in_tf32(run_plan):
+    """Against an exact rotation, one of these rows gets another global scale and other codes."""
+    nodes = Node("input"), Node("input", number=1), Node("mul", (0, 0)), Node("sum", (2,))
+    nodes += Node("rsqrt", (3,)), Node("mul", (0, 1)), Node("mul", (5, 4))
+    inputs = Input("matrix", "bfloat16"), Input("column", "float32")
+    p = Matmul(
+        *(1, 150, 512, 1024, Operand("bfloat16"), Operand("nvfp4", "blocked", False, "matrix")),
+        "bfloat16",
+        quantize_a=Quantization("nvfp4", "nearest"),
+        prologue=Expression(nodes, inputs, rotation=32),
+    )
+    (kernel,) = (each for each in select.KERNELS if each.name == "hopper_decode")
+    sample, config = Sample(p), SmallM(16, 32, 4)
+    outputs = run_plan(
+        lambda target: kernel.plan(p, target, config), p, jax.device_get(sample.inputs)
+    )
+    assert sample.mismatch(outputs, "hopper") is None
+    assert "wrong result" in sample.mismatch({"out": outputs["out"][:, ::-1]}, "hopper")
