@@ -170,7 +170,8 @@ def _padded(w: Any, widths: _Widths) -> Any:
             name: jnp.pad(getattr(w, name), [(0, 0) if i is None else widths[i] for i in own])
             for name, own in w.part_axes().items()
         }
-        return w.with_parts(_padded(w.base, widths), **parts)
+        # The constructor computes `offset_product` for the new K.
+        return dataclasses.replace(w.with_parts(_padded(w.base, widths), **parts))
     shape = tuple(size + sum(pair) for size, pair in zip(w.shape, widths, strict=True))
     block, k = FORMATS[w.format].block_size, stored_shape(w)[-1]
     first, *inner = (widths[axis] for axis in block_axes(w))
@@ -244,19 +245,21 @@ def _same_wrappers(caller: str, arrays: list[Any], least_batch_rank: int) -> lis
 
 def _same_transforms(arrays: list[Any]) -> list[Transformed]:
     transformed = [w for w in arrays if isinstance(w, Transformed)]
-    scaled = any(w.input_scale is not None for w in transformed)
+    names = {name for w in transformed for name in w.parts()}
     size = math.lcm(*map(weights.rotation_size, transformed))
-    rotated = any(w.rotation is not None for w in transformed)
 
     def filled(w: Any) -> Transformed:
         base, parts = w, {}
         batch: tuple[int, ...] = ()
         if isinstance(w, Transformed):
-            base, parts = w.base, w.parts()
+            if set(w.parts()) == names and weights.rotation_size(w) == size and not w.is_cut:
+                return w
+            base, parts = w.base, w.given_parts()
             batch = tuple(w.shape[i] for i in outer_axes(w)[: w.batch_rank])
-        if scaled and "input_scale" not in parts:
-            parts["input_scale"] = jnp.ones((*batch, *(w.shape[i] for i in block_axes(w))))
-        if rotated and (own := weights.rotation_size(w)) != size:
+        for name, neutral in ("input_scale", 1.0), ("input_offset", 0.0):
+            if name in names and name not in parts:
+                parts[name] = jnp.full((*batch, *(w.shape[i] for i in block_axes(w))), neutral)
+        if "rotation" in names and (own := weights.rotation_size(w)) != size:
             copies = jnp.eye(size // own).reshape(*[1] * len(batch), size // own, size // own)
             parts["rotation"] = jnp.kron(copies, parts.get("rotation", jnp.ones((*batch, 1, 1))))
         return Transformed(base, **parts)

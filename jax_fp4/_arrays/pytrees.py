@@ -18,7 +18,10 @@ import jax
 
 T = TypeVar("T", bound="Pytree")
 
-_LABELLED = re.compile(r"(data|values|lora_[ab]|input_scale|rotation):(.*(axis|scale)=.*|alone)")
+_LABELLED = re.compile(
+    r"(data|values|lora_[ab]|input_scale|rotation|input_offset|offset_product):"
+    r"(.*(axis|scale)=.*|alone|k=\d+)"
+)
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:

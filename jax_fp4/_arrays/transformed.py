@@ -1,12 +1,14 @@
-"""`Transformed`: an FP4 weight that scales and rotates its input."""
+"""`Transformed`: an FP4 weight that centres, scales and rotates its input."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from jax_fp4._arrays import pytrees
@@ -26,7 +28,9 @@ class Transformed(Wrapper):
     `load` return such weights where they apply, and everything that takes an `FP4Array` takes one.
     `dequantize()` gives the dense weight with the transform folded in.
 
-    The transform is computed in float32, and its result is rounded to the input's dtype.
+    A product that quantises `x` also centres it, as `(x - input_offset) @ w + input_offset @ w`.
+    The second term is computed once, without rounding, when the weight is made. The transform is
+    computed in float32, and its result is rounded to the input's dtype.
 
     A plain `scan` slices every leaf, so it needs a transform for each matrix, as `jax_fp4.stack`
     gives. A stack that shares one transform can be scanned inside `jax_fp4.intercept`.
@@ -36,7 +40,10 @@ class Transformed(Wrapper):
             one, whose update is then frozen and sees the transformed input, as in SVDQuant.
         input_scale: None, or float32 `[..., K]`.
         rotation: None, or float32 `[..., R, R]`, where R divides K. It multiplies each run of R
-            channels. The leading axes of both arrays count the matrices of a stack.
+            channels.
+        input_offset: None, or float32 `[..., K]`. For a stack of matrices, these three arrays may
+            have the stack's leading axes.
+        offset_product: `input_offset @ w`, as float32 `[..., N]`, or None. It is not an argument.
 
     Example:
         >>> import jax.numpy as jnp, jax_fp4
@@ -46,11 +53,20 @@ class Transformed(Wrapper):
         [16.0, 16.0]
     """
 
-    PATTERNS: ClassVar = {"input_scale": ("batch", "k"), "rotation": ("batch", None, None)}
+    PATTERNS: ClassVar = {
+        "input_scale": ("batch", "k"),
+        "rotation": ("batch", None, None),
+        "input_offset": ("batch", "k"),
+        "offset_product": ("batch", "rows"),
+    }
 
     base: Any
     input_scale: Any = None
     rotation: Any = None
+    input_offset: Any = None
+    offset_product: Any = dataclasses.field(default=None, init=False)
+    # The K that `offset_product` was summed over. A slice or a shard of the weight can have less.
+    _summed: int | None = dataclasses.field(default=None, init=False, metadata={"static": True})
     # Orbax skips a stored leaf where the target holds None, so the key of a lone part says that it
     # is alone. This is static because Orbax also puts objects of its own in the place of None.
     _alone: str | None = dataclasses.field(default=None, init=False, metadata={"static": True})
@@ -63,17 +79,45 @@ class Transformed(Wrapper):
                 "transform into a dense weight, or quantize the weight first."
             )
         if not self.parts():
-            raise ValueError("Transformed: give `input_scale`, `rotation` or both.")
+            raise ValueError(
+                "Transformed: give at least one of `input_scale`, `rotation` and `input_offset`."
+            )
         for name, x in self.parts().items():
             if getattr(x, "dtype", None) != np.float32:
                 as_array = jnp.asarray if isinstance(x, jax.Array) else np.asarray
                 object.__setattr__(self, name, as_array(x, np.float32))
+        # Leaving out an offset changes no value, so an offset is no company for another part.
         first, *others = self.parts()
-        object.__setattr__(self, "_alone", None if others else first)
+        object.__setattr__(self, "_alone", None if "rotation" in others else first)
         self.check_shapes()
+        if self.input_offset is not None:
+            vars(self).update(offset_product=self._times_offset(), _summed=self.k)
+            vars(self).pop("_flattened", None)
 
     def _key(self, child: str) -> str:
+        if child == "offset_product" and self._summed is not None:
+            return f"{child}:k={self._summed}"
         return f"{child}:alone" if child == self._alone else child
+
+    @functools.partial(jax.jit, inline=True)
+    def _times_offset(self) -> jax.Array:
+        """`input_offset @ self`, as a sum of elementwise products, which any sharding allows."""
+        dense = self.dequantize()
+        own = self.part_axes()["input_offset"]
+        offset = self.input_offset.transpose(np.argsort(own))
+        sharding = jax.typeof(dense).sharding
+        placed = sharding if any(sharding.spec) else None
+        offset = lax.broadcast_in_dim(offset, self.shape, sorted(own), out_sharding=placed)
+        return (offset * dense).sum(block_axes(self))
+
+    def given_parts(self) -> dict[str, jax.Array]:
+        """The parts that the constructor takes."""
+        return {name: x for name, x in self.parts().items() if name != "offset_product"}
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether K has changed since `offset_product` was computed, which makes that useless."""
+        return self._summed not in (None, self.k)
 
     @classmethod
     def _unflatten(cls, statics: Any, children: Any) -> Self:
@@ -88,11 +132,12 @@ class Transformed(Wrapper):
         extents = tuple(self.shape[i] for i in block_axes(self))
         outer = tuple(self.shape[i] for i in outer_axes(self))
         batch = outer[: max(self.batch_rank, 0)]
-        if self.input_scale is not None and self.input_scale.shape != batch + extents:
-            raise ValueError(
-                f"Transformed: `input_scale` must have shape {batch + extents}, one for each input "
-                f"channel of {self.base}; got {self.input_scale.shape}."
-            )
+        for name in "input_scale", "input_offset":
+            if (x := getattr(self, name)) is not None and x.shape != batch + extents:
+                raise ValueError(
+                    f"Transformed: `{name}` must have shape {batch + extents}, one for each input "
+                    f"channel of {self.base}; got {x.shape}."
+                )
         if self.rotation is None:
             return
         size, k = (self.rotation.shape or (0,))[-1], math.prod(extents)
@@ -109,9 +154,8 @@ class Transformed(Wrapper):
 
     @property
     def batch_rank(self) -> int:
-        if self.input_scale is None:
-            return self.rotation.ndim - 2
-        return self.input_scale.ndim - len(block_axes(self))
+        name, x = next(iter(self.parts().items()))
+        return x.ndim - (2 if name == "rotation" else len(block_axes(self)))
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The dense weight, with the transform folded in."""

@@ -10,7 +10,7 @@ Each array listed has the tensors `w.data`, `w.scales` and, if the record has
 Version 2 adds "wrappers", and is written only for a file that has some. Each record there makes the
 array `w` from the array `w.base` and the dense tensors `w.PART`. Inner wrappers come first.
 
-    {"w": {"kind": "transformed", "parts": ["input_scale", "rotation"]}}
+    {"w": {"kind": "transformed", "parts": ["input_scale", "rotation", "input_offset"]}}
     {"w": {"kind": "adapted", "parts": ["lora_a", "lora_b"], "scale": 2.0}}
 
 An adapter on a dense base also has "axis", the list of the axes that its products sum over.
@@ -60,12 +60,13 @@ def describe(arrays: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]
         elif isinstance(w, Transformed | Adapted):
             if w.base is None:
                 raise ValueError(f"save: {name!r} is an adapter without its base. Use lora.save.")
-            record: dict[str, Any] = {"kind": type(w).__name__.lower(), "parts": list(w.parts())}
+            parts = w.given_parts() if isinstance(w, Transformed) else w.parts()
+            record: dict[str, Any] = {"kind": type(w).__name__.lower(), "parts": list(parts)}
             if isinstance(w, Adapted):
                 record["scale"] = float(w.scale)
             if is_dense := isinstance(w.base, DenseWeight):
                 record["axis"] = block_axes(w)
-            for part, x in {"base": w.base.values if is_dense else w.base, **w.parts()}.items():
+            for part, x in {"base": w.base.values if is_dense else w.base, **parts}.items():
                 add(f"{name}.{part}", x)
             wrappers[name] = record
         else:
@@ -117,7 +118,7 @@ def _wrapper(file: Path, name: str, record: Any, arrays: dict[str, Entry]) -> En
     """Checks one record of "wrappers", and takes its base and parts out of `arrays`."""
     match record:
         case {"kind": "transformed", "parts": list(names)} if names and all(
-            part in ("input_scale", "rotation") for part in names
+            part in ("input_scale", "rotation", "input_offset") for part in names
         ):
             pass
         case {"kind": "adapted", "parts": ["lora_a", "lora_b"] as names, "scale": float()}:

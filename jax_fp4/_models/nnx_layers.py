@@ -16,6 +16,7 @@ from jax_fp4._arrays.formats import DENSE_DTYPES
 from jax_fp4._arrays.methods import block_axes, outer_axes
 from jax_fp4._arrays.pytrees import unlabelled
 from jax_fp4._arrays.shardings import axis_labels, shardings
+from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._models.layer import Layer
 from jax_fp4._ops.matmul.einsum import einsum
 from jax_fp4._ops.quantize.quantize import Quantizer
@@ -227,7 +228,7 @@ def why_not_swapped(dense: Any) -> str | None:
     for name, value in _attributes(dense).items():
         # Another library's adapter hooks into the dense product, which a stand-in never makes.
         if (
-            name in (*_OWN, *_PACKED, "input_scale", "rotation", "values")
+            name in (*_OWN, *_PACKED, *Transformed.PATTERNS, "values")
             or isinstance(value, nnx.LoRAParam)
             or ("lora" in name and _holds_arrays(value))
         ):

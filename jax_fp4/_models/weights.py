@@ -106,7 +106,8 @@ def _described(w: Any) -> str:
     if isinstance(w, Transformed):
         rotation = [] if w.rotation is None else [f"rotation of {w.rotation.shape[-1]}"]
         smoothing = [] if w.input_scale is None else ["input scale"]
-        return " + ".join([_described(w.base), *smoothing, *rotation])
+        offset = [] if w.input_offset is None else ["input offset"]
+        return " + ".join([_described(w.base), *offset, *smoothing, *rotation])
     if isinstance(w, DenseWeight):
         return "" if w.values is None else w.format
     if not isinstance(w, Adapted):

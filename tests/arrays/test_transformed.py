@@ -1,5 +1,8 @@
 """Weights that scale and rotate their input, against the dense weight with both folded in."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +13,12 @@ from jax.sharding import AxisType
 import jax_fp4
 import oracle
 from jax_fp4 import Transformed, intercept, lora
+from jax_fp4._arrays import weights
 from models.intercepting import assert_close, normal
 
 K, N, SIZES = 64, 32, np.array([1, 0, 2])
-X = normal(4, K)
+X, OFFSET = normal(4, K), normal(K, seed=1)
+AT_OFFSET, FP4 = np.tile(OFFSET, (4, 1)), {"quantize_a": "mxfp4"}
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +27,7 @@ def full_precision():
         yield
 
 
-def transformed(*stack, seed=0, size=16, scaled=True, corrected=False, k=K, n=N):
+def transformed(*stack, seed=0, size=16, scaled=True, corrected=False, offset=None, k=K, n=N):
     """A weight `[*stack, K, N]` with a rotation that is not symmetric, and its dense values."""
     rng, (base, dense) = (
         np.random.default_rng(seed),
@@ -39,7 +44,7 @@ def transformed(*stack, seed=0, size=16, scaled=True, corrected=False, k=K, n=N)
         )
     scale = rng.uniform(0.5, 2, (*stack, k)) if scaled else None
     dense = dense * scale[..., None] if scaled else dense
-    return Transformed(base, scale, rotation), np.float32(dense)
+    return Transformed(base, scale, rotation, offset), np.float32(dense)
 
 
 @pytest.mark.parametrize("options", [{"size": 0}, {"scaled": False}, {"corrected": True}])
@@ -71,6 +76,107 @@ def test_activations_are_quantised_after_the_transform():
     assert_close(
         got, np.float32(oracle.quantized(np.float32((X * scale) @ order), "mxfp4") @ values.T)
     )
+
+
+def centred(*stack, **options):
+    """A weight whose offset is `OFFSET`, and its dense values."""
+    return transformed(*stack, offset=np.broadcast_to(OFFSET, (*stack, K)), **options)
+
+
+def half(w):
+    """The first half of K, as `shard_map` gives it to one of two devices."""
+    if not isinstance(w, Transformed):
+        return w[..., : K // 2, :]
+    return weights.along(w, w.ndim - 2, lambda x, axis: jnp.split(x, 2, axis)[0])
+
+
+# An input that equals the offset has no rounding error, so these products must be the dense ones.
+@pytest.mark.parametrize("options", [{"size": 0, "scaled": False}, {"corrected": True}])
+def test_every_product_that_quantises_its_input_centres_it(options):
+    (w, dense), bias = centred(3, **options), normal(3, N)
+
+    def products(w, x, matmul, einsum, grouped):
+        return [
+            matmul(x, w[1], bias=bias[0]),
+            matmul(x, w[..., 8:], bias=bias[0, 8:]),
+            matmul(x[:, :32], half(w)),
+            matmul(x[:, :32], half(w[0])),
+            einsum("ek,ekn->en", x[:3], w),
+            grouped(x, w, bias),
+            grouped(x[:, :32], half(w), bias),
+            lax.scan(lambda _, w: (None, matmul(x, w)), None, w)[1],
+            jax.vmap(lambda w: matmul(x, w))(w),
+            jax.grad(lambda x: jnp.square(grouped(x, w, bias)).sum())(x),
+        ]
+
+    def grouped(x, w, bias):
+        return lax.ragged_dot(x, w, SIZES) + jnp.pad(bias.repeat(SIZES, 0), ((0, 1), (0, 0)))
+
+    def ours(w, x):
+        return products(
+            w,
+            x,
+            functools.partial(jax_fp4.matmul, **FP4),
+            functools.partial(jax_fp4.einsum, **FP4),
+            lambda x, w, bias: jax_fp4.grouped_matmul(x, w, SIZES, bias=bias, **FP4),
+        )
+
+    want = products(dense, AT_OFFSET, lambda x, w, bias=0: x @ w + bias, jnp.einsum, grouped)
+    assert_close(jax.jit(ours)(w, AT_OFFSET), want)
+    for own, values, x in (
+        (w[0], dense[0], AT_OFFSET),
+        (half(w[0]), dense[0, :32], AT_OFFSET[:, :32]),
+    ):
+        assert_close(jax_fp4.matmul(own.T, x.T, quantize_b="mxfp4"), (x @ values).T)
+    assert not (0 * X @ w).any()  # Without a quantiser, the offset is not used.
+
+
+def test_the_centred_input_is_what_is_quantised():
+    base, values = oracle.random_fp4(0, (N, K), "mxfp4")
+    got = jax_fp4.matmul(X, Transformed(base, input_offset=OFFSET).T, **FP4)
+    assert_close(got, np.float32((oracle.quantized(X - OFFSET, "mxfp4") + OFFSET) @ values.T))
+
+
+def test_the_offsets_product_stays_right_when_the_weight_changes(tmp_path):
+    (w, dense), (other, other_dense) = centred(), centred(seed=1)
+    jax_fp4.save(tmp_path / "f", {"cut": half(w)})
+    adapted = lora.Adapted(w, a := normal(K, 2), b := normal(2, N))
+    pairs = [
+        (jax_fp4.load(tmp_path / "f")["cut"], dense[:32]),
+        (jax_fp4.pad(half(w), ((0, 32), (0, 0))), np.pad(dense[:32], ((0, 32), (0, 0)))),
+        (jax_fp4.concatenate([w[:, 8:], w[:, :8]], 1), np.roll(dense, -8, 1)),
+        (jax_fp4.stack([w.base, w, other])[1:], np.stack([dense, other_dense])),
+        (jax_fp4.stack([half(w), half(other)])[1], other_dense[:32]),
+        (dataclasses.replace(other, **{"base": w.base} | w.given_parts()), dense),
+        (adapted, dense + a @ b),
+    ]
+    for got, want in pairs:
+        x = AT_OFFSET[:, : want.shape[-2]]
+        assert_close(jax_fp4.matmul(x, got, **FP4), x @ want)
+    assert_close(lora.merge(adapted), dense + a @ b)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_shards_of_k_add_the_offsets_product_once(kind):
+    mesh, (w, dense) = jax.make_mesh((2,), ("k",), (kind,)), centred()
+    ones = jax_fp4.quantize(np.ones((K, K), np.float32), "mxfp4", axis=0)
+
+    def products(w, x):
+        specs = jax.P(None, "k"), placed
+        by_hand = jax.shard_map(
+            lambda x, w: lax.psum(jax_fp4.matmul(x, w, **FP4), "k"),
+            in_specs=specs,
+            out_specs=jax.P(),
+        )
+        layer = jax_fp4.mlp(X, ones, w, activation=lambda h: 0 * h + OFFSET, **FP4)
+        return jax_fp4.matmul(x, w, **FP4), by_hand(x, w), layer
+
+    with jax.set_mesh(mesh):
+        placed = jax_fp4.shardings(w, jax.P("k"))
+        w, x = jax.device_put((w, AT_OFFSET), (placed, jax.P(None, "k")))
+        assert_close(jax.jit(products)(w, x), (AT_OFFSET @ dense,) * 3)
+        assert_close(dataclasses.replace(w).offset_product, OFFSET @ dense)
 
 
 def test_intercept_moves_it_and_lora_trains_on_top_of_it():

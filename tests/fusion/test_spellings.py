@@ -298,6 +298,20 @@ def test_an_input_transform_is_fused_even_without_intercept(size, launched):
     assert list(map(steps, launched)) == want[size]
 
 
+def test_an_input_offset_takes_no_launch_of_its_own(launched):
+    def centred(n):
+        base = jax_fp4.quantize(normal(64, n), "mxfp4", axis=0)
+        return jax_fp4.Transformed(base, MLP["gain"], normal(32, 32), input_offset=normal(64))
+
+    def f(w, x):
+        gate, up = jnp.split(rms_norm(x, MLP["gain"]) @ w[0], 2, -1)
+        return x + (jax.nn.silu(gate) * up) @ w[1]
+
+    jax.jit(jax_fp4.intercept(f, quantize_a="mxfp4")).lower([centred(128), centred(64)], X)
+    want = ["norm rotation 1 bias halves", "prologue rotation 1 bias function"]
+    assert list(map(steps, launched)) == want
+
+
 def test_quantised_activations(launched):
     small = packed(mlp, MLP, X)
     got = jax.jit(jax_fp4.intercept(mlp, quantize_a="fp8"))(small, X)

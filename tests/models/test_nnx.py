@@ -217,7 +217,7 @@ def test_a_model_that_holds_an_fp4_array_prints():
 def test_a_transformed_kernel_and_an_adapter_on_a_layer_that_stayed_dense():
     model = nnx.Sequential(nnx.Linear(32, 8, **INIT), nnx.Linear(8, 4, **INIT))
     (base, values), scale = oracle.random_fp4(0, (8, 32), "nvfp4"), np.linspace(1, 2, 32)
-    arrays = {"w": jax_fp4.Transformed(base, scale).T}
+    arrays = {"w": jax_fp4.Transformed(base, scale, input_offset=scale).T}
     jax_fp4.assign(model, arrays, {"layers/0/kernel": "w", ".*": None})
     (first, last), x = model.layers, oracle.random_dense(0, (3, 32), np.float32)[0]
     adapted = add_lora(model, rank=2, rngs=RNGS, include="layers/1").layers[1]

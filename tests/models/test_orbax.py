@@ -68,10 +68,11 @@ def test_a_target_that_would_misread_the_leaves_is_refused(saved, w, other):
         restore({"w": other})
 
 
-@pytest.mark.parametrize("part", ["input_scale", "rotation"])
-def test_a_target_that_would_drop_part_of_a_transform_is_refused(saved, part):
-    both = jax_fp4.Transformed(SQUARE, jnp.asarray(normal(32)), jnp.asarray(normal(16, 16)))
-    one = dataclasses.replace(both, **{part: None})
+@pytest.mark.parametrize("parts", [["input_scale"], ["rotation"], ["input_scale", "rotation"]])
+def test_a_target_that_would_drop_part_of_a_transform_is_refused(saved, parts):
+    given = normal(32), normal(16, 16), normal(32, seed=1)
+    both = jax_fp4.Transformed(SQUARE, *map(jnp.asarray, given))
+    one = dataclasses.replace(both, **dict.fromkeys(parts))
     restore = saved({"w": both, "other": one})
     assert_restores(restore, {"w": both, "other": one})
     with pytest.raises(ValueError, match="do not match"):

@@ -5,6 +5,7 @@ the outside in. `multiply` then applies each of them around the product with the
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from jax_fp4._arrays.pytrees import static
 from jax_fp4._arrays.shardings import mesh_axes
 from jax_fp4._arrays.transformed import Transformed
 from jax_fp4._ops.matmul import unquantized
+from jax_fp4._ops.matmul.extras import NO_EXTRAS, Extras
 from jax_fp4._ops.matmul.product import EXPERT, ROW, Axes, Names, Product, arrange
 from jax_fp4._primitive.partitioning import gathered, reshard
 from jax_fp4._primitive.rules import add_terms
@@ -59,31 +61,42 @@ class _LowRank:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Transform:
-    """A `Transformed` weight without its base. Its arrays start with `batch_rank` batch axes."""
+    """A `Transformed` weight without its base. Its arrays start with `batch_rank` batch axes.
+
+    `offset_product` is None beside an offset if the weight has been cut along K.
+    """
 
     input_scale: Any
     rotation: Any
+    input_offset: Any
+    offset_product: Any
     batch_rank: int = static()
 
     def labels(self, outer: Labels, k: str | None) -> list[Labels]:
         batch = outer[: self.batch_rank]
-        pairs = (self.input_scale, (*batch, k)), (self.rotation, (*batch, None, None))
-        return [labels for x, labels in pairs if x is not None]
+        parts = self.input_scale, self.rotation, self.input_offset, self.offset_product
+        labels = (*batch, k), (*batch, None, None), (*batch, k), outer
+        return [own for x, own in zip(parts, labels, strict=True) if x is not None]
+
+    def without_offset(self) -> "_Transform":
+        return dataclasses.replace(self, input_offset=None, offset_product=None)
 
     def apply(self, axes: Axes, x: jax.Array, sizes: Any, exact: bool) -> tuple[jax.Array, Names]:
         """The transformed `x` and its labels. It gains any batch axis of the transform it lacks."""
-        parts = jax.tree.map(lambda p: reshard(p, jax.P()), (self.input_scale, self.rotation))
+        parts = self.input_offset, self.input_scale, self.rotation
+        parts = jax.tree.map(lambda p: reshard(p, jax.P()), parts)
         matrices = axes.b[: self.batch_rank]
         if EXPERT in matrices:
             experts = expert_of_rows(reshard(sizes, jax.P()), x.shape[0])
             parts = jax.tree.map(lambda p: jnp.take(p, experts, 0, mode="clip"), parts)
             matrices = (ROW, *matrices[1:])
         labels = (*axes.a, *(label for label in matrices if label not in axes.a))
-        (scale, rotation), dtype, own, k = parts, x.dtype, axes.a, x.shape[-1]
-        if scale is not None:
-            extents = dict.fromkeys(labels, 1) | dict(zip(matrices, scale.shape, strict=False))
-            scale = arrange(lax.collapse(scale, len(matrices)), matrices, labels, extents)
-            x, own = lax.expand_dims(x, range(len(own), len(labels))) * scale, labels
+        (offset, scale, rotation), dtype, own, k = parts, x.dtype, axes.a, x.shape[-1]
+        for operation, vector in (operator.sub, offset), (operator.mul, scale):
+            if vector is not None:
+                extents = dict.fromkeys(labels, 1) | dict(zip(matrices, vector.shape, strict=False))
+                vector = arrange(lax.collapse(vector, len(matrices)), matrices, labels, extents)
+                x, own = operation(lax.expand_dims(x, range(len(own), len(labels))), vector), labels
         if rotation is not None:
             size, sharding = rotation.shape[-1], jax.typeof(x).sharding
             if any(k // size % sharding.mesh.shape[name] for name in mesh_axes(sharding.spec[-1])):
@@ -91,8 +104,8 @@ class _Transform:
             runs = Axes((*own, "run", "old"), (*matrices, "old", "new"), (*labels, "run", "new"))
             x = x.reshape(*x.shape[:-1], k // size, size)
             x = unquantized.dot(Product(runs, dtype.name, exact=exact), x, rotation)
-            x = lax.collapse(x, x.ndim - 2)
-        return x.astype(dtype), labels
+            x, own = lax.collapse(x, x.ndim - 2), labels
+        return x.astype(dtype), own
 
 
 @jax.tree_util.register_dataclass
@@ -113,6 +126,16 @@ class Update:
         rotations = (step.rotation for step in self.steps if isinstance(step, _Transform))
         return next((x.shape[-1] for x in rotations if x is not None), 1)
 
+    def map_offset_product(self, function: Callable[[jax.Array], jax.Array]) -> "Update":
+        """The update with `function` applied to the one term that is already summed over K."""
+        steps = (
+            dataclasses.replace(step, offset_product=jax.tree.map(function, step.offset_product))
+            if isinstance(step, _Transform)
+            else step
+            for step in self.steps
+        )
+        return Update(tuple(steps), self.axes)
+
 
 def take_apart(caller: str, name: str, x: Any) -> tuple[Any, Update | None]:
     """The bare base and the update of an adapted or transformed weight, or else `x` and None."""
@@ -121,7 +144,8 @@ def take_apart(caller: str, name: str, x: Any) -> tuple[Any, Update | None]:
         if isinstance(x, Transformed):
             x.check_shapes()
             x = x.with_frozen_parts()
-            steps.append(_Transform(x.input_scale, x.rotation, x.batch_rank))
+            known = None if x.is_cut else x.offset_product
+            steps.append(_Transform(x.input_scale, x.rotation, x.input_offset, known, x.batch_rank))
         else:
             _check_factors(caller, name, x)
             steps.append(_LowRank(x.lora_a, x.lora_b, x.scale, x.batch_rank))
@@ -179,6 +203,41 @@ def multiply(
     if isinstance(step, _LowRank):
         out = multiply(of_base, product, rest)
         return add_terms([out, step.term(product, axes, x, arguments.group_sizes)], out)
+    # An offset serves only to make the input's rounding errors smaller.
+    if (arguments.quantize_b if swapped else arguments.quantize_a) is None:
+        step = step.without_offset()
+    if step.input_offset is not None:
+        term = step.offset_product
+        if term is None:
+            term = _offset_product(of_base, product, arguments, axes.b)
+        rest = rest._replace(extras=_with_added_bias(rest.extras, term, axes.b))
     x, labels = step.apply(axes, x, arguments.group_sizes, product.exact)
     axes = dataclasses.replace(product.axes, **{other: labels})
     return multiply(of_base, dataclasses.replace(product, axes=axes), rest._replace(**{other: x}))
+
+
+def _offset_product(
+    of_base: Callable[[Product, Any], jax.Array], product: Product, arguments: Any, outer: Names
+) -> jax.Array:
+    """The product of the offset with the weight, whose outermost step is its transform."""
+    swapped = arguments.a_update is not None
+    step = (arguments.a_update or arguments.b_update).steps[0]
+    outer = tuple(f"outer{i}" for i in range(len(outer)))  # Experts are a plain stack here.
+    axes = Axes(outer[: step.batch_rank], outer, outer)
+    offset = {"b" if swapped else "a": lax.collapse(step.input_offset, step.batch_rank)}
+    unset = dict.fromkeys(["quantize_a", "quantize_b", "quantize_grad", "group_sizes"])
+    plain = Product(axes.swapped() if swapped else axes, "float32", exact=True)
+    return multiply(of_base, plain, arguments._replace(extras=NO_EXTRAS, **offset, **unset))
+
+
+def _with_added_bias(extras: Extras, term: jax.Array, labels: Names) -> Extras:
+    """`extras`, with `term` added to the bias. The axes of `term` have these `labels`."""
+    terms = {name: (x, own) for name, x, own in extras}
+    if "bias" in terms:
+        bias, own = terms["bias"]
+        sizes = dict(zip(own + labels, bias.shape + term.shape, strict=True))
+        both = tuple(sizes)
+        term, labels = arrange(term, labels, both, sizes) + arrange(bias, own, both, sizes), both
+    terms["bias"] = term, labels
+    arrays, each = zip(*terms.values(), strict=True)
+    return dataclasses.replace(extras, arrays=arrays, names=tuple(terms), labels=each)

@@ -80,7 +80,12 @@ def own_share(inputs: LayerInputs, split: Split) -> LayerInputs:
         experts = jnp.maximum(experts, -1) - gate_up.b.shape[0] * lax.axis_index(split[EXPERT])
     if HIDDEN in split:  # Only one of the shards that are summed may add the extras.
         is_first = lax.axis_index(split[HIDDEN]) == 0
-        down = down._replace(extras=jax.tree.map(lambda x: jnp.where(is_first, x, 0), down.extras))
+
+        def once(x: jax.Array) -> jax.Array:
+            return jnp.where(is_first, x, 0)
+
+        update = down.b_update and down.b_update.map_offset_product(once)
+        down = down._replace(extras=jax.tree.map(once, down.extras), b_update=update)
     if split:
         gate_up, down = (_with_own_key(given, split) for given in (gate_up, down))
     return LayerInputs(x, gate_up, down, experts, weights, activation_inputs)
