@@ -59,15 +59,17 @@ def calibrate(
 
     It runs `f(params, *batch)` on the dense weights, and rounds each matrix by GPTQ against the
     Hessian of its inputs. Every layer of a `scan` and every expert has its own. A matrix that saw
-    few tokens, or none, comes out much as under `scale_rule="mse"`.
+    few tokens, or none, is rounded almost as by `scale_rule="mse"`.
 
     Args:
+        f: the model, called as `f(params, *batch)`.
+        params: a pytree of dense weights, such as `[K, N]`.
         batches: tuples of the other arguments of `f`. Thousands of tokens in all are enough. Each
             new shape compiles the model again.
         format, include, exclude: as in `quantize_for`.
         quantize_a: the option that `intercept` will be given, if activations are to be quantised
             too. Each weight is then corrected for that rounding. It comes back as `Transformed` if
-            scaling or rotating its input lowers the error.
+            centring, scaling or rotating its input lowers the error.
         activation_scales: also return, by each weight's path, the static NVFP4 global scale of its
             inputs. It has an entry for each layer or expert. `intercept` takes this dict as its
             `quantize_a`.
@@ -250,7 +252,7 @@ def _fit(
     """The weights, transform and largest input of some matrices, and whether inputs were finite."""
 
     def one(weights: Sequence[jax.Array], own: Pool) -> Any:
-        inputs = rounding.Inputs(own.hessians, own.tokens, own.sample)
+        inputs = rounding.Inputs(own.hessians, own.tokens, own.sums, own.sample)
         bases, transform = rounding.fit(weights, inputs, quantizer, format)
         return bases, transform, input_transform.largest_input(own.largest, transform)
 
@@ -267,14 +269,15 @@ def _fit(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _joined(parts: Sequence[Any], blockings: Sequence[Blocking]) -> tuple[Any, Any, jax.Array]:
-    """A group's whole weights, its input scale and rotation, and its static activation scales."""
+    """A group's whole weights, the transform of its input, and its static activation scales."""
     bases, transform, largest = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
     first = blockings[0]
     if transform is not None:
-        scale, rotation = transform
+        scale, rotation, offset = transform
+        channels = (*first.stack_shape, *(first.shape[i] for i in first.axes))
+        rotation = rotation.reshape(*first.stack_shape, *rotation.shape[1:])
         transform = input_transform.Transform(
-            scale.reshape(*first.stack_shape, *(first.shape[i] for i in first.axes)),
-            rotation.reshape(*first.stack_shape, *rotation.shape[1:]),
+            scale.reshape(channels), rotation, offset.reshape(channels)
         )
     largest = jnp.where(largest > 0, largest, largest.max())  # An idle expert takes the largest.
     static = global_scale(largest[:, None], "nvfp4", 1).reshape(first.stack_shape)

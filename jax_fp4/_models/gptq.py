@@ -25,13 +25,19 @@ Parts = tuple[jax.Array, jax.Array, jax.Array | None]
 
 
 def fit(
-    w: jax.Array, hessian: jax.Array, tokens: jax.Array, format: str, factor: Any = None
+    w: jax.Array,
+    hessian: jax.Array,
+    tokens: jax.Array,
+    format: str,
+    factor: Any = None,
+    offset: Any = None,
 ) -> Parts:
     """The plain data, scales and global scale of `w [N, K]`.
 
     Args:
         hessian: `x.T @ x`, for the inputs `x [tokens, K]`. It may be singular, or zero.
         factor: the global scale, as a scalar or one for each row. By default `global_scale_of(w)`.
+        offset: `[K]`, the part of the inputs' mean that is expected in other inputs too.
     """
     block, n = FORMATS[format].block_size, w.shape[0]
     k = round_up(w.shape[1], block)
@@ -40,7 +46,8 @@ def fit(
     by_row = None if factor is None else jnp.broadcast_to(factor, (n,))
     hessian = pad_to(hessian, k, k)
     order = _block_order(jnp.diagonal(hessian).reshape(-1, block))
-    feedback, costs = _factorize(_regularized(hessian[order][:, order], tokens))
+    steady = 0 if offset is None else tokens * pad_to(offset, k)[order] ** 2
+    feedback, costs = _factorize(_regularized(hessian[order][:, order], tokens, steady))
     channels = pad_to(w.astype(jnp.float32), k).T[order]
 
     def round_block(errors: jax.Array, start: jax.Array) -> Any:
@@ -74,23 +81,27 @@ def _block_order(activity: jax.Array) -> jax.Array:
     return (blocks[:, None] * activity.shape[1] + jnp.argsort(-activity[blocks], axis=1)).ravel()
 
 
-def _regularized(hessian: jax.Array, tokens: jax.Array) -> jax.Array:
+def _regularized(hessian: jax.Array, tokens: jax.Array, steady: Any) -> jax.Array:
     """The damped Hessian, divided by the diagonal entry of a typical channel.
 
     Correlations carry over to other inputs less well than the channels' sizes do, so the damping is
     mostly a share of each channel's own diagonal entry. It is larger when there were few tokens.
     The usual damping, by the diagonal's mean alone, left a quarter more KL in SmolLM2. Whatever the
-    rank, the condition number of the correlation matrix stays below 4 K.
+    rank, the condition number of the correlation matrix stays below 64 K.
+
+    Args:
+        steady: the part of the diagonal that does carry over, and so calls for no damping.
     """
     diagonal, tokens = jnp.diagonal(hessian), jnp.maximum(tokens, 1)
+    varying = jnp.maximum(diagonal - steady, diagonal / 16)
     # A few outlier channels can set the mean.
-    typical = jnp.minimum(diagonal.mean(), 4 * median_of_positive(diagonal))
+    typical = jnp.minimum(varying.mean(), 4 * median_of_positive(varying))
     unit = jnp.where(typical > 0, typical, 1)
-    hessian, diagonal = hessian / unit, diagonal / unit
+    hessian, diagonal, varying = hessian / unit, diagonal / unit, varying / unit
     # A huge channel's correlations are capped. Making up for its error would ruin other weights.
     cap = lax.rsqrt(jnp.maximum(diagonal / len(hessian), 1))
     damping = 0.25 + len(hessian) / tokens
-    damped = diagonal + damping * (diagonal + 0.25 + 16 / tokens)
+    damped = diagonal + damping * (varying + 0.25 + 16 / tokens)
     return jnp.where(jnp.eye(len(hessian), dtype=bool), damped[None], hessian * jnp.outer(cap, cap))
 
 

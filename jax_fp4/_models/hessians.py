@@ -32,6 +32,7 @@ class Pool(NamedTuple):
     Attributes:
         hessians: `[K, K]`, the sum of `x.T @ x`.
         tokens: the number of rows that were not zero.
+        sums: `[K]`, the sum of the rows.
         largest: `[K]`, the largest magnitude in each channel.
         sample: None, or `[rows, K]`: rows from all over the batches. Unused ones are zero.
         priorities: `[rows]`. The rows with the highest priorities so far are in the sample.
@@ -39,6 +40,7 @@ class Pool(NamedTuple):
 
     hessians: Any
     tokens: Any
+    sums: Any
     largest: Any
     sample: Any = None
     priorities: Any = None
@@ -60,7 +62,9 @@ class Accumulator:
         batch: Sequence[Any],
     ) -> None:
         def pool(count: int, k: int) -> Pool:
-            shapes = [(k, k), (), (k,)] + [(sample_rows, k), (sample_rows,)] * bool(sample_rows)
+            shapes = [(k, k), (), (k,), (k,)] + [(sample_rows, k), (sample_rows,)] * bool(
+                sample_rows
+            )
             return Pool(*(jax.new_ref(jnp.zeros((count, *s), "f4", device=where)) for s in shapes))
 
         self.pools: dict[int, Pool] = {}
@@ -135,6 +139,7 @@ def _add(pool: Pool, x: jax.Array, slots: jax.Array, height: int) -> None:
         is_token, seen = sizes.max(1) > 0, pool.tokens[slot]
         pool.hessians[slot] += jnp.matmul(own.T, own, preferred_element_type=jnp.float32)
         pool.tokens[slot] = seen + is_token.sum(dtype=jnp.float32)
+        pool.sums[slot] += own.sum(0, jnp.float32)
         pool.largest[slot] = jnp.maximum(pool.largest[slot], sizes.max(0))
         if pool.sample is not None:
             sample_rows = pool.sample.shape[1]

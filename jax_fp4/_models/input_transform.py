@@ -1,12 +1,14 @@
-"""Chooses how to scale and rotate the input of some weights, so that rounding both loses least.
+"""Chooses how to centre, scale and rotate the input of some weights, so that rounding loses least.
 
-Smoothing moves the size of an outlier channel from the input into the weights, and a Hadamard
+Rounding errors grow with the values that are rounded, so the input's mean is subtracted first.
+Smoothing then moves the size of an outlier channel from the input into the weights, and a Hadamard
 rotation spreads it over its block. Either can also do harm, so each candidate is tried on a sample
-of the inputs. In this file a weight `w` is `[N, K]`, and a sample is `[rows, K]`.
+of the inputs. In this file a weight `w` is `[N, K]`, and a sample is `[rows, K]`. Rows of zeros in
+a sample are ignored.
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +33,22 @@ _STRENGTHS = {0.0: 1.0, 0.25: 1.0, 0.5: 1.4}
 # A block scale that is a power of two fits some magnitudes better than others, so each block of
 # channels is also tried with these gains.
 _GAINS = np.exp2(np.arange(4, dtype=np.float32) / 4)
+# A channel has no offset if its squared mean is below this share of its variance. Such a mean gains
+# little and depends on the text. Subtracting it also harms tokens that are unlike the others, such
+# as the attention sink at the start of a text, on which every later token depends.
+_LEAST_OFFSET = 0.125
 
 
 class Transform(NamedTuple):
-    """A factor for each channel, `scale [K]`, and then an orthonormal `rotation [R, R]`."""
+    """A factor for each channel, `scale [K]`, and then an orthonormal `rotation [R, R]`.
+
+    `offset [K]` is subtracted before the rounding and made up for afterwards. It changes only the
+    rounding errors, so `of_inputs` and `of_weights` leave it out.
+    """
 
     scale: jax.Array
     rotation: jax.Array
+    offset: Any = None
 
     def of_inputs(self, x: jax.Array) -> jax.Array:
         return _rotated(x * self.scale[None], self.rotation)
@@ -47,18 +58,39 @@ class Transform(NamedTuple):
 
     def rounding_error(self, x: jax.Array, quantizer: Quantizer) -> jax.Array:
         """The change in `x` when it is transformed, quantised and transformed back."""
-        return _rotated(_error(self.of_inputs(x), quantizer), self.rotation.T) / self.scale[None]
+        error = _error(self.of_inputs(_centred(x, self.offset)), quantizer)
+        return _rotated(error, self.rotation.T) / self.scale[None]
+
+
+def token_factors(sample: jax.Array) -> jax.Array:
+    """Factors `[rows, 1]` that keep a few huge tokens from deciding alone. Unused rows get zero."""
+    norms = jnp.linalg.norm(sample, axis=1, keepdims=True)
+    return jnp.where(norms > 0, jnp.minimum(2 * median_of_positive(norms) / norms, 1), 0)
+
+
+def choose_offset(sample: jax.Array) -> jax.Array:
+    """Each channel's mean, shrunk towards zero where it is small or rests on few tokens."""
+    factors = token_factors(sample)
+    count = jnp.maximum((factors > 0).sum(), 1)
+    mean, square = (((sample * factors) ** power).sum(0) / count for power in (1, 2))
+    doubt = _LEAST_OFFSET * (square - mean**2) + (16 / count) ** 2 * square
+    return jnp.where(mean**2 > doubt, mean - doubt / mean, 0)
 
 
 def choose(
-    w: jax.Array, sample: jax.Array, squares: jax.Array, quantizer: Quantizer, format: str
+    w: jax.Array,
+    sample: jax.Array,
+    offset: jax.Array,
+    squares: jax.Array,
+    quantizer: Quantizer,
+    format: str,
 ) -> Transform:
-    """The transform under which the product's error is least.
+    """The transform with this offset under which the product's error is least.
 
     Args:
-        sample: rows of the input. Rows of zeros are ignored.
-        squares: `[K]`, each channel's sum of squares over all the inputs.
+        squares: `[K]`, each channel's sum of squares over all the inputs, after the offset.
     """
+    sample = _centred(sample, offset)
     formats = [FORMATS[name] for name in (format, quantizer.format) if name in FORMATS]
     size = max(own.block_size for own in formats)
     size = size if w.shape[1] % size == 0 else 1
@@ -86,14 +118,19 @@ def choose(
     if size > 1 and any(own.scale_dtype == "float8_e8m0fnu" for own in formats):
         by_gain = lax.map(lambda gain: errors(Transform(scale * gain, rotation)), _GAINS)
         scale *= jnp.asarray(_GAINS)[by_gain.argmin(0)].repeat(size)
-    return Transform(scale, rotation)
+    return Transform(scale, rotation, offset)
 
 
 def largest_input(largest: jax.Array, transform: Transform | None) -> jax.Array:
     """A bound on the transformed input, from the largest magnitude `[K]` of each channel."""
     if transform is None:
         return largest.max()
-    return Transform(*map(jnp.abs, transform)).of_inputs(largest[None]).max()
+    sizes = Transform(*map(jnp.abs, transform))
+    return sizes.of_inputs((largest + sizes.offset)[None]).max()
+
+
+def _centred(sample: jax.Array, offset: jax.Array) -> jax.Array:
+    return jnp.where(sample.any(1, keepdims=True), sample - offset[None], 0)
 
 
 def _log_sizes(squares: jax.Array) -> jax.Array:

@@ -30,12 +30,14 @@ class Inputs(NamedTuple):
     Attributes:
         hessian: float32 `[K, K]`, `x.T @ x`.
         tokens: the number of rows of `x`.
-        sample: float32 `[rows, K]`, some rows of `x`, padded with zeros. It is needed only if the
-            inputs will be quantised.
+        sums: float32 `[K]`, the sum of the rows of `x`.
+        sample: float32 `[rows, K]`, some rows of `x`, padded with zeros. This and `sums` are needed
+            only if the inputs will be quantised.
     """
 
     hessian: Any
     tokens: Any
+    sums: Any = None
     sample: Any = None
 
 
@@ -52,20 +54,22 @@ def fit(
     The weights share a global scale as `global_scales.shared` says.
     """
     w, hessian = jnp.concatenate(weights).astype(jnp.float32), inputs.hessian
-    transform = None
+    transform = offset = None
     if quantizer is not None:
-        squares = jnp.diagonal(hessian)
-        transform = input_transform.choose(w, inputs.sample, squares, quantizer, format)
+        offset = input_transform.choose_offset(inputs.sample)
+        squares = jnp.diagonal(hessian) - offset * (2 * inputs.sums - inputs.tokens * offset)
+        transform = input_transform.choose(w, inputs.sample, offset, squares, quantizer, format)
         errors = transform.rounding_error(inputs.sample, quantizer)
         w = transform.of_weights(_with_wiener_filter(w, inputs, errors))
         hessian = transform.of_inputs(transform.of_inputs(hessian).T)
+        offset = transform.of_inputs(offset[None])[0]
     edges = list(itertools.accumulate(map(len, weights)))[:-1]
     factors: list[Any] = [None] * len(weights)
     by_row = None
     if FORMATS[format].has_global_scale:
         factors = global_scales.shared([gptq.global_scale_of(x) for x in jnp.split(w, edges)])
         by_row = jnp.concatenate(list(map(jnp.full, map(len, weights), factors)))
-    data, scales, _ = gptq.fit(w, hessian, inputs.tokens, format, by_row)
+    data, scales, _ = gptq.fit(w, hessian, inputs.tokens, format, by_row, offset)
     parts = zip(jnp.split(data, edges), jnp.split(scales, edges), factors, weights, strict=True)
     return [assemble(d, s, factor, format, x.shape) for d, s, factor, x in parts], transform
 
@@ -77,10 +81,11 @@ def with_transform(weights: Sequence[Any], transform: Transform | None) -> list[
     """`weights`, with those parts of the transform that change anything."""
     if transform is None:
         return list(weights)
-    scale, rotation = transform
+    scale, rotation, offset = transform
     parts = (
         None if (np.asarray(scale) == 1).all() else scale,
         None if (np.asarray(rotation) == np.eye(rotation.shape[-1])).all() else rotation,
+        offset if np.asarray(offset).any() else None,
     )
     if not jax.tree.leaves(parts):
         return list(weights)
@@ -98,12 +103,10 @@ def _with_wiener_filter(w: jax.Array, inputs: Inputs, errors: jax.Array) -> jax.
         errors: the rounding errors of `inputs.sample`.
     """
     k, tokens = w.shape[1], jnp.maximum(inputs.tokens, 1)
-    # The Hessian and the sample are scaled so that a typical channel's sum of squares is one. The
-    # sample's few huge tokens are scaled down further, so that they do not decide alone.
+    # The Hessian and the sample are scaled so that a typical channel's sum of squares is one.
     typical = gptq.median_of_positive(jnp.diagonal(inputs.hessian))
-    norms = jnp.linalg.norm(inputs.sample, axis=1, keepdims=True)
-    factors = jnp.minimum(2 * gptq.median_of_positive(norms) / norms, 1)
-    factors *= jnp.sqrt(tokens / (norms > 0).sum()) * lax.rsqrt(typical)
+    factors = input_transform.token_factors(inputs.sample)
+    factors *= jnp.sqrt(tokens / (factors > 0).sum()) * lax.rsqrt(typical)
     hessian = inputs.hessian / typical
     rounded, errors = (inputs.sample + errors) * factors, errors * factors
 

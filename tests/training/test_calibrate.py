@@ -146,6 +146,27 @@ def test_transforms_for_fp4_activations_with_outlier_channels(format):
     ).all()
 
 
+@pytest.mark.parametrize("mean", [0, 20])
+def test_inputs_are_centred_if_they_have_a_mean(mean):
+    rng = np.random.default_rng(0)
+    means = np.float32(mean * rng.standard_normal(64))
+    seen, unseen = rng.standard_normal((2, 600, 64), np.float32) + means
+    seen[::3], seen[1, 0] = 0, 1e4  # Padding, and one token with a huge first channel.
+    w = rng.standard_normal((64, 32), np.float32)
+    options = {"format": "nvfp4", "quantize_a": "nvfp4", "activation_scales": True}
+    fitted, scales = jax_fp4.calibrate(lambda p, x: x @ p["w"], {"w": w}, [(seen,)], **options)
+    if not mean:
+        assert getattr(fitted["w"], "input_offset", None) is None
+        return
+    offset = fitted["w"].input_offset
+    np.testing.assert_allclose(offset[1:], means[1:], atol=1)
+    assert abs(offset[0]) < abs(means[0]) + 1  # The plain mean would be 25 higher.
+    plain = oracle.quantized(unseen, "nvfp4", "nearest") @ oracle.quantized(w.T, "nvfp4", "mse").T
+    for quantize_a in "nvfp4", scales:
+        got = jax_fp4.intercept(lambda p, x: x @ p["w"], quantize_a=quantize_a)(fitted, unseen)
+        assert np.linalg.norm(got - unseen @ w) < 0.4 * np.linalg.norm(plain - unseen @ w)
+
+
 def test_the_weights_cancel_rounding_errors_that_other_channels_reveal():
     rng = np.random.default_rng(0)
     seen, unseen = rng.standard_normal((2, 2000, 256), np.float32)
