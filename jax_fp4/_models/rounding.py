@@ -60,7 +60,8 @@ def fit(
         squares = jnp.diagonal(hessian) - offset * (2 * inputs.sums - inputs.tokens * offset)
         transform = input_transform.choose(w, inputs.sample, offset, squares, quantizer, format)
         errors = transform.rounding_error(inputs.sample, quantizer)
-        w = transform.of_weights(_with_wiener_filter(w, inputs, errors))
+        w = _with_wiener_filter(w, inputs, errors)
+        w = transform.of_weights(_with_gain(w, transform, inputs, squares, errors))
         hessian = transform.of_inputs(transform.of_inputs(hessian).T)
         offset = transform.of_inputs(offset[None])[0]
     edges = list(itertools.accumulate(map(len, weights)))[:-1]
@@ -91,6 +92,27 @@ def with_transform(weights: Sequence[Any], transform: Transform | None) -> list[
         return list(weights)
     # Each weight gets its own arrays, since one buffer cannot be donated twice.
     return [Transformed(w, *jax.tree.map(jnp.copy, parts)) for w in weights]
+
+
+def _with_gain(
+    w: jax.Array, transform: Transform, inputs: Inputs, squares: jax.Array, errors: jax.Array
+) -> jax.Array:
+    """`w`, times the factor that best restores the size of the rounded inputs.
+
+    MXFP4's clipping shrinks them a little. The offset is not rounded, so its product must stay.
+
+    Args:
+        squares: each channel's sum of squares, after the offset.
+        errors: the rounding errors of `inputs.sample`.
+    """
+    factors, offset = input_transform.token_factors(inputs.sample), transform.offset
+    rounded = transform.of_inputs(inputs.sample - offset[None] + errors) * factors
+    gain = -(rounded * transform.of_inputs(errors) * factors).sum() / jnp.square(rounded).sum()
+    # `x @ reader` estimates how much of the offset `x` holds, from the steadiest channels.
+    reader = inputs.tokens * offset / (squares + 1e-4 * jnp.diagonal(inputs.hessian))
+    reader = jnp.where(jnp.isfinite(reader), reader, 0)
+    reader /= 1 + reader @ offset
+    return w + jnp.where(jnp.isfinite(gain), gain, 0) * (w - jnp.outer(w @ offset, reader))
 
 
 def _with_wiener_filter(w: jax.Array, inputs: Inputs, errors: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import pytest
 
 import jax_fp4
 import oracle
-from jax_fp4._models import calibration, gptq, hessians
+from jax_fp4._models import calibration, gptq, hessians, input_transform, rounding
 from jax_fp4._models.intercept.uses import Blocking
 
 K, N = 40, 64  # K ends inside a block.
@@ -179,6 +179,17 @@ def test_the_weights_cancel_rounding_errors_that_other_channels_reveal():
     got = jax_fp4.matmul(unseen, fitted, quantize_a="nvfp4")
     plain = oracle.quantized(unseen, "nvfp4", "nearest") @ w
     assert np.linalg.norm(got - unseen @ w) < 0.6 * np.linalg.norm(plain - unseen @ w)
+
+
+def test_the_gain_undoes_a_shrinkage_and_spares_the_offset():
+    rng = np.random.default_rng(0)
+    offset, w = 5 * rng.standard_normal(K, np.float32), weights().T
+    centred = rng.standard_normal((512, K), np.float32)
+    x, transform = centred + offset, input_transform.Transform(np.ones(K), np.eye(1), offset)
+    inputs, squares = rounding.Inputs(x.T @ x, 512, x.sum(0), x), np.square(centred).sum(0)
+    fitted = rounding._with_gain(w, transform, inputs, squares, errors=-0.2 * centred)
+    error = (0.8 * centred + offset) @ fitted.T - x @ w.T
+    assert np.linalg.norm(error) < 0.25 * np.linalg.norm(0.2 * centred @ w.T)
 
 
 def test_experts_with_few_tokens_are_not_harmed_by_their_transforms():
