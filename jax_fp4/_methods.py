@@ -12,6 +12,7 @@ from jax_fp4._arrays.methods import operations
 from jax_fp4._arrays.shardings import with_result_sharding
 from jax_fp4._backend import private_jax
 from jax_fp4._ops.matmul.dense import plain_matmul
+from jax_fp4._ops.matmul.einsum import dot_general
 from jax_fp4._ops.quantize.dequantize import dequantize
 
 
@@ -32,6 +33,7 @@ def _reshaped(w: Any, shape: Any) -> Any:
 
 
 vars(operations).update(
+    dot_general=dot_general,
     dequantize=dequantize,
     indexer=indexing.Indexer,
     plain_matmul=plain_matmul,

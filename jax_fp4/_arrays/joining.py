@@ -171,7 +171,7 @@ def _padded(w: Any, widths: _Widths) -> Any:
             for name, own in w.part_axes().items()
         }
         # The constructor computes `offset_product` for the new K.
-        return dataclasses.replace(w.with_parts(_padded(w.base, widths), **parts))
+        return dataclasses.replace(w.with_parts(_padded(w.base, widths), **parts))  # type: ignore[type-var]
     shape = tuple(size + sum(pair) for size, pair in zip(w.shape, widths, strict=True))
     block, k = FORMATS[w.format].block_size, stored_shape(w)[-1]
     first, *inner = (widths[axis] for axis in block_axes(w))
@@ -258,7 +258,8 @@ def _same_transforms(arrays: list[Any]) -> list[Transformed]:
             batch = tuple(w.shape[i] for i in outer_axes(w)[: w.batch_rank])
         for name, neutral in ("input_scale", 1.0), ("input_offset", 0.0):
             if name in names and name not in parts:
-                parts[name] = jnp.full((*batch, *(w.shape[i] for i in block_axes(w))), neutral)
+                extents = (w.shape[i] for i in block_axes(w))
+                parts[name] = jnp.full((*batch, *extents), neutral, jnp.float32)
         if "rotation" in names and (own := weights.rotation_size(w)) != size:
             copies = jnp.eye(size // own).reshape(*[1] * len(batch), size // own, size // own)
             parts["rotation"] = jnp.kron(copies, parts.get("rotation", jnp.ones((*batch, 1, 1))))

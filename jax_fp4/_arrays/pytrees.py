@@ -52,7 +52,8 @@ class Pytree:
         return child
 
     def _by_key(self) -> dict[str, Any]:
-        return dict(zip(map(self._key, self._children), self._flattened[0], strict=True))
+        # A subclass's `_flattened` may leave out its last children.
+        return dict(zip(map(self._key, self._children), self._flattened[0], strict=False))
 
     @classmethod
     def _unflatten(cls: type[T], statics: Any, children: Any) -> T:

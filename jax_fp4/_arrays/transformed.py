@@ -8,13 +8,12 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from jax_fp4._arrays import pytrees
 from jax_fp4._arrays.adapted import Adapted
 from jax_fp4._arrays.array import FP4Array
-from jax_fp4._arrays.methods import block_axes, frozen, outer_axes, refuse_derivatives
+from jax_fp4._arrays.methods import block_axes, frozen, operations, outer_axes, refuse_derivatives
 from jax_fp4._arrays.wrapper import Wrapper
 
 
@@ -65,11 +64,11 @@ class Transformed(Wrapper):
     rotation: Any = None
     input_offset: Any = None
     offset_product: Any = dataclasses.field(default=None, init=False)
-    # The K that `offset_product` was summed over. A slice or a shard of the weight can have less.
-    _summed: int | None = dataclasses.field(default=None, init=False, metadata={"static": True})
     # Orbax skips a stored leaf where the target holds None, so the key of a lone part says that it
     # is alone. This is static because Orbax also puts objects of its own in the place of None.
     _alone: str | None = dataclasses.field(default=None, init=False, metadata={"static": True})
+    # The K that `offset_product` was summed over. A slice or a shard of the weight can have less.
+    _summed: int | None = dataclasses.field(default=None, init=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         inner = self.base.base if isinstance(self.base, Adapted) else self.base
@@ -86,29 +85,33 @@ class Transformed(Wrapper):
             if getattr(x, "dtype", None) != np.float32:
                 as_array = jnp.asarray if isinstance(x, jax.Array) else np.asarray
                 object.__setattr__(self, name, as_array(x, np.float32))
-        # Leaving out an offset changes no value, so an offset is no company for another part.
-        first, *others = self.parts()
+        first, *others = self.parts()  # A part with only an offset beside it counts as alone.
         object.__setattr__(self, "_alone", None if "rotation" in others else first)
         self.check_shapes()
         if self.input_offset is not None:
             vars(self).update(offset_product=self._times_offset(), _summed=self.k)
-            vars(self).pop("_flattened", None)
+
+    @functools.cached_property
+    def _flattened(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Without an offset, the offset's fields are no part of the tree or of a checkpoint."""
+        children = self.base, self.input_scale, self.rotation
+        if self._summed is None:
+            return children, (self._alone,)
+        return (*children, self.input_offset, self.offset_product), (self._alone, self._summed)
 
     def _key(self, child: str) -> str:
-        if child == "offset_product" and self._summed is not None:
+        if child == "offset_product":
             return f"{child}:k={self._summed}"
         return f"{child}:alone" if child == self._alone else child
 
-    @functools.partial(jax.jit, inline=True)
     def _times_offset(self) -> jax.Array:
-        """`input_offset @ self`, as a sum of elementwise products, which any sharding allows."""
-        dense = self.dequantize()
-        own = self.part_axes()["input_offset"]
-        offset = self.input_offset.transpose(np.argsort(own))
-        sharding = jax.typeof(dense).sharding
-        placed = sharding if any(sharding.spec) else None
-        offset = lax.broadcast_in_dim(offset, self.shape, sorted(own), out_sharding=placed)
-        return (offset * dense).sum(block_axes(self))
+        rank, ndim = self.batch_rank, self.input_offset.ndim
+        summed = tuple(range(rank, ndim)), tuple(axis + self.ndim for axis in block_axes(self))
+        batch = tuple(range(rank)), tuple(outer_axes(self)[:rank])
+        w = self.base
+        if self.input_scale is not None or self.rotation is not None:
+            w = Transformed(w, self.input_scale, self.rotation)
+        return operations.dot_general(self.input_offset, w, (summed, batch), "highest")
 
     def given_parts(self) -> dict[str, jax.Array]:
         """The parts that the constructor takes."""
@@ -116,12 +119,12 @@ class Transformed(Wrapper):
 
     @property
     def is_cut(self) -> bool:
-        """Whether K has changed since `offset_product` was computed, which makes that useless."""
+        """Whether K has changed since `offset_product` was computed, so that it no longer holds."""
         return self._summed not in (None, self.k)
 
     @classmethod
     def _unflatten(cls, statics: Any, children: Any) -> Self:
-        w = super()._unflatten(statics, children)
+        w = super()._unflatten((*statics, None)[:2], (*children, None, None)[:5])
         inner = w.base.base if isinstance(w.base, Adapted) else w.base
         if isinstance(inner, FP4Array) and inner.data is None:
             refuse_derivatives(w._flattened[0])

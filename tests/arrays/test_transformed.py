@@ -161,6 +161,10 @@ def test_the_offsets_product_stays_right_when_the_weight_changes(tmp_path):
 def test_shards_of_k_add_the_offsets_product_once(kind):
     mesh, (w, dense) = jax.make_mesh((2,), ("k",), (kind,)), centred()
     ones = jax_fp4.quantize(np.ones((K, K), np.float32), "mxfp4", axis=0)
+    choices, options = (
+        (np.zeros((4, 1), int), np.ones((4, 1))),
+        {"activation": lambda h: 0 * h + OFFSET, **FP4},
+    )
 
     def products(w, x):
         specs = jax.P(None, "k"), placed
@@ -169,13 +173,16 @@ def test_shards_of_k_add_the_offsets_product_once(kind):
             in_specs=specs,
             out_specs=jax.P(),
         )
-        layer = jax_fp4.mlp(X, ones, w, activation=lambda h: 0 * h + OFFSET, **FP4)
-        return jax_fp4.matmul(x, w, **FP4), by_hand(x, w), layer
+        layers = (
+            jax_fp4.mlp(X, ones, w, **options),
+            jax_fp4.moe(X, ones[None], w[None], *choices, **options),
+        )
+        return jax_fp4.matmul(x, w, **FP4), by_hand(x, w), *layers
 
     with jax.set_mesh(mesh):
         placed = jax_fp4.shardings(w, jax.P("k"))
         w, x = jax.device_put((w, AT_OFFSET), (placed, jax.P(None, "k")))
-        assert_close(jax.jit(products)(w, x), (AT_OFFSET @ dense,) * 3)
+        assert_close(jax.jit(products)(w, x), (AT_OFFSET @ dense,) * 4)
         assert_close(dataclasses.replace(w).offset_product, OFFSET @ dense)
 
 

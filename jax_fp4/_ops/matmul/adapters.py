@@ -209,7 +209,7 @@ def multiply(
     if step.input_offset is not None:
         term = step.offset_product
         if term is None:
-            term = _offset_product(of_base, product, arguments, axes.b)
+            term = _offset_product(of_base, arguments, len(axes.b))
         rest = rest._replace(extras=_with_added_bias(rest.extras, term, axes.b))
     x, labels = step.apply(axes, x, arguments.group_sizes, product.exact)
     axes = dataclasses.replace(product.axes, **{other: labels})
@@ -217,12 +217,12 @@ def multiply(
 
 
 def _offset_product(
-    of_base: Callable[[Product, Any], jax.Array], product: Product, arguments: Any, outer: Names
+    of_base: Callable[[Product, Any], jax.Array], arguments: Any, outer_rank: int
 ) -> jax.Array:
     """The product of the offset with the weight, whose outermost step is its transform."""
     swapped = arguments.a_update is not None
     step = (arguments.a_update or arguments.b_update).steps[0]
-    outer = tuple(f"outer{i}" for i in range(len(outer)))  # Experts are a plain stack here.
+    outer = tuple(f"outer{i}" for i in range(outer_rank))  # Experts are a plain stack here.
     axes = Axes(outer[: step.batch_rank], outer, outer)
     offset = {"b" if swapped else "a": lax.collapse(step.input_offset, step.batch_rank)}
     unset = dict.fromkeys(["quantize_a", "quantize_b", "quantize_grad", "group_sizes"])
