@@ -150,6 +150,15 @@ def a_sum_over_nothing_but_a_broadcast(w, x):
     return (x / jnp.broadcast_to(w["gain"], x.shape).sum(-1, keepdims=True)) @ w["a"] + 1
 
 
+def high_level_primitives_elsewhere(w, x):
+    """JAX 0.12 expands the primitives of these functions in a pass before lowering."""
+    return x @ w["a"] + w["gain"], jnp.searchsorted(jnp.arange(-3.0, 3), x), jnp.frexp(x)[0]
+
+
+def high_level_primitives_around_products(w, x):
+    return jnp.ldexp(jnp.tanh(jnp.ldexp(x, 1) @ w["a"]), 2) @ w["b"] + jnp.frexp(x)[0]
+
+
 PROGRAMS = [
     *(call_with_two_results, call_whose_other_result_is_an_input, call_with_an_unused_operand),
     *(split_of_another_array, results_returned_twice, one_weight_twice, unused_products),
@@ -158,6 +167,7 @@ PROGRAMS = [
     *(a_selection_among_three, complex_steps, random_keys, a_broadcast_result, zero_sizes),
     *(control_flow, mutable_references, a_barrier_and_a_name, a_gradient_inside),
     *(a_product_inside_custom_rules, a_sum_over_nothing_but_a_broadcast),
+    *(high_level_primitives_elsewhere, high_level_primitives_around_products),
 ]
 
 
