@@ -124,6 +124,10 @@ def calibrate(
     packed, scales = {}, {}
     for name, group in groups.items():
         bases, transform, static = _joined(fitted.pop(name), tuple(group.blockings.values()))
+        if not dense[name].committed and len(static.devices()) == 1:
+            # Whatever is computed from a ref is committed to its device. Unlike the dense weights,
+            # it could then not meet a sharded batch. A copy from the host is not committed.
+            bases, transform, static = jax.device_put(jax.device_get((bases, transform, static)))
         weights = rounding.with_transform(bases, transform)
         for path, w in zip(group.blockings, weights, strict=True):
             with paths.naming("calibrate", path):

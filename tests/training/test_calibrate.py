@@ -210,6 +210,17 @@ def test_experts_with_few_tokens_are_not_harmed_by_their_transforms():
         assert errors[0] < 1.1 * errors[1]
 
 
+def test_results_are_committed_to_a_device_only_if_the_dense_weights_were():
+    def leaves(w):
+        options = {"format": "nvfp4", "quantize_a": "nvfp4", "activation_scales": True}
+        batches = [(correlated(0, 64),)]
+        return jax.tree.leaves(jax_fp4.calibrate(lambda w, x: x @ w, w, batches, **options))
+
+    assert not any(x.committed for x in leaves(jnp.asarray(weights())))
+    second = jax.devices()[1]
+    assert all(x.devices() == {second} for x in leaves(jax.device_put(weights(), second)))
+
+
 def test_sharded_stacks_get_the_transforms_of_unsharded_ones():
     def model(w, x):
         return jax.lax.scan(lambda _, own: (None, jnp.tanh(x @ own)), None, w)[1]
