@@ -275,8 +275,8 @@ def _batch(operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -
     return results, [0] * len(results)
 
 
-# By default, JAX would ask for a rule that expands any high-level ("hijax") primitives in `unfused`.
-# The lowering traces those equations again, and that expands them.
+# By default, JAX would ask for a rule that expands any high-level ("hijax") primitives in
+# `unfused`. The lowering traces those equations again, and that expands them.
 fused_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 fused_p.def_impl(_unfused)
 fused_p.def_abstract_eval(_result_types)
