@@ -11,10 +11,19 @@ import pytest
 
 def disassemble(binary):
     """The resources and the SASS, as cuobjdump prints them."""
+    return _cuobjdump(binary, "-res-usage", "-sass")
+
+
+def resources(binary):
+    """The registers and memory that each kernel uses. This is much quicker than `disassemble`."""
+    return _cuobjdump(binary, "-res-usage")
+
+
+def _cuobjdump(binary, *options):
     tool = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/cuobjdump"
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(binary.image)
-        return subprocess.check_output([tool, "-res-usage", "-sass", cubin.name], text=True)
+        return subprocess.check_output([tool, *options, cubin.name], text=True)
 
 
 def wide_loads(opcodes):

@@ -91,7 +91,7 @@ def large_tiles():
 def test_the_largest_tiles_spill_nothing(p, target, config):
     pytest.importorskip("nvidia.cu13")
     launch = PLANNER.plan("ampere_gemm", p, target, config).steps[-1]
-    assert "STACK:0 " in sass.disassemble(launch.binary)
+    assert "STACK:0 " in sass.resources(launch.binary)
     assert launch.shared_bytes <= target.shared_bytes
 
 

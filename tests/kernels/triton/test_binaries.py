@@ -10,7 +10,7 @@ import pytest
 from harness.code_object import assert_arguments_match, kernel_metadata
 from harness.layers import gated_mlp
 from harness.problems import product
-from harness.sass import disassemble, main_loop
+from harness.sass import disassemble, main_loop, resources
 from jax_fp4._backend import native
 from jax_fp4_kernels import select
 from jax_fp4_kernels.core.encoding import encode
@@ -47,7 +47,7 @@ def checked_steps(p, name, kernel=GEMM, config=None):
         image = step.binary.image
         assert image[:4] == b"\x7fELF" and image[18] == {"cuda": 190, "rocm": 224}[target.platform]
         if target.platform == "cuda":
-            usage = re.search(rf"Function {step.symbol}:\n.*", disassemble(step.binary))[0]
+            usage = re.search(rf"Function {step.symbol}:\n.*", resources(step.binary))[0]
             assert " STACK:0 " in usage and " LOCAL:0 " in usage, usage
             static = int(re.search(r"SHARED:(\d+)", usage)[1])
             assert re.search(rf"\.reqntid {step.threads}\b", step.binary.assembly)
