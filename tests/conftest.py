@@ -28,6 +28,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Many tests need eight devices or exact float32 products, so they use the CPU on any machine.
+    if config.option.markexpr != "gpu" and "JAX_PLATFORMS" not in os.environ:
+        import jax
+
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")  # Another conftest may have imported JAX already.
     if "JAX_FP4_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="jax_fp4_cache_")
         config.add_cleanup(cache.cleanup)
@@ -39,7 +45,7 @@ def pytest_runtest_setup(item):
         import jax
 
         if jax.default_backend() != "gpu":
-            pytest.skip("needs a GPU")
+            pytest.skip("needs a GPU and `-m gpu`")
 
 
 @pytest.fixture(autouse=True)

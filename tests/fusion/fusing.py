@@ -8,6 +8,8 @@ import jax_fp4
 import oracle
 from jax_fp4_kernels.core.problem import Mlp
 
+TF32 = 4e-3  # The tolerance of float32 programs on a GPU, whose products may keep only TF32's bits.
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
@@ -64,7 +66,9 @@ def check(f, params, *args, transform=lambda f: f, tolerance=2e-5, **options):
     """Asserts that `transform(f)` gives the same values with and without `intercept`."""
     small = packed(f, params, *args, **options)
     got = jax.jit(transform(jax_fp4.intercept(f)))(small, *args)
-    assert_close(got, jax.jit(transform(f))(widened(small), *args), tolerance)
+    with jax.default_matmul_precision("highest"):
+        want = jax.jit(transform(f))(widened(small), *args)
+    assert_close(got, want, tolerance)
 
 
 def steps(problem):

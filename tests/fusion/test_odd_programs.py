@@ -10,7 +10,17 @@ import pytest
 from jax import lax
 
 import jax_fp4
-from fusion.fusing import assert_close, check, normal, packed, parameters, rms_norm, steps, widened
+from fusion.fusing import (
+    TF32,
+    assert_close,
+    check,
+    normal,
+    packed,
+    parameters,
+    rms_norm,
+    steps,
+    widened,
+)
 
 W = parameters(a=(32, 32), b=(32, 32), gain=(32,))
 X = normal(3, 32)
@@ -180,6 +190,13 @@ def test_values(f, x, launched):
 @pytest.mark.parametrize("f", PROGRAMS)
 def test_values_where_no_kernel_takes_a_group(f):
     check(f, W, X)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("f", PROGRAMS)
+@pytest.mark.parametrize("x", [X, X[:1]], ids=["three rows", "one row"])
+def test_values_on_a_gpu(f, x):
+    check(f, W, x, tolerance=TF32)
 
 
 def block(w, x):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fp4
-from fusion.fusing import check, normal, packed, parameters, rms_norm
+from fusion.fusing import TF32, check, normal, packed, parameters, rms_norm
 from harness import emulator
 
 SEEDS = range(*map(int, os.environ.get("FUSION_SEEDS", "0:16").split(":")))
@@ -114,8 +114,14 @@ def test_a_random_program(seed, launched):
 
 @pytest.mark.parametrize("seed", SEEDS[::8])
 def test_a_random_program_on_the_emulated_cuda_kernels(seed):
-    with emulator.as_gpu():  # Float32 activations keep TF32's precision there.
-        check(*draw(seed), tolerance=4e-3)
+    with emulator.as_gpu():
+        check(*draw(seed), tolerance=TF32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program_on_a_gpu(seed):
+    check(*draw(seed), format=("nvfp4", "mxfp4")[seed % 2], tolerance=TF32)
 
 
 def test_most_random_programs_fuse_something():
