@@ -95,6 +95,10 @@ def _division(p: Matmul, target: Target, result: Staged) -> _Division:
         if result.operand.global_scale != "row" and not _is_narrowed(result.operand):
             row_chunks = ceil_div(row_chunks, slices)
         chunks = ceil_div(row_chunks, _MOST_THREADS)
+        # Rotating two chunks costs a thread as much as rotating one. Pairing them pays if the
+        # warps that remain still divide evenly among an SM's four schedulers.
+        if p.rotation and ceil_div(row_chunks, 4 * 32) % 2 == 0:
+            chunks = round_up(chunks, 2)
         return _Division(round_up(ceil_div(row_chunks, chunks), 32), chunks, slices=slices)
     most = _MOST_THREAD_BYTES // (8 * (_element_bytes(p) if has_sums else ITEMSIZE[p.a.dtype]))
     if row_chunks <= 32 * most and not p.rotation:

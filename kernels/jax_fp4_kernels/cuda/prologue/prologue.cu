@@ -130,7 +130,10 @@ extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS, kLeastCtasPerSm)
       copies.each([&](u64 out_row) { global_scales[out_row] = global_scale; });
   }
 
-  const auto is_mine = [](int c) { return kSlicesRead || my_chunk(c) / 32 % SLICES == blockIdx.y; };
+  // A slice stores the chunks of consecutive warps, because those run on different schedulers.
+  const auto is_mine = [](int c) {
+    return kSlicesRead || my_chunk(c) / 32 * SLICES / (kWarps * CHUNKS) == blockIdx.y;
+  };
   if constexpr (kNarrows) {
     u32 block_scales[CHUNKS], range = 0;
 #pragma unroll
