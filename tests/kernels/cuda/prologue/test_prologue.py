@@ -35,6 +35,7 @@ KERNELS = {
         ("fp8", Quantization("fp8"), 0, 91, 352),
         ("permuted", Quantization("mxfp4", "even"), 32, 1, 3104),
         ("permuted", Quantization("nvfp4", "nearest"), 16, 1, 3104),
+        ("plain", Quantization("nvfp4", "nearest"), 16, 1, 4096),
         ("plain", None, 32, 5, 12320),
         ("plain", None, 4, 7, 2440),
         ("permuted", None, 16, 3, 352),
