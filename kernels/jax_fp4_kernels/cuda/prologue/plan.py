@@ -95,8 +95,9 @@ def _division(p: Matmul, target: Target, result: Staged) -> _Division:
         if result.operand.global_scale != "row" and not _is_narrowed(result.operand):
             row_chunks = ceil_div(row_chunks, slices)
         chunks = ceil_div(row_chunks, _MOST_THREADS)
-        # Rotating two chunks costs a thread as much as rotating one. Pairing them pays if the
-        # warps that remain still divide evenly among an SM's four schedulers.
+        # A thread rotates two chunks in the same time as one. With two chunks each, half as many
+        # warps are needed. That is faster if they still divide evenly among an SM's four warp
+        # schedulers.
         if p.rotation and ceil_div(row_chunks, 4 * 32) % 2 == 0:
             chunks = round_up(chunks, 2)
         return _Division(round_up(ceil_div(row_chunks, chunks), 32), chunks, slices=slices)

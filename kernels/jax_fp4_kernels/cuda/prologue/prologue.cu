@@ -130,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(THREADS* CTA_ROWS, kLeastCtasPerSm)
       copies.each([&](u64 out_row) { global_scales[out_row] = global_scale; });
   }
 
-  // A slice stores the chunks of consecutive warps, because those run on different schedulers.
+  // If several CTAs compute the same row, each stores one contiguous part of it. The warps that
+  // store are then consecutive, so they run on different warp schedulers.
   const auto is_mine = [](int c) {
     return kSlicesRead || my_chunk(c) / 32 * SLICES / (kWarps * CHUNKS) == blockIdx.y;
   };
